@@ -1,0 +1,70 @@
+"""Fixtures that tests and doctests share."""
+
+import contextlib
+import json
+import os
+from pathlib import Path
+
+import jax
+import numpy as np
+import numpyro.distributions as dist
+import pytest
+
+import jbayes as jb
+
+_compilations = []
+jax.monitoring.register_event_duration_secs_listener(
+    lambda event, _, **__: _compilations.append(event) if event.endswith("backend_compile_duration") else None
+)
+
+
+@pytest.fixture(autouse=True)
+def _doctest_names(doctest_namespace):
+    doctest_namespace.update(jax=jax, jnp=jax.numpy, np=np, dist=dist, jb=jb)
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _drop_compiled_programs():
+    """A process may map only so many regions of code, and the whole suite compiles more than that."""
+    yield
+    jax.clear_caches()
+
+
+@pytest.fixture(scope="session")
+def reference_dir():
+    if not os.environ.get("JBAYES_REFERENCE_DIR"):
+        pytest.skip("JBAYES_REFERENCE_DIR is not set")
+    return Path(os.environ["JBAYES_REFERENCE_DIR"])
+
+
+@pytest.fixture(scope="session")
+def published(reference_dir):
+    return json.loads((reference_dir / "published.json").read_text())
+
+
+@pytest.fixture
+def no_compilation():
+    """A context manager that fails if XLA compiles anything inside it."""
+
+    @contextlib.contextmanager
+    def guard():
+        before = len(_compilations)
+        assert before > 0, "the listener has seen no compilation, so it cannot notice one"
+        yield
+        assert len(_compilations) == before
+
+    return guard
+
+
+@pytest.fixture
+def lowers_for_cuda():
+    """Assert that ``function(*arrays)`` lowers for CUDA, in both precisions, with no call back to the host."""
+
+    def check(function, *arrays):
+        for x64 in (False, True):
+            with jax.enable_x64(x64):
+                leaves = jax.jit(lambda *a: jax.tree.leaves(function(*a)))
+                module = jax.export.export(leaves, platforms=["cuda"])(*arrays).mlir_module()
+            assert "callback" not in module
+
+    return check

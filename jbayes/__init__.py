@@ -1,0 +1,5 @@
+"""Bayesian inference on JAX: exact where possible, thousands of vectorised chains elsewhere."""
+
+from jbayes import errors
+
+__all__ = ["errors"]

@@ -1,0 +1,125 @@
+"""Spreading eager work over every device, and over every core of a CPU."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from types import TracebackType
+from typing import Any, TypeVar
+
+import jax
+import numpy as np
+
+from jbayes._numerics.precision import float_dtype, precision_scope, tracing
+from jbayes.errors import MemoryLimitError
+
+T = TypeVar("T")
+
+# A CPU piece should stay in cache; an accelerator wants as much as it can hold.
+_CPU_PIECE_BYTES = 4 << 20
+_ACCELERATOR_PIECE_BYTES = 1 << 30
+
+
+def on_cpu() -> bool:
+    return jax.default_backend() == "cpu"
+
+
+def lanes() -> list[Any]:
+    """The device of each worker thread. A lone CPU device runs one program per core, so it is listed that often."""
+    devices = jax.local_devices()
+    if len(devices) > 1 or not on_cpu():
+        return list(devices)
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return list(devices) * (cores or 1)
+
+
+def piece_size(count: int, item_bytes: int, least: int = 1) -> int:
+    """How many of ``count`` items go in a piece, so that pieces are small, even, and the same number per lane.
+
+    Work is not cut into pieces of fewer than ``least`` items merely to occupy more lanes.
+    """
+    largest = max(1, (_CPU_PIECE_BYTES if on_cpu() else _ACCELERATOR_PIECE_BYTES) // max(item_bytes, 1))
+    width = max(1, min(len(lanes()), count // min(least, largest)))
+    rounds = max(1, -(-count // (largest * width)))
+    return max(1, -(-count // (rounds * width)))
+
+
+class Workers:
+    """Threads that run pieces in the creating thread's precision. Piece ``i`` always meets the same device."""
+
+    def __init__(self) -> None:
+        self.devices = lanes()
+        self._dtype = float_dtype()
+        self._pool = ThreadPoolExecutor(len(self.devices))
+
+    def __enter__(self) -> Workers:
+        return self
+
+    def __exit__(self, kind: type | None, error: BaseException | None, trace: TracebackType | None) -> None:
+        self._pool.shutdown(cancel_futures=True)
+
+    def device(self, index: int) -> Any:
+        return self.devices[index % len(self.devices)]
+
+    def map(self, task: Callable[[int], T], count: int) -> list[T]:
+        """``[task(0), ..., task(count - 1)]``, each finished."""
+
+        def run(index: int) -> T:
+            with precision_scope(self._dtype), jax.default_device(self.device(index)):
+                return jax.block_until_ready(task(index))
+
+        return [run(0)] if count == 1 else list(self._pool.map(run, range(count)))
+
+
+def map_pieces(function: Callable[..., T], mapped: Sequence[Any], *shared: Any, item_bytes: int | None = None) -> T:
+    """``function(*mapped, *shared)``, computed in pieces along the leading axis of the ``mapped`` pytrees.
+
+    ``function`` is jitted and treats the entries of that axis independently. Every piece has one shape, so it compiles
+    once. ``item_bytes`` is the working memory of one entry, by default the size of its input. An eager call returns
+    NumPy arrays.
+    """
+    if tracing():
+        return function(*mapped, *shared)
+    leaves = jax.tree.leaves(mapped)
+    count = len(leaves[0])
+    item_bytes = item_bytes or sum(leaf.nbytes for leaf in leaves) // max(count, 1)
+    # Starting threads costs about as much as working through this many bytes.
+    size = piece_size(count, item_bytes, least=max(1, (1 << 18) // max(item_bytes, 1))) if count > 1 else 1
+    if size >= count:
+        return jax.tree.map(np.array, function(*mapped, *shared))
+
+    shapes = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct((size, *leaf.shape[1:]), leaf.dtype), tuple(mapped))
+    result = jax.tree.map(
+        lambda out: np.empty((count, *out.shape[1:]), out.dtype),
+        function.eval_shape(*shapes, *shared),  # type: ignore[attr-defined]
+    )
+
+    with Workers() as workers:
+        copies = {device: jax.device_put(shared, device) for device in set(workers.devices)}
+
+        def task(index: int) -> None:
+            # The last piece steps back to keep its shape, and stores only the entries that are its own.
+            first = index * size
+            start = min(first, count - size)
+            piece = jax.tree.map(lambda leaf: leaf[start : start + size], tuple(mapped))
+            outputs = function(*piece, *copies[workers.device(index)])
+            for whole, part in zip(jax.tree.leaves(result), jax.tree.leaves(outputs), strict=True):
+                whole[first : start + size] = np.asarray(part)[first - start :]
+
+        workers.map(task, -(-count // size))
+    return result
+
+
+def memory_limit() -> float:
+    """The most bytes that one result may take: half of the machine's memory, which leaves room to work with it."""
+    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") / 2 if hasattr(os, "sysconf") else np.inf
+
+
+def require_memory(size: float, what: str, remedy: str) -> None:
+    """Refuse a result of ``size`` bytes if it is over :func:`memory_limit`."""
+    if size > memory_limit():
+        raise MemoryLimitError(
+            f"{what} would take {size / 1e9:,.1f} GB, over the limit of {memory_limit() / 1e9:,.1f} GB "
+            f"(half of this machine's memory). {remedy}"
+        )

@@ -1,0 +1,98 @@
+"""Special functions that keep their digits where the textbook formula cancels."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.scipy import special
+
+if TYPE_CHECKING:
+    from jaxtyping import Array, ArrayLike
+
+LOG_2PI = math.log(2 * math.pi)
+
+
+def _stirling_error(x: Array) -> Array:
+    """log Γ(x) - (x - ½) log x + x - ½ log 2π, to double precision for x ≥ 15."""
+    r = 1 / (x * x)
+    return (1 / 12 - r * (1 / 360 - r * (1 / 1260 - r * (1 / 1680 - r / 1188)))) / x
+
+
+def log_rising(a: ArrayLike, n: ArrayLike) -> Array:
+    """log Γ(a + n) - log Γ(a) for n ≥ 0, accurate also when a is so large that the two terms agree in every digit."""
+    large = jnp.asarray(a) >= 15
+    x, small = jnp.where(large, a, 15.0), jnp.where(large, 1.0, a)
+    series = (x - 0.5) * jnp.log1p(n / x) + n * (jnp.log(x + n) - 1) + _stirling_error(x + n) - _stirling_error(x)
+    return jnp.where(large, series, special.gammaln(small + n) - special.gammaln(small))
+
+
+def student_log_density(t: Array, dof: Array) -> Array:
+    """The standard Student-t log density; the normal one where ``dof`` is infinite."""
+    normal = jnp.isinf(dof)
+    nu = jnp.where(normal, 1.0, dof)
+    student = log_rising(nu / 2, 0.5) - 0.5 * jnp.log(nu * math.pi) - (nu + 1) / 2 * jnp.log1p(t * t / nu)
+    return jnp.where(normal, -0.5 * (t * t + LOG_2PI), student)
+
+
+def student_cdf(t: Array, dof: Array) -> Array:
+    """The standard Student-t distribution function; the normal one where ``dof`` is infinite.
+
+    The incomplete beta function slows down and loses digits as dof grows, so from 30 on, Hill's (1970, Algorithm 395)
+    transformation to a normal deviate takes over. It is good to about 1e-11 there.
+    """
+    t, dof = jnp.broadcast_arrays(jnp.clip(t, -1e18, 1e18), dof)
+    a = jnp.clip(dof, 30, 1e15) - 0.5
+    b = 48 * a * a
+    y = a * jnp.log1p(t * t / (a + 0.5))
+    deviate = jnp.sqrt(y) * (1 + (y + 3 - (((0.4 * y + 3.3) * y + 24) * y + 85.5) / (0.8 * y * y + 100 + b)) / b)
+    tail = special.ndtr(-deviate)
+
+    def few() -> Array:
+        nu = jnp.minimum(dof, 30)
+        return jnp.where(dof < 30, special.betainc(nu / 2, 0.5, nu / (nu + t * t)) / 2, tail)
+
+    tail = lax.cond(jnp.any(dof < 30), few, lambda: tail)
+    return jnp.where(t < 0, tail, 1 - tail)
+
+
+def invert_cdf(
+    cdf: Callable[[Array], Array], density: Callable[[Array], Array], probability: Array, start: Array, width: Array
+) -> Array:
+    """Solve cdf(x) = probability on the real line, entry by entry. ``width`` is the rough scale of the law.
+
+    Newton steps are kept inside the bracket found so far, whose open side widens geometrically.
+    """
+    eps = jnp.finfo(start.dtype).eps
+
+    def step(state: tuple[Array, ...]) -> tuple[Array, ...]:
+        count, x, low, high, reach, last, done = state
+        excess = cdf(x) - probability
+        low, high = jnp.where(excess <= 0, x, low), jnp.where(excess >= 0, x, high)
+        bounded = jnp.isfinite(high - low)
+        newton = x - excess / density(x)
+        move = jnp.abs(newton - x)
+        trusted = (newton >= low) & (newton <= high) & (move <= jnp.where(bounded, last / 2, reach))
+        new = jnp.where(trusted, newton, jnp.where(bounded, (low + high) / 2, x - jnp.sign(excess) * reach))
+        new = jnp.where(done, x, new)
+        last = jnp.abs(new - x)
+        done = ~(last > eps**0.75 * width + 2 * eps * jnp.abs(x))
+        return count + 1, new, low, high, 3 * reach, last, done
+
+    far = jnp.full_like(start, jnp.inf)
+    state = (jnp.int32(0), start, -far, far, jnp.broadcast_to(2 * width, far.shape), far, jnp.zeros(far.shape, bool))
+    root = lax.stop_gradient(lax.while_loop(lambda state: (state[0] < 200) & ~jnp.all(state[-1]), step, state)[1])
+    # A last, motionless Newton step carries the derivative of the implicit function.
+    return root + _implicit(cdf(root) - probability, lax.stop_gradient(density(root)))
+
+
+@jax.custom_jvp
+def _implicit(excess: Array, slope: Array) -> Array:
+    return jnp.zeros_like(excess)
+
+
+_implicit.defjvp(lambda primals, tangents: (jnp.zeros_like(primals[0]), -tangents[0] / primals[1]))

@@ -1,0 +1,49 @@
+"""Every exception and warning that jbayes raises."""
+
+__all__ = [
+    "ConvergenceWarning",
+    "DataError",
+    "FitWarning",
+    "InitializationError",
+    "JbayesError",
+    "JbayesWarning",
+    "MemoryLimitError",
+    "ModelError",
+    "PrecisionWarning",
+]
+
+
+class JbayesError(Exception):
+    """Base of all errors."""
+
+
+class DataError(JbayesError, ValueError):
+    """Data or an argument cannot be used: not finite, wrongly shaped, or out of range."""
+
+
+class ModelError(JbayesError, ValueError):
+    """A model or kernel is ill-formed, or cannot do what was asked of it."""
+
+
+class InitializationError(JbayesError, ValueError):
+    """A chain has no start with a finite density."""
+
+
+class MemoryLimitError(JbayesError, MemoryError):
+    """The result would not fit in memory, so the work was not started."""
+
+
+class JbayesWarning(UserWarning):
+    """Base of all warnings."""
+
+
+class ConvergenceWarning(JbayesWarning):
+    """Chains, an optimiser or a quadrature did not converge."""
+
+
+class FitWarning(JbayesWarning):
+    """A fit is degenerate or is used beyond its data, or some problems of a batch could not be solved."""
+
+
+class PrecisionWarning(JbayesWarning):
+    """Digits were lost before jbayes saw the numbers."""

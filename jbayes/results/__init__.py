@@ -1,0 +1,5 @@
+"""Types that several parts of jbayes return."""
+
+from jbayes.results._prediction import Prediction
+
+__all__ = ["Prediction"]
