@@ -1,5 +1,5 @@
 """Bayesian inference on JAX: exact where possible, thousands of vectorised chains elsewhere."""
 
-from jbayes import errors
+from jbayes import basis, errors
 
-__all__ = ["errors"]
+__all__ = ["basis", "errors"]
