@@ -1,0 +1,8 @@
+"""Builders of log densities."""
+
+from jbayes.models._distributions import flat
+from jbayes.models._from_log_density import from_log_density
+from jbayes.models._model import Model
+from jbayes.models._target import Target
+
+__all__ = ["Model", "Target", "flat", "from_log_density"]

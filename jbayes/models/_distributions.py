@@ -1,0 +1,128 @@
+"""What jbayes needs of a NumPyro distribution, whatever NumPyro's validation switch says."""
+
+from __future__ import annotations
+
+import math
+from typing import TYPE_CHECKING, Any
+
+import jax
+import jax.numpy as jnp
+import numpyro.distributions as dist
+from numpyro.distributions import biject_to, constraints, transforms
+
+from jbayes._numerics import variates
+from jbayes._numerics.angles import wrap
+
+if TYPE_CHECKING:
+    from jaxtyping import Array
+
+_WRAPPERS = (dist.ExpandedDistribution, dist.Independent, dist.MaskedDistribution)
+
+
+def flat(shape: int | tuple[int, ...] = (), support: Any = constraints.real) -> dist.Distribution:
+    """The improper prior with density 1 on ``support``.
+
+    >>> model = jb.Model(mu=jb.flat(), sigma=jb.flat(support=dist.constraints.positive))
+    >>> float(model.condition().log_density({"mu": 5.0, "sigma": 2.0}))
+    0.0
+    """
+    return dist.ImproperUniform(support, (), (shape,) if isinstance(shape, int) else tuple(shape))
+
+
+def unwrap(distribution: Any) -> Any:
+    """The distribution inside any ``expand``, ``to_event`` and ``mask``."""
+    while isinstance(distribution, _WRAPPERS):
+        distribution = distribution.base_dist
+    return distribution
+
+
+def base_support(distribution: Any) -> Any:
+    """The constraint on one entry (or one vector or matrix) of a value."""
+    support = unwrap(distribution).support
+    while isinstance(support, constraints.independent):
+        support = support.base_constraint
+    return support
+
+
+def is_circular(distribution: Any) -> bool:
+    return type(base_support(distribution)) is type(constraints.circular)
+
+
+def is_improper(distribution: Any) -> bool:
+    while isinstance(distribution, _WRAPPERS):
+        if isinstance(distribution, dist.MaskedDistribution) and distribution._mask is False:
+            return True
+        distribution = distribution.base_dist
+    return isinstance(distribution, dist.ImproperUniform)
+
+
+def is_masked(distribution: Any) -> bool:
+    wrapped = isinstance(distribution, _WRAPPERS)
+    return isinstance(distribution, dist.MaskedDistribution) or (wrapped and is_masked(distribution.base_dist))
+
+
+def bijection(distribution: Any) -> Any:
+    """The map from real numbers onto the support."""
+    return transforms.IdentityTransform() if is_circular(distribution) else biject_to(base_support(distribution))
+
+
+def constrain(distribution: Any, free: Array) -> Array:
+    return wrap(free) if is_circular(distribution) else bijection(distribution)(free)
+
+
+def unconstrained_size(distribution: Any) -> int | None:
+    """How many real numbers a value takes; None if there is no :func:`bijection`."""
+    try:
+        return math.prod(bijection(distribution).inverse_shape(distribution.shape()))
+    except NotImplementedError:
+        return None
+
+
+def log_prob(distribution: Any, value: Array) -> Array:
+    """The log density of each event in ``value``: -∞ outside the support, and NaN under invalid parameters."""
+    if isinstance(distribution, dist.MaskedDistribution):
+        inner = distribution.base_dist
+        kept = jnp.reshape(distribution._mask, jnp.shape(distribution._mask) + (1,) * inner.event_dim)
+        value = jnp.where(kept, value, inner.support.feasible_like(value).astype(value.dtype))
+        return jnp.where(distribution._mask, log_prob(inner, value), 0.0)
+    if isinstance(distribution, dist.Independent):
+        return log_prob(distribution.base_dist, value).sum(tuple(range(-distribution.reinterpreted_batch_ndims, 0)))
+    if isinstance(distribution, dist.ExpandedDistribution):
+        inner = log_prob(distribution.base_dist, value)
+        return jnp.broadcast_to(inner, jnp.broadcast_shapes(inner.shape, distribution.batch_shape))
+    value = wrap(value) if is_circular(distribution) else value
+    result = distribution.log_prob(value)
+    for name, constraint in distribution.arg_constraints.items():
+        # A real parameter cannot be invalid, and a bad matrix already makes its factor NaN.
+        if name in vars(distribution) and _worth_checking(constraint):
+            valid = constraint(getattr(distribution, name))
+            fits = jnp.ndim(valid) <= len(distribution.batch_shape)
+            result = jnp.where(valid if fits else jnp.all(valid), result, jnp.nan)
+    if base_support(distribution) is constraints.real:
+        return result
+    return jnp.where(distribution.support(value), result, -jnp.inf)
+
+
+def _worth_checking(constraint: Any) -> bool:
+    unknown = constraints.is_dependent(constraint)
+    return not unknown and constraint not in (constraints.real, constraints.real_vector) and constraint.event_dim < 2
+
+
+def draw(key: Array, distribution: Any, shape: tuple[int, ...]) -> Array:
+    """A draw of the given shape, to which the distribution's own broadcasts.
+
+    The Gamma family is drawn in logs, so that a vague prior gives no zero precision and no NaN.
+    """
+    base = unwrap(distribution)
+    kind = type(base)
+    if kind in (dist.Gamma, dist.Chi2):
+        return variates.exp_positive(variates.log_gamma(key, base.concentration, shape) - jnp.log(base.rate))
+    if kind is dist.InverseGamma:
+        return variates.exp_positive(jnp.log(base.rate) - variates.log_gamma(key, base.concentration, shape))
+    if kind is dist.Dirichlet:
+        return variates.exp_positive(jax.nn.log_softmax(variates.log_gamma(key, base.concentration, shape)))
+    if kind is dist.Beta:
+        pair = jnp.stack([jnp.broadcast_to(c, shape) for c in (base.concentration1, base.concentration0)])
+        value = variates.exp_positive(jax.nn.log_softmax(variates.log_gamma(key, pair), axis=0)[0])
+        return jnp.minimum(value, 1 - jnp.finfo(value.dtype).epsneg)
+    return base.expand(shape[: len(shape) - base.event_dim]).sample(key)

@@ -1,0 +1,120 @@
+"""Running a target's program at given values."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import jax
+import jax.numpy as jnp
+import numpyro.distributions as dist
+
+from jbayes._numerics.pieces import map_pieces, require_memory
+from jbayes._numerics.precision import float_dtype, tracing
+from jbayes.errors import DataError
+from jbayes.models._distributions import log_prob
+from jbayes.models._program import Values, Visitor, suggest
+from jbayes.models._variables import cast, latent_arrays, leading_shape
+
+if TYPE_CHECKING:
+    from jaxtyping import Array
+
+    from jbayes.models._target import Target
+
+
+@dataclasses.dataclass
+class Trace:
+    """One run of a program. XLA drops whatever part of it goes unused."""
+
+    values: dict[str, Array] = dataclasses.field(default_factory=dict)
+    log_probs: dict[str, Array] = dataclasses.field(default_factory=dict)
+
+    def log_density(self) -> Array:
+        """The sum of all terms. A value outside its support gives -∞, even where it makes its children's terms NaN."""
+        total = jnp.zeros((), float_dtype())
+        for term in self.log_probs.values():
+            total = jnp.where(total == -jnp.inf, total, total + term.sum())
+        return total
+
+
+def inputs_of(target: Target) -> dict[str, Any]:
+    """Everything that the target was given, as its functions see it."""
+    return {**dict(target.constants), **jax.tree.map(jnp.asarray, target.data)}
+
+
+def observe(target: Target, values: Values) -> Target:
+    """``target.condition(**values)`` for values that jbayes made, which need no checks."""
+    return dataclasses.replace(target, data=dict(sorted({**target.data, **values}.items())))
+
+
+def run(target: Target, choose: Visitor) -> Trace:
+    """Run the program with ``choose(name, distribution)`` as the value of each latent variable."""
+    trace = Trace()
+
+    def visit(name: str, distribution: Any) -> Array:
+        if isinstance(distribution, dist.Unit):
+            trace.log_probs[name] = jnp.asarray(distribution.log_factor)
+            return jnp.zeros(distribution.shape())
+        value = cast(target.data[name] if name in target.data else choose(name, distribution), distribution)
+        trace.values[name], trace.log_probs[name] = value, log_prob(distribution, value)
+        return value
+
+    trace.values.update(target.program.run(inputs_of(target), visit))
+    return trace
+
+
+def run_at(target: Target, values: Values) -> Trace:
+    return run(target, lambda name, _: values[name])
+
+
+def joint(target: Target, values: Values) -> Array:
+    return run_at(target, values).log_density()
+
+
+def pointwise(target: Target, values: Values) -> dict[str, Array]:
+    log_probs = run_at(target, values).log_probs
+    return {name: log_probs[name] for name, variable in target.variables.items() if variable.role == "observed"}
+
+
+def derived(target: Target, values: Values, names: tuple[str, ...]) -> dict[str, Array]:
+    known = [name for name, variable in target.variables.items() if variable.role == "derived"]
+    for name in names:
+        if name not in known:
+            raise DataError(f"The target has no derived quantity {name!r}. {suggest(name, known)}")
+    found = run_at(target, values).values
+    return {name: found[name] for name in names or known}
+
+
+def working_bytes(target: Target) -> int:
+    """Roughly the memory that one evaluation needs."""
+    return float_dtype().itemsize * sum(variable.size for variable in target.variables.values())
+
+
+@functools.lru_cache(maxsize=256)
+def _compiled(function: Callable[..., Any], options: tuple[Any, ...], mapped: bool) -> Any:
+    def one(values: Any, target: Target) -> Any:
+        return function(target, values, *options)
+
+    return jax.jit(jax.vmap(one, (0, None)) if mapped else one)
+
+
+def over_leading(function: Callable[..., Any], target: Target, arrays: Any, leading: Any, *options: Any) -> Any:
+    """``function(target, one entry of arrays, *options)`` for each index of the arrays' ``leading`` axes."""
+    if not leading:
+        return _compiled(function, options, False)(arrays, target)
+    count, compiled = math.prod(leading), _compiled(function, options, True)
+    flat = jax.tree.map(lambda array: array.reshape(count, *array.shape[len(leading) :]), arrays)
+    if not tracing():
+        size = sum(out.size * out.dtype.itemsize for out in jax.tree.leaves(compiled.eval_shape(flat, target)))
+        require_memory(size, f"The results for {count:,} draws", "Pass fewer draws, or a part of them at a time.")
+    result = map_pieces(compiled, [flat], target, item_bytes=working_bytes(target))
+    return jax.tree.map(lambda array: array.reshape(*leading, *array.shape[1:]), result)
+
+
+def over_draws(function: Callable[..., Any], target: Target, draws: Values, *options: Any) -> Any:
+    """:func:`over_leading` for values that a user gave."""
+    arrays = latent_arrays(target, draws, "The dict of values")
+    return over_leading(function, target, arrays, leading_shape(target, arrays), *options)

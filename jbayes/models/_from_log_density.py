@@ -1,0 +1,107 @@
+"""Targets from a log density that the user wrote."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Collection, Mapping
+from typing import TYPE_CHECKING, Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import numpyro.distributions as dist
+from numpyro.distributions import constraints
+
+from jbayes._numerics.inputs import as_array
+from jbayes.errors import DataError, ModelError
+from jbayes.models._distributions import flat
+from jbayes.models._program import Program, Values, Visitor, suggest
+from jbayes.models._target import Target
+from jbayes.models._variables import require_in_support, store
+
+if TYPE_CHECKING:
+    from jaxtyping import Array
+
+
+def from_log_density(
+    fn: Callable[..., Any], init: Values, *, data: Values | None = None, supports: Values | None = None
+) -> Target:
+    """A target with the log density ``fn(values, **data)``, where ``values`` is a dict of arrays.
+
+    ``init`` gives their shapes and the centre of the starts. ``supports`` maps names to NumPyro constraints; the rest
+    are real. ``fn`` sees constrained values and leaves Jacobians to jbayes.
+
+    >>> target = jb.from_log_density(
+    ...     lambda values, rate: 2 * jnp.log(values["x"]) - rate * values["x"],
+    ...     {"x": 1.0},
+    ...     data={"rate": 1.0},
+    ...     supports={"x": dist.constraints.positive},
+    ... )
+    >>> float(target.log_density({"x": 1.0})), float(target.log_density({"x": -1.0}))
+    (-1.0, -inf)
+    """
+    if not isinstance(init, Mapping) or not init:
+        raise ModelError('init must be a dict with an array for each variable, such as {"x": np.zeros(3)}.')
+    data, supports = data or {}, supports or {}
+    for name, support in supports.items():
+        if name not in init:
+            raise ModelError(f"supports names {name!r}, which is not in init. {suggest(name, init)}")
+        if not isinstance(support, constraints.Constraint):
+            raise ModelError(f"The support of {name} must be a NumPyro constraint, such as dist.constraints.positive.")
+    if shared := sorted(set(init) & set(data)):
+        raise ModelError(f"{shared[0]!r} is in both init and data. Rename one of them.")
+    center, declared = {}, []
+    for name, value in init.items():
+        support = supports.get(name, constraints.real)
+        array = store(name, as_array(name, value) * (1 if support.is_discrete else 1.0))
+        if array.ndim < support.event_dim:
+            raise DataError(f"init gives {name} the shape {array.shape}, too few axes for the support {support}.")
+        require_in_support(name, array, support, "Give init a value inside it.")
+        center[name] = array
+        declared.append(_Declaration(name, array.shape, _fingerprint(support), support))
+    return Target(_Density(fn, tuple(declared), tuple(sorted(data))), center=center).condition(**data)
+
+
+def _fingerprint(support: Any) -> tuple[Any, ...]:
+    """Constraints do not all hash, and equal ones must find the same compiled program."""
+    leaves, structure = jax.tree.flatten(support)
+    return structure, *((np.shape(leaf), np.asarray(leaf, np.float64).tobytes()) for leaf in leaves)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Declaration:
+    name: str
+    shape: tuple[int, ...]
+    fingerprint: tuple[Any, ...]
+    support: Any = dataclasses.field(compare=False)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Density(Program):
+    function: Callable[..., Any]
+    declared: tuple[_Declaration, ...]
+    inputs: tuple[str, ...]
+
+    @property
+    def random_names(self) -> Collection[str]:
+        return [variable.name for variable in self.declared]
+
+    def run(self, data: Values, visit: Visitor) -> dict[str, Array]:
+        values = {v.name: visit(v.name, flat(v.shape, v.support)) for v in self.declared}
+        result = jnp.asarray(self.function(values, **{name: data[name] for name in self.inputs}))
+        if result.shape != ():
+            raise ModelError(f"The log density must be a scalar, but it has shape {result.shape}. Sum its terms.")
+        visit("the log density", dist.Unit(result))
+        return {}
+
+    def check_names(self, given: Collection[str]) -> None:
+        known = [*self.random_names, *self.inputs]
+        for name in given:
+            if name not in known:
+                raise ModelError(f"The target has no variable or data named {name!r}. {suggest(name, known)}")
+
+    def missing_inputs(self, given: Collection[str]) -> list[str]:
+        return []
+
+    def is_outcome(self, name: str, latent: Collection[str]) -> bool:
+        return False

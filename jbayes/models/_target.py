@@ -1,0 +1,116 @@
+"""A model together with its data."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+import jax
+
+from jbayes._numerics.inputs import as_count
+from jbayes._numerics.precision import entry_point
+from jbayes._numerics.records import format_table, record, static
+from jbayes.models import _evaluate, _predictive
+from jbayes.models._program import Program, Values
+from jbayes.models._unconstrained import Unconstrained
+from jbayes.models._variables import Variable, check_observations, describe, store
+
+if TYPE_CHECKING:
+    from jaxtyping import Array
+
+
+@record
+class Target:
+    """A model conditioned on data: a pytree whose leaves are the data, so new data of one shape compile nothing.
+
+    Get one from :meth:`Model.condition` or :func:`from_log_density`. The methods that take ``values`` or ``draws``
+    take a dict of the latent variables, with any leading axes in common, such as (chain, draw).
+    """
+
+    program: Program = static()
+    constants: tuple[tuple[str, Any], ...] = static(default=())
+    data: dict[str, Any] = dataclasses.field(default_factory=dict)
+    # Where the starts are centred, for the variables whose priors do not tell.
+    center: dict[str, Any] = dataclasses.field(default_factory=dict)
+
+    def condition(self, /, **values: Any) -> Target:
+        """Give more inputs or observations, or replace earlier ones.
+
+        An input that is a Python int, bool, string or ``None`` is a constant of the compiled program, so it can set a
+        shape. Everything else becomes an array. All inputs must be there once a variable is observed.
+        """
+        self.program.check_names(values)
+        data, constants = dict(self.data), dict(self.constants)
+        for name, value in values.items():
+            data.pop(name, None)
+            constants.pop(name, None)
+            if isinstance(value, int | str | None) and name not in self.program.random_names:
+                constants[name] = value
+            else:
+                data[name] = store(name, value)
+        target = Target(self.program, tuple(sorted(constants.items())), dict(sorted(data.items())), self.center)
+        observed = any(name in data for name in self.program.random_names)
+        if observed or not self.program.missing_inputs([*data, *constants]):
+            check_observations(target, data)
+        return target
+
+    @property
+    def variables(self) -> Mapping[str, Variable]:
+        """Each variable's ``role`` and ``shape``, and whether it is ``discrete``, ``circular`` or ``improper``."""
+        return describe(self)
+
+    @property
+    def latent(self) -> tuple[str, ...]:
+        """The names of the variables to be inferred, parents first."""
+        return tuple(name for name, variable in self.variables.items() if variable.role == "latent")
+
+    @property
+    def unconstrained(self) -> Unconstrained:
+        """The same density over one flat vector of real numbers."""
+        return Unconstrained(self)
+
+    @entry_point
+    def log_density(self, values: Values) -> Array:
+        """The joint log density of the latent ``values`` and the observations; -∞ outside the support."""
+        return _evaluate.over_draws(_evaluate.joint, self, values)
+
+    @entry_point
+    def log_likelihood(self, draws: Values) -> dict[str, Array]:
+        """The log density of each single observation, for each observed variable."""
+        return _evaluate.over_draws(_evaluate.pointwise, self, draws)
+
+    @entry_point
+    def derived(self, draws: Values, *names: str) -> dict[str, Array]:
+        """The named derived quantities, or all of them."""
+        return _evaluate.over_draws(_evaluate.derived, self, draws, names)
+
+    @entry_point
+    def sample_prior(self, key: Array, num_draws: int = 1000) -> dict[str, Array]:
+        """Draws of the latent and derived variables from the prior, and of the data that they predict.
+
+        >>> target = jb.Model(p=dist.Beta(2.0, 2.0), y=lambda p: dist.Bernoulli(p)).condition(y=[0, 1, 1])
+        >>> {name: value.shape for name, value in target.sample_prior(jax.random.key(0), 50).items()}
+        {'p': (50,), 'y': (50, 3)}
+        """
+        return _predictive.sample_prior(key, self, as_count("num_draws", num_draws, 1))
+
+    @entry_point
+    def predict(self, key: Array, draws: Values, /, **inputs: Any) -> dict[str, Array]:
+        """Posterior predictive draws of the observed and derived variables, one per draw, at new inputs if given.
+
+        A latent variable that ``draws`` leaves out is drawn afresh given its parents, as for a new group.
+
+        >>> model = jb.Model(w=dist.Normal(0.0, 1.0), y=lambda w, x: dist.Normal(w * x, 0.1))
+        >>> target = model.condition(x=[1.0, 2.0], y=[0.5, 1.1])
+        >>> target.predict(jax.random.key(0), {"w": np.full((4, 10), 0.5)}, x=[3.0, 4.0, 5.0])["y"].shape
+        (4, 10, 3)
+        """
+        return _predictive.predict(key, self, draws, inputs)
+
+    def __repr__(self) -> str:
+        missing = self.program.missing_inputs([*self.data, *dict(self.constants)])
+        if missing or not all(hasattr(leaf, "shape") for leaf in jax.tree.leaves(self)):
+            return f"Target(given: {', '.join(self.data) or 'nothing'})"
+        rows = ((name, variable.role, variable.shape) for name, variable in self.variables.items())
+        return format_table(["variable", "role", "shape"], rows)

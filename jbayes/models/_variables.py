@@ -1,0 +1,199 @@
+"""What a target's variables are, found by an abstract run of its program, and checks of values against them."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import math
+from collections.abc import Mapping
+from types import MappingProxyType
+from typing import TYPE_CHECKING, Any, Literal
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import numpyro.distributions as dist
+from numpyro.distributions import constraints
+
+from jbayes._numerics.inputs import as_array, as_float, is_tracer, require, require_finite
+from jbayes._numerics.precision import precision_scope
+from jbayes.errors import DataError, ModelError
+from jbayes.models import _distributions
+from jbayes.models._program import Program, Values, suggest
+
+if TYPE_CHECKING:
+    from jaxtyping import Array
+
+    from jbayes.models._target import Target
+
+Shape = tuple[int, ...]
+
+
+@dataclasses.dataclass(frozen=True)
+class Variable:
+    """One variable of a target. A *fixed* one is a parameter that was conditioned on; an *observed* one is data."""
+
+    role: Literal["latent", "observed", "fixed", "derived"]
+    shape: Shape
+    discrete: bool = False
+    circular: bool = False
+    improper: bool = False
+    # The shape of the distribution, which is smaller than `shape` where observations repeat it.
+    own_shape: Shape = ()
+    # None where the support depends on other values, or the variable is masked.
+    support: Any = None
+    unconstrained_size: int | None = None
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+
+def store(name: str, value: Any) -> Any:
+    """A finite array that the caller cannot change later, with floats kept in float64."""
+    array = as_array(name, value)
+    if is_tracer(array):
+        return array
+    require_finite(name, array)
+    array = np.array(array, np.float64 if array.dtype.kind == "f" else None)
+    array.flags.writeable = False
+    return array
+
+
+def cast(value: Any, distribution: Any) -> Array:
+    """A value in the number type that its distribution works in."""
+    if not _distributions.base_support(distribution).is_discrete:
+        return jnp.asarray(as_float("value", value))
+    return jnp.asarray(value).astype(int)
+
+
+def describe(target: Target) -> Mapping[str, Variable]:
+    shapes = tuple((name, jax.typeof(value).shape, jax.typeof(value).dtype) for name, value in target.data.items())
+    return _describe(target.program, target.constants, shapes)
+
+
+@functools.lru_cache(maxsize=256)
+def _describe(program: Program, constants: tuple[Any, ...], shapes: tuple[Any, ...]) -> Mapping[str, Variable]:
+    if missing := program.missing_inputs([name for name, *_ in (*constants, *shapes)]):
+        raise ModelError(missing[0])
+    found: dict[str, Variable] = {}
+
+    def run(data: Values) -> None:
+        def visit(name: str, distribution: Any) -> Array:
+            if isinstance(distribution, dist.Unit):
+                return jnp.zeros(distribution.shape())
+            found[name] = _variable(name, distribution, data.get(name))
+            return cast(data[name] if name in data else jnp.zeros(distribution.shape()), distribution)
+
+        for name, value in program.run({**dict(constants), **data}, visit).items():
+            found[name] = Variable("derived", value.shape, discrete=not jnp.issubdtype(value.dtype, jnp.floating))
+
+    jax.eval_shape(run, {name: jax.ShapeDtypeStruct(shape, dtype) for name, shape, dtype in shapes})
+    latent = [name for name, variable in found.items() if variable.role == "latent"]
+    for name, variable in found.items():
+        if variable.role == "observed" and not program.is_outcome(name, latent):
+            found[name] = dataclasses.replace(variable, role="fixed")
+    return MappingProxyType(found)
+
+
+def _variable(name: str, distribution: Any, observed: Array | None) -> Variable:
+    own_shape = tuple(distribution.shape())
+    if observed is not None and not _repeats(observed.shape, own_shape, distribution.event_dim):
+        raise DataError(
+            f"{name} has shape {observed.shape}, but its distribution has shape {own_shape}. "
+            f"Reshape {name} to match, or mend the shapes of its parameters."
+        )
+    support = _distributions.base_support(distribution)
+    constant = not any(map(is_tracer, jax.tree.leaves(support))) and not _distributions.is_masked(distribution)
+    return Variable(
+        role="latent" if observed is None else "observed",
+        shape=own_shape if observed is None else observed.shape,
+        discrete=bool(support.is_discrete),
+        circular=_distributions.is_circular(distribution),
+        improper=_distributions.is_improper(distribution),
+        own_shape=own_shape,
+        support=support if constant else None,
+        unconstrained_size=_distributions.unconstrained_size(distribution),
+    )
+
+
+def _repeats(shape: Shape, own: Shape, event_dim: int) -> bool:
+    """Whether ``shape`` holds independent repeats of a distribution of shape ``own``, with no entry used twice."""
+    pairs = enumerate(zip(reversed(own), reversed(shape), strict=False))
+    return len(shape) >= len(own) and all(a == b or (a == 1 and axis >= event_dim) for axis, (a, b) in pairs)
+
+
+def require_in_support(name: str, value: Any, support: Any, remedy: str) -> None:
+    if any(map(is_tracer, jax.tree.leaves((value, support)))) or type(support) is type(constraints.circular):
+        return
+    with jax.ensure_compile_time_eval(), precision_scope(np.float64):
+        inside = support(value * 1)
+    require(name, value, inside, f"that is outside its support, {support}. {remedy}")
+
+
+def check_observations(target: Target, names: Values) -> None:
+    """Raise an error if one of the named observations lies outside a support that no latent variable can move."""
+    variables, remedy = describe(target), "Correct the data, or choose a distribution that allows them."
+    moving = set()
+    for name in names:
+        if name in variables and not is_tracer(value := target.data[name]):
+            variable = variables[name]
+            if variable.discrete:
+                require(name, value, value % 1 == 0, f"its distribution is discrete. {remedy}")
+            if variable.support is None:
+                moving.add(name)
+            else:
+                require_in_support(name, value, variable.support, remedy)
+    if not moving or any(map(is_tracer, target.data.values())):
+        return
+
+    def run(latent: Values) -> None:
+        def visit(name: str, distribution: Any) -> Array:
+            if name in moving and not _distributions.is_masked(distribution):
+                require_in_support(name, target.data[name], _distributions.base_support(distribution), remedy)
+            return cast({**latent, **target.data}.get(name, ()), distribution)
+
+        with jax.ensure_compile_time_eval():
+            target.program.run({**dict(target.constants), **jax.tree.map(jnp.asarray, target.data)}, visit)
+
+    # Only the latent variables are abstract here, so a support that depends on data alone has concrete bounds.
+    with precision_scope(np.float64):
+        jax.eval_shape(
+            run, {n: jax.ShapeDtypeStruct(v.shape, float) for n, v in variables.items() if v.role == "latent"}
+        )
+
+
+def latent_arrays(target: Target, values: Values, what: str, partial: bool = False) -> dict[str, Any]:
+    """The latent variables among ``values``, as arrays. Derived quantities are passed over."""
+    variables, latent = describe(target), target.latent
+    if not isinstance(values, Mapping):
+        raise DataError(f"{what} must be a dict with an array for each of: {', '.join(latent)}.")
+    for name in values:
+        if name not in variables:
+            raise DataError(f"{what} names {name!r}, which is not a variable. {suggest(name, latent)}")
+        if name in target.data:
+            raise DataError(f"{what} names {name!r}, which is observed. Leave it out, or condition on the new value.")
+    if not partial and (missing := [name for name in latent if name not in values]):
+        raise DataError(f"{what} lacks {', '.join(missing)}. Give every latent variable, or condition on it.")
+    arrays = {}
+    for name in latent:
+        if name in values:
+            arrays[name] = array = (as_array if variables[name].discrete else as_float)(name, values[name])
+            if variables[name].discrete and array.dtype.kind == "f":
+                require(name, array, array % 1 == 0, "its distribution is discrete, so it must be a whole number.")
+    return arrays
+
+
+def leading_shape(target: Target, arrays: Values) -> Shape:
+    """The axes, such as (chain, draw), that all the arrays have in front of their variables' own."""
+    leading: dict[Shape, str] = {}
+    for name, array in arrays.items():
+        shape = describe(target)[name].shape
+        extra = array.ndim - len(shape)
+        if extra < 0 or array.shape[extra:] != shape:
+            raise DataError(f"{name} has shape {array.shape}, but in this target it has shape {shape}. Reshape it.")
+        leading[array.shape[:extra]] = name
+    if len(leading) > 1:
+        found = ", ".join(f"{name} has {shape}" for shape, name in leading.items())
+        raise DataError(f"The variables must have the same leading axes, but {found}. Reshape them.")
+    return next(iter(leading), ())
