@@ -1,0 +1,137 @@
+"""The verdict on a run."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from typing import TYPE_CHECKING, Any
+
+import jax
+import numpy as np
+
+from jbayes._numerics.precision import array_module, entry_point, tracing
+from jbayes._numerics.records import record, static
+from jbayes.diagnostics._components import Components
+from jbayes.diagnostics._figures import MAX_RHAT, MIN_ESS, Figures, exact_figures, has_ess, has_rhat, rank_fully
+from jbayes.diagnostics._reasons import Faults, explain
+from jbayes.diagnostics._screen import Screen, screen
+from jbayes.diagnostics._superchains import Superchains, as_superchains
+
+if TYPE_CHECKING:
+    from jaxtyping import Array, ArrayLike, Bool
+
+# Ranking this many numbers takes a few milliseconds, so a smaller input is never judged by estimates.
+_SMALL_INPUT = 1 << 15
+# With fewer values of a component than this, its batch means are too short or too few to estimate ESS.
+_SMALL_COMPONENT = 2000
+
+
+@record
+class Convergence:
+    """Whether chains have converged, and if not, why: sentences with the worst fault first."""
+
+    converged: Bool[Array, "*batch"] | bool
+    reasons: tuple[str, ...] = static(default=())
+
+    def __bool__(self) -> bool:
+        return bool(self.converged)
+
+    def __repr__(self) -> str:
+        if not isinstance(self.converged, bool | np.bool_):
+            return f"Convergence(converged={self.converged!r})"
+        if self.converged:
+            return f"Converged: R-hat ≤ {MAX_RHAT}, ESS ≥ {MIN_ESS}, and no chain is frozen or apart from the rest."
+        return "\n".join(["Not converged.", *(f"- {reason}" for reason in self.reasons)])
+
+
+def _faults(components: Components, found: Screen, figures: Figures, finite: Any, nested: bool) -> Faults:
+    chains, draws = components.num_chains, components.num_draws
+    still = (found.move_rate == 0).all() if draws > 1 else ~found.varies.any()
+    frozen = finite & ((found.frozen.count > 0) | (still & (components.length > 1)))
+    judged = finite & found.varies & ~(frozen & (found.move_rate == 0))
+    rhat = judged & (figures.rhat > MAX_RHAT)
+    return Faults(
+        not_finite=~finite,
+        frozen=frozen,
+        # Split R-hat sees separate regions itself, so there the test only gives the cause.
+        regions=judged & (found.separation > 0) & (rhat | nested),
+        stragglers=judged & (found.stragglers.count > 0),
+        rhat=rhat,
+        ess=judged & (figures.ess < MIN_ESS),
+        too_short=not has_ess(chains, draws) or not (nested or has_rhat(chains, draws, None)),
+    )
+
+
+def _converged(faults: Faults) -> Any:
+    xp = array_module()
+    return ~xp.stack([xp.any(flags) for flags in jax.tree.leaves(faults)]).any()
+
+
+def _is_small(components: Components) -> bool:
+    return components.length < _SMALL_COMPONENT or components.length * components.count <= _SMALL_INPUT
+
+
+def _check_traced(components: Components, superchains: Superchains | None) -> Convergence:
+    xp, found = array_module(), screen(components, superchains)
+    x = jax.lax.stop_gradient(components.take(0, components.count))
+
+    def exact() -> Figures:
+        return exact_figures(rank_fully(x, superchains), superchains)
+
+    if _is_small(components):
+        figures = exact()
+    else:
+        figures = jax.lax.cond(found.fails.any() | found.passes.all(), lambda: found.estimates, exact)
+    finite = xp.isfinite(x).all((1, 2))
+    return Convergence(_converged(_faults(components, found, figures, finite, superchains is not None)))
+
+
+def _check_eager(components: Components, superchains: Superchains | None) -> Convergence:
+    found, nested = screen(components, superchains), superchains is not None
+    finite = np.array(found.readable)
+    if not finite.all():
+        # Overflow in the pass looks the same as a value that is not finite.
+        finite[~finite] = components.map(lambda x: np.isfinite(x).all((1, 2)), np.flatnonzero(~finite).tolist())
+
+    def blank(where: Any) -> Figures:
+        return jax.tree.map(lambda figure: np.where(where, np.nan, figure).astype(float), found.estimates)
+
+    small = _is_small(components)
+    exact = finite & np.asarray(found.varies) & (small | ~(found.passes | found.fails))
+    figures = blank(exact)
+    if not small and not _converged(_faults(components, found, figures, finite, nested)):
+        # The verdict stands whatever the doubtful components would show.
+        exact[:] = False
+    if exact.any():
+        chosen = np.flatnonzero(exact).tolist()
+        parts = components.map(lambda x: exact_figures(rank_fully(x, superchains), superchains), chosen)
+        for whole, part in zip(jax.tree.leaves(figures), jax.tree.leaves(parts), strict=True):
+            whole[exact] = part
+    faults = _faults(components, found, figures, finite, nested)
+    return Convergence(bool(_converged(faults)), explain(components, faults, found, figures, exact, superchains))
+
+
+@entry_point
+def check(
+    arrays: Mapping[str, ArrayLike], superchains: int | ArrayLike | None = None, *, circular: Iterable[str] = ()
+) -> Convergence:
+    """Whether the chains behind a mapping of (chain, draw, ...) arrays have converged, and the reasons if not.
+
+    They have if every value is finite, R-hat ≤ 1.01 for both location and spread, bulk and tail ESS ≥ 400, and no chain
+    is frozen or keeps to a region of its own. The time is linear in the number of draws, except for components near a
+    limit, which get the figures of :func:`summary`.
+
+    ``superchains``, a number of contiguous groups or one integer per chain, selects nested R-hat, which suits many
+    short chains. The chains of a superchain must share one start. ``circular`` names angles in radians. Under a trace,
+    ``converged`` is traced and there are no reasons.
+
+    >>> x = np.random.default_rng(0).normal(size=(4, 1000))
+    >>> jb.diagnostics.check({"x": x}).converged
+    True
+    >>> x[2] = 0.1
+    >>> jb.diagnostics.check({"x": x})
+    Not converged.
+    - Chain 2 is frozen: it never moves in x, ...
+    """
+    components = Components(arrays, circular)
+    groups = None if superchains is None else as_superchains(superchains, components.num_chains)
+    return (_check_traced if tracing() else _check_eager)(components, groups)

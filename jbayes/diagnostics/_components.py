@@ -1,0 +1,131 @@
+"""Named arrays of draws seen as one list of scalar components, which is read in pieces."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jbayes._numerics.inputs import as_array, label
+from jbayes._numerics.pieces import Workers, piece_size
+from jbayes._numerics.precision import array_module, float_dtype, tracing
+from jbayes.errors import DataError
+
+if TYPE_CHECKING:
+    from jaxtyping import Array, Float
+
+T = TypeVar("T")
+
+
+def mean_direction(angles: Float[Array, "chain draw *shape"]) -> Float[Array, "*shape"]:
+    """atan2(Σ sin θ, Σ cos θ)."""
+    xp = array_module()
+    return xp.arctan2(xp.sin(angles).sum((0, 1)), xp.cos(angles).sum((0, 1)))
+
+
+def unwrap(angles: Array, center: Array) -> Array:
+    """The same directions, each within π of ``center``."""
+    return angles - 2 * np.pi * array_module().round((angles - center) / (2 * np.pi))
+
+
+def as_draws(name: str, value: Any) -> Any:
+    """An array with at least one chain and one draw on its first two axes."""
+    array = as_array(name, value)
+    if array.ndim < 2 or 0 in array.shape[:2]:
+        raise DataError(
+            f"{name} has shape {array.shape}, but draws are shaped (chain, draw, ...) with at least one of each. "
+            "For a single chain, add a leading axis."
+        )
+    return array
+
+
+class Components:
+    """The scalar components of several (chain, draw, ...) arrays, in order. Angles are unwrapped about their mean."""
+
+    def __init__(self, arrays: Mapping[str, Any], circular: Iterable[str] = ()) -> None:
+        if not isinstance(arrays, Mapping) or not arrays:
+            raise DataError(f"arrays must map names to (chain, draw, ...) arrays, but it is {arrays!r:.60}.")
+        self.arrays = {name: as_draws(name, arrays[name]) for name in arrays}
+        first = next(iter(self.arrays))
+        self.num_chains, self.num_draws = self.arrays[first].shape[:2]
+        for name, array in self.arrays.items():
+            if array.shape[:2] != (self.num_chains, self.num_draws):
+                raise DataError(
+                    f"{name} has {array.shape[0]} chains of {array.shape[1]} draws, but {first} has "
+                    f"{self.num_chains} of {self.num_draws}. Give arrays of one run, shaped (chain, draw, ...)."
+                )
+        angles = {circular} if isinstance(circular, str) else set(circular)
+        for name in angles:
+            if name not in self.arrays:
+                raise DataError(f"circular names {name!r}, which is none of the variables {list(self.arrays)}.")
+            with np.errstate(invalid="ignore"):
+                radians = self.arrays[name].astype(float_dtype())
+                center = mean_direction(radians)
+                self.arrays[name] = unwrap(radians, array_module().nan_to_num(center))
+
+        sizes = [math.prod(array.shape[2:]) for array in self.arrays.values()]
+        self.count = sum(sizes)
+        if not self.count:
+            raise DataError(f"The arrays {list(self.arrays)} hold no numbers.")
+        self.discrete = np.repeat([array.dtype.kind != "f" for array in self.arrays.values()], sizes)
+        self.circular = np.repeat([name in angles for name in self.arrays], sizes)
+        self._starts = np.cumsum([0, *sizes])
+        self._flat = [x.reshape(*x.shape[:2], size) for x, size in zip(self.arrays.values(), sizes, strict=True)]
+
+    @property
+    def length(self) -> int:
+        """The number of values of each component."""
+        return self.num_chains * self.num_draws
+
+    def name(self, component: int) -> str:
+        which = int(np.searchsorted(self._starts, component, side="right")) - 1
+        name = list(self.arrays)[which]
+        return label(name, np.unravel_index(component - self._starts[which], self.arrays[name].shape[2:]))
+
+    def names(self) -> list[str]:
+        return [label(name, index) for name, array in self.arrays.items() for index in np.ndindex(array.shape[2:])]
+
+    def views(self, start: int, stop: int) -> Iterator[tuple[slice, Any]]:
+        """Each array's share of components ``start`` to ``stop``: its place among them, and a view of it."""
+        for flat, first in zip(self._flat, self._starts.tolist(), strict=False):
+            low, high = max(start, first), min(stop, first + flat.shape[2])
+            if low < high:
+                yield slice(low - start, high - start), flat[:, :, low - first : high - first].transpose(2, 0, 1)
+
+    def take(self, start: int, stop: int) -> Float[Array, "component chain draw"]:
+        """A copy of components ``start`` to ``stop`` as floats."""
+        if tracing():
+            return jnp.concatenate([view.astype(float_dtype()) for _, view in self.views(start, stop)])
+        piece = np.empty((stop - start, self.num_chains, self.num_draws), float_dtype())
+        for place, view in self.views(start, stop):
+            piece[place] = view
+        return piece
+
+    def map(self, function: Callable[[Array], T], chosen: Sequence[int] | None = None) -> T:
+        """``function`` of (component, chain, draw) pieces of one shape, joined. ``chosen`` selects components."""
+        if tracing():
+            return function(self.take(0, self.count))
+        count = self.count if chosen is None else len(chosen)
+        # Ranks, scores and Fourier transforms take several times the memory of the draws.
+        size = piece_size(count, 32 * self.length, least=max(1, (1 << 15) // self.length))
+
+        def task(index: int) -> T:
+            start = min(index * size, count - size)
+            if chosen is None:
+                piece = self.take(start, start + size)
+            else:
+                piece = np.concatenate([self.take(k, k + 1) for k in chosen[start : start + size]])
+            with np.errstate(all="ignore"):
+                return jax.tree.map(lambda leaf: np.asarray(leaf)[index * size - start :], function(piece))
+
+        with Workers() as workers:
+            return join(workers.map(task, -(-count // size)))
+
+
+def join(parts: Sequence[T], axis: int = 0) -> T:
+    """Concatenate like pytrees of NumPy arrays."""
+    return parts[0] if len(parts) == 1 else jax.tree.map(lambda *leaves: np.concatenate(leaves, axis), *parts)

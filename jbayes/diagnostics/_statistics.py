@@ -1,0 +1,171 @@
+"""One diagnostic of one array of draws."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jbayes._numerics.inputs import as_float, describe_indices, require, require_finite, warn
+from jbayes._numerics.pieces import on_cpu
+from jbayes._numerics.precision import entry_point, tracing
+from jbayes.diagnostics import _formulas as formulas
+from jbayes.diagnostics._components import Components, as_draws
+from jbayes.diagnostics._ranks import Ranked, rank
+from jbayes.diagnostics._superchains import Superchains, as_superchains
+from jbayes.errors import ConvergenceWarning, DataError
+
+if TYPE_CHECKING:
+    from jaxtyping import Array, ArrayLike, Float
+
+_compiled_rank = jax.jit(rank, static_argnums=(1, 2))
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _evaluate(formula: Callable[..., Array], option: bool, ranked: Ranked, *arguments: Any) -> tuple[Array, Array]:
+    finite = jnp.isfinite(ranked.values).all((1, 2))
+    return jnp.where(finite, formula(ranked, *arguments, option), jnp.nan), finite
+
+
+def _per_component(
+    formula: Callable[..., Array], x: Any, needs: tuple[str, ...], *arguments: Any, option: bool, least: int = 4
+) -> Array:
+    if 0 in x.shape:
+        return np.empty(x.shape[2:])  # type: ignore[return-value]
+    sort = rank if on_cpu() and not tracing() else _compiled_rank
+    figure, finite = Components({"draws": x}).map(
+        lambda piece: _evaluate(formula, option, sort(piece, needs, least), *arguments)
+    )
+    if not tracing() and not finite.all():
+        if x.ndim == 2:
+            require_finite("draws", x)
+        where = describe_indices(~np.asarray(finite).reshape(x.shape[2:]))
+        warn(f"Components {where} of draws hold values that are not finite, so they get NaN.", ConvergenceWarning)
+    return figure.reshape(x.shape[2:])
+
+
+def _with_ess(formula: Callable[..., Array], draws: Any, needs: tuple[str, ...], *arguments: Any) -> Array:
+    x = as_draws("draws", draws)
+    short = x.shape[1] < 4
+    if short and x.shape[0] < 2:
+        raise DataError(f"draws has shape {x.shape}, but an effective sample size needs 4 draws or 2 chains.")
+    return _per_component(formula, x, needs, *arguments, option=short)
+
+
+def _rhat(ranked: Ranked, superchains: Superchains | None, drift: bool) -> Array:
+    scores = (formulas.normal_scores(ranks) for ranks in (ranked.bulk, ranked.folded))
+    return jnp.fmax(*(formulas.rhat_of_scores(score, superchains, drift) for score in scores))
+
+
+def _ess_bulk(ranked: Ranked, short: bool) -> Array:
+    return formulas.ess(formulas.normal_scores(ranked.bulk), short)
+
+
+def _mcse_mean(ranked: Ranked, short: bool) -> Array:
+    return formulas.mcse_mean(ranked.values, short)
+
+
+def _mcse_sd(ranked: Ranked, short: bool) -> Array:
+    return formulas.mcse_sd(ranked.values, short)
+
+
+@entry_point
+def rhat(draws: Float[ArrayLike, "chain draw *shape"]) -> Float[Array, "*shape"]:
+    """Rank-normalised split R-hat: the larger of its values for location and for spread. Above 1.01 is a failure.
+
+    One chain is compared with itself, half against half. Chains of 2 or 3 draws are not split. A constant has no R-hat
+    and gets NaN.
+
+    >>> draws = np.random.default_rng(0).normal(size=(4, 1000))
+    >>> jb.diagnostics.rhat(draws) < 1.01, jb.diagnostics.rhat(draws + [[0], [0], [0], [1]]) < 1.01
+    (np.True_, np.False_)
+    """
+    x = as_draws("draws", draws)
+    if x.shape[1] < (4 if x.shape[0] == 1 else 2):
+        raise DataError(
+            f"draws has shape {x.shape}, but R-hat needs 4 draws of one chain or 2 of several. "
+            "For many very short chains use nested_rhat."
+        )
+    return _per_component(_rhat, x, ("bulk", "folded"), None, option=False)
+
+
+@entry_point
+def nested_rhat(
+    draws: Float[ArrayLike, "chain draw *shape"], superchains: int | ArrayLike, *, drift: bool = False
+) -> Float[Array, "*shape"]:
+    """Rank-normalised nested R-hat, for many chains of any length: the larger of its values for location and spread.
+
+    ``superchains`` is a number of contiguous groups, or one integer per chain. The figure means something only if the
+    chains of a superchain share one start and the superchains' starts are dispersed. With ``drift``, the first and the
+    second half of each superchain count as two, so that a trend common to all chains shows; :func:`check` and
+    :func:`summary` use that form.
+
+    >>> draws = np.random.default_rng(0).normal(size=(4096, 1))
+    >>> jb.diagnostics.nested_rhat(draws, 16) < 1.01
+    np.True_
+    """
+    x = as_draws("draws", draws)
+    groups = as_superchains(superchains, x.shape[0])
+    return _per_component(_rhat, x, ("bulk", "folded"), groups, option=bool(drift), least=2 if drift else 4)
+
+
+@entry_point
+def ess_bulk(draws: Float[ArrayLike, "chain draw *shape"]) -> Float[Array, "*shape"]:
+    """The effective sample size of the rank-normalised draws: how well the centre of the distribution is known.
+
+    With fewer than 4 draws in a chain, this and every other effective sample size comes from the variance between the
+    chains' means.
+
+    >>> twice = np.random.default_rng(0).normal(size=(4, 500)).repeat(2, axis=1)
+    >>> jb.diagnostics.ess_bulk(twice).round(-3)
+    np.float64(2000.0)
+    """
+    return _with_ess(_ess_bulk, draws, ("bulk",))
+
+
+@entry_point
+def ess_tail(draws: Float[ArrayLike, "chain draw *shape"]) -> Float[Array, "*shape"]:
+    """The smaller of the effective sample sizes of the 5% and the 95% quantile.
+
+    >>> jb.diagnostics.ess_tail(np.random.default_rng(0).normal(size=(4, 1000))).round(-3)
+    np.float64(4000.0)
+    """
+    return _with_ess(formulas.ess_tail, draws, ("ordered",))
+
+
+@entry_point
+def mcse_mean(draws: Float[ArrayLike, "chain draw *shape"]) -> Float[Array, "*shape"]:
+    """The Monte Carlo standard error of the mean.
+
+    >>> jb.diagnostics.mcse_mean(np.random.default_rng(0).normal(size=(4, 2500))).round(3)
+    np.float64(0.01)
+    """
+    return _with_ess(_mcse_mean, draws, ())
+
+
+@entry_point
+def mcse_sd(draws: Float[ArrayLike, "chain draw *shape"]) -> Float[Array, "*shape"]:
+    """The Monte Carlo standard error of the standard deviation.
+
+    >>> jb.diagnostics.mcse_sd(np.random.default_rng(0).normal(size=(4, 2500))).round(3)
+    np.float64(0.007)
+    """
+    return _with_ess(_mcse_sd, draws, ())
+
+
+@entry_point
+def mcse_quantile(draws: Float[ArrayLike, "chain draw *shape"], probability: float) -> Float[Array, "*shape"]:
+    """The Monte Carlo standard error of the quantile at one ``probability``.
+
+    >>> jb.diagnostics.mcse_quantile(np.random.default_rng(0).normal(size=(4, 2500)), 0.5).round(2)
+    np.float64(0.01)
+    """
+    p = as_float("probability", probability)
+    if p.ndim:
+        raise DataError(f"probability must be one number, but it has shape {p.shape}.")
+    require("probability", p, (p > 0) & (p < 1), "it must lie strictly between 0 and 1.")
+    return _with_ess(formulas.mcse_quantile, draws, ("ordered",), p)

@@ -1,0 +1,82 @@
+"""The table of estimates and diagnostics."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from jbayes._numerics.inputs import warn
+from jbayes._numerics.precision import entry_point, tracing
+from jbayes.diagnostics import _formulas as formulas
+from jbayes.diagnostics._components import Components, mean_direction
+from jbayes.diagnostics._figures import exact_figures, has_ess, is_short, rank_fully
+from jbayes.diagnostics._ranks import quantile
+from jbayes.diagnostics._superchains import Superchains, as_superchains
+from jbayes.errors import ConvergenceWarning, DataError
+
+if TYPE_CHECKING:
+    import pandas as pd
+    from jaxtyping import ArrayLike
+
+_COLUMNS = ["mean", "sd", "q5", "median", "q95", "mcse_mean", "mcse_sd", "ess_bulk", "ess_tail", "rhat"]
+
+
+def _rows(x: Any, superchains: Superchains | None) -> tuple[np.ndarray, np.ndarray]:
+    """A row of the table for each component, and whether its draws are finite."""
+    shape, ranked = x.shape[1:], rank_fully(x, superchains)
+    figures, (deviation, unit) = exact_figures(ranked, superchains), formulas.standardize(x)
+    missing = np.full(len(x), np.nan)
+    columns = [
+        x.mean((1, 2)),
+        unit * deviation.std((1, 2), ddof=1) if x[0].size > 1 else missing,
+        *(quantile(ranked.ordered, p) for p in (0.05, 0.5, 0.95)),
+        *(f(x, is_short(*shape)) if has_ess(*shape) else missing for f in (formulas.mcse_mean, formulas.mcse_sd)),
+        figures.ess_bulk,
+        figures.ess_tail,
+        figures.rhat,
+    ]
+    return np.stack(columns, axis=1), np.isfinite(x).all((1, 2))
+
+
+def _direction(x: Any) -> np.ndarray:
+    """The mean direction μ and its Monte Carlo error, which is that of sin(θ - μ) divided by E cos(θ - μ)."""
+    center = mean_direction(x.transpose(1, 2, 0))
+    turn, shape = x - center[:, None, None], x.shape[1:]
+    error = formulas.mcse_mean(np.sin(turn), is_short(*shape)) if has_ess(*shape) else np.nan
+    return np.stack([center, error / np.cos(turn).mean((1, 2))], axis=1)
+
+
+@entry_point
+def summary(
+    arrays: Mapping[str, ArrayLike], superchains: int | ArrayLike | None = None, circular: Iterable[str] = ()
+) -> pd.DataFrame:
+    """Estimates, their Monte Carlo errors, ESS and R-hat, with a row for each component of (chain, draw, ...) arrays.
+
+    With ``superchains``, the R-hat is :func:`nested_rhat` with ``drift=True``. With fewer than 10 draws in a chain, ESS
+    comes from the variance between chains. The variables named in ``circular`` are angles in radians: ``mean`` is the
+    mean direction, and the other columns describe the draws unwrapped to within π of it.
+
+    >>> w = np.random.default_rng(0).normal([0.0, 5.0], size=(4, 1000, 2))
+    >>> jb.diagnostics.summary({"w": w})[["median", "sd", "rhat"]].round(1).abs()
+          median   sd  rhat
+    w[0]     0.0  1.0   1.0
+    w[1]     5.0  1.0   1.0
+    """
+    import pandas as pd
+
+    if tracing():
+        raise DataError("summary returns a pandas table, so it cannot be traced. Use check, rhat or ess_bulk there.")
+    components = Components(arrays, circular)
+    groups = None if superchains is None else as_superchains(superchains, components.num_chains)
+    rows, finite = components.map(lambda piece: _rows(piece, groups))
+    if components.circular.any():
+        angles = np.flatnonzero(components.circular).tolist()
+        rows[np.ix_(angles, [_COLUMNS.index("mean"), _COLUMNS.index("mcse_mean")])] = components.map(_direction, angles)
+    table = pd.DataFrame(np.where(finite[:, None], rows, np.nan), index=components.names(), columns=_COLUMNS)
+    if not finite.all():
+        bad = table.index[~finite]
+        others = f" and {len(bad) - 1} more" if len(bad) > 1 else ""
+        warn(f"Some draws of {bad[0]}{others} are not finite, so those rows are NaN.", ConvergenceWarning)
+    return table
