@@ -87,7 +87,7 @@ def map_pieces(function: Callable[..., T], mapped: Sequence[Any], *shared: Any, 
     # Starting threads costs about as much as working through this many bytes.
     size = piece_size(count, item_bytes, least=max(1, (1 << 18) // max(item_bytes, 1))) if count > 1 else 1
     if size >= count:
-        return jax.tree.map(np.array, function(*mapped, *shared))
+        return jax.tree.map(np.array, function(*jax.tree.map(lambda leaf: leaf[:], tuple(mapped)), *shared))
 
     shapes = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct((size, *leaf.shape[1:]), leaf.dtype), tuple(mapped))
     result = jax.tree.map(

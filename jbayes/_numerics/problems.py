@@ -11,7 +11,7 @@ import jax
 import numpy as np
 
 from jbayes._numerics.pieces import map_pieces
-from jbayes._numerics.precision import array_module
+from jbayes._numerics.precision import array_module, tracing
 from jbayes.errors import DataError
 
 T = TypeVar("T")
@@ -27,12 +27,40 @@ def common_batch(**shapes: Shape) -> Shape:
         raise DataError(f"The batch axes do not broadcast: {listed}. Make them equal or 1.") from None
 
 
-@functools.cache
-def _compiled(function: Callable[..., T], options: tuple[Hashable, ...], batched: bool) -> Callable[..., T]:
-    def solve(*arguments: Any) -> T:
-        return function(*arguments, *options)
+@functools.lru_cache(maxsize=512)
+def _compiled(function: Callable[..., T], options: tuple[Hashable, ...], varying: tuple[bool, ...]) -> Callable[..., T]:
+    """A jitted function of the arguments that vary by problem, then of those that all problems share."""
 
-    return jax.jit(jax.vmap(solve) if batched else solve)
+    def solve(*given: Any) -> T:
+        own, shared = list(given[: sum(varying)]), list(given[sum(varying) :])
+        return function(*((own if flag else shared).pop(0) for flag in varying), *options)
+
+    solve.__name__ = getattr(function, "__name__", "solve")
+    return jax.jit(jax.vmap(solve, (0,) * sum(varying) + (None,) * varying.count(False)) if any(varying) else solve)
+
+
+class _Repeated:
+    """An array broadcast to a batch and flattened, of which only the slices that are asked for get copied."""
+
+    def __init__(self, view: np.ndarray, batch: Shape) -> None:
+        self.view, self.batch, self.dtype, self.nbytes = view, batch, view.dtype, view.nbytes
+        self.shape = (math.prod(batch), *view.shape[len(batch) :])
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def __getitem__(self, rows: slice) -> np.ndarray:
+        return self.view[np.unravel_index(np.arange(*rows.indices(len(self))), self.batch)]
+
+
+def _flatten(leaf: Any, own: Shape, batch: Shape) -> Any:
+    core = np.shape(leaf)[len(own) :]
+    view = array_module().broadcast_to(leaf, batch + core)
+    return view.reshape(math.prod(batch), *core) if tracing() or own == batch else _Repeated(view, batch)
+
+
+def _squeeze(leaf: Any, own: Shape) -> Any:
+    return leaf[(0,) * len(own)] if own else leaf
 
 
 def map_problems(
@@ -45,12 +73,19 @@ def map_problems(
     """
     batch = common_batch(**{name: shape for name, (_, shape) in arguments.items()})
     if not batch:
-        return _compiled(function, options, False)(*(tree for tree, _ in arguments.values()))
-
-    def flatten(leaf: Any, skip: int) -> Any:
-        core = np.shape(leaf)[skip:]
-        return array_module().broadcast_to(leaf, batch + core).reshape(math.prod(batch), *core)
-
-    flat = [jax.tree.map(functools.partial(flatten, skip=len(shape)), tree) for tree, shape in arguments.values()]
-    result = map_pieces(_compiled(function, options, True), flat, item_bytes=item_bytes)
+        return _compiled(function, options, (False,) * len(arguments))(*(tree for tree, _ in arguments.values()))
+    # What all problems share is passed once, so the work on it alone is not repeated.
+    varying = {
+        name: bool(jax.tree.leaves(tree)) and (own == batch or math.prod(own) != 1)
+        for name, (tree, own) in arguments.items()
+    }
+    if not any(varying.values()):
+        varying = dict.fromkeys(varying, True)
+    mapped, shared = [], []
+    for name, (tree, own) in arguments.items():
+        if varying[name]:
+            mapped.append(jax.tree.map(functools.partial(_flatten, own=own, batch=batch), tree))
+        else:
+            shared.append(jax.tree.map(functools.partial(_squeeze, own=own), tree))
+    result = map_pieces(_compiled(function, options, tuple(varying.values())), mapped, *shared, item_bytes=item_bytes)
     return jax.tree.map(lambda leaf: leaf.reshape(batch + leaf.shape[1:]), result)

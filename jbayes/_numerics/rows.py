@@ -37,7 +37,7 @@ def center_rows(
     total = weights.sum()
     origin = rows[jnp.argmax(weights)]
     shifted = rows - origin
-    offset = weights @ shifted / jnp.where(total > 0, total, 1)
+    offset = (weights[:, None] * shifted).sum(0) / jnp.where(total > 0, total, 1)
     return total, origin + offset, safe_sqrt(weights)[:, None] * (shifted - offset)
 
 

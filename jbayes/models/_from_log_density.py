@@ -50,16 +50,16 @@ def from_log_density(
             raise ModelError(f"The support of {name} must be a NumPyro constraint, such as dist.constraints.positive.")
     if shared := sorted(set(init) & set(data)):
         raise ModelError(f"{shared[0]!r} is in both init and data. Rename one of them.")
-    center, declared = {}, []
+    starts, declared = {}, []
     for name, value in init.items():
         support = supports.get(name, constraints.real)
         array = store(name, as_array(name, value) * (1 if support.is_discrete else 1.0))
         if array.ndim < support.event_dim:
             raise DataError(f"init gives {name} the shape {array.shape}, too few axes for the support {support}.")
         require_in_support(name, array, support, "Give init a value inside it.")
-        center[name] = array
+        starts[name] = (array, np.ones(()))
         declared.append(_Declaration(name, array.shape, _fingerprint(support), support))
-    return Target(_Density(fn, tuple(declared), tuple(sorted(data))), center=center).condition(**data)
+    return Target(_Density(fn, tuple(declared), tuple(sorted(data))), starts=starts).condition(**data)
 
 
 def _fingerprint(support: Any) -> tuple[Any, ...]:

@@ -52,13 +52,16 @@ def _scatter(key: Array, target: Target, reach: Array) -> tuple[dict[str, Array]
     def choose(name: str, distribution: Any) -> Array:
         variable, own_key = target.variables[name], variates.fold_in(key, target.latent.index(name))
         if variable.unconstrained_size is None:
-            if name in target.center:
-                return target.center[name]
+            if name in target.starts:
+                return target.starts[name][0]
             if variable.improper:
                 return distribution.support.feasible_like(jnp.zeros(variable.shape))
             return draw(own_key, distribution, variable.shape)
         transform = bijection(distribution)
-        center, spread = (transform.inv(target.center[name]), 1.0) if name in target.center else _prior(distribution)
+        if name in target.starts:
+            center, spread = transform.inv(target.starts[name][0]), target.starts[name][1]
+        else:
+            center, spread = _prior(distribution)
         jitter = 4 * variates.uniform(own_key, transform.inverse_shape(variable.shape)) - 2
         center = jnp.where(jnp.isfinite(center), center, 0.0)
         return constrain(distribution, center + reach * jnp.where(spread > 0, spread, 1.0) * jitter)

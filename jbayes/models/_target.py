@@ -31,8 +31,8 @@ class Target:
     program: Program = static()
     constants: tuple[tuple[str, Any], ...] = static(default=())
     data: dict[str, Any] = dataclasses.field(default_factory=dict)
-    # Where the starts are centred, for the variables whose priors do not tell.
-    center: dict[str, Any] = dataclasses.field(default_factory=dict)
+    # The centre of the starts and their spread on the unconstrained scale, for variables whose priors do not tell.
+    starts: dict[str, tuple[Any, Any]] = dataclasses.field(default_factory=dict)
 
     def condition(self, /, **values: Any) -> Target:
         """Give more inputs or observations, or replace earlier ones.
@@ -49,7 +49,7 @@ class Target:
                 constants[name] = value
             else:
                 data[name] = store(name, value)
-        target = Target(self.program, tuple(sorted(constants.items())), dict(sorted(data.items())), self.center)
+        target = Target(self.program, tuple(sorted(constants.items())), dict(sorted(data.items())), self.starts)
         observed = any(name in data for name in self.program.random_names)
         if observed or not self.program.missing_inputs([*data, *constants]):
             check_observations(target, data)

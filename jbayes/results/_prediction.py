@@ -17,7 +17,7 @@ from jbayes._numerics.special import invert_cdf, student_cdf, student_log_densit
 from jbayes.errors import DataError
 
 if TYPE_CHECKING:
-    from jaxtyping import Array, ArrayLike, Float
+    from jaxtyping import Array, ArrayLike, Bool, Float
 
 
 @record
@@ -28,7 +28,7 @@ class Prediction:
     curve, without the noise. Each point is described on its own; ``fit.sample_curves`` gives joint draws.
 
     The fields broadcast against each other, and their last axis runs over the members of the mixture. A member is
-    Gaussian where ``dof`` is infinite.
+    Gaussian where ``dof`` is infinite. For a fit with a basis, ``extrapolated`` flags the points beyond its range.
 
     >>> prediction = jb.regression.fit([[-1.0], [1.0]], [-1.0, 1.0], alpha=2.0, beta=4.0).predict([[0.0], [1.0]])
     >>> prediction.mean.round(3), prediction.std.round(3)
@@ -40,6 +40,7 @@ class Prediction:
     noise_scale: Float[Array, "*#batch #point #member"]
     dof: Float[Array, "*#batch #point #member"]
     weight: Float[Array, "*#batch #point #member"]
+    extrapolated: Bool[Array, "*#batch point"] | None = None
 
     @classmethod
     def single(cls, location: Any, latent_scale: Any, noise_scale: Any, dof: Any = np.inf) -> Prediction:

@@ -1,0 +1,1 @@
+"""Linear models on basis functions."""

@@ -1,0 +1,126 @@
+"""The arguments that every regression takes: checked, expanded by the basis, and scaled."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import TYPE_CHECKING, Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from jbayes._numerics.inputs import as_float, describe_indices, require, require_finite, warn
+from jbayes._numerics.precision import tracing
+from jbayes._numerics.problems import Shape, common_batch
+from jbayes._numerics.rows import safe_sqrt
+from jbayes.basis import Basis, from_function
+from jbayes.errors import DataError, FitWarning
+
+if TYPE_CHECKING:
+    from jaxtyping import Array, Bool, Float
+
+
+@dataclasses.dataclass(frozen=True)
+class Problem:
+    """One regression or a batch of them. The arrays keep their own batch axes, which broadcast.
+
+    A batch is not searched for NaN up front, which would cost as much as solving it. A solver flags the problems that
+    give no finite answer and calls :meth:`report_failures`.
+    """
+
+    design: Float[Array, "*#batch n m"]
+    y: Float[Array, "*#batch n"]
+    weights: Float[Array, "*#batch n"] | None
+    basis: Basis | None
+    num_inputs: int
+
+    @property
+    def arguments(self) -> dict[str, tuple[Any, Shape]]:
+        """The design, y and weights, as ``map_problems`` takes them."""
+        weights = (self.weights, () if self.weights is None else self.weights.shape[:-1])
+        return {"x": (self.design, self.design.shape[:-2]), "y": (self.y, self.y.shape[:-1]), "weights": weights}
+
+    @property
+    def batch(self) -> Shape:
+        return common_batch(**{name: shape for name, (_, shape) in self.arguments.items()})
+
+    def report_failures(self, failed: Any, problem: str = "NaN, infinite or overflowing data") -> None:
+        """Raise an error for a single problem that ``failed``; warn of those in a batch."""
+        if tracing() or not np.any(failed):
+            return
+        if np.ndim(failed) == 0:
+            require_finite("x", self.design)
+            require_finite("y", self.y)
+            raise DataError(f"The problem has {problem}. Check x, y and the weights, and rescale huge values.")
+        warn(f"Problems {describe_indices(failed)} have {problem}. Their results are NaN.", FitWarning)
+
+
+def as_problem(x: Any, y: Any, weights: Any, basis: Any) -> Problem:
+    inputs, targets = _as_rows(x), as_float("y", y)
+    count = inputs.shape[-2]
+    if targets.shape[-1:] != (count,):
+        raise DataError(
+            f"y has shape {targets.shape}, but x has shape {np.shape(x)}, so y's last axis must have length {count}. "
+            "x is (N,) or (..., N, D) and y is (..., N): flatten a column with y.ravel(), and transpose several."
+        )
+    if count == 0:
+        raise DataError("x and y have no rows. Give at least one.")
+    if weights is not None:
+        weights = as_float("weights", weights)
+        if weights.shape[-1:] != (count,):
+            raise DataError(f"weights has shape {weights.shape}, but there are {count} rows. Give one for each.")
+        require("weights", weights, (weights >= 0) & (weights < np.inf), "a weight must be finite and not negative.")
+    problem = Problem(inputs, targets, weights, None, inputs.shape[-1])
+    if not problem.batch and weights is not None:
+        require("the sum of weights", weights.sum(), weights.sum() > 0, "give some row a positive weight.")
+    if basis is None:
+        return problem
+    if not callable(basis):
+        raise DataError(f"basis must come from jb.basis, such as jb.basis.polynomial(3), not {basis!r:.60}.")
+    return _expand(problem, basis if isinstance(basis, Basis) else from_function(basis))
+
+
+def _expand(problem: Problem, basis: Basis) -> Problem:
+    inputs, weights, spoilt = problem.design, problem.weights, np.False_
+    if problem.batch and not tracing():
+        # A basis refuses bad data outright, so a batch's bad problems show it harmless data and get NaN afterwards.
+        if inputs.ndim > 2 and (spoilt := ~np.isfinite(inputs).all((-2, -1), keepdims=True)).any():
+            inputs = np.where(spoilt, 0.0, inputs)
+        if weights is not None:
+            weights = np.where(weights.any(-1, keepdims=True), weights, 1.0)
+    basis = basis.learn(inputs, weights)
+    design = np.where(spoilt, np.nan, basis(inputs)) if spoilt.any() else basis(inputs)
+    return dataclasses.replace(problem, design=design, basis=basis)
+
+
+def _as_rows(x: Any) -> Float[Array, "*batch n d"]:
+    rows = as_float("x", x)
+    if rows.ndim == 0:
+        raise DataError("x must be shaped (N,) or (..., N, D), not a single number. Wrap it in a list.")
+    return rows[:, None] if rows.ndim == 1 else rows
+
+
+def new_design(
+    x: Any, basis: Basis | None, num_inputs: int
+) -> tuple[Float[Array, "*b p m"], Bool[Array, "*b p"] | None]:
+    """The design at new inputs, and where the basis extrapolates. With one input column, x may be a single number."""
+    inputs = as_float("x", x)
+    inputs = _as_rows(inputs.reshape(1) if inputs.ndim == 0 else inputs)
+    if inputs.shape[-1] != num_inputs:
+        raise DataError(
+            f"x has shape {np.shape(x)}, but the fit has {num_inputs} input(s). Shape it (P, {num_inputs})."
+        )
+    require_finite("x", inputs)
+    return (inputs, None) if basis is None else (basis(inputs), basis.outside(inputs))
+
+
+def column_scales(
+    mean: Float[Array, " m"], variance: Float[Array, " m"], standardize: bool
+) -> tuple[Float[Array, " m"], Bool[Array, " m"]]:
+    """What each column is divided by, and whether it varies by more than rounding.
+
+    The scale is the weighted sd (ddof 0). For a constant column it is that constant's size, or 1 if that is 0.
+    """
+    sd = safe_sqrt(variance)
+    varies = ~(sd <= 4 * jnp.finfo(sd.dtype).eps * jnp.abs(mean))
+    scale = jnp.where(varies, sd, jnp.where(mean == 0, 1.0, jnp.abs(mean)))
+    return scale if standardize else jnp.ones_like(scale), varies
