@@ -23,6 +23,8 @@ if TYPE_CHECKING:
 _SMALL_INPUT = 1 << 15
 # With fewer values of a component than this, its batch means are too short or too few to estimate ESS.
 _SMALL_COMPONENT = 2000
+# Thinning leaves at least these many draws: few enough to be cheap, and enough for a good run to pass clearly.
+_THINNED_CHAIN, _THINNED_SUPERCHAIN, _THINNED_COMPONENT = 32, 800, 1 << 13
 
 
 @record
@@ -70,9 +72,10 @@ def _is_small(components: Components) -> bool:
     return components.length < _SMALL_COMPONENT or components.length * components.count <= _SMALL_INPUT
 
 
-def _check_traced(components: Components, superchains: Superchains | None) -> Convergence:
-    xp, found = array_module(), screen(components, superchains)
-    x = jax.lax.stop_gradient(components.take(0, components.count))
+@jax.jit
+def _check_traced(arrays: list[Array], superchains: Superchains | None) -> Convergence:
+    components = Components({str(index): array for index, array in enumerate(arrays)})
+    xp, found, x = array_module(), screen(components, superchains), components.take(0, components.count)
 
     def exact() -> Figures:
         return exact_figures(rank_fully(x, superchains), superchains)
@@ -85,7 +88,21 @@ def _check_traced(components: Components, superchains: Superchains | None) -> Co
     return Convergence(_converged(_faults(components, found, figures, finite, superchains is not None)))
 
 
+def _passes_thinned(components: Components, superchains: Superchains | None) -> bool:
+    """Whether every so many draws of long chains pass clearly. The draws in between could only add to the evidence."""
+    chains = components.num_chains
+    sharing = 1 if superchains is None else superchains.members.shape[1]
+    stride = components.num_draws // max(_THINNED_CHAIN, _THINNED_SUPERCHAIN // sharing, _THINNED_COMPONENT // chains)
+    if stride < 2:
+        return False
+    found = screen(Components({name: x[:, ::stride] for name, x in components.arrays.items()}), superchains)
+    doubtful = found.hint | (found.separation > 0) | (found.stragglers.count > 0)
+    return bool((found.passes & ~doubtful).all()) and components.surely_finite()
+
+
 def _check_eager(components: Components, superchains: Superchains | None) -> Convergence:
+    if _passes_thinned(components, superchains):
+        return Convergence(True)
     found, nested = screen(components, superchains), superchains is not None
     finite = np.array(found.readable)
     if not finite.all():
@@ -134,4 +151,6 @@ def check(
     """
     components = Components(arrays, circular)
     groups = None if superchains is None else as_superchains(superchains, components.num_chains)
-    return (_check_traced if tracing() else _check_eager)(components, groups)
+    if tracing():
+        return _check_traced(jax.lax.stop_gradient(list(components.arrays.values())), groups)
+    return _check_eager(components, groups)

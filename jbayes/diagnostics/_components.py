@@ -105,6 +105,18 @@ class Components:
             piece[place] = view
         return piece
 
+    def surely_finite(self) -> bool:
+        """Whether the values have a finite sum, which is the quickest proof that each of them is finite."""
+        floats = [flat for flat in self._flat if flat.dtype.kind == "f"]
+        with Workers() as workers:
+            lanes = len(workers.devices) if self.length * self.count > 1 << 20 else 1
+
+            def total(lane: int) -> float:
+                with np.errstate(all="ignore"):
+                    return sum(float(np.array_split(flat, lanes)[lane].sum()) for flat in floats)
+
+            return math.isfinite(sum(workers.map(total, lanes)))
+
     def map(self, function: Callable[[Array], T], chosen: Sequence[int] | None = None) -> T:
         """``function`` of (component, chain, draw) pieces of one shape, joined. ``chosen`` selects components."""
         if tracing():
@@ -120,7 +132,7 @@ class Components:
             else:
                 piece = np.concatenate([self.take(k, k + 1) for k in chosen[start : start + size]])
             with np.errstate(all="ignore"):
-                return jax.tree.map(lambda leaf: np.asarray(leaf)[index * size - start :], function(piece))
+                return jax.tree.map(lambda leaf: np.array(leaf)[index * size - start :], function(piece))
 
         with Workers() as workers:
             return join(workers.map(task, -(-count // size)))

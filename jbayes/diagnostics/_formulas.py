@@ -25,10 +25,10 @@ TAIL_PROBABILITIES = (0.05, 0.95)
 SHORT_CHAIN = 10
 
 
-def normal_scores(ranks: Float[Array, "component ..."]) -> Float[Array, "component ..."]:
-    """Φ⁻¹((rank - 3/8) / (count + 1/4))."""
+def normal_scores(ranks: Float[Array, "component ..."], count: int | None = None) -> Float[Array, "component ..."]:
+    """Φ⁻¹((rank - 3/8) / (count + 1/4)), where the count is by default that of a component's ranks."""
     ndtri = jax.scipy.special.ndtri if tracing() else scipy.special.ndtri
-    return ndtri((ranks - 0.375) / (math.prod(ranks.shape[1:]) + 0.25))
+    return ndtri((ranks - 0.375) / ((count or math.prod(ranks.shape[1:])) + 0.25))
 
 
 def moments(parts: Float[Array, "... n"]) -> tuple[Float[Array, "..."], Float[Array, "..."]]:
@@ -51,16 +51,20 @@ def nested_rhat(
     That is the variance of its half-chains' means plus the mean of their variances. With ``drift``, the first and the
     second halves of a superchain count as two.
     """
-    xp, axes = array_module(), (3,) if drift else (1, 3)
-    weight = superchains.present.astype(means.dtype)[None, None]
-    size = weight.sum(3, keepdims=True) * (1 if drift else means.shape[2])
-    origin = means[:, :1, :1]
-    means, variances = (value.swapaxes(1, 2)[:, :, superchains.members] for value in (means - origin, variances))
+    xp, weight = array_module(), superchains.present.astype(means.dtype)
+    size = weight.sum(1)[None, None] * (1 if drift else means.shape[2])
 
-    center = (weight * means).sum(axes, keepdims=True) / size
-    within = (weight * (means - center) ** 2).sum(axes, keepdims=True) / xp.maximum(size - 1, 1)
-    within = within + (weight * variances).sum(axes, keepdims=True) / size
-    return xp.sqrt(1 + center.var((1, 2, 3), ddof=1) / within.mean((1, 2, 3)))
+    def grouped(value: Array) -> Float[Array, "component half superchain member"]:
+        return xp.take(value.swapaxes(1, 2), superchains.members, axis=2)
+
+    def total(value: Array) -> Float[Array, "component #half superchain"]:
+        sums = xp.einsum("khgm,gm->khg", value, weight)
+        return sums if drift else sums.sum(1, keepdims=True)
+
+    means = grouped(means - means[:, :1, :1])
+    center = total(means) / size
+    within = total((means - center[..., None]) ** 2) / xp.maximum(size - 1, 1) + total(grouped(variances)) / size
+    return xp.sqrt(1 + center.var((1, 2), ddof=1) / within.mean((1, 2)))
 
 
 def rhat_of_moments(
@@ -115,14 +119,14 @@ def ess(parts: Float[Array, "component chain half n"], short: bool) -> Float[Arr
     return xp.where(parts.max(axes) == parts.min(axes), count, count / xp.maximum(time, 1 / math.log10(count)))
 
 
-def _ess_of_draws(x: Float[Array, "component chain draw"], short: bool) -> Float[Array, " component"]:
+def ess_of_draws(x: Float[Array, "component chain draw"], short: bool) -> Float[Array, " component"]:
     return ess(x[:, :, None] if short else halves(x), short)
 
 
 def ess_quantile(ranked: Ranked, probability: float | Array, short: bool) -> Float[Array, " component"]:
     """The ESS of the indicator that a draw is at most this quantile."""
     below = ranked.values <= quantile(ranked.ordered, probability)[:, None, None]
-    return _ess_of_draws(below.astype(ranked.values.dtype), short)
+    return ess_of_draws(below.astype(ranked.values.dtype), short)
 
 
 def ess_tail(ranked: Ranked, short: bool) -> Float[Array, " component"]:
@@ -140,7 +144,7 @@ def standardize(x: Float[Array, "component chain draw"]) -> tuple[Float[Array, "
 def mcse_mean(x: Float[Array, "component chain draw"], short: bool) -> Float[Array, " component"]:
     """sd / √ESS."""
     deviation, unit = standardize(x)
-    return unit * deviation.std((1, 2), ddof=1) / array_module().sqrt(_ess_of_draws(deviation, short))
+    return unit * deviation.std((1, 2), ddof=1) / array_module().sqrt(ess_of_draws(deviation, short))
 
 
 def mcse_sd(x: Float[Array, "component chain draw"], short: bool) -> Float[Array, " component"]:
@@ -148,7 +152,7 @@ def mcse_sd(x: Float[Array, "component chain draw"], short: bool) -> Float[Array
     xp, (deviation, unit) = array_module(), standardize(x)
     squares = deviation**2
     variance = xp.where(unit > 0, squares.mean((1, 2)), 1)
-    return unit * xp.sqrt(squares.var((1, 2)) / (4 * _ess_of_draws(squares, short) * variance))
+    return unit * xp.sqrt(squares.var((1, 2)) / (4 * ess_of_draws(squares, short) * variance))
 
 
 def _beta_quantile(a: Float[Array, " component"], b: Array, probability: float) -> Float[Array, " component"]:

@@ -6,16 +6,19 @@ median, over a scale. Both come from a small subsample. |s| stands in for the ra
 
 from __future__ import annotations
 
+import itertools
 import math
+import operator
 from typing import TYPE_CHECKING, Any
 
+import jax
 import numpy as np
 
 from jbayes._numerics.pieces import Workers
 from jbayes._numerics.precision import array_module, float_dtype, tracing
 from jbayes._numerics.records import record
-from jbayes.diagnostics._components import Components, join
-from jbayes.diagnostics._formulas import TAIL_PROBABILITIES, normal_scores
+from jbayes.diagnostics._components import Components
+from jbayes.diagnostics._formulas import SHORT_CHAIN, normal_scores
 from jbayes.diagnostics._ranks import sorted_ranks
 
 if TYPE_CHECKING:
@@ -36,20 +39,24 @@ class Frame:
 
     center: Float[Array, " component"]
     scale: Float[Array, " component"]
-    tails: Float[Array, "component 2"]
+    tails: Float[Array, "component tail"]
     central: Float[Array, " component"]
     faithful: Bool[Array, " component"]
+    discrete: Bool[Array, " component"]
 
 
 @record
 class Scan:
-    """Means over batches of each half-chain of s, |s| and the two tail indicators, and other figures of each chain."""
+    """The means of s, |s|, s² and the tail indicators over batches of each half-chain, and two figures of each chain.
+
+    ``nearest`` is above the central landmark only if every |s| of the chain is. A draw that is not finite makes
+    ``nearest`` or ``square`` NaN.
+    """
 
     location: Float[Array, "component chain half batch"]
     spread: Float[Array, "component chain half batch"]
-    lower: Float[Array, "component chain half batch"]
-    upper: Float[Array, "component chain half batch"]
-    square: Float[Array, "component chain half"]
+    square: Float[Array, "component chain half batch"]
+    tails: tuple[Float[Array, "component chain half batch"], ...]
     nearest: Float[Array, "component chain"]
     moves: Float[Array, "component chain"]
 
@@ -58,10 +65,11 @@ def _squash(u: Array) -> Array:
     return u / (1 + array_module().abs(u))
 
 
-def frame(components: Components, start: int, stop: int) -> Frame:
+def frame(components: Components, start: int, stop: int, tail_probabilities: tuple[float, ...]) -> Frame:
     """The median, and twice the median of the nonzero distances from it, of values spread over chains and draws.
 
-    A component is ``faithful`` if s explains 85% of the variance of the normal scores of that subsample.
+    A component is ``faithful`` if s explains 85% of the variance of the normal scores of that subsample. It is
+    ``discrete`` if it holds integers or if a tenth of the subsample are repeats.
     """
     xp, size = array_module(), min(_SUBSAMPLE, max(components.length // 16, min(components.length, 64)))
     step = np.arange(size)
@@ -79,13 +87,15 @@ def frame(components: Components, start: int, stop: int) -> Frame:
     scale = xp.where(constant, 1, scale)
 
     s = _squash((ordered - center[:, None]) / scale[:, None])
-    scores = normal_scores(sorted_ranks(ordered))
+    possible = normal_scores(xp.arange(2, 2 * size + 1, dtype=s.dtype) / 2, size)
+    scores = possible[(2 * sorted_ranks(ordered)).astype(int) - 2]
     covariance = (s * scores).mean(1) - s.mean(1) * scores.mean(1)
     faithful = xp.where(constant, components.discrete[start:stop], covariance**2 >= 0.85 * s.var(1) * scores.var(1))
     # The margins keep tied values on one side of a landmark, however they are rounded.
-    tails = s[:, np.array([int(p * size) for p in TAIL_PROBABILITIES])] + 1e-6
+    tails = s[:, np.array([int(p * size) for p in tail_probabilities], int)] + 1e-6
     central = _squash(distance[:, int(CENTRAL_MASS * size)] / scale) + 1e-6
-    return Frame(center, scale, tails.astype(np.float32), central, faithful)
+    discrete = ((ordered[:, 1:] == ordered[:, :-1]).sum(1) > size / 10) | components.discrete[start:stop]
+    return Frame(center, scale, tails.astype(np.float32), central, faithful, discrete)
 
 
 def batching(num_chains: int, num_draws: int, least: int) -> tuple[int, int, int]:
@@ -95,57 +105,93 @@ def batching(num_chains: int, num_draws: int, least: int) -> tuple[int, int, int
     return parts, batches, num_draws // parts // batches
 
 
-def _sums(s: Array, size: Array, moved: Array, tails: Array, shape: tuple[int, int, int]) -> Scan:
+def _batch_means(shape: tuple[int, int, int], *factors: Array) -> Float[Array, "component chain half batch"]:
+    """The mean of the product of ``factors`` over each batch."""
     xp, (parts, batches, n) = array_module(), shape
-
-    def pieces(x: Array) -> list[Array]:
-        ends = (x[..., : batches * n], x[..., -batches * n :])[:parts]
-        return [end.reshape(*x.shape[:2], batches, n) for end in ends]
-
-    def means(x: Array) -> Array:
-        return xp.stack([xp.einsum("kcbn->kcb", part) for part in pieces(x)], axis=2) / n
-
-    square = xp.stack([xp.einsum("kcbn,kcbn->kcb", part, part).sum(-1) for part in pieces(s)], axis=2) / (batches * n)
-    lower, upper = (means((s <= tails[:, side, None, None]).astype(s.dtype)) for side in (0, 1))
-    return Scan(means(s), means(size), lower, upper, square, size.min(-1), xp.einsum("kcn->kc", moved.astype(s.dtype)))
+    subscripts = ",".join(["kcbn"] * len(factors)) + "->kcb"
+    ends = (slice(batches * n), slice(-batches * n, None))[:parts]
+    sums = [xp.einsum(subscripts, *(x[..., end].reshape(*x.shape[:2], batches, n) for x in factors)) for end in ends]
+    return xp.stack(sums, axis=1).swapaxes(1, 2) / n
 
 
-def _scan_tile(views: list[tuple[slice, Any]], about: Frame, rows: slice, shape: tuple[int, int, int]) -> Scan:
-    """The pass on NumPy arrays, in place, and in single precision once the centre and scale are out."""
+def _scan_traced(x: Array, about: Frame, shape: tuple[int, int, int]) -> Scan:
+    s = _squash((x - about.center[:, None, None]) / about.scale[:, None, None])
+    below = [(s <= about.tails[:, side, None, None]).astype(s.dtype) for side in range(about.tails.shape[1])]
+    return Scan(
+        location=_batch_means(shape, s),
+        spread=_batch_means(shape, abs(s)),
+        square=_batch_means(shape, s, s),
+        tails=tuple(_batch_means(shape, flags) for flags in below),
+        nearest=abs(s).min(-1),
+        moves=(x[..., 1:] != x[..., :-1]).sum(-1).astype(s.dtype),
+    )
+
+
+def _scan_tile(views: list[tuple[slice, Any]], about: Frame, shape: tuple[int, int, int], space: list[Any]) -> Scan:
+    """:func:`_scan_traced` in place in ``space``, and in single precision once the centre and scale are out."""
     count, (chains, draws) = views[-1][0].stop, views[0][1].shape[1:]
+    flat = [buffer[: count * chains * draws] for buffer in space]
     # NumPy is fast along the axis that is contiguous, so that has to be a long one.
-    x = np.empty((count, chains, draws)) if draws >= chains else np.empty((count, draws, chains)).swapaxes(1, 2)
+    if draws >= min(chains, 64):
+        step, (x, s, work, flags) = 1, (buffer.reshape(count, chains, draws) for buffer in flat)
+    else:
+        step, (x, s, work, flags) = chains, (buffer.reshape(count, draws, chains).swapaxes(1, 2) for buffer in flat)
     for place, view in views:
         x[place] = view
-    moved = x[..., 1:] != x[..., :-1]
-    x -= about.center[rows, None, None]
-    s = np.multiply(x, 1 / about.scale[rows, None, None], out=np.empty_like(x, np.float32), casting="same_kind")
-    size = np.abs(s)
-    size += 1
-    s /= size
-    return _sums(s, np.abs(s, out=size), moved, about.tails[rows], shape)  # type: ignore[arg-type]
+
+    np.not_equal(flat[0][step:], flat[0][:-step], out=flat[3][step:])
+    work[...] = flags
+    moves = np.einsum("kcn->kc", work[..., 1:])
+    x -= about.center[:, None, None]
+    np.multiply(x, 1 / about.scale[:, None, None], out=s, casting="same_kind")
+    np.abs(s, out=work)
+    work += 1
+    s /= work
+    spread = _batch_means(shape, np.abs(s, out=work))
+    # A central draw or batch mean shows at little cost that a chain has been there.
+    used = shape[1] * shape[2]
+    leftover = work[..., used : draws - used * (shape[0] - 1)]
+    nearest = np.minimum(spread.min((2, 3)), leftover.min(-1, initial=1))
+    if draws >= SHORT_CHAIN:
+        far = np.nonzero(nearest > about.central[:, None])
+        nearest[far] = work[far].min(-1)
+    tails = []
+    for side in range(about.tails.shape[1]):
+        work[...] = np.less_equal(s, about.tails[:, side, None, None], out=flags)
+        tails.append(_batch_means(shape, work))
+    return Scan(_batch_means(shape, s), spread, _batch_means(shape, s, s), tuple(tails), nearest, moves)
 
 
 def scan(components: Components, start: int, stop: int, about: Frame, shape: tuple[int, int, int]) -> Scan:
-    """Sums of components ``start`` to ``stop``. A value that is not finite makes ``nearest`` NaN for its chain."""
+    """The sums of components ``start`` to ``stop``."""
     if tracing():
-        x = components.take(start, stop)
-        s = _squash((x - about.center[:, None, None]) / about.scale[:, None, None])
-        return _sums(s, abs(s), x[..., 1:] != x[..., :-1], about.tails.astype(s.dtype), shape)
+        return _scan_traced(components.take(start, stop), about, shape)
 
-    count, draws = stop - start, components.num_draws
+    count, chains, draws = stop - start, components.num_chains, components.num_draws
     widest = max(_TILE // components.length, min(_TILE_WIDTH, 8 * _TILE // draws), 1)
     width = -(-count // -(-count // widest))
-    height = max(1, _TILE // (width * draws))
-    down = -(-components.num_chains // height)
+    height = min(chains, max(1, _TILE // (width * draws)))
+    corners = list(itertools.product(range(0, count, width), range(0, chains, height)))
 
-    def task(index: int) -> Scan:
-        first, chain = index // down * width, index % down * height
-        rows = slice(first, min(first + width, count))
-        views = [(at, x[:, chain : chain + height]) for at, x in components.views(start + first, start + rows.stop)]
-        with np.errstate(all="ignore"):
-            return _scan_tile(views, about, rows, shape)
+    def batched() -> Any:
+        return np.empty((count, *shape[:2], chains), np.float32).transpose(0, 3, 1, 2)
+
+    tails = tuple(batched() for _ in range(about.tails.shape[1]))
+    result = Scan(batched(), batched(), batched(), tails, *np.empty((2, count, chains), np.float32))
+    wholes = jax.tree.leaves(result)
+
+    def lane(index: int) -> None:
+        # Fresh arrays for each step would cost more in page faults than the arithmetic does.
+        space = [np.empty(width * height * draws, dtype) for dtype in (np.float64, np.float32, np.float32, bool)]
+        for first, chain in corners[index::num_lanes]:
+            rows, columns = slice(first, min(first + width, count)), slice(chain, chain + height)
+            views = [(place, x[:, columns]) for place, x in components.views(start + first, start + rows.stop)]
+            with np.errstate(all="ignore"):
+                tile = _scan_tile(views, jax.tree.map(operator.itemgetter(rows), about), shape, space)
+            for whole, part in zip(wholes, jax.tree.leaves(tile), strict=True):
+                whole[rows, columns] = part
 
     with Workers() as workers:
-        tiles = workers.map(task, -(-count // width) * down)
-    return join([join(tiles[first : first + down], axis=1) for first in range(0, len(tiles), down)])
+        num_lanes = max(1, min(len(workers.devices), len(corners) // 2))
+        workers.map(lane, num_lanes)
+    return result
