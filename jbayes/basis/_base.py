@@ -72,8 +72,8 @@ class Basis:
             _evaluate, basis=(basis, basis.batch_shape), x=(rows, rows.shape[:-2]), item_bytes=item_bytes
         )
         if not tracing():
-            design = np.asarray(design)
-            require("basis(x)", design, np.isfinite(design), "the function overflows or is not defined at that row.")
+            values = np.asarray(design)
+            require("basis(x)", values, np.isfinite(values), "the function overflows or is not defined at that row.")
         return design
 
     @entry_point

@@ -1,0 +1,6 @@
+"""Directions and times of day: the von Mises fit to angles, and its posterior."""
+
+from jbayes.circular._fit import Fit, fit
+from jbayes.circular._posterior import Posterior, posterior
+
+__all__ = ["Fit", "Posterior", "fit", "posterior"]

@@ -1,0 +1,16 @@
+"""Markov chains on finitely many states. ``matrix[i, j]`` is the probability of a step from state i to state j."""
+
+from jbayes.markov._analysis import detailed_balance_residual, is_irreducible, spectral_gap, stationary
+from jbayes.markov._matrices import acceptance_matrix, gibbs_matrix, metropolis_matrix
+from jbayes.markov._simulate import simulate
+
+__all__ = [
+    "acceptance_matrix",
+    "detailed_balance_residual",
+    "gibbs_matrix",
+    "is_irreducible",
+    "metropolis_matrix",
+    "simulate",
+    "spectral_gap",
+    "stationary",
+]
