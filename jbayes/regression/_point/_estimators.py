@@ -1,0 +1,220 @@
+"""The public point estimators: checking, batching and reporting around the solvers for one problem."""
+
+from __future__ import annotations
+
+import math
+from typing import TYPE_CHECKING, Any, Literal
+
+import jax
+import numpy as np
+
+from jbayes._numerics.inputs import as_count, as_float, describe_indices, require, warn
+from jbayes._numerics.pieces import require_memory
+from jbayes._numerics.precision import array_module, entry_point, tracing
+from jbayes._numerics.problems import common_batch, map_problems
+from jbayes.errors import ConvergenceWarning, DataError, FitWarning
+from jbayes.regression._point._frame import Options, Solution
+from jbayes.regression._point._gaussian_noise import solve_gaussian_noise
+from jbayes.regression._point._laplace_noise import solve_lad, solve_laplace_noise
+from jbayes.regression._point._least_squares import solve_least_squares
+from jbayes.regression._point._results import LadEstimate, LeastSquaresEstimate, MapEstimate
+from jbayes.regression._problem import Problem, as_problem
+
+if TYPE_CHECKING:
+    from jaxtyping import ArrayLike
+    from numpy.typing import DTypeLike
+
+    from jbayes.basis import Basis
+
+
+@entry_point
+def least_squares(
+    x: ArrayLike,
+    y: ArrayLike,
+    *,
+    intercept: bool = True,
+    basis: Basis | None = None,
+    weights: ArrayLike | None = None,
+    dtype: DTypeLike | None = None,
+) -> LeastSquaresEstimate:
+    """Minimise ½ Σ wᵢ(yᵢ - intercept - φ(xᵢ)ᵀb)², and give the ML noise and the standard errors.
+
+    ``x`` is (N,) or (..., N, D), and ``y`` and ``weights`` are (..., N). A weight repeats its row. A column that is a
+    combination of the intercept and earlier columns is left out: it gets the coefficient 0 and is named in a warning.
+
+    >>> jb.regression.least_squares([0, 1, 2, 3, 4, 5], [1.1, 2.9, 5.2, 6.8, 9.1, 10.9])
+                 coef        se
+    intercept  1.0571   0.12049
+    x          1.9771  0.039795
+    noise_std 0.13593, dof 4, converged True
+    """
+    problem = as_problem(x, y, weights, basis)
+    width = problem.design.shape[-1]
+    solution, dependent, errors = _solve(solve_least_squares, problem, bool(intercept), side=width, kept=width**2)
+    fit = LeastSquaresEstimate(
+        *_fields(solution, problem, x),
+        dependent[..., :width],
+        errors.covariance[..., :width, :width],
+        errors.coef_se[..., :width],
+        *errors[2:],
+    )
+    _report_dependent(fit)
+    if not tracing():
+        if np.any(starved := (errors.dof <= 0) & solution.valid):
+            warn(
+                f"No degrees of freedom are left{_where(starved)}, so the noise is not identified and the standard "
+                "errors are infinite. Give more rows than coefficients; a weight counts as that many rows.",
+                FitWarning,
+            )
+        if np.any(exact := errors.exact & ~starved):
+            warn(
+                f"The fit is exact{_where(exact)}, so the noise is not identified: it and the standard errors are 0 "
+                "up to rounding.",
+                FitWarning,
+            )
+    return fit
+
+
+@entry_point
+def lad(
+    x: ArrayLike,
+    y: ArrayLike,
+    *,
+    intercept: bool = True,
+    basis: Basis | None = None,
+    weights: ArrayLike | None = None,
+    dtype: DTypeLike | None = None,
+) -> LadEstimate:
+    """Least absolute deviations: minimise Σ wᵢ|yᵢ - intercept - φ(xᵢ)ᵀb|.
+
+    The answer is a vertex, which passes through as many rows as it has coefficients; where several are equally good, it
+    is one of them. Arguments and dependent columns are treated as in :func:`least_squares`.
+
+    >>> fit = jb.regression.lad([0, 1, 2, 3, 4], [1, 3, 5, 1000, 9])
+    >>> fit.coef.round(12), float(fit.intercept.round(12))
+    (array([2.]), 1.0)
+    """
+    problem = as_problem(x, y, weights, basis)
+    count, width = problem.design.shape[-2:]
+    solution, dependent = _solve(solve_lad, problem, bool(intercept), side=width, kept=width)
+    total = count if problem.weights is None else problem.weights.sum(-1)
+    with np.errstate(invalid="ignore"):
+        fit = LadEstimate(*_fields(solution, problem, x), dependent[..., :width], solution.objective / total)
+    _report_dependent(fit)
+    return fit
+
+
+@entry_point
+def map_estimate(
+    x: ArrayLike,
+    y: ArrayLike,
+    penalty: ArrayLike | None = None,
+    *,
+    noise: Literal["gaussian", "laplace"] = "gaussian",
+    prior: Literal["gaussian", "laplace"] = "gaussian",
+    intercept: bool = True,
+    standardize: bool = True,
+    basis: Basis | None = None,
+    weights: ArrayLike | None = None,
+    num_penalties: int | None = None,
+    dtype: DTypeLike | None = None,
+) -> MapEstimate:
+    """The posterior mode: minimise Σ wᵢ ρ(residualᵢ) + λ Σ π(bⱼ). The defaults give ridge regression.
+
+    ``noise`` sets ρ and ``prior`` sets π: each is t²/2 for ``"gaussian"`` and |t| for ``"laplace"``. With noise density
+    ∝ exp(-β ρ) and prior density ∝ exp(-α π), the ``penalty`` is λ = α/β. So α and β are each a Gaussian's precision,
+    or one over a Laplace scale. The intercept is not penalised. With ``standardize``, the prior is on the coefficients
+    of the columns divided by their sds; the result is in the caller's units either way.
+
+    An array of penalties gives the path along its last axis, and its leading axes broadcast with the batch. With no
+    ``penalty``, the path has ``num_penalties`` (by default 50) values that are chosen from the data.
+
+    >>> x, y = [[1, 1], [1, -1], [-1, 1], [-1, -1]], [4, 2, -2, -4]
+    >>> jb.regression.map_estimate(x, y, [2.0, 6.0, 20.0], prior="laplace").coef.round(12)
+    array([[2.5, 0.5],
+           [1.5, 0. ],
+           [0. , 0. ]])
+    """
+    for name, value in (("noise", noise), ("prior", prior)):
+        if not isinstance(value, str) or value not in ("gaussian", "laplace"):
+            raise DataError(f"{name} must be 'gaussian' or 'laplace', not {value!r:.60}.")
+    problem = as_problem(x, y, weights, basis)
+    penalties, length, path = _as_penalties(penalty, num_penalties)
+    count, width = problem.design.shape[-2:]
+    solution, penalties = _solve(
+        solve_gaussian_noise if noise == "gaussian" else solve_laplace_noise,
+        problem,
+        Options(prior, bool(intercept), bool(standardize), length),
+        side=width if noise == prior == "laplace" else min(count, width),
+        kept=length * (width + 5),
+        penalty=(penalties, () if penalties is None else penalties.shape[:-1]),
+    )
+    if not path:
+        solution = Solution(solution.coef[..., 0, :], *(part[..., 0] for part in solution[1:5]), solution.valid)
+    return MapEstimate(*_fields(solution, problem, x), penalties if path else penalties[..., 0], path)
+
+
+def _as_penalties(penalty: Any, num_penalties: int | None) -> tuple[Any, int, bool]:
+    """The penalties with a path axis, or None; that axis's length; and whether the result keeps it."""
+    if penalty is None:
+        return None, as_count("num_penalties", 50 if num_penalties is None else num_penalties, 1), True
+    if num_penalties is not None:
+        raise DataError("num_penalties is the size of the automatic grid. Give either it or penalty, not both.")
+    values = as_float("penalty", penalty)
+    require("penalty", values, (values >= 0) & (values < np.inf), "a penalty must be finite and not negative.")
+    if values.shape[-1:] == (0,):
+        raise DataError("penalty is empty. Give at least one value, or None for an automatic grid.")
+    return (values, values.shape[-1], True) if values.ndim else (values.reshape(1), 1, False)
+
+
+def _solve(solver: Any, problem: Problem, options: Any, *, side: int, kept: int, **more: Any) -> Any:
+    """Run ``solver`` on every problem. It factorises matrices of that ``side``, and gives about ``kept`` numbers."""
+    arguments, design = {**problem.arguments, **more}, problem.design
+    (count, width), itemsize = design.shape[-2:], design.dtype.itemsize
+    problems = math.prod(common_batch(**{name: shape for name, (_, shape) in arguments.items()}))
+    work = 2 * count * (width + 1) + 8 * side**2 + kept * (1 + count // (width + 1))
+    require_memory(itemsize * work, "One problem's working arrays", "Use fewer columns, rows or penalties.")
+    require_memory(itemsize * kept * problems, "The result", "Pass the batch in parts.")
+    if width == 0:
+        # A column of zeros changes nothing, and spares every solver the empty case.
+        arguments["x"] = (array_module().zeros((count, 1), design.dtype), ())
+        arguments["y"] = (array_module().broadcast_to(problem.y, (*problem.batch, count)), problem.batch)
+    result = map_problems(solver, options, item_bytes=itemsize * work, **arguments)
+    return result if tracing() else jax.tree.map(np.asarray, result)
+
+
+def _fields(solution: Solution, problem: Problem, x: Any) -> tuple[Any, ...]:
+    """The fields of a ``PointEstimate``, after reporting the problems that failed."""
+    problem.report_failures(
+        ~solution.valid, "NaN or infinite data, no positive weight, or values too extreme to square"
+    )
+    if not tracing():
+        stalled = ~solution.converged.reshape(*solution.valid.shape, -1).all(-1) if solution.valid.size else np.False_
+        if np.any(stalled := stalled & solution.valid):
+            warn(
+                f"The solver did not reach the optimum{_where(stalled)}; see .converged and .optimality. The columns "
+                "are nearly dependent: drop some, use an orthogonal basis, or use a larger penalty.",
+                ConvergenceWarning,
+            )
+    count = problem.num_inputs
+    labels = getattr(x, "columns", ["x"] if count == 1 else (f"x{index}" for index in range(count)))
+    return solution.coef[..., : problem.design.shape[-1]], *solution[1:5], problem.basis, tuple(map(str, labels))
+
+
+def _where(flags: Any) -> str:
+    return f" in problems {describe_indices(flags)}" if np.ndim(flags) else ""
+
+
+def _report_dependent(fit: LadEstimate | LeastSquaresEstimate) -> None:
+    if tracing() or not np.any(fit.dependent):
+        return
+    dependent, names = np.asarray(fit.dependent), fit.names
+    columns = np.flatnonzero(dependent.reshape(-1, len(names)).any(0))
+    listed = ", ".join(f"{column} ({names[column]})" for column in columns[:10])
+    listed += f" and {len(columns) - 10} more" if len(columns) > 10 else ""
+    warn(
+        f"The design is rank-deficient{_where(dependent.any(-1))}: column(s) {listed} are zero, constant or "
+        "combinations of earlier columns. They are left out, with coefficient 0. Drop them, or use a prior "
+        "(regression.fit or regression.map_estimate).",
+        FitWarning,
+    )
