@@ -1,6 +1,25 @@
 """Bayesian inference on JAX: exact where possible, thousands of vectorised chains elsewhere."""
 
-from jbayes import basis, diagnostics, errors, markov
+from jbayes import basis, circular, conjugate, diagnostics, errors, markov, mcmc, regression, validation
 from jbayes.models import Model, Target, flat, from_log_density
+from jbayes.sampling import Draws, sample
+from jbayes.validation import crosscheck
 
-__all__ = ["Model", "Target", "basis", "diagnostics", "errors", "flat", "from_log_density", "markov"]
+__all__ = [
+    "Draws",
+    "Model",
+    "Target",
+    "basis",
+    "circular",
+    "conjugate",
+    "crosscheck",
+    "diagnostics",
+    "errors",
+    "flat",
+    "from_log_density",
+    "markov",
+    "mcmc",
+    "regression",
+    "sample",
+    "validation",
+]

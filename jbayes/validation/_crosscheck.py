@@ -1,0 +1,203 @@
+"""Checking draws against NumPyro's NUTS."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, Literal
+
+import numpy as np
+
+from jbayes._numerics.inputs import as_count, require_finite
+from jbayes._numerics.pieces import require_memory
+from jbayes._numerics.precision import entry_point, tracing
+from jbayes._numerics.records import format_table, record, static
+from jbayes._numerics.variates import as_key
+from jbayes.diagnostics import check
+from jbayes.diagnostics._components import Components
+from jbayes.errors import DataError, ModelError
+from jbayes.models import Target
+from jbayes.models._variables import latent_arrays, leading_shape
+from jbayes.validation._compare import SCALE, SHIFT, STATISTICS, Comparison, compare, is_constant
+from jbayes.validation._nuts import Sampler
+
+if TYPE_CHECKING:
+    import pandas as pd
+    from jaxtyping import Array, ArrayLike
+
+Verdict = Literal["agrees", "disagrees", "inconclusive"]
+
+# The target acceptance rate and the thinning of each attempt.
+_ATTEMPTS = ((0.85, 1), (0.95, 2), (0.99, 3))
+# Above this share of divergent transitions, NUTS is no reference.
+_DIVERGENT = 1e-3
+_SHOWN_REASONS, _SHOWN_ROWS = 3, 20
+_WORDS = dict(zip(STATISTICS, ("mean", "sd", "5% quantile", "median", "95% quantile"), strict=True))
+
+
+@record
+class Crosscheck:
+    """How draws compare with NUTS.
+
+    ``table`` has a row for each component. For each of ``mean``, ``sd``, ``q5``, ``median`` and ``q95`` it has the
+    draws' value, NUTS's (``nuts_mean``), and their difference in Monte Carlo errors (``z_mean``). ``heavy_tails`` marks
+    rows whose ``z_mean`` and ``z_sd`` come from clipped values. ``threshold`` is about the |z| that counts as a
+    difference, and ``divergences`` is the number of divergent transitions in the NUTS run that was used.
+    """
+
+    table: pd.DataFrame
+    verdict: Verdict = static()
+    reasons: tuple[str, ...] = static()
+    threshold: float = static()
+    divergences: int = static()
+
+    @property
+    def agrees(self) -> bool:
+        """True only for agreement: false for an inconclusive check too."""
+        return self.verdict == "agrees"
+
+    def __bool__(self) -> bool:
+        return self.agrees
+
+    def __repr__(self) -> str:
+        table = self.table
+        largest = table[[f"z_{name}" for name in STATISTICS]].abs().max(axis=1).to_numpy()
+        headline = f"Cross-check with NUTS: {self.verdict}."
+        if self.agrees:
+            headline += (
+                f" The largest of {len(table) * len(STATISTICS)} differences is {largest.max():.1f} Monte Carlo errors"
+                f" (limit {self.threshold:.1f})."
+            )
+        order = np.argsort(-largest, kind="stable") if len(table) > _SHOWN_ROWS else range(len(table))
+        values = table[["mean", "nuts_mean", "sd", "nuts_sd"]].to_numpy()
+        rows = ((table.index[k], *values[k], f"{largest[k]:.1f}") for k in order)
+        body = format_table(["", "mean", "NUTS mean", "sd", "NUTS sd", "max |z|"], rows, _SHOWN_ROWS)
+        return "\n".join([headline, *(f"- {reason}" for reason in self.reasons), body])
+
+
+def _latent_draws(target: Target, draws: Mapping[str, ArrayLike]) -> dict[str, Any]:
+    if not isinstance(target, Target):
+        raise ModelError(f"target must be a Target, not {type(target).__name__}. Call model.condition(...) first.")
+    for name in target.latent:
+        if target.variables[name].discrete:
+            raise ModelError(f"{name} is discrete, so NUTS cannot sample it. Sum it out, or condition on it.")
+    if target.unconstrained.size == 0:
+        raise ModelError("The target has no latent variable, so there is nothing to check.")
+    arrays = latent_arrays(target, draws, "draws")
+    leading = leading_shape(target, arrays)
+    for name, array in arrays.items():
+        if len(leading) != 2 or 0 in leading:
+            wanted = ", ".join(["chain", "draw", *map(str, target.variables[name].shape)])
+            raise DataError(f"{name} has shape {array.shape}, but its draws must have shape ({wanted}). Reshape them.")
+        require_finite(name, array)
+    return arrays
+
+
+def _faults_of_nuts(reference: Components, size: int) -> list[str]:
+    """Why NUTS has not converged. Components that a constraint fixes are passed over."""
+    x, names = reference.take(0, reference.count), reference.names()
+    with np.errstate(invalid="ignore"):
+        varying = np.flatnonzero(~is_constant(x) | ~np.isfinite(x).all((1, 2)))
+    if len(varying) < size:
+        return ["NUTS does not move. Check that the log density has a finite gradient."]
+    return [f"NUTS has not converged. {reason}" for reason in check({names[k]: x[k] for k in varying}).reasons[:2]]
+
+
+def _differences(found: Comparison, names: list[str], excess: np.ndarray) -> list[str]:
+    """A sentence for each of the components that differ most."""
+    differing = [k for k in np.argsort(-excess.max(1)) if excess[k].max() > 1]
+    reasons = []
+    for k in differing[:_SHOWN_REASONS]:
+        # The mean and the sd say more than a quantile does.
+        j = int(np.argmax(excess[k, :2] if excess[k, :2].max() > 1 else excess[k]))
+        reasons.append(
+            f"The {_WORDS[STATISTICS[j]]} of {names[k]} is {found.ours[k, j]:.5g}, against {found.theirs[k, j]:.5g} "
+            f"from NUTS: {abs(found.z[k, j]):.1f} Monte Carlo errors apart (limit {found.limit[k, j]:.1f})."
+        )
+    if len(differing) > _SHOWN_REASONS:
+        reasons.append(f"In all, {len(differing)} of {len(names)} components differ.")
+    return reasons
+
+
+def _lack_of_power(found: Comparison, names: list[str]) -> str:
+    k = int(np.argmax(found.unresolved))
+    error = f"a shift of {SHIFT} sd" if found.shift[k] > SHIFT else f"a {SCALE:.0%} error in the sd"
+    remedy = "Take more draws, or mix them better" if found.ess[k] <= found.their_ess[k] else "Raise num_draws"
+    return (
+        f"No difference shows, but {error} of {names[k]} cannot be ruled out: the effective sample size is "
+        f"{math.floor(found.ess[k]):,} in the draws and {math.floor(found.their_ess[k]):,} in NUTS. {remedy}."
+    )
+
+
+def _judge(found: Comparison, names: list[str], faults: list[str], divergences: int) -> tuple[Verdict, list[str]]:
+    if faults:
+        return "inconclusive", faults
+    excess = np.nan_to_num(np.abs(found.z) / found.limit, nan=0)
+    if excess.max() > 1:
+        # Even rare divergences can keep NUTS out of a little of the posterior, which may explain a slight difference.
+        if divergences and excess.max() < 2:
+            doubt = f"NUTS diverged {divergences} times, so the fault may be its own. Reparameterise the model."
+            return "inconclusive", [*_differences(found, names, excess), doubt]
+        return "disagrees", _differences(found, names, excess)
+    if found.unresolved.max() > 1:
+        return "inconclusive", [_lack_of_power(found, names)]
+    return "agrees", []
+
+
+def _table(found: Comparison, names: list[str]) -> pd.DataFrame:
+    import pandas as pd
+
+    sides = {"": found.ours, "nuts_": found.theirs, "z_": found.z}
+    columns = {prefix + name: side[:, j] for j, name in enumerate(STATISTICS) for prefix, side in sides.items()}
+    return pd.DataFrame({**columns, "heavy_tails": found.heavy}, index=names)
+
+
+@entry_point
+def crosscheck(
+    key: Array,
+    target: Target,
+    draws: Mapping[str, ArrayLike],
+    *,
+    num_chains: int = 12,
+    num_warmup: int = 250,
+    num_draws: int = 750,
+) -> Crosscheck:
+    """Compare ``draws`` of the latent variables, shaped (chain, draw, ...), with NumPyro's NUTS on the same target.
+
+    The verdict is "disagrees" if a mean, sd or quantile differs by more than Monte Carlo error allows, and "agrees" if
+    none does and a shift of 0.2 sd and a 20% error in the sd are ruled out for every component. It is "inconclusive" if
+    the draws are too few for that, or if NUTS diverges or does not converge. The keywords size the NUTS run.
+
+    >>> target = jb.Model(p=dist.Beta(1.0, 1.0), y=lambda p: dist.Binomial(10, p)).condition(y=3)
+    >>> exact = np.random.default_rng(0).beta(4, 8, size=(4, 1000))
+    >>> jb.crosscheck(jax.random.key(0), target, {"p": exact}).verdict
+    'agrees'
+    >>> jb.crosscheck(jax.random.key(0), target, {"p": exact + 0.03}).verdict
+    'disagrees'
+    """
+    if tracing():
+        raise DataError("crosscheck decides on the host whether to run again, so it cannot be traced. Call it eagerly.")
+    key, arrays = as_key(key), _latent_draws(target, draws)
+    lengths = as_count("num_chains", num_chains, 3), as_count("num_warmup", num_warmup, 20)
+    num_draws = as_count("num_draws", num_draws, 10)
+    angles = [name for name in arrays if target.variables[name].circular]
+    ours = Components(arrays, angles)
+    require_memory(32 * lengths[0] * num_draws * ours.count, "The NUTS run", "Lower num_chains or num_draws.")
+
+    sampler, names = Sampler(key, target, arrays, *lengths, num_draws), ours.names()
+    for acceptance, thin in _ATTEMPTS:
+        values, divergences = sampler.sample(acceptance, thin)
+        reference = Components({name: values[name] for name in arrays}, angles)
+        faults = _faults_of_nuts(reference, target.unconstrained.size)
+        if divergences > _DIVERGENT * reference.length * thin:
+            faults.insert(
+                0,
+                f"NUTS diverged in {divergences / (reference.length * thin):.1%} of its transitions, even at a target "
+                f"acceptance rate of {acceptance}. Reparameterise the model, and declare any bound as a support.",
+            )
+        found = compare(ours, reference)
+        too_short = ((found.unresolved > 1) & (found.their_ess < found.ess)).any()
+        verdict, reasons = _judge(found, names, faults, divergences)
+        if not (faults or divergences or (verdict == "inconclusive" and too_short)):
+            break
+    return Crosscheck(_table(found, names), verdict, tuple(reasons), float(np.median(found.limit)), divergences)
