@@ -20,7 +20,9 @@ def static(**options: Any) -> Any:
 @dataclass_transform(frozen_default=True, eq_default=False, field_specifiers=(dataclasses.field, static))
 def record(cls: type[T]) -> type[T]:
     """Make ``cls`` a frozen dataclass and a pytree."""
-    return jax.tree_util.register_dataclass(dataclasses.dataclass(frozen=True, eq=False)(cls))
+    return jax.tree_util.register_dataclass(
+        dataclasses.dataclass(frozen=True, eq=False, repr=cls.__repr__ is object.__repr__)(cls)
+    )
 
 
 def format_cell(value: Any) -> str:

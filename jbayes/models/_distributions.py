@@ -12,6 +12,7 @@ from numpyro.distributions import biject_to, constraints, transforms
 
 from jbayes._numerics import variates
 from jbayes._numerics.angles import wrap
+from jbayes._numerics.bessel import von_mises_log_density
 
 if TYPE_CHECKING:
     from jaxtyping import Array
@@ -91,7 +92,11 @@ def log_prob(distribution: Any, value: Array) -> Array:
         inner = log_prob(distribution.base_dist, value)
         return jnp.broadcast_to(inner, jnp.broadcast_shapes(inner.shape, distribution.batch_shape))
     value = wrap(value) if is_circular(distribution) else value
-    result = distribution.log_prob(value)
+    if type(distribution) is dist.VonMises:
+        # NumPyro's form cancels at high concentrations.
+        result = von_mises_log_density(value, distribution.loc, distribution.concentration)
+    else:
+        result = distribution.log_prob(value)
     for name, constraint in distribution.arg_constraints.items():
         # A real parameter cannot be invalid, and a bad matrix already makes its factor NaN.
         if name in vars(distribution) and _worth_checking(constraint):

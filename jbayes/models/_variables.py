@@ -98,7 +98,7 @@ def _describe(program: Program, constants: tuple[Any, ...], shapes: tuple[Any, .
 
 def _variable(name: str, distribution: Any, observed: Array | None) -> Variable:
     own_shape = tuple(distribution.shape())
-    if observed is not None and not _repeats(observed.shape, own_shape, distribution.event_dim):
+    if observed is not None and not repeats(observed.shape, own_shape, distribution.event_dim):
         raise DataError(
             f"{name} has shape {observed.shape}, but its distribution has shape {own_shape}. "
             f"Reshape {name} to match, or mend the shapes of its parameters."
@@ -117,7 +117,7 @@ def _variable(name: str, distribution: Any, observed: Array | None) -> Variable:
     )
 
 
-def _repeats(shape: Shape, own: Shape, event_dim: int) -> bool:
+def repeats(shape: Shape, own: Shape, event_dim: int) -> bool:
     """Whether ``shape`` holds independent repeats of a distribution of shape ``own``, with no entry used twice."""
     pairs = enumerate(zip(reversed(own), reversed(shape), strict=False))
     return len(shape) >= len(own) and all(a == b or (a == 1 and axis >= event_dim) for axis, (a, b) in pairs)

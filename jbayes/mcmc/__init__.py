@@ -1,0 +1,18 @@
+"""Markov chain kernels, for ``jb.sample(..., kernel=...)``."""
+
+from jbayes.mcmc._discrete import enumeration, matrix_metropolis
+from jbayes.mcmc._gibbs import gibbs
+from jbayes.mcmc._kernel import Info, Kernel
+from jbayes.mcmc._random_walk import random_walk
+from jbayes.mcmc._user_moves import conditional, metropolis_hastings
+
+__all__ = [
+    "Info",
+    "Kernel",
+    "conditional",
+    "enumeration",
+    "gibbs",
+    "matrix_metropolis",
+    "metropolis_hastings",
+    "random_walk",
+]

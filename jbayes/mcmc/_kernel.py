@@ -1,0 +1,149 @@
+"""The interface of kernels and of their adaptation.
+
+Wherever arrays hold all chains, the chains are on the last axis, which lets a CPU vectorise across them.
+"""
+
+from __future__ import annotations
+
+import abc
+import dataclasses
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jbayes._numerics import variates
+from jbayes._numerics.records import record
+from jbayes.models import Target
+from jbayes.models._evaluate import observe
+from jbayes.models._program import Values
+
+if TYPE_CHECKING:
+    from jaxtyping import Array
+
+T = TypeVar("T")
+
+
+class Info(NamedTuple):
+    """What one step did: the share of its proposals that it accepted, and how many had no defined density.
+
+    ``parts`` holds the same for each block of a sweep.
+    """
+
+    accepted: Any = 1.0
+    undefined: Any = 0
+    parts: tuple[Info, ...] = ()
+
+
+class Schedule(NamedTuple):
+    """The defaults that suit a kernel."""
+
+    num_warmup: int = 1000
+    thin: int = 1
+
+
+@record
+class Targets:
+    """The target of each chain: one that all share, conditioned further on values that differ by chain."""
+
+    shared: Target
+    given: dict[str, Any] = dataclasses.field(default_factory=dict)
+
+    def map(self, function: Callable[..., T], *arguments: Any) -> T:
+        """``function(target, *arguments)`` for each chain."""
+        return jax.vmap(lambda given, *rest: function(observe(self.shared, given), *rest), -1, -1)(
+            self.given, *arguments
+        )
+
+
+class Adaptation:
+    """How a kernel's tuning is learned during warm-up. This one learns nothing.
+
+    Warm-up is cut into windows. The statistics that ``update`` returns are summed over a window's steps and over all
+    pieces of chains, wherever they run, and handed to ``retune``. After the last window the tuning is frozen.
+    """
+
+    def init(self, target: Target, state: Any, num_chains: int) -> Any:
+        """The first tuning for ``num_chains`` chains, given one chain's state."""
+        return None
+
+    def update(self, tuning: Any, states: Any, info: Info, progress: Array) -> tuple[Any, Any]:
+        """After each step: the tuning, and statistics summed over these chains. ``progress`` goes from 0 to 1."""
+        return tuning, None
+
+    def retune(self, tuning: Any, statistics: Any, last: Array) -> Any:
+        """After each window: the tuning for the next, which must be the same for all chains if this was the last."""
+        return tuning
+
+
+class Kernel(abc.ABC):
+    """A Markov transition that leaves its target's distribution unchanged. Write ``step`` for one chain.
+
+    Every subclass is a pytree: its array attributes are arguments of the compiled program, and its other attributes,
+    which must be hashable, are constants. Inside a Gibbs sweep the target is the block's conditional distribution.
+
+    >>> class Flip(jb.mcmc.Kernel):
+    ...     def step(self, key, target, state, tuning):
+    ...         flipped = {"x": -state["x"]}
+    ...         odds = target.log_density(flipped) - target.log_density(state)
+    ...         accept = jax.random.uniform(key) < jax.nn.sigmoid(odds)
+    ...         return {"x": jnp.where(accept, flipped["x"], state["x"])}, jb.mcmc.Info(accept)
+    """
+
+    def __init_subclass__(cls) -> None:
+        jax.tree_util.register_pytree_node(cls, _flatten, lambda structure, arrays: _unflatten(cls, structure, arrays))
+
+    def init(self, target: Target, values: Values) -> Any:
+        """The state of a chain at these values of the latent variables. By default, the values themselves."""
+        return values
+
+    @abc.abstractmethod
+    def step(self, key: Array, target: Target, state: Any, tuning: Any) -> tuple[Any, Info]:
+        """One transition of one chain."""
+
+    def values(self, target: Target, state: Any) -> Values:
+        """The latent variables in a state."""
+        return state
+
+    def step_all(self, key: Array, targets: Targets, states: Any, tuning: Any) -> tuple[Any, Info]:
+        """One transition of all chains. Override it where that can be done faster than chain by chain."""
+        keys = variates.split(key, jax.tree.leaves(states)[0].shape[-1])
+        return targets.map(lambda target, key, state: self.step(key, target, state, tuning), keys, states)
+
+    @property
+    def adaptation(self) -> Adaptation:
+        return Adaptation()
+
+    def schedule(self, target: Target) -> Schedule:
+        return Schedule()
+
+
+def _flatten(kernel: Kernel) -> tuple[list[Any], Any]:
+    leaves, structure = jax.tree.flatten(vars(kernel))
+    # An empty slot takes an array, so that JAX may fill it with placeholders too.
+    slots = tuple(() if _is_dynamic(leaf) else (leaf,) for leaf in leaves)
+    return [leaf for leaf, slot in zip(leaves, slots, strict=True) if not slot], (structure, slots)
+
+
+def _is_dynamic(leaf: Any) -> bool:
+    return isinstance(leaf, np.ndarray | jax.Array | jax.ShapeDtypeStruct) or type(leaf) is object
+
+
+def _unflatten(cls: type[Kernel], layout: Any, arrays: Any) -> Kernel:
+    (structure, slots), rest = layout, iter(arrays)
+    kernel = object.__new__(cls)
+    vars(kernel).update(jax.tree.unflatten(structure, [slot[0] if slot else next(rest) for slot in slots]))
+    return kernel
+
+
+def choose(accept: Array, proposed: T, current: T) -> T:
+    return jax.tree.map(lambda new, old: jnp.where(accept, new, old), proposed, current)
+
+
+def metropolis(key: Array, current: T, proposed: T, log_ratio: Array) -> tuple[T, Info]:
+    """Accept with probability min(1, exp(log_ratio)), for one chain or all. A ratio of NaN or +∞ is rejected."""
+    defined = log_ratio < jnp.inf
+    accept = defined & (variates.uniform(key, log_ratio.shape) < jnp.exp(log_ratio))
+    return choose(accept, proposed, current), Info(accept, ~defined)

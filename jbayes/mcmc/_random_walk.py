@@ -1,0 +1,115 @@
+"""Random-walk Metropolis."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+
+from jbayes._numerics import variates
+from jbayes._numerics.angles import wrap_where
+from jbayes._numerics.inputs import as_array, is_tracer, require, require_finite
+from jbayes.errors import DataError
+from jbayes.mcmc._kernel import Adaptation, Info, Kernel, Schedule, Targets, metropolis
+from jbayes.mcmc._proposal_shape import Proposal, ShapeAdaptation, transform
+from jbayes.models import Target, _unconstrained
+from jbayes.models._program import Values
+
+if TYPE_CHECKING:
+    from jaxtyping import Array, ArrayLike, Float
+
+
+def random_walk(
+    scale: ArrayLike | None = None,
+    *,
+    covariance: ArrayLike | None = None,
+    adapt: bool = True,
+    dense: bool | None = None,
+) -> Kernel:
+    """Metropolis with Gaussian steps on the unconstrained scale (see ``target.unconstrained``).
+
+    The size and covariance of the steps are learned from all chains during warm-up, and then frozen.
+
+    Args:
+        scale: The sd of the first steps, one number or one per coordinate. By default it is found by probing.
+        covariance: The covariance of the first steps, in place of ``scale``.
+        adapt: False keeps the first steps throughout.
+        dense: Whether to learn correlations. By default they are learned in up to 100 dimensions.
+
+    >>> target = jb.Model(x=dist.Normal(3.0, 2.0)).condition()
+    >>> draws = jb.sample(jax.random.key(0), target, kernel=jb.mcmc.random_walk())
+    >>> round(float(draws["x"].mean()))
+    3
+    """
+    if scale is not None and covariance is not None:
+        raise DataError("Give random_walk a scale or a covariance, not both.")
+    factor = None
+    if scale is not None:
+        factor = as_array("scale", scale) * np.ones(())
+        require("scale", factor, (factor > 0) & (factor < np.inf), "it must be positive and finite.")
+        if factor.ndim > 1:
+            raise DataError(f"scale has shape {factor.shape}. Give a number or a vector, or pass covariance=.")
+        factor = factor.reshape(-1)
+    if covariance is not None:
+        if dense is False:
+            raise DataError("A covariance is dense. With dense=False, give the sds as scale.")
+        factor = _cholesky(as_array("covariance", covariance))
+    return _RandomWalk(factor, adapt, dense)
+
+
+def _cholesky(covariance: Any) -> Any:
+    if is_tracer(covariance):
+        return jnp.linalg.cholesky(covariance)
+    require_finite("covariance", covariance)
+    try:
+        if covariance.ndim == 2 and np.allclose(covariance, covariance.T, atol=1e-8 * np.abs(covariance).max()):
+            return np.linalg.cholesky(covariance.astype(np.float64))
+    except ValueError:
+        pass
+    raise DataError("covariance must be a symmetric positive definite matrix.")
+
+
+class State(NamedTuple):
+    position: Float[Array, "size *chain"]
+    log_density: Float[Array, "*chain"]
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class _RandomWalk(Kernel):
+    factor: Any
+    adapt: bool
+    dense: bool | None
+
+    def init(self, target: Target, values: Values) -> State:
+        position = _unconstrained.to_vector(target, values)
+        return State(position, _unconstrained.log_density(target, position))
+
+    def values(self, target: Target, state: State) -> Values:
+        return _unconstrained.to_values(target, state.position)
+
+    def step(self, key: Array, target: Target, state: State, tuning: Proposal) -> tuple[State, Info]:
+        return _move(key, lambda position: _unconstrained.log_density(target, position), state, tuning)
+
+    def step_all(self, key: Array, targets: Targets, states: State, tuning: Proposal) -> tuple[State, Info]:
+        return _move(key, lambda position: targets.map(_unconstrained.log_density, position), states, tuning)
+
+    @property
+    def adaptation(self) -> Adaptation:
+        return ShapeAdaptation(self.factor, self.dense, self.adapt)
+
+    def schedule(self, target: Target) -> Schedule:
+        """A well-tuned walk forgets its past in about three steps per dimension."""
+        size = target.unconstrained.size
+        return Schedule(num_warmup=min(1000 + 150 * size, 20_000), thin=min(max(size, 1), 50))
+
+
+def _move(key: Array, log_density: Callable[[Array], Array], state: State, proposal: Proposal) -> tuple[State, Info]:
+    noise_key, accept_key = variates.split(key)
+    noise = variates.proposal_noise(noise_key, state.position.shape)
+    step = jnp.exp(proposal.log_scale).reshape(state.log_density.shape) * transform(proposal.factor, noise)
+    position = wrap_where(proposal.angles, state.position + step)
+    proposed = State(position, log_density(position))
+    return metropolis(accept_key, state, proposed, proposed.log_density - state.log_density)

@@ -1,0 +1,243 @@
+"""Running chains: a host loop over one compiled chunk, or under a caller's trace, loops inside the program.
+
+A step's key depends on the piece and the step's number alone, so how a run is cut into chunks changes no draw.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import time
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jbayes._numerics import variates
+from jbayes._numerics.pieces import Workers, on_cpu, piece_size
+from jbayes._numerics.precision import float_dtype
+from jbayes.mcmc._kernel import Info, Kernel, Targets
+from jbayes.models import Target
+from jbayes.models._program import Values
+
+if TYPE_CHECKING:
+    from jaxtyping import Array
+
+# A chunk grows until it takes about this long, which keeps progress and Ctrl-C prompt.
+_CHUNK_SECONDS = 0.1
+
+
+@dataclasses.dataclass(frozen=True)
+class Lengths:
+    num_warmup: int
+    num_draws: int
+    thin: int
+
+    @property
+    def total(self) -> int:
+        return self.num_warmup + self.num_draws * self.thin
+
+    @property
+    def windows(self) -> list[int]:
+        """The adaptation windows, short at first and ever longer. They fill four fifths of warm-up.
+
+        In the last fifth the tuning is frozen, so that the chains forget that it ever changed.
+        """
+        left, length, windows = self.num_warmup * 4 // 5, 15.0, []
+        while left > 0:
+            windows.append(int(length) if left > 2 * length else left)
+            left, length = left - windows[-1], 1.2 * length
+        return windows
+
+
+class Carry(NamedTuple):
+    """All that a piece of chains needs to go on. ``accepted`` and ``undefined`` are sums over the steps after warm-up."""
+
+    key: Array
+    steps: Array
+    states: Any
+    tuning: Any
+    statistics: Any
+    accepted: Array
+    undefined: Array
+
+
+class Result(NamedTuple):
+    """Draws shaped (chain, draw, ...), and for each chain its acceptance rate and its count of undefined proposals."""
+
+    draws: dict[str, Any]
+    acceptance_rate: Any
+    num_undefined: Any
+
+
+def _zeros_like(tree: Any, dtype: Any = None) -> Any:
+    return jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, dtype or leaf.dtype), tree)
+
+
+def _step(kernel: Kernel, target: Target, carry: Carry) -> tuple[Carry, Info]:
+    states, info = kernel.step_all(
+        variates.fold_in(carry.key, carry.steps), Targets(target), carry.states, carry.tuning
+    )
+    return carry._replace(states=states, steps=carry.steps + 1), jax.tree.map(lambda leaf: leaf.astype(float), info)
+
+
+@jax.jit
+def _begin(key: Array, index: Array, kernel: Kernel, target: Target, starts: Values, first: Values) -> Carry:
+    """The carry of one piece. Every piece tunes from the same ``first`` start, so that their statistics can be added."""
+    states = Targets(target).map(kernel.init, jax.tree.map(lambda leaf: jnp.moveaxis(leaf, 0, -1), starts))
+    count = len(jax.tree.leaves(starts)[0])
+    tuning = kernel.adaptation.init(target, kernel.init(target, first), count)
+    carry = Carry(variates.fold_in(key, index), jnp.uint32(0), states, tuning, None, jnp.zeros(count), jnp.zeros(count))
+    statistics = jax.eval_shape(
+        lambda: kernel.adaptation.update(tuning, states, _step(kernel, target, carry)[1], jnp.zeros(()))[1]
+    )
+    # A weakly typed leaf would come back from the first chunk strongly typed, and compile it again.
+    strong = jax.tree.map(lambda leaf: lax.convert_element_type(leaf, leaf.dtype), (states, tuning))
+    return carry._replace(states=strong[0], tuning=strong[1], statistics=_zeros_like(statistics))
+
+
+def _advance(
+    kernel: Kernel, target: Target, carry: Carry, count: Any, thin: Any, adapt_until: Any, keep: Any, rows: int
+) -> tuple[Carry, Values]:
+    """Take ``count`` times ``thin`` steps, and record every ``thin``-th in the first ``count`` of ``rows`` rows."""
+    blank = _zeros_like(jax.eval_shape(_step, kernel, target, carry)[1])
+
+    def values(carry: Carry) -> Values:
+        return jax.vmap(kernel.values, (None, -1))(target, carry.states)
+
+    def step(_: Any, state: tuple[Carry, Info]) -> tuple[Carry, Info]:
+        carry, info = _step(kernel, target, state[0])
+        return carry, jax.tree.map(jnp.add, state[1], info)
+
+    def row(index: Array, state: tuple[Carry, Values]) -> tuple[Carry, Values]:
+        carry, sums = lax.fori_loop(0, thin, step, (state[0], blank))
+
+        def adapt() -> tuple[Any, Any]:
+            info, progress = jax.tree.map(lambda leaf: leaf / thin, sums), carry.steps.astype(float) / adapt_until
+            tuning, statistics = kernel.adaptation.update(carry.tuning, carry.states, info, progress)
+            return tuning, jax.tree.map(jnp.add, carry.statistics, statistics)
+
+        tuning, statistics = lax.cond(carry.steps <= adapt_until, adapt, lambda: (carry.tuning, carry.statistics))
+        accepted, undefined = carry.accepted + keep * sums.accepted, carry.undefined + keep * sums.undefined
+        carry = carry._replace(tuning=tuning, statistics=statistics, accepted=accepted, undefined=undefined)
+        return carry, jax.tree.map(
+            lambda buffer, new: lax.dynamic_update_index_in_dim(buffer, new, index, 1), state[1], values(carry)
+        )
+
+    shapes = jax.eval_shape(values, carry)
+    buffers = jax.tree.map(lambda leaf: jnp.zeros((leaf.shape[0], rows, *leaf.shape[1:]), leaf.dtype), shapes)
+    return lax.fori_loop(0, count, row, (carry, buffers))
+
+
+_chunk = jax.jit(_advance, static_argnums=7)
+
+
+@jax.jit
+def _retune(kernel: Kernel, carry: Carry, statistics: Any, last: Array) -> Carry:
+    return carry._replace(
+        tuning=kernel.adaptation.retune(carry.tuning, statistics, last), statistics=_zeros_like(statistics)
+    )
+
+
+@functools.partial(jax.jit, static_argnums=4)
+def run_traced(key: Array, kernel: Kernel, target: Target, starts: Values, lengths: Lengths) -> Result:
+    carry = _begin(key, 0, kernel, target, starts, jax.tree.map(lambda leaf: leaf[0], starts))
+    windows, adapt_until = lengths.windows, sum(lengths.windows)
+
+    def window(carry: Carry, index: Array) -> tuple[Carry, None]:
+        length = jnp.array([*windows, lengths.num_warmup - adapt_until])[index]
+        carry = _advance(kernel, target, carry, length, 1, adapt_until, 0.0, 1)[0]
+        retuned = functools.partial(_retune, kernel, carry, carry.statistics, index == len(windows) - 1)
+        return lax.cond(index < len(windows), retuned, lambda: carry), None
+
+    carry = lax.scan(window, carry, jnp.arange(len(windows) + 1))[0]
+    carry, draws = _advance(kernel, target, carry, lengths.num_draws, lengths.thin, 0, 1.0, lengths.num_draws)
+    return Result(dict(draws), carry.accepted / (lengths.num_draws * lengths.thin), carry.undefined.astype(int))
+
+
+def run_eagerly(
+    key: Array,
+    kernel: Kernel,
+    target: Target,
+    starts: Values,
+    lengths: Lengths,
+    chain_bytes: int,
+    report: Callable[[int], Any],
+) -> Result:
+    """Run the chains in equal pieces on all cores and devices, calling ``report`` with each chunk's number of steps.
+
+    ``chain_bytes`` is the working memory of one chain.
+    """
+    with Workers() as workers:
+        run = _Run(workers, key, kernel, target, starts, lengths, chain_bytes, report)
+        for number, length in enumerate(lengths.windows, 1):
+            run.advance(length, thin=1, keep=False)
+            run.retune(last=number == len(lengths.windows))
+        run.advance(lengths.num_warmup - sum(lengths.windows), thin=1, keep=False)
+        run.advance(lengths.num_draws, lengths.thin, keep=True)
+    count = len(jax.tree.leaves(starts)[0])
+    accepted, undefined = (
+        np.concatenate([getattr(c, name) for c in run.carries])[:count] for name in ("accepted", "undefined")
+    )
+    return Result(run.draws, accepted / (lengths.num_draws * lengths.thin), undefined.astype(int))
+
+
+class _Run:
+    """The pieces of an eager run. Spare chains fill the last piece, and their draws are dropped."""
+
+    def __init__(
+        self,
+        workers: Workers,
+        key: Array,
+        kernel: Kernel,
+        target: Target,
+        starts: Values,
+        lengths: Lengths,
+        chain_bytes: int,
+        report: Callable[[int], Any],
+    ) -> None:
+        count = len(jax.tree.leaves(starts)[0])
+        self.workers, self.report, self.adapt_until = workers, report, np.uint32(sum(lengths.windows))
+        # A step makes a few arrays of the size of its input.
+        self.size = piece_size(count, 8 * chain_bytes)
+        self.draws = {name: np.empty((count, lengths.num_draws, *v.shape[1:]), v.dtype) for name, v in starts.items()}
+        row_bytes = self.size * sum(value[0].nbytes for value in starts.values())
+        self.rows = int(np.clip((1 << (21 if on_cpu() else 27)) // max(row_bytes, 1), 1, 1024))
+        self.copies = {device: jax.device_put((kernel, target), device) for device in set(workers.devices)}
+        self.steps_per_chunk = 16.0
+
+        def begin(index: int) -> Carry:
+            chains = np.arange(index * self.size, (index + 1) * self.size) % count
+            piece, first = ({name: value[rows] for name, value in starts.items()} for rows in (chains, 0))
+            return _begin(jax.device_put(key, workers.device(index)), index, *self._arguments(index), piece, first)
+
+        self.carries = workers.map(begin, -(-count // self.size))
+
+    def _arguments(self, index: int) -> tuple[Kernel, Target]:
+        return self.copies[self.workers.device(index)]
+
+    def advance(self, count: int, thin: int, keep: bool) -> None:
+        done = 0
+        while done < count:
+            rows = min(count - done, max(1, int(self.steps_per_chunk / thin)), self.rows if keep else count)
+            began = time.perf_counter()
+            self.carries = self.workers.map(functools.partial(self._chunk, done, rows, thin, keep), len(self.carries))
+            self.steps_per_chunk = max(rows * thin * _CHUNK_SECONDS / (time.perf_counter() - began + 1e-5), 1)
+            self.report(rows * thin)
+            done += rows
+
+    def _chunk(self, done: int, rows: int, thin: int, keep: bool, index: int) -> Carry:
+        numbers = np.int32(rows), np.int32(thin), self.adapt_until, float_dtype().type(keep)
+        carry, buffers = _chunk(*self._arguments(index), self.carries[index], *numbers, self.rows)
+        for name, whole in self.draws.items() if keep else ():
+            part = whole[index * self.size : (index + 1) * self.size, done : done + rows]
+            part[...] = np.asarray(buffers[name])[: len(part), :rows]
+        return carry
+
+    def retune(self, last: bool) -> None:
+        total = jax.tree.map(lambda *parts: np.sum(parts, axis=0), *(carry.statistics for carry in self.carries))
+        if jax.tree.leaves(total):
+            self.carries = [_retune(self._arguments(i)[0], c, total, np.bool(last)) for i, c in enumerate(self.carries)]

@@ -1,0 +1,163 @@
+"""The evidence of a regression, and the search for its maximum.
+
+The posterior mean depends on α and β only through the ratio t = β/α. Given t, the best β has a closed form, and a given
+α or β fixes the other. So every case is a search over log t alone.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jbayes._numerics.optimize import minimize, scalar_newton
+from jbayes._numerics.special import LOG_2PI
+from jbayes.regression._spectrum import Design, Response, over_eigenvalues
+
+if TYPE_CHECKING:
+    from jaxtyping import Array
+
+_GRID_POINTS = 48
+_MAX_STEPS = 10_000
+
+
+class Terms(NamedTuple):
+    """log |I + tΦᵀΦ|, and the misfit yᵀ(I + tΦΦᵀ)⁻¹y."""
+
+    log_det: Array
+    misfit: Array
+
+
+def spectral_terms(design: Design, response: Response, ratio: Array) -> Terms:
+    """The terms at one ratio, or at each of an array of them."""
+    gain = jnp.asarray(ratio)[..., None] * design.eigenvalues
+    return Terms(jnp.log1p(gain).sum(-1), response.residual + jnp.sum(response.projection**2 / (1 + gain), axis=-1))
+
+
+def effective_parameters(design: Design, ratio: Array) -> Array:
+    """γ = Σ tλ/(1 + tλ)."""
+    gain = ratio[..., None] * design.eigenvalues
+    return jnp.sum(gain / (1 + gain), axis=-1)
+
+
+def log_evidence(design: Design, terms: Terms, beta: Array) -> Array:
+    """log N(y | 0, (I + tΦΦᵀ)/β). Integrating out a flat intercept takes one observation and a factor 1/√N."""
+    value = design.dof * (jnp.log(beta) - LOG_2PI) - terms.log_det - beta * terms.misfit
+    return (value - design.intercept * jnp.log(design.weight)) / 2
+
+
+def noise_precision(design: Design, terms: Terms, ratio: Array, alpha: Array | None, beta: Array | None) -> Array:
+    """The β that goes with a ratio: the given one, αt if α is given, or else the best one."""
+    if beta is not None:
+        return beta
+    return design.dof / jnp.where(terms.misfit == 0, 1, terms.misfit) if alpha is None else alpha * ratio
+
+
+def profile(design: Design, terms: Callable[[Array], Terms], alpha: Any, beta: Any) -> Callable[[Array], Array]:
+    """The log evidence as a function of log t."""
+
+    def function(log_ratio: Array) -> Array:
+        ratio = jnp.exp(log_ratio)
+        found = terms(ratio)
+        return log_evidence(design, found, noise_precision(design, found, ratio, alpha, beta))
+
+    return function
+
+
+def eigenvalue_range(design: Design) -> tuple[Array, Array]:
+    """The logs of the smallest and largest eigenvalue that are not 0; both 0 if there is none."""
+    largest = jnp.max(design.eigenvalues, initial=0)
+    largest = jnp.where(largest > 0, largest, 1)
+    smallest = jnp.min(jnp.where(design.eigenvalues > 0, design.eigenvalues, largest), initial=jnp.inf)
+    return jnp.log(jnp.minimum(smallest, largest)), jnp.log(largest)
+
+
+def squared_norm(design: Design, response: Response) -> Array:
+    """‖w‖² for the least-squares weights, which bounds that of every posterior mean."""
+    return jnp.sum(over_eigenvalues(response.projection**2, design.eigenvalues))
+
+
+class Optimum(NamedTuple):
+    """Where the evidence is highest.
+
+    ``log_ratio`` is -∞ if that is at α = ∞. If it is at β = ∞, ``noiseless`` is set and ``log_ratio`` is so large that
+    the posterior has reached its limit; ``unbounded`` says that the evidence has no finite limit there.
+    """
+
+    log_ratio: Array
+    converged: Array
+    noiseless: Array
+    unbounded: Array
+
+
+def maximize(design: Design, response: Response, alpha: Array | None, beta: Array | None, optimizer: Any) -> Optimum:
+    """Scan log t for the highest peak, climb it with optax, and compare it with the two ends."""
+    if alpha is not None and beta is not None:
+        return Optimum(jnp.log(beta) - jnp.log(alpha), jnp.bool(True), jnp.bool(False), jnp.bool(False))
+    function = profile(design, lambda ratio: spectral_terms(design, response, ratio), alpha, beta)
+    eps = jnp.finfo(response.residual.dtype).eps
+    low, high = _bounds(design, response, alpha, beta)
+    far = jnp.maximum(high + 5, -0.75 * jnp.log(eps) - eigenvalue_range(design)[0])
+    exact = (response.residual == 0) & (beta is None)
+
+    spacing = (high - low) / (_GRID_POINTS - 1)
+    grid = low + spacing * jnp.arange(_GRID_POINTS, dtype=low.dtype)
+    values = function(jnp.concatenate([jnp.array([-jnp.inf]), grid, far[None]]))
+    bottom = values[0] if alpha is None else -jnp.inf
+    top = jnp.where(exact, values[-1], -jnp.inf)
+    position, found = _highest_peak(values[1:-1])
+    peak, converged = _climb(function, low + spacing * position, found, design.dof, optimizer)
+    best = jnp.where(found, function(peak), -jnp.inf)
+
+    slack = 64 * eps * (jnp.abs(values[1]) + design.dof)
+    unbounded = exact & ((design.rank < design.dof * (1 - 8 * eps)) | (response.total == 0))
+    noiseless = unbounded | (exact & (top >= jnp.maximum(best, bottom) - slack))
+    empty = (alpha is None) & ~noiseless & (bottom >= best - slack) & (converged | ~found)
+    log_ratio = jnp.where(noiseless, far, jnp.where(empty, -jnp.inf, peak))
+    return Optimum(log_ratio, empty | (found & converged & ~noiseless), noiseless, unbounded)
+
+
+def _bounds(design: Design, response: Response, alpha: Array | None, beta: Array | None) -> tuple[Array, Array]:
+    """A range of log t that holds every peak.
+
+    At a peak α = γ/‖m‖² and β = (N - γ)/‖y - Φm‖², where γ is the effective number of parameters. Below the range the
+    weights are under a millionth of their least-squares size, and above it γ is near the rank.
+    """
+    smallest, largest = eigenvalue_range(design)
+    norm, low, high = squared_norm(design, response), -largest - 14, 7 - smallest
+    most_beta = jnp.where(response.residual > 0, design.dof / response.residual, 0) if beta is None else beta
+    if alpha is None:
+        return low, jnp.maximum(high, jnp.log(most_beta) + jnp.log(norm) + 4)
+    least = jnp.log(design.dof / jnp.where(response.total > 0, response.total, 1)) - jnp.log(alpha)
+    return jnp.minimum(low, least - 4), jnp.maximum(high, jnp.log(most_beta) - jnp.log(alpha) + 4)
+
+
+def _highest_peak(values: Array) -> tuple[Array, Array]:
+    """The fractional index of the highest inner peak, by a parabola through each, and whether there is one."""
+    left, middle, right = values[:-2], values[1:-1], values[2:]
+    is_peak = (middle > left) & (middle >= right)
+    shift = jnp.where(is_peak, (right - left) / (2 * (2 * middle - left - right)), 0)
+    height = jnp.where(is_peak, middle + shift * (right - left) / 4, -jnp.inf)
+    index = jnp.arange(1, len(values) - 1, dtype=values.dtype)
+    return jnp.max(jnp.where(is_peak & (height == height.max()), index + shift, 0)), is_peak.any()
+
+
+def _climb(
+    function: Callable[[Array], Array], start: Array, active: Array, dof: Array, optimizer: Any
+) -> tuple[Array, Array]:
+    """The nearest peak, and whether it was reached.
+
+    The optimiser sees log t scaled so that the curvature is at most 1, so one learning rate suits data of any size.
+    """
+    unit = lax.rsqrt(jnp.maximum(jnp.abs(jax.grad(jax.grad(function))(start)), 1))
+    eps = jnp.finfo(start.dtype).eps
+    rounding = 8 * eps * dof * unit
+    optimizer = scalar_newton(max_step=1 / unit) if optimizer is None else optimizer
+    tolerance = jnp.where(active, eps**0.6 + rounding, jnp.inf)
+    point, slope = minimize(
+        lambda u: -function(start + unit * u), jnp.zeros_like(start), optimizer, tolerance, _MAX_STEPS
+    )
+    return start + unit * point, slope <= eps ** (1 / 3) + rounding

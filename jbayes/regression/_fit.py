@@ -1,0 +1,206 @@
+"""Regression at the α and β that maximise the evidence."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from typing import TYPE_CHECKING, Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jbayes._numerics.inputs import as_positive, describe_indices, require, warn
+from jbayes._numerics.precision import entry_point, tracing
+from jbayes._numerics.problems import common_batch, map_problems
+from jbayes._numerics.records import record
+from jbayes._numerics.rows import center_rows
+from jbayes.errors import ConvergenceWarning, DataError, FitWarning
+from jbayes.regression import _evidence
+from jbayes.regression._dense import solve_dense
+from jbayes.regression._evidence import Optimum, Terms
+from jbayes.regression._posterior import Conditional, LinearResult, conditional, to_caller_units
+from jbayes.regression._problem import Problem, as_problem
+from jbayes.regression._reduce import reduce
+from jbayes.regression._spectrum import Design, Response, scaled_rows, target_rows
+
+if TYPE_CHECKING:
+    from jaxtyping import Array, ArrayLike
+
+    from jbayes.basis import Basis
+
+_NOISELESS = (
+    "The noise is not identified{where}: the model can fit y exactly, so the evidence is highest at beta = inf and the "
+    "bands hold no noise. Give beta, or use more rows or fewer columns."
+)
+
+
+@record
+class Fit(LinearResult):
+    """A regression at fixed α and β. Its bands are plug-in: they leave out the uncertainty of those two.
+
+    ``alpha`` is infinite where the evidence is highest with every weight at 0. ``beta`` is infinite, and
+    ``noise_identified`` false, where it is highest with no noise. ``effective_parameters`` is γ = Σ βλ/(α + βλ), which
+    does not count the intercept.
+    """
+
+    def _notes(self) -> list[str]:
+        if not self.noise_identified:
+            return [_NOISELESS.format(where="")]
+        return ["The evidence is highest at alpha = inf: x does not help to predict y."] * bool(np.isinf(self.alpha))
+
+
+@entry_point
+def fit(
+    x: ArrayLike,
+    y: ArrayLike,
+    *,
+    basis: Basis | None = None,
+    alpha: ArrayLike | None = None,
+    beta: ArrayLike | None = None,
+    intercept: bool = True,
+    standardize: bool = True,
+    weights: ArrayLike | None = None,
+    optimizer: Any = None,
+    dtype: Any = None,
+) -> Fit:
+    """Fit y ~ N(intercept + φ(x)ᵀw, 1/β) with w ~ N(0, I/α), choosing α and β to maximise the evidence.
+
+    Args:
+        x: Inputs, (N,) or (..., N, D). Leading axes of all arguments are separate problems, and broadcast.
+        y: Targets, (..., N).
+        basis: Features of x, from ``jb.basis``. By default the columns of x themselves.
+        alpha: The precision of the weights on the scaled columns. Optimised unless given.
+        beta: The precision of the noise, in y's units. Optimised unless given.
+        intercept: Whether to add an intercept, which has a flat prior and is integrated out.
+        standardize: Whether the prior sees each column divided by its sd. Results are in the caller's units either way.
+        weights: How many times each row counts, (..., N).
+        optimizer: Any optax optimiser. By default, Newton's method.
+        dtype: ``np.float32`` to compute in single precision.
+
+    >>> fit = jb.regression.fit(np.arange(6), [1.1, 2.9, 5.2, 6.8, 9.1, 10.9])
+    >>> fit.coef.round(2), fit.predict([2.5]).mean.round(2)
+    (array([1.98]), array([6.]))
+    """
+    if optimizer is not None and not (hasattr(optimizer, "init") and hasattr(optimizer, "update")):
+        raise DataError(f"optimizer must be an optax optimiser, such as optax.adam(0.1), not {optimizer!r:.60}.")
+    problem = as_problem(x, y, weights, basis)
+    given = {n: None if v is None else as_positive(n, v) for n, v in (("alpha", alpha), ("beta", beta))}
+    precisions = {name: (value, np.shape(value)) for name, value in given.items()}
+    common_batch(data=problem.batch, **{name: shape for name, (_, shape) in precisions.items()})
+    design, response = reduce(problem, intercept, standardize)
+    if beta is None:
+        require_observations(problem, design)
+    spectrum = {"design": (design, np.shape(design.weight)), "response": (response, problem.batch), **precisions}
+    if tracing():
+        result, design = map_problems(_solve_differentiably, optimizer, standardize, **spectrum, **problem.arguments)
+    else:
+        result = map_problems(_solve, optimizer, item_bytes=1024 + 32 * design.scale.shape[-1], **spectrum)
+        report(problem, result, _NOISELESS, "The optimiser", "Use the default one, or another learning rate.")
+    return dataclasses.replace(result, _design=design, basis=problem.basis, _num_inputs=problem.num_inputs)
+
+
+def require_observations(problem: Problem, design: Design) -> None:
+    """Raise an error if a single problem leaves nothing from which to learn the noise."""
+    if not problem.batch and not tracing():
+        weight = np.asarray(design.weight)
+        remedy = "the intercept uses one up, which leaves none to tell the noise. A weight of 2 means two such rows."
+        require("The number of rows (the sum of the weights)", weight, weight > design.intercept * (1 + 1e-9), remedy)
+
+
+def report(problem: Problem, result: LinearResult, noiseless: str, method: str, remedy: str) -> None:
+    """Turn the flags of an eager result into errors and warnings."""
+    if np.all(result.converged):
+        return
+    failed, identified = np.isnan(result.log_evidence), np.asarray(result.noise_identified)
+    problem.report_failures(failed, "NaN, infinite or overflowing data" + ", or too few rows" * bool(problem.batch))
+
+    def where(flags: np.ndarray) -> str:
+        return f" in problems {describe_indices(flags)}" if flags.ndim else ""
+
+    if np.any(flags := ~failed & ~identified):
+        warn(noiseless.format(where=where(flags)), FitWarning)
+    if np.any(flags := ~failed & identified & ~np.asarray(result.converged)):
+        warn(f"{method} did not converge{where(flags)}. {remedy}", ConvergenceWarning)
+
+
+@record
+class _PlugIn:
+    offset: Array
+    given: Conditional
+
+    size = 1
+
+    def members(self, design: Design) -> tuple[Conditional, Array, Array]:
+        return jax.tree.map(lambda leaf: leaf[None], self.given), jnp.ones(1), jnp.asarray(jnp.inf)
+
+    def draw_members(self, key: Array, design: Design, num_draws: int) -> tuple[Conditional, dict[str, Array]]:
+        return self.members(design)[0], {}
+
+
+def _precisions(
+    design: Design, response: Response, optimum: Optimum, terms: Terms, alpha: Array | None, beta: Array | None
+) -> tuple[Array, Array, Array]:
+    """1/α, 1/β and the log evidence at the optimum, with their limits where it lies at β = ∞."""
+    ratio = jnp.exp(optimum.log_ratio)
+    found = _evidence.noise_precision(design, terms, ratio, alpha, beta)
+    log_evidence = jnp.where(optimum.unbounded, jnp.inf, _evidence.log_evidence(design, terms, found))
+    limit = _evidence.squared_norm(design, response) / jnp.maximum(design.rank, 1)
+    prior_variance = jnp.where(optimum.unbounded, limit, ratio / found) if alpha is None else 1 / alpha
+    return prior_variance, jnp.where(optimum.noiseless, 0, 1 / found), log_evidence
+
+
+def _finish(
+    design: Design, response: Response, optimum: Optimum, given: Conditional, log_evidence: Array, effective: Array
+) -> Fit:
+    coef, intercept = to_caller_units(design, response.offset, jnp.sum(design.rotation * given.mean, axis=-1))
+    failed = jnp.isnan(response.residual + log_evidence) | ((design.dof <= 0) & optimum.noiseless)
+    numbers = coef, intercept, 1 / given.prior_variance, 1 / given.noise_variance, log_evidence, effective
+    numbers, posterior = jax.tree.map(
+        lambda leaf: jnp.where(failed, jnp.nan, leaf), (numbers, _PlugIn(response.offset, given))
+    )
+    return Fit(*numbers, optimum.converged & ~failed, ~optimum.noiseless & ~failed, posterior)
+
+
+def _solve(design: Design, response: Response, alpha: Array | None, beta: Array | None, optimizer: Any) -> Fit:
+    optimum = _evidence.maximize(design, response, alpha, beta, optimizer)
+    ratio = jnp.exp(optimum.log_ratio)
+    terms = _evidence.spectral_terms(design, response, ratio)
+    *variances, log_evidence = _precisions(design, response, optimum, terms, alpha, beta)
+    given = conditional(design, response, ratio, *variances)
+    return _finish(design, response, optimum, given, log_evidence, _evidence.effective_parameters(design, ratio))
+
+
+def _solve_differentiably(
+    design: Design,
+    response: Response,
+    alpha: Any,
+    beta: Any,
+    x: Array,
+    y: Array,
+    weights: Any,
+    optimizer: Any,
+    standardize: bool,
+) -> tuple[Fit, Design]:
+    """:func:`_solve` with derivatives for every input. Those of the optimum come from the implicit function theorem."""
+    optimum = _evidence.maximize(*lax.stop_gradient((design, response, alpha, beta)), optimizer)
+    rows, _ = scaled_rows(center_rows(x, weights), design.intercept, standardize)
+    targets = target_rows(center_rows(y[:, None], weights), design.intercept)
+    solve = functools.partial(solve_dense, rows, targets, design, jnp.exp(optimum.log_ratio))
+    if alpha is not None and beta is not None:
+        log_ratio = jnp.log(beta) - jnp.log(alpha)
+    else:
+        inner = jnp.isfinite(optimum.log_ratio) & ~optimum.noiseless
+        near = jnp.where(inner, optimum.log_ratio, -_evidence.eigenvalue_range(design)[1])
+        at = functools.partial(solve_dense, rows, targets, design, jnp.exp(near))
+        slope = jax.grad(_evidence.profile(design, lambda ratio: at(ratio).terms, alpha, beta))
+        root = lax.custom_root(slope, near, lambda _, start: start, lambda line, b: b / jnp.where(inner, line(1.0), 1))
+        log_ratio = jnp.where(inner, root, optimum.log_ratio)
+    optimum, dense = optimum._replace(log_ratio=log_ratio), solve(jnp.exp(log_ratio))
+    prior_variance, noise_variance, log_evidence = _precisions(design, response, optimum, dense.terms, alpha, beta)
+    given = Conditional(
+        dense.coordinates, jnp.full_like(dense.coordinates, prior_variance), prior_variance, noise_variance
+    )
+    design = dataclasses.replace(design, rotation=dense.root)
+    return _finish(design, response, optimum, given, log_evidence, len(dense.root) - jnp.sum(dense.root**2)), design

@@ -1,0 +1,229 @@
+"""Regression with α and β integrated out.
+
+With t = β/α and Gamma priors (a, b) on α and (c, d) on β, the posterior of β given t is Gamma(A, R(t)), where
+A = N/2 + a + c and R(t) = misfit(t)/2 + b/t + d. What is left is a smooth integral over log t, on which the trapezoid
+rule converges geometrically, and the weights are Student-t given t.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from typing import TYPE_CHECKING, Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.scipy.special import gammaln, logsumexp
+
+from jbayes._numerics import variates
+from jbayes._numerics.precision import entry_point, tracing
+from jbayes._numerics.problems import common_batch, map_problems
+from jbayes._numerics.records import record, static
+from jbayes._numerics.special import log_rising
+from jbayes.errors import ModelError
+from jbayes.regression import _evidence
+from jbayes.regression._fit import report, require_observations
+from jbayes.regression._hyperpriors import Gamma, as_prior, with_defaults
+from jbayes.regression._posterior import Conditional, LinearResult, conditional, to_caller_units
+from jbayes.regression._problem import Problem, as_problem
+from jbayes.regression._reduce import reduce
+from jbayes.regression._spectrum import Design, Response
+
+if TYPE_CHECKING:
+    from jaxtyping import Array, ArrayLike, Float
+
+    from jbayes.basis import Basis
+
+# Node counts, each tried if the one before fails its own error check.
+_NODES = (128, 1024, 8192)
+# The range of integration ends where the integrand is this many nats below its peak.
+_DEPTH = 30.0
+_NOISELESS = (
+    "The noise is not identified{where}: the model can fit y exactly or nearly so, and the bands depend on where the "
+    "default prior on beta ends. Give beta_prior, or use more rows or fewer columns."
+)
+
+
+@record
+class IntegratedFit(LinearResult):
+    """A regression with α and β integrated out. ``coef``, ``alpha`` and ``beta`` are posterior means.
+
+    ``log_evidence`` is that of the whole hierarchy, so it can rank models, the empty one included. ``sample`` gives
+    independent draws of α, β and the weights.
+    """
+
+    alpha_std: Float[Array, "*batch"] = dataclasses.field(kw_only=True)
+    beta_std: Float[Array, "*batch"] = dataclasses.field(kw_only=True)
+
+    def _notes(self) -> list[str]:
+        return [] if self.noise_identified else [_NOISELESS.format(where="")]
+
+
+@entry_point
+def integrate(
+    x: ArrayLike,
+    y: ArrayLike,
+    *,
+    basis: Basis | None = None,
+    alpha_prior: Any = None,
+    beta_prior: Any = None,
+    intercept: bool = True,
+    standardize: bool = True,
+    weights: ArrayLike | None = None,
+    dtype: Any = None,
+) -> IntegratedFit:
+    """The model of :func:`fit` with Gamma priors on α and β, which are integrated out by quadrature.
+
+    ``alpha_prior`` and ``beta_prior`` are NumPyro ``Gamma`` distributions. The defaults are proper and follow the
+    units of the data. The other arguments are those of :func:`fit`.
+
+    >>> fit = jb.regression.integrate(np.arange(6), [1.1, 2.9, 5.2, 6.8, 9.1, 10.9])
+    >>> np.round(fit.predict([2.5]).interval(0.95), 2)
+    array([[5.5],
+           [6.5]])
+    """
+    problem = as_problem(x, y, weights, basis)
+    if tracing():
+        design, weights = _constant((problem.design, problem.weights))
+        problem = dataclasses.replace(problem, design=design, weights=weights)
+    return integrate_problem(problem, alpha_prior, beta_prior, intercept, standardize)
+
+
+def integrate_problem(
+    problem: Problem, alpha_prior: Any, beta_prior: Any, intercept: bool, standardize: bool
+) -> IntegratedFit:
+    priors = {"alpha_prior": as_prior("alpha_prior", alpha_prior), "beta_prior": as_prior("beta_prior", beta_prior)}
+    count = math.prod(common_batch(data=problem.batch, **{name: shape for name, (_, shape) in priors.items()}))
+    design, response = reduce(problem, intercept, standardize)
+    require_observations(problem, design)
+    arguments = {"design": (design, np.shape(design.weight)), "response": (response, problem.batch), **priors}
+    for nodes in _NODES:
+        size = 64 * nodes * (design.eigenvalues.shape[-1] + 1)
+        result, accurate = map_problems(_solve, nodes, item_bytes=size, **arguments)
+        if tracing() or np.all(accurate | np.isnan(result.log_evidence)) or count * nodes > 10**7:
+            break
+    if not tracing():
+        report(problem, result, _NOISELESS, "The quadrature", "Give alpha_prior a larger concentration.")
+    return dataclasses.replace(result, _design=design, basis=problem.basis, _num_inputs=problem.num_inputs)
+
+
+@jax.custom_jvp
+def _constant(value: Any) -> Any:
+    return value
+
+
+@_constant.defjvp
+def _refuse_derivative(primals: Any, tangents: Any) -> Any:
+    raise ModelError("regression.integrate has no derivative for x, the basis or the weights. regression.fit has.")
+
+
+@record
+class _Hierarchy:
+    """The posterior of one problem, with ``size`` even nodes on log t from ``low`` to ``high``."""
+
+    response: Response
+    alpha: Gamma
+    beta: Gamma
+    low: Array
+    high: Array
+    size: int = static()
+
+    @property
+    def offset(self) -> Array:
+        return self.response.offset
+
+    def nodes(self, size: int) -> Array:
+        return self.low + (self.high - self.low) / (size - 1) * jnp.arange(size, dtype=self.low.dtype)
+
+    def at(self, design: Design, log_ratio: Array) -> tuple[Array, Gamma]:
+        """log p(y, log t), and the posterior of β given t.
+
+        The first is p(y | t, β) p(log α) p(β) / p(β | y, t), which is the same for every β and is taken at β = 1/R.
+        """
+        (a, b), (c, d), ratio = self.alpha, self.beta, jnp.exp(log_ratio)
+        terms = _evidence.spectral_terms(design, self.response, ratio)
+        rate = terms.misfit / 2 + b / ratio + d
+        likelihood = _evidence.log_evidence(design, terms, 1 / rate) + terms.misfit / (2 * rate)
+        priors = a * (jnp.log(b) - log_ratio - jnp.log(rate)) + c * (jnp.log(d) - jnp.log(rate))
+        constant = log_rising(a, design.dof / 2 + c) - gammaln(c)
+        return likelihood + priors + constant, Gamma(design.dof / 2 + a + c, rate)
+
+    def members(self, design: Design) -> tuple[Conditional, Array, Array]:
+        nodes = self.nodes(self.size)
+        log_joint, beta = self.at(design, nodes)
+        return (
+            self._given(design, nodes, beta.rate / beta.concentration),
+            jax.nn.softmax(log_joint),
+            2 * beta.concentration,
+        )
+
+    def draw_members(self, key: Array, design: Design, num_draws: int) -> tuple[Conditional, dict[str, Array]]:
+        """log t by inverting its distribution function on a grid 32 times finer, then β given t exactly."""
+        nodes = self.nodes(32 * self.size)
+        density = jax.nn.softmax(self.at(design, nodes)[0])
+        log_ratio = jnp.interp(
+            variates.uniform(variates.fold_in(key, 0), (num_draws,)), jnp.cumsum(density) - density / 2, nodes
+        )
+        posterior = self.at(design, log_ratio)[1]
+        beta = variates.gamma(variates.fold_in(key, 1), posterior.concentration, (num_draws,)) / posterior.rate
+        return self._given(design, log_ratio, 1 / beta), {"alpha": beta * jnp.exp(-log_ratio), "beta": beta}
+
+    def _given(self, design: Design, log_ratio: Array, noise_variance: Array) -> Conditional:
+        ratio = jnp.exp(log_ratio)
+        return conditional(design, self.response, ratio, ratio * noise_variance, noise_variance)
+
+
+def _locate(design: Design, response: Response, alpha: Gamma, beta: Gamma, size: int) -> _Hierarchy:
+    """Start from a range that holds every peak and its tails, and close in on where the mass is."""
+    (a, b), (c, d), half = alpha, beta, design.dof / 2
+    rises_below = jnp.log(b / (response.total / 2 + d)) - jnp.log1p((a + design.rank / 2) / (half + c))
+    norm = _evidence.squared_norm(design, response)
+    falls_above = jnp.log1p((half + c) / a) + jnp.log(b + norm / 2) - jnp.log(response.residual / 2 + d)
+    low = rises_below - 3 - jnp.minimum(_DEPTH / (half + c), 70)
+    high = falls_above + 3 + jnp.minimum(_DEPTH / (a + design.rank / 2), 70)
+    high += jnp.where(design.rank > 0, jnp.maximum(-_evidence.eigenvalue_range(design)[0] - falls_above, 0), 0)
+
+    def zoom(_: Any, model: _Hierarchy) -> _Hierarchy:
+        nodes = model.nodes(size)
+        values, step = model.at(design, nodes)[0], nodes[1] - nodes[0]
+        kept = values >= jnp.nanmax(values) - _DEPTH
+        low = jnp.maximum(model.low, jnp.min(jnp.where(kept, nodes, model.high)) - step)
+        return dataclasses.replace(
+            model, low=low, high=jnp.minimum(model.high, jnp.max(jnp.where(kept, nodes, low)) + step)
+        )
+
+    return lax.fori_loop(0, 3, zoom, _Hierarchy(response, alpha, beta, low, high, size))
+
+
+def _solve(
+    design: Design, response: Response, alpha: Gamma | None, beta: Gamma | None, size: int
+) -> tuple[IntegratedFit, Array]:
+    priors = with_defaults(design, response, alpha, beta)
+    span = _locate(*lax.stop_gradient((design, response, *priors)), size)
+    model = _Hierarchy(response, *priors, span.low, span.high, size)
+    nodes = model.nodes(size)
+    log_joint, posterior = model.at(design, nodes)
+    given, weight, _ = model.members(design)
+    log_evidence = logsumexp(log_joint) + jnp.log((model.high - model.low) / (size - 1))
+    # The rule on every other node has about the square root of the whole rule's error.
+    rounding = 16 * jnp.finfo(nodes.dtype).eps * jnp.abs(log_evidence)
+    accurate = (jnp.abs(2 * weight[::2].sum() - 1) < 1e-3 + rounding) & (weight[0] + weight[-1] < 1e-8)
+    identified = (beta is not None) | (weight @ (model.beta.rate / posterior.rate) < 1e-3)
+
+    def moments(means: Array) -> tuple[Array, Array]:
+        mean = weight @ means
+        return mean, mean * jnp.sqrt(weight @ ((means / mean - 1) ** 2 + (means / mean) ** 2 / posterior.concentration))
+
+    (alpha_mean, alpha_std), (beta_mean, beta_std) = (
+        moments(1 / given.prior_variance),
+        moments(1 / given.noise_variance),
+    )
+    coef, intercept = to_caller_units(design, response.offset, design.rotation @ (weight @ given.mean))
+    effective = weight @ _evidence.effective_parameters(design, jnp.exp(nodes))
+    failed = ~jnp.isfinite(log_evidence) | (design.dof <= 0)
+    numbers = coef, intercept, alpha_mean, beta_mean, log_evidence, effective, model, alpha_std, beta_std
+    *means, model, alpha_std, beta_std = jax.tree.map(lambda leaf: jnp.where(failed, jnp.nan, leaf), numbers)
+    flags = accurate & identified & ~failed, identified & ~failed
+    return IntegratedFit(*means, *flags, model, alpha_std=alpha_std, beta_std=beta_std), accurate

@@ -1,0 +1,199 @@
+"""What follows from a posterior over the weights: coefficients, covariance, predictions and draws."""
+
+from __future__ import annotations
+
+import math
+from typing import TYPE_CHECKING, Any, Protocol
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jbayes._numerics import variates
+from jbayes._numerics.inputs import as_count
+from jbayes._numerics.pieces import require_memory
+from jbayes._numerics.precision import array_module, entry_point
+from jbayes._numerics.problems import common_batch, map_problems
+from jbayes._numerics.records import format_table, record, static
+from jbayes._numerics.rows import safe_sqrt
+from jbayes.basis import Basis, identity
+from jbayes.regression._problem import new_design
+from jbayes.regression._spectrum import Design, Response
+from jbayes.results import Prediction
+
+if TYPE_CHECKING:
+    from jaxtyping import Array, ArrayLike, Bool, Float
+
+
+@record
+class Conditional:
+    """The Gaussian posterior at given α and β, along the design's rotation. Leading axes run over pairs (α, β).
+
+    Across the rest of the weights' space, if there is any, it is the prior, whose variance is 1/α.
+    """
+
+    mean: Float[Array, "*pair k"]
+    variance: Float[Array, "*pair k"]
+    prior_variance: Float[Array, "*pair"]
+    noise_variance: Float[Array, "*pair"]
+
+
+def conditional(
+    design: Design, response: Response, ratio: Array, prior_variance: Array, noise_variance: Array
+) -> Conditional:
+    """S⁻¹ = αI + βΦᵀΦ and m = βSΦᵀy, which in the eigenbasis are S = 1/(α(1 + tλ)) and m = t√λ c/(1 + tλ)."""
+    kept = 1 / (1 + ratio[..., None] * design.eigenvalues)
+    mean = ratio[..., None] * kept * jnp.sqrt(design.eigenvalues) * response.projection
+    return Conditional(mean, prior_variance[..., None] * kept, prior_variance, noise_variance)
+
+
+class Posterior(Protocol):
+    """The posterior of one problem, as a mixture over α and β."""
+
+    @property
+    def offset(self) -> Array:
+        """The mean of y if there is an intercept, and otherwise 0."""
+
+    def members(self, design: Design) -> tuple[Conditional, Float[Array, " member"], Array]:
+        """The members, their weights and their degrees of freedom. For Student-t members, variances are scales²."""
+
+    def draw_members(self, key: Array, design: Design, num_draws: int) -> tuple[Conditional, dict[str, Array]]:
+        """The conditional at each draw of α and β, and those draws by name if they are not fixed."""
+
+
+def to_caller_units(design: Design, offset: Array, weights: Float[Array, "... m"]) -> tuple[Array, Array]:
+    """The coefficients and the intercept's mean, from weights on the scaled columns."""
+    coef = weights / design.scale
+    return coef, offset - jnp.sum(coef * design.offset, axis=-1)
+
+
+def has_complement(design: Design) -> bool:
+    return design.rotation.shape[1] < design.rotation.shape[0]
+
+
+def complement(design: Design, vectors: Float[Array, "... m"]) -> Float[Array, "... m"]:
+    """The part of each vector that the rotation does not span."""
+    return vectors - (vectors @ design.rotation) @ design.rotation.T
+
+
+def _intercept_variance(design: Design, given: Conditional) -> Array:
+    return given.noise_variance * design.intercept / design.weight
+
+
+def _predict(design: Design, posterior: Posterior, rows: Float[Array, "p m"]) -> Prediction:
+    """Each member has mean φᵀm, and for the curve the variance φᵀSφ + 1/(Nβ), the last term for the intercept."""
+    given, weight, dof = posterior.members(design)
+    scaled = (rows - design.offset) / design.scale
+    rotated = scaled @ design.rotation
+    variance = rotated**2 @ given.variance.T + _intercept_variance(design, given)
+    if has_complement(design):
+        variance += jnp.sum(complement(design, scaled) ** 2, axis=1, keepdims=True) * given.prior_variance
+    location, noise = posterior.offset + rotated @ given.mean.T, safe_sqrt(given.noise_variance)
+    return Prediction(location, safe_sqrt(variance), noise[None], dof[None, None], weight[None])
+
+
+def _covariance(design: Design, posterior: Posterior) -> Float[Array, "m m"]:
+    given, weight, dof = posterior.members(design)
+    inflation = weight / (1 - 2 / dof)
+    spread = (given.mean - weight @ given.mean) @ design.rotation.T
+    covariance = design.rotation * (inflation @ given.variance) @ design.rotation.T + spread.T * weight @ spread
+    if has_complement(design):
+        covariance += (inflation @ given.prior_variance) * complement(design, jnp.eye(len(covariance)))
+    return jnp.where(dof <= 2, jnp.inf, covariance / design.scale[:, None] / design.scale)
+
+
+def _draw(key: Array, index: Array, design: Design, posterior: Posterior, num_draws: int) -> dict[str, Array]:
+    keys = variates.split(variates.fold_in(key, index), 4)
+    given, precisions = posterior.draw_members(keys[0], design, num_draws)
+    columns, directions = design.rotation.shape
+    rotated = given.mean + safe_sqrt(given.variance) * variates.normal(keys[1], (num_draws, directions))
+    weights = rotated @ design.rotation.T
+    if has_complement(design):
+        weights += safe_sqrt(given.prior_variance)[:, None] * complement(
+            design, variates.normal(keys[2], weights.shape)
+        )
+    coef, intercept = to_caller_units(design, posterior.offset, weights)
+    intercept += safe_sqrt(_intercept_variance(design, given)) * variates.normal(keys[3], (num_draws,))
+    return {"coef": coef, **({"intercept": intercept} if design.intercept else {}), **precisions}
+
+
+@record
+class LinearResult:
+    """What an optimised and an integrated regression have in common. Leading axes are separate problems."""
+
+    coef: Float[Array, "*batch m"]
+    intercept: Float[Array, "*batch"]
+    alpha: Float[Array, "*batch"]
+    beta: Float[Array, "*batch"]
+    log_evidence: Float[Array, "*batch"]
+    effective_parameters: Float[Array, "*batch"]
+    converged: Bool[Array, "*batch"]
+    noise_identified: Bool[Array, "*batch"]
+    _posterior: Any
+    _design: Any = None
+    basis: Basis | None = None
+    _num_inputs: int = static(default=0)
+
+    @property
+    def _arguments(self) -> dict[str, Any]:
+        return {"design": (self._design, np.shape(self._design.weight)), "fit": (self._posterior, np.shape(self.alpha))}
+
+    def _require_memory(self, numbers: int, what: str, batch: tuple[int, ...] = ()) -> int:
+        """Refuse a result of this many numbers per problem if it cannot fit; otherwise return its bytes per problem."""
+        problems = math.prod(common_batch(fit=np.shape(self.alpha), x=batch))
+        require_memory(8 * numbers * problems, what, "Ask for less, or work on fewer problems at a time.")
+        return 8 * numbers
+
+    @property
+    @entry_point
+    def covariance(self) -> Float[Array, "*batch m m"]:
+        """The posterior covariance of ``coef``."""
+        size = self._require_memory(self.coef.shape[-1] ** 2, "The covariance")
+        return map_problems(_covariance, item_bytes=4 * size, **self._arguments)
+
+    @entry_point
+    def predict(self, x: ArrayLike) -> Prediction:
+        """The predictive distribution at each row of ``x``, which is shaped (P,) or (..., P, D)."""
+        rows, outside = new_design(x, self.basis, self._num_inputs)
+        size = self._require_memory(2 * rows.shape[-2] * self._posterior.size, "The predictions", rows.shape[:-2])
+        arguments = {**self._arguments, "x": (rows, rows.shape[:-2])}
+        found = map_problems(_predict, item_bytes=size + 16 * math.prod(rows.shape[-2:]), **arguments)
+        return Prediction(found.location, found.latent_scale, found.noise_scale, found.dof, found.weight, outside)
+
+    @entry_point
+    def sample(self, key: Array, num_draws: int = 1000) -> dict[str, Array]:
+        """Independent posterior draws, shaped (*batch, draw, ...), of ``coef`` and whatever else is uncertain."""
+        num_draws, batch = as_count("num_draws", num_draws, 1), np.shape(self.alpha)
+        size = self._require_memory(num_draws * (self.coef.shape[-1] + 3), "The draws")
+        index = np.arange(math.prod(batch), dtype=np.uint32).reshape(batch)
+        arguments = {"key": (variates.as_key(key), ()), "index": (index, batch), **self._arguments}
+        return map_problems(_draw, num_draws, item_bytes=4 * size, **arguments)
+
+    @entry_point
+    def sample_curves(self, key: Array, x: ArrayLike, num_draws: int = 100) -> Float[Array, "*batch draw point"]:
+        """Posterior draws of the whole curve at the rows of ``x``, without the noise."""
+        rows, _ = new_design(x, self.basis, self._num_inputs)
+        self._require_memory(as_count("num_draws", num_draws, 1) * rows.shape[-2], "The curves", rows.shape[:-2])
+        draws = self.sample(key, num_draws)
+        curves = draws["coef"] @ array_module().swapaxes(rows, -1, -2)
+        return curves + draws["intercept"][..., None] if "intercept" in draws else curves
+
+    def _notes(self) -> list[str]:
+        return []
+
+    def __repr__(self) -> str:
+        kind = type(self).__name__
+        if not isinstance(self.coef, np.ndarray):
+            return f"{kind}(coef={jax.tree.map(jnp.shape, self.coef)})"
+        if self.coef.ndim > 1:
+            count = f"{np.count_nonzero(self.converged):,} of {self.converged.size:,}"
+            return f"{kind}(batch={self.converged.shape}, columns={self.coef.shape[-1]}, converged={count})"
+        inputs = ["x"] if self._num_inputs == 1 else [f"x{i}" for i in range(self._num_inputs)]
+        names = (self.basis or identity()).names(inputs) if len(self.coef) else ()
+        rows: list[Any] = [("intercept", self.intercept)] if self._design.intercept else []
+        scalars = ["alpha", "beta", "effective_parameters", "log_evidence", "converged"]
+        tables = (
+            format_table(["term", "mean"], [*rows, *zip(names, self.coef, strict=True)]),
+            format_table([kind, ""], [(name, getattr(self, name)) for name in scalars]),
+        )
+        return "\n\n".join([*tables, *self._notes()])

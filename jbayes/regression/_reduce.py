@@ -1,0 +1,150 @@
+"""The route from data to their spectrum: the fastest one that keeps the digits.
+
+1. A design that several y share is decomposed once, and each y is projected on it.
+2. Otherwise the Gram matrix is tried, and the problems for which it is not safe are done again by an SVD.
+3. A problem too tall for the cache is summarised in blocks of rows, by Gram matrices or, if need be, by QR.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jbayes._numerics.pieces import Workers, piece_size, require_memory
+from jbayes._numerics.precision import tracing
+from jbayes._numerics.problems import common_batch, map_problems
+from jbayes._numerics.rows import RowSummary, center_rows, merge_summaries, summarize_rows
+from jbayes.regression import _spectrum
+from jbayes.regression._problem import Problem
+from jbayes.regression._spectrum import Design, Factors, Response, Scatter
+
+if TYPE_CHECKING:
+    from jaxtyping import Array
+
+Options = tuple[bool, bool]
+
+
+def reduce(problem: Problem, intercept: bool, standardize: bool) -> tuple[Design, Response]:
+    """The design, with the batch axes of x and the weights only, and the response, with all of them."""
+    options, arguments = (bool(intercept), bool(standardize)), problem.arguments
+    rows, columns = problem.design.shape[-2:]
+    designs, count = (
+        math.prod(common_batch(x=arguments["x"][1], weights=arguments["weights"][1])),
+        math.prod(problem.batch),
+    )
+    require_memory(
+        problem.y.dtype.itemsize * (designs * columns * min(rows, columns) + 4 * count * columns),
+        f"The fits of {count:,} problem(s) with {columns:,} columns",
+        "Fit fewer problems at a time, or use fewer columns.",
+    )
+    if tracing() or designs < count or not 0 < columns < rows - 1 or count == 0:
+        return _by_svd(problem, options)
+    block = max(piece_size(rows, _row_bytes(problem), least=rows), 8 * columns)
+    if block < rows:
+        return _in_blocks(problem, block, options)
+    design, response, safe = map_problems(_by_gram, *options, item_bytes=rows * _row_bytes(problem), **arguments)
+    if np.all(safe):
+        return design, response
+    if not problem.batch:
+        return _by_svd(problem, options)
+    unsafe = np.flatnonzero(~safe)
+    # A power of two of them, with repeats, so that few shapes are ever compiled.
+    index = np.unravel_index(np.resize(unsafe, 1 << (len(unsafe) - 1).bit_length()), problem.batch)
+    redone = _by_svd(_select(problem, index), options)
+    for whole, part in zip(jax.tree.leaves((design, response)), jax.tree.leaves(redone), strict=True):
+        whole[index] = part
+    return design, response
+
+
+def _row_bytes(problem: Problem) -> int:
+    return (problem.design.shape[-1] + 1) * problem.y.dtype.itemsize
+
+
+def _select(problem: Problem, index: tuple[Any, ...]) -> Problem:
+    def pick(array: Any, axes: int) -> Any:
+        return None if array is None else np.broadcast_to(array, problem.batch + array.shape[-axes:])[index]
+
+    return dataclasses.replace(
+        problem, design=pick(problem.design, 2), y=pick(problem.y, 1), weights=pick(problem.weights, 1)
+    )
+
+
+def _by_gram(x: Array, y: Array, weights: Array | None, *options: bool) -> tuple[Design, Response, Array]:
+    return _spectrum.from_scatter(_spectrum.scatter_of(x, y, weights), *options)
+
+
+def _by_svd(problem: Problem, options: Options) -> tuple[Design, Response]:
+    x, y, weights = problem.arguments.values()
+    batch, rows = common_batch(x=x[1], weights=weights[1]), problem.y.shape[-1]
+    if batch == problem.batch:
+        return map_problems(_each_by_svd, *options, item_bytes=rows * _row_bytes(problem), **problem.arguments)
+    factors = map_problems(_decompose, *options, x=x, weights=weights)
+    response = map_problems(_project, factors=(factors, batch), y=y, weights=weights)
+    return factors.design, response
+
+
+def _decompose(x: Array, weights: Array | None, *options: bool) -> Factors:
+    num_rows = len(x) if weights is None else jnp.sum(weights > 0)
+    return _spectrum.decompose(center_rows(x, weights), num_rows, *options)
+
+
+def _project(factors: Factors, y: Array, weights: Array | None) -> Response:
+    return _spectrum.project(factors, center_rows(y[:, None], weights))
+
+
+def _each_by_svd(x: Array, y: Array, weights: Array | None, *options: bool) -> tuple[Design, Response]:
+    factors = _decompose(x, weights, *options)
+    return factors.design, _project(factors, y, weights)
+
+
+def _in_blocks(problem: Problem, block: int, options: Options) -> tuple[Design, Response]:
+    results = []
+    for index in np.ndindex(problem.batch):
+        one = _select(problem, index)
+        *result, safe = _from_scatters(_summarize(_block_scatter, one, block), *options)
+        if not safe:
+            num_rows = len(one.y) if one.weights is None else np.count_nonzero(one.weights)
+            result = _from_roots(_summarize(_block_root, one, block), num_rows, *options)
+        results.append(tuple(result))
+    return jax.tree.map(lambda *leaves: np.stack(leaves).reshape(problem.batch + leaves[0].shape), *results)
+
+
+def _summarize(summarize: Callable[..., Any], problem: Problem, block: int) -> Any:
+    """The summaries of the blocks, stacked. The last block steps back, with no weight on the rows that it repeats."""
+    rows = len(problem.y)
+
+    def task(index: int) -> Any:
+        start = min(index * block, rows - block)
+        span = slice(start, start + block)
+        weights = np.ones(block, problem.y.dtype) if problem.weights is None else problem.weights[span].copy()
+        weights[: index * block - start] = 0
+        return summarize(problem.design[span], problem.y[span], weights)
+
+    with Workers() as workers:
+        return jax.tree.map(lambda *leaves: np.stack(leaves), *workers.map(task, -(-rows // block)))
+
+
+_block_scatter = jax.jit(_spectrum.scatter_of)
+
+
+@jax.jit
+def _block_root(x: Array, y: Array, weights: Array) -> RowSummary:
+    return summarize_rows(jnp.column_stack([x, y]), weights)
+
+
+@jax.jit(static_argnums=(1, 2))
+def _from_scatters(parts: Scatter, intercept: bool, standardize: bool) -> tuple[Design, Response, Array]:
+    return _spectrum.from_scatter(_spectrum.merge_scatters(parts), intercept, standardize)
+
+
+@jax.jit(static_argnums=(2, 3))
+def _from_roots(parts: RowSummary, num_rows: int, intercept: bool, standardize: bool) -> tuple[Design, Response]:
+    whole = merge_summaries(parts)
+    factors = _spectrum.decompose((whole.weight, whole.mean[:-1], whole.root[:, :-1]), num_rows, intercept, standardize)
+    return factors.design, _spectrum.project(factors, (whole.weight, whole.mean[-1:], whole.root[:, -1:]))

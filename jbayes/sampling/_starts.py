@@ -1,0 +1,108 @@
+"""The start of each chain, and the error for one that cannot move."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import jax
+import numpy as np
+
+from jbayes._numerics.inputs import describe_indices, require_finite
+from jbayes._numerics.precision import array_module, to_numpy, tracing
+from jbayes.errors import DataError, InitializationError
+from jbayes.models import Target, _evaluate
+from jbayes.models._distributions import bijection
+from jbayes.models._program import Values
+from jbayes.models._starts import dispersed_starts
+from jbayes.models._variables import latent_arrays
+
+if TYPE_CHECKING:
+    from jaxtyping import Array
+
+
+def superchains_for(num_chains: int) -> np.ndarray | None:
+    """The superchain of each chain, or None where there are too few chains to form them.
+
+    More superchains find more modes, but nested R-hat then needs an ESS of about 100 for each in order to pass.
+    """
+    if num_chains < 128:
+        return None
+    return np.arange(num_chains) * int(np.clip(num_chains // 256, 16, 64)) // num_chains
+
+
+def default_starts(key: Array, target: Target, num_chains: int, superchains: np.ndarray | None) -> dict[str, Any]:
+    """Dispersed starts, one for each superchain if there are any."""
+    groups = np.arange(num_chains) if superchains is None else superchains
+    values, found = dispersed_starts(key, target, int(groups[-1]) + 1)
+    if not tracing():
+        values, found = to_numpy((values, found))
+        if not found.any():
+            raise InitializationError(
+                f"No start with a finite density was found: at the last one tried, {_culprit(target, values, 0)}. "
+                "Check the data and that distribution's parameters, or pass init=."
+            )
+        # Where finite densities are rare, the chains that found none borrow a start.
+        groups = np.where(found, np.arange(len(found)), np.resize(np.flatnonzero(found), len(found)))[groups]
+    return {name: value[groups] for name, value in values.items()}
+
+
+def given_starts(target: Target, init: Values, num_chains: int) -> dict[str, Any]:
+    """``init`` for each chain, exactly as given."""
+    starts = {}
+    for name, value in latent_arrays(target, init, "init").items():
+        variable = target.variables[name]
+        if value.shape not in (variable.shape, (num_chains, *variable.shape)):
+            raise DataError(
+                f"init gives {name} the shape {value.shape}. It must be {variable.shape} for all chains, "
+                f"or {(num_chains, *variable.shape)} for each of the {num_chains}."
+            )
+        require_finite(f"init[{name!r}]", value)
+        value = value.astype(jax.dtypes.canonicalize_dtype(int)) if variable.discrete else value
+        starts[name] = array_module().broadcast_to(value, (num_chains, *variable.shape))
+    if not tracing():
+        usable = _evaluate.over_leading(_is_usable, target, starts, (num_chains,))
+        if not usable.all():
+            first = int(np.argmin(usable))
+            others = f" Chains {describe_indices(~usable)} are affected." if np.count_nonzero(~usable) > 1 else ""
+            raise InitializationError(
+                f"The start of chain {first} has no finite density: {_culprit(target, starts, first)}.{others} "
+                "Give init values inside the support, or leave init out."
+            )
+    return starts
+
+
+def chains_in(target: Target, init: Values) -> int | None:
+    """The number of chains, if ``init`` has a start for each."""
+    arrays = latent_arrays(target, init, "init")
+    return next((len(v) for name, v in arrays.items() if v.ndim == len(target.variables[name].shape) + 1), None)
+
+
+def _is_usable(target: Target, values: Values) -> Array:
+    """Whether the density is finite, and no value lies on the edge of its support, where a walk could not leave it."""
+    return jax.numpy.isfinite(_evaluate.joint(target, values) + sum(_terms(target, values)[1].values()))
+
+
+def _terms(target: Target, values: Values) -> tuple[dict[str, Array], dict[str, Array]]:
+    edges = {}
+
+    def choose(name: str, distribution: Any) -> Array:
+        if target.variables[name].unconstrained_size is not None:
+            edges[name] = 0 * bijection(distribution).inv(values[name]).sum()
+        return values[name]
+
+    return {name: term.sum() for name, term in _evaluate.run(target, choose).log_probs.items()}, edges
+
+
+def _culprit(target: Target, starts: Values, chain: int) -> str:
+    values = {name: value[chain] for name, value in starts.items()}
+    terms, edges = to_numpy(_evaluate.over_leading(_terms, target, values, ()))
+    where = ", ".join(
+        f"{name} = {np.array2string(np.asarray(v), precision=4, threshold=4)}" for name, v in values.items()
+    )
+    for name in dict.fromkeys([*target.variables, *terms]):
+        if not np.isfinite(terms.get(name, 0)):
+            what = f"the log density of {name}" if name in target.variables else name
+            return f"{what} is {terms[name]} at {where:.200}"
+    return (
+        f"{next(name for name, edge in edges.items() if np.isnan(edge))} is on the edge of its support at {where:.200}"
+    )
