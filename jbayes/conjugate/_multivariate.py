@@ -1,0 +1,236 @@
+"""Pairs for vectors of Gaussian data. A matrix parameter may also be given as its diagonal, or as one number."""
+
+from __future__ import annotations
+
+import math
+from typing import TYPE_CHECKING, Any, ClassVar, Self
+
+import jax.numpy as jnp
+import numpy as np
+
+from jbayes._numerics import variates
+from jbayes._numerics.inputs import as_float, as_positive, require
+from jbayes._numerics.precision import entry_point
+from jbayes._numerics.rows import safe_sqrt, triangular_root
+from jbayes._numerics.special import LOG_2PI, log_rising
+from jbayes.conjugate._batched import Operand, apply, operand
+from jbayes.conjugate._gaussian import as_location, pool
+from jbayes.conjugate._matrices import add_rows, as_root, half_log_det, invert, square, update_linear
+from jbayes.conjugate._multivariate_distributions import MultivariateGaussian, MultivariateStudent, Wishart
+from jbayes.conjugate._observations import observed
+from jbayes.conjugate._pair import Conjugate
+from jbayes.conjugate._statistics import Scatter, scatter
+
+if TYPE_CHECKING:
+    from jaxtyping import Array, ArrayLike, Float
+
+
+def as_vector(location: ArrayLike) -> Float[Array, "*batch d"]:
+    return operand("location", as_location(location), ("d",), {}).array
+
+
+def _as_dof(value: ArrayLike, size: int) -> Array:
+    dof = as_float("dof", value)
+    require(
+        "dof", dof, (dof > size - 1) & (dof < np.inf), f"in {size} dimensions it must be finite and above {size - 1}."
+    )
+    return dof
+
+
+def _noise_log_likelihood(root: Float[Array, "d d"], count: Array, rows: Float[Array, "n d"]) -> Array:
+    """The log density of ``count`` errors with the precision RᵀR and the scatter of ``rows``."""
+    return count * (half_log_det(root) - len(root) / 2 * LOG_2PI) - ((rows @ root.T) ** 2).sum() / 2
+
+
+def _log_likelihood(mean: Array, precision: Array, statistics: Scatter) -> Array:
+    return _noise_log_likelihood(jnp.linalg.cholesky(precision).T, statistics.count, statistics._rows_about(mean))
+
+
+def _update_wishart(prior: Any, count: Array, rows: Float[Array, "n d"]) -> tuple[dict[str, Array], Array]:
+    """Wishart(ν + n, S′) with S′ = S + rowsᵀ rows, and the log evidence of n errors with the scatter of ``rows``.
+
+    That is log[π^(-nd/2) |S|^(ν/2) Γ_d((ν + n) / 2) / (|S′|^((ν + n) / 2) Γ_d(ν / 2))].
+    """
+    size, (root, growth) = rows.shape[1], add_rows(prior.root, rows)
+    gammas = log_rising((prior.dof - jnp.arange(size)) / 2, count / 2).sum()
+    log_evidence = gammas - prior.dof / 2 * growth - count * (half_log_det(root) + size / 2 * math.log(math.pi))
+    return dict(dof=prior.dof + count, root=root), log_evidence
+
+
+def _inverse_root(rows: Float[Array, "n d"]) -> Float[Array, "d d"]:
+    """The upper triangular root of (rowsᵀ rows)⁻¹. Reversing the columns makes the inverse factor upper, too."""
+    root = invert(triangular_root(rows[:, ::-1])).T[::-1, ::-1]
+    return jnp.sign(jnp.diag(root))[:, None] * root
+
+
+def _student(prior: Any, variance: Array | float) -> MultivariateStudent:
+    """N(location, variance Λ⁻¹), with the Wishart variable Λ integrated out."""
+    dof = prior.dof - (len(prior.root) - 1)
+    root = _inverse_root(prior.root) * jnp.sqrt(dof / variance)
+    return MultivariateStudent._of(location=prior.location, root=root, dof=dof)
+
+
+class _VectorPair(Conjugate):
+    def _observations(self, x: ArrayLike) -> list[Operand]:
+        return [observed("x", x, ("d",), self._sizes())]
+
+    def _statistics(self, weights: Array, x: Array) -> Scatter:
+        return scatter(weights, x)
+
+    def _kind(self) -> str:
+        return f"Gaussian vectors, d = {self._sizes()['d']}"
+
+    def _predictive(self) -> MultivariateGaussian:
+        raise NotImplementedError
+
+    @entry_point
+    def predictive(self) -> MultivariateGaussian:
+        """The distribution of a new observation: Gaussian if the precision is known, and Student-t if it is not."""
+        return apply(type(self)._predictive, self)
+
+
+class MultivariateGaussianMean(_VectorPair, MultivariateGaussian):
+    """μ ~ N(location, precision⁻¹) and x ~ N(μ, noise_precision⁻¹), with the noise known.
+
+    Data: ``update(x)``, shaped (d,) or (..., n, d). The posterior precision is precision + n noise_precision.
+
+    >>> jb.conjugate.MultivariateGaussianMean([0.0, 0.0], 1.0, noise_precision=[1.0, 3.0]).update([2.0, 4.0]).mean
+    array([1., 3.])
+    """
+
+    noise_root: Float[Array, "*batch d d"]
+
+    _variables: ClassVar[dict[str, tuple[str, ...]]] = {"mean": ("d",)}
+
+    @entry_point
+    def __init__(self, location: ArrayLike, precision: ArrayLike, noise_precision: ArrayLike) -> None:
+        center = as_vector(location)
+        self._store(
+            location=center,
+            root=as_root("precision", precision, center.shape[-1]),
+            noise_root=as_root("noise_precision", noise_precision, center.shape[-1]),
+        )
+
+    @property
+    def precision(self) -> Float[Array, "*batch d d"]:
+        return square(self.root)
+
+    @property
+    def noise_precision(self) -> Float[Array, "*batch d d"]:
+        return square(self.noise_root)
+
+    def _update(self, statistics: Scatter) -> tuple[Self, Array]:
+        rows = safe_sqrt(statistics.count) * self.noise_root
+        location, root, misfit, cost = update_linear(
+            self.location, self.root, rows, rows @ (statistics.mean - self.location)
+        )
+        log_evidence = cost - misfit / 2 + _noise_log_likelihood(self.noise_root, statistics.count, statistics.root)
+        return self._replace(location=location, root=root), log_evidence
+
+    def _log_likelihood(self, value: Array, statistics: Scatter) -> Array:
+        return _noise_log_likelihood(self.noise_root, statistics.count, statistics._rows_about(value))
+
+    def _predictive(self) -> MultivariateGaussian:
+        spread = jnp.concatenate([invert(self.root).T, invert(self.noise_root).T])
+        return MultivariateGaussian._of(location=self.location, root=_inverse_root(spread))
+
+
+class MultivariateGaussianPrecision(_VectorPair, Wishart):
+    """Λ ~ Wishart(dof, scatter⁻¹) and x ~ N(location, Λ⁻¹), with the mean known.
+
+    Data: ``update(x)``, shaped (d,) or (..., n, d). It adds n to ``dof`` and Σ(x - location)(x - location)ᵀ to
+    ``scatter``, the inverse of the Wishart's scale matrix.
+
+    >>> jb.conjugate.MultivariateGaussianPrecision(2.0, 1.0, location=[0.0, 0.0]).update([1.0, 2.0]).scatter
+    array([[2., 2.],
+           [2., 5.]])
+    """
+
+    location: Float[Array, "*batch d"]
+
+    _variables: ClassVar[dict[str, tuple[str, ...]]] = {"precision": ("d", "d")}
+
+    @entry_point
+    def __init__(self, dof: ArrayLike, scatter: ArrayLike, location: ArrayLike) -> None:
+        center = as_vector(location)
+        size = center.shape[-1]
+        self._store(dof=_as_dof(dof, size), root=as_root("scatter", scatter, size), location=center)
+
+    @property
+    def scatter(self) -> Float[Array, "*batch d d"]:
+        return square(self.root)
+
+    def _update(self, statistics: Scatter) -> tuple[Self, Array]:
+        fields, log_evidence = _update_wishart(self, statistics.count, statistics._rows_about(self.location))
+        return self._replace(**fields), log_evidence
+
+    def _log_likelihood(self, value: Array, statistics: Scatter) -> Array:
+        return _log_likelihood(self.location, value, statistics)
+
+    def _predictive(self) -> MultivariateStudent:
+        return _student(self, 1.0)
+
+
+class GaussianWishart(_VectorPair):
+    """Λ ~ Wishart(dof, scatter⁻¹), μ | Λ ~ N(location, (count Λ)⁻¹) and x ~ N(μ, Λ⁻¹).
+
+    ``count`` is how many observations the prior mean is worth. The variables are ``"mean"`` and ``"precision"``.
+
+    Data: ``update(x)``, shaped (d,) or (..., n, d).
+
+    >>> prior = jb.conjugate.GaussianWishart([0.0, 0.0], count=1.0, dof=4.0, scatter=1.0)
+    >>> prior.update([[1.0, 2.0], [2.0, 4.0]]).mean["mean"]
+    array([1., 2.])
+    """
+
+    location: Float[Array, "*batch d"]
+    count: Float[Array, " *batch"]
+    dof: Float[Array, " *batch"]
+    root: Float[Array, "*batch d d"]
+
+    _variables: ClassVar[dict[str, tuple[str, ...]]] = {"mean": ("d",), "precision": ("d", "d")}
+
+    @entry_point
+    def __init__(self, location: ArrayLike, count: ArrayLike, dof: ArrayLike, scatter: ArrayLike) -> None:
+        center = as_vector(location)
+        size = center.shape[-1]
+        self._store(
+            location=center,
+            count=as_positive("count", count),
+            dof=_as_dof(dof, size),
+            root=as_root("scatter", scatter, size),
+        )
+
+    @property
+    def scatter(self) -> Float[Array, "*batch d d"]:
+        return square(self.root)
+
+    def _update(self, statistics: Scatter) -> tuple[Self, Array]:
+        location, rows, cost = pool(self.location, self.count, statistics)
+        fields, log_evidence = _update_wishart(self, statistics.count, rows)
+        posterior = self._replace(location=location, count=self.count + statistics.count, **fields)
+        return posterior, len(location) * cost + log_evidence
+
+    def _log_likelihood(self, value: dict[str, Array], statistics: Scatter) -> Array:
+        return _log_likelihood(value["mean"], value["precision"], statistics)
+
+    def _predictive(self) -> MultivariateStudent:
+        return _student(self, 1 + 1 / self.count)
+
+    def _wishart(self) -> Wishart:
+        return Wishart._of(dof=self.dof, root=self.root)
+
+    def _marginals(self) -> dict[str, Any]:
+        return {"mean": _student(self, 1 / self.count), "precision": self._wishart()}
+
+    def _draw(self, key: Array, count: int) -> dict[str, Array]:
+        (first, second), wishart = variates.split(key), self._wishart()
+        factors = wishart._draw_factors(first, count)
+        noise = variates.normal(second, (count, len(self.root))) / jnp.sqrt(self.count)
+        return {"mean": self.location + wishart._center(factors, noise), "precision": wishart._assemble(factors)}
+
+    def _log_density(self, value: dict[str, Array]) -> Array:
+        marginal = self._wishart()._log_density(value["precision"])
+        root = jnp.sqrt(self.count) * jnp.linalg.cholesky(value["precision"]).T
+        given = MultivariateGaussian._of(location=self.location, root=root)._log_density(value["mean"])
+        return jnp.where(marginal == -jnp.inf, marginal, marginal + given)

@@ -1,0 +1,142 @@
+"""The interface of a conjugate pair."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, ClassVar, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jbayes._numerics.inputs import require
+from jbayes._numerics.precision import array_module, entry_point, tracing
+from jbayes._numerics.records import format_cell
+from jbayes.conjugate._batched import Operand, apply, nan_unless, report
+from jbayes.conjugate._distribution import Distribution
+from jbayes.conjugate._observations import Rule, alongside, finite, nonnegative, padded
+from jbayes.conjugate._statistics import Statistics
+from jbayes.errors import DataError
+
+if TYPE_CHECKING:
+    from jaxtyping import Array, ArrayLike, Bool, Float
+
+
+class Conjugate(Distribution):
+    """A distribution over the parameters of a model, which data turn into another of the same type.
+
+    A pair is a subclass of this and of the distribution of its parameters. It adds ``_observations``, ``_rules``,
+    ``_statistics``, ``_update``, ``_log_likelihood`` and ``predictive``, all but the first and last for one problem.
+
+    >>> posterior = jb.conjugate.BetaBinomial(1.0, 1.0).update([1, 0, 1]).update(1)
+    >>> posterior
+    BetaBinomial(a=4, b=2), log evidence -2.9957
+                    mean      std
+    probability  0.66667  0.17817
+    """
+
+    _evidence: Float[Array, " *batch"]
+
+    _failure: ClassVar[str] = "The update overflowed. Put the data and the prior in units nearer to 1."
+    # The data, as they were passed, in the order that `_rules` and `_statistics` take them. Each pair has its own.
+    _observations: ClassVar[Callable[..., list[Operand]]]
+    # The statistics of weights and data. Of the instance it may use only the shapes and the static fields.
+    _statistics: ClassVar[Callable[..., Statistics]]
+
+    def _rules(self, *data: Any) -> list[Rule]:
+        return [finite("x", data[0])]
+
+    def _update(self, statistics: Any) -> tuple[Self, Array]:
+        """The posterior, and the log evidence of these data alone."""
+        raise NotImplementedError
+
+    def _log_likelihood(self, value: Any, statistics: Any) -> Array:
+        """The log density of the data at one value of the parameters; NaN if they cannot take it."""
+        raise NotImplementedError
+
+    def _kind(self) -> Any:
+        """What statistics must share with this pair to be of use to it."""
+        return type(self).__name__ + "".join(f", {axis} = {size}" for axis, size in self._sizes().items())
+
+    def _store(self, **fields: Any) -> None:
+        super()._store(_evidence=0.0, **fields)
+
+    def _restart(self) -> Self:
+        """The same distribution as a first prior, which has seen no data."""
+        return self._replace(_evidence=0 * self._evidence)
+
+    @property
+    def log_evidence(self) -> Float[Array, " *batch"]:
+        """The log density of all the data seen since the first prior, with every constant. It is 0 for that prior."""
+        return self._evidence
+
+    @property
+    def valid(self) -> Bool[Array, " *batch"]:
+        """False for each problem that met invalid data. All its results are NaN."""
+        return ~array_module().isnan(self._evidence)
+
+    @entry_point
+    def statistics(self, *data: Any, weights: ArrayLike | None = None, **named: Any) -> Statistics:
+        """The sufficient statistics of the data, which are passed as to :meth:`update`."""
+        return self._summarize(data, named, weights, compact=True)
+
+    @entry_point
+    def update(self, *data: Any, weights: ArrayLike | None = None, **named: Any) -> Self:
+        """The posterior, given the data that the class describes or their :meth:`statistics`.
+
+        Observations lie along the last axis, or the one before the axes of a single observation. Axes in front of it
+        are separate problems and broadcast against those of the prior. A weight of k counts a row k times.
+        """
+        # Under a trace the rows are used as they are, which keeps derivatives of every order at any rank.
+        statistics = self._summarize(data, named, weights, compact=not tracing())
+        posterior = apply(_update_problem, self, statistics)
+        if not tracing():
+            report(~np.asarray(posterior.valid) & self.valid & statistics.valid, self._failure)
+        return posterior
+
+    def _summarize(self, data: tuple[Any, ...], named: dict[str, Any], weights: Any, compact: bool) -> Statistics:
+        if data and isinstance(data[0], Statistics):
+            if len(data) > 1 or named or weights is not None:
+                raise DataError("Statistics go alone. Merge several with +, and give weights when you make them.")
+            data[0]._require_kind(self._kind())
+            return data[0]
+        operands = self._observations(*data, **named)
+        weighting = alongside("weights", 1.0 if weights is None else weights, operands[0])
+        if tracing():
+            return apply(_summarize_problem, self._blank(), weighting, *operands, options=(compact,))
+        statistics = apply(_summarize_problem, self._blank(), *padded(weighting, operands), options=(compact,))
+        failed = np.isnan(np.asarray(statistics.count))
+        if failed.any():
+            report(failed, self._explain(weighting, operands))
+        return statistics
+
+    def _all_rules(self, weights: Any, *data: Any) -> list[Rule]:
+        return [*self._rules(*data), nonnegative("weights", weights)]
+
+    def _explain(self, weights: Operand, data: list[Operand]) -> str:
+        """What is wrong with the first entry that breaks a rule."""
+        try:
+            for name, value, holds, problem in self._all_rules(weights.array, *(each.array for each in data)):
+                require(name, np.broadcast_to(value, holds.shape), holds, problem)
+        except DataError as error:
+            return str(error)
+        return self._failure
+
+    def _title(self) -> str:
+        return f"{super()._title()}, log evidence {format_cell(self.log_evidence)}"
+
+
+def _summarize_problem(pair: Conjugate, weights: Array, *rest: Any) -> Statistics:
+    *data, compact = rest
+    statistics = pair._statistics(weights, *data)._replace(_kind=pair._kind())
+    good = jnp.stack([rule.holds.all() for rule in pair._all_rules(weights, *data)]).all()
+    return nan_unless(good, statistics._compact() if compact else statistics)
+
+
+def _update_problem(prior: Conjugate, statistics: Statistics) -> Conjugate:
+    posterior, log_evidence = prior._update(statistics)
+    posterior = posterior._replace(_evidence=prior._evidence + log_evidence)
+    # No data give back the prior to the last digit.
+    posterior = jax.tree.map(lambda old, new: jnp.where(statistics.count == 0, old, new), prior, posterior)
+    return nan_unless(statistics.valid & (abs(posterior._evidence) < math.inf), posterior)
