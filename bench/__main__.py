@@ -1,0 +1,93 @@
+"""Run each workload in a process of its own, and write the table and its JSON."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import os
+import platform
+import re
+import subprocess
+import sys
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+from bench import chains, regression
+from bench.harness import run_workload
+
+WORKLOADS = {workload.name: workload for module in (regression, chains) for workload in module.WORKLOADS}
+
+
+def hardware() -> dict[str, Any]:
+    import jax
+
+    cpuinfo = Path("/proc/cpuinfo")
+    model = re.search(r"model name\s*: (.*)", cpuinfo.read_text()) if cpuinfo.exists() else None
+    wanted = {"jax", "numpyro", "optax", "numpy", "scikit-learn", "blackjax", "arviz"}
+    return {
+        "cpu": model[1] if model else platform.machine(),
+        "cores": os.cpu_count(),
+        "devices": [device.device_kind for device in jax.devices()],
+        "python": platform.python_version(),
+        "versions": {
+            d.name: d.version for d in sorted(metadata.distributions(), key=lambda d: d.name) if d.name in wanted
+        },
+    }
+
+
+def figure(value: float) -> str:
+    """Three digits, without an exponent."""
+    return f"{float(f'{value:.3g}'):,.10g}"
+
+
+def table(rows: list[dict[str, Any]]) -> str:
+    lines = ["| | Work | jbayes | Peer | Ratio | Marks | Warm | Cold | Peak memory |", "|---" * 9 + "|"]
+    for row in rows:
+        ours, unit = row["jbayes"], row["unit"]
+        if "skipped" in row:
+            peer, ratio = f"skipped: {row['skipped']}", ""
+        else:
+            peer = "; ".join(f"{side['label']}: {figure(side['rate'])}" for side in (row["peer"], *row["others"]))
+            ratio = f"{figure(row['ratio'])}×"
+        marks = ", ".join(f"{m:g}×" + " (missed)" * (row.get("ratio", m) < m) for m in row["marks"])
+        times = [f"{figure(1e3 * ours['warm_s'])} ms", f"{ours['cold_s']:.1f} s", f"{figure(ours['peak_mb'])} MB"]
+        cells = [row["name"], row["title"], f"{figure(ours['rate'])} {unit}", peer, ratio, marks, *times]
+        lines.append(f"| {' | '.join(cells)} |")
+    return "\n".join(lines)
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser("python -m bench", description=__doc__)
+    parser.add_argument("names", nargs="*", metavar="NAME", help=f"any of {', '.join(WORKLOADS)}; by default all")
+    parser.add_argument("--out", type=Path, default=Path(__file__).parent / "results", help="folder for the results")
+    parser.add_argument("--no-peers", action="store_true", help="time jbayes alone, and check no answer")
+    parser.add_argument("--child", action="store_true", help=argparse.SUPPRESS)
+    options = parser.parse_args()
+    if unknown := [name for name in options.names if name not in WORKLOADS]:
+        parser.error(f"there is no workload named {unknown[0]}")
+    if options.child:
+        print(json.dumps(run_workload(WORKLOADS[options.names[0]], not options.no_peers)))
+        return 0
+    rows, failed = [], []
+    for name in options.names or WORKLOADS:
+        print(f"{name}: {WORKLOADS[name].title}", file=sys.stderr)
+        command = [sys.executable, "-m", "bench", name, "--child", *["--no-peers"] * options.no_peers]
+        child = subprocess.run(command, stdout=subprocess.PIPE, text=True, cwd=Path(__file__).parents[1])
+        if child.returncode:
+            failed.append(name)
+        else:
+            rows.append(json.loads(child.stdout.splitlines()[-1]))
+    machine = hardware()
+    text = f"{table(rows)}\n\n{json.dumps(machine)}\n" + "".join(f"{name} failed.\n" for name in failed)
+    options.out.mkdir(parents=True, exist_ok=True)
+    (options.out / "speed.md").write_text(text, encoding="utf-8")
+    (options.out / "speed.json").write_text(
+        json.dumps({"hardware": machine, "workloads": rows, "failed": failed}, indent=1)
+    )
+    print(text)
+    return bool(failed)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,79 @@
+"""NumPyro's NUTS as a peer, and the measures that compare samplers."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import jax
+import numpy as np
+from numpyro.infer import MCMC, NUTS
+
+import jbayes as jb
+from bench.harness import Side
+
+_WARMUP, _DRAWS = 1000, 5000
+
+
+def smallest_ess(draws: Mapping[str, Any]) -> float:
+    """The smallest bulk ESS, by ArviZ or, where that is missing, by jbayes, whose tests hold it equal."""
+    try:
+        from arviz import ess
+    except ModuleNotFoundError:
+        ess = jb.diagnostics.ess_bulk
+    columns = (np.moveaxis(value.reshape(*value.shape[:2], -1), -1, 0) for value in draws.values())
+    return min(float(ess(column)) for group in columns for column in group)
+
+
+def check_moments(ours: Mapping[str, Any], theirs: Mapping[str, Any]) -> None:
+    """Means and sds agree within 5 combined Monte Carlo errors."""
+    for name, value in theirs.items():
+        for statistic, error in ((np.mean, jb.diagnostics.mcse_mean), (np.std, jb.diagnostics.mcse_sd)):
+            gap = statistic(ours[name], (0, 1)) - statistic(value, (0, 1))
+            assert np.all(np.abs(gap) < 5 * np.hypot(error(ours[name]), error(value))), f"{name} differs by {gap}"
+
+
+def best_nuts(model: Callable[..., None], *data: Any) -> list[Side]:
+    """NUTS with each kind of mass matrix: float64, one compiled program, and one chain on each core."""
+
+    def side(dense: bool) -> Side:
+        kernel = NUTS(model, dense_mass=dense)
+        with jax.enable_x64():
+            starts = [
+                kernel.init(key, _WARMUP, model_args=data)
+                for key in jax.random.split(jax.random.PRNGKey(0), os.cpu_count())
+            ]
+
+        @jax.jit
+        def chain(state: Any, data: Any) -> Any:
+            def step(state: Any, _: None) -> Any:
+                state = kernel.sample(state, data, {})
+                return state, state.z
+
+            free = jax.lax.scan(step, state, length=_WARMUP + _DRAWS)[1]
+            return jax.vmap(kernel.postprocess_fn(data, {}))(jax.tree.map(lambda z: z[_WARMUP:], free))
+
+        def one(state: Any) -> Any:
+            with jax.enable_x64():
+                return jax.device_get(chain(state, data))
+
+        def run() -> Any:
+            with ThreadPoolExecutor(len(starts)) as pool:
+                return jax.tree.map(lambda *chains: np.stack(chains), *pool.map(one, starts))
+
+        return Side(run, smallest_ess, f"NUTS, {'dense' if dense else 'diagonal'} mass")
+
+    return [side(True), side(False)]
+
+
+def default_nuts(model: Callable[..., None], *data: Any) -> list[Side]:
+    """One ``MCMC.run`` as it comes, compilation included."""
+
+    def run() -> Any:
+        mcmc = MCMC(NUTS(model), num_warmup=_WARMUP, num_samples=_DRAWS, progress_bar=False)
+        mcmc.run(jax.random.PRNGKey(0), *data)
+        return jax.device_get(mcmc.get_samples(group_by_chain=True))
+
+    return [Side(run, smallest_ess, "default MCMC.run", once=True)]
