@@ -27,7 +27,7 @@ def mean_direction(angles: Float[Array, "chain draw *shape"]) -> Float[Array, "*
     return xp.arctan2(xp.sin(angles).sum((0, 1)), xp.cos(angles).sum((0, 1)))
 
 
-def unwrap(angles: Array, center: Array) -> Array:
+def unwrap(angles: Any, center: Any) -> Any:
     """The same directions, each within π of ``center``."""
     return angles - 2 * np.pi * array_module().round((angles - center) / (2 * np.pi))
 
@@ -96,8 +96,8 @@ class Components:
             if low < high:
                 yield slice(low - start, high - start), flat[:, :, low - first : high - first].transpose(2, 0, 1)
 
-    def take(self, start: int, stop: int) -> Float[Array, "component chain draw"]:
-        """A copy of components ``start`` to ``stop`` as floats."""
+    def take(self, start: int, stop: int) -> Any:
+        """A copy of components ``start`` to ``stop`` as floats, shaped (component, chain, draw)."""
         if tracing():
             return jnp.concatenate([view.astype(float_dtype()) for _, view in self.views(start, stop)])
         piece = np.empty((stop - start, self.num_chains, self.num_draws), float_dtype())

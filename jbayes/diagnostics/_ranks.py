@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
@@ -44,7 +44,7 @@ def quantile(ordered: Float[Array, "component value"], probability: float | Arra
     return low + (place - below) * (high - low)
 
 
-def sorted_ranks(ordered: Float[Array, "component value"]) -> Float[Array, "component value"]:
+def sorted_ranks(ordered: Float[Array, "component value"]) -> Any:
     """The ranks, from 1, of values that are in order. Equal values share the mean of their ranks."""
     if tracing():
         below, up_to = (
@@ -65,6 +65,7 @@ def _ranks(x: Float[Array, "component ..."]) -> tuple[Float[Array, "component ..
     xp, flat = array_module(), x.reshape(len(x), -1)
     order = (xp.argsort(flat) + flat.shape[1] * xp.arange(len(x))[:, None]).ravel()
     ordered = flat.ravel()[order].reshape(flat.shape)
+    ranks: Any
     if tracing():
         ranks = jnp.zeros(x.size, x.dtype).at[order].set(sorted_ranks(ordered).ravel(), unique_indices=True)
     else:

@@ -61,7 +61,7 @@ def is_constant(x: Float[np.ndarray, "component chain draw"]) -> Bool[np.ndarray
     return np.ptp(x, (1, 2)) <= 1e-14 * np.abs(x).max((1, 2))
 
 
-def _ess(values: Float[np.ndarray, "component chain draw"]) -> Float[np.ndarray, " component"]:
+def _ess(values: Any) -> Any:
     chains, draws = values.shape[1:]
     if not has_ess(chains, draws):
         return np.ones(len(values))

@@ -74,7 +74,7 @@ def run_chain(
 
     kernel = NUTS(potential_fn=potential, target_accept_prob=acceptance, max_tree_depth=(8, 10))
 
-    def step(index: Array, carry: tuple[Any, Run]) -> tuple[Any, Run]:
+    def step(index: Array, carry: tuple[Any, Any]) -> tuple[Any, Run]:
         state, run = kernel.sample(carry[0], (), {}), carry[1]
         place, kept = jnp.maximum(index - num_warmup, 0) // thin, index >= num_warmup
         return state, Run(
@@ -85,10 +85,10 @@ def run_chain(
             divergences=run.divergences + (kept & state.diverging),
         )
 
-    rows = [jnp.zeros((length, space.size), start.dtype) for length in (num_draws, min(num_draws, _SCOUT_DRAWS))]
-    empty = Run(*rows, jnp.zeros(num_draws, start.dtype), jnp.zeros((), int), jnp.zeros((), int))
+    shapes = (num_draws, space.size), (min(num_draws, _SCOUT_DRAWS), space.size), (num_draws,)
+    zeros: list[Any] = [*(jnp.zeros(shape, start.dtype) for shape in shapes), *jnp.zeros(2, int)]
     state = kernel.init(key, num_warmup, start, (), {})
-    return jax.lax.fori_loop(0, num_warmup + count * thin, step, (state, empty))[1]
+    return jax.lax.fori_loop(0, num_warmup + count * thin, step, (state, Run(*zeros)))[1]
 
 
 class Sampler:
@@ -181,4 +181,5 @@ class Sampler:
         """Draws of the latent variables, and the number of divergent transitions among the steps behind them."""
         run = self._run(acceptance, self.num_draws, thin)
         self._refit(run, np.ones(len(self.starts), bool))
-        return self.target.unconstrained.to_values(run.position), int(run.divergences.sum())
+        values = self.target.unconstrained.to_values(run.position)  # type: ignore[arg-type]
+        return values, int(run.divergences.sum())

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from jbayes._numerics.records import record
 
 if TYPE_CHECKING:
-    from jaxtyping import Array, Float
+    from jaxtyping import Float
 
 # With more coordinates a full matrix costs more than most gradients, and a short run cannot estimate it.
 _LARGEST_DENSE = 300
@@ -23,7 +23,7 @@ class Whitening:
     center: Float[np.ndarray, " size"]
     root: Float[np.ndarray, "*size size"]
 
-    def to_position(self, v: Float[Array, "*batch size"]) -> Float[Array, "*batch size"]:
+    def to_position(self, v: Any) -> Any:
         return self.center + (v @ self.root if self.root.ndim == 2 else v * self.root)
 
     def to_white(self, x: Float[np.ndarray, "count size"]) -> Float[np.ndarray, "count size"]:

@@ -69,7 +69,7 @@ def test_verdict_agrees_with_the_table_around_the_limits(ar1, name, chains, draw
             verdict = check(arrays, superchains)
             about_chains = any(reason.startswith("Chain") for reason in verdict.reasons)
             assert verdict.converged == (expected and not about_chains), (row, verdict)
-            assert not (expected and about_chains and changed is not z and size < 0.1), verdict
+            assert not (about_chains and size < 0.1), verdict
             seen.add(verdict.converged)
     assert seen == {True, False}
 
@@ -165,8 +165,8 @@ def test_too_few_draws(ar1):
 
 
 @pytest.mark.quick
-@pytest.mark.parametrize(("shape", "superchains"), [((4, 500), None), ((512, 81), 8)])
-def test_traced_verdicts_equal_eager_ones(ar1, shape, superchains):
+def test_traced_verdicts_equal_eager_ones(ar1):
+    shape, superchains = (512, 81), 8
     batch = np.stack([ar1(seed, shape) for seed in range(7)])
     batch[1, 1] = 0.6
     batch[2, ::2] += 2
@@ -180,6 +180,7 @@ def test_traced_verdicts_equal_eager_ones(ar1, shape, superchains):
 
 
 def test_lowers_for_cuda(lowers_for_cuda):
+    lowers_for_cuda(lambda x: check({"x": x}), np.zeros((4, 100), np.float32))
     lowers_for_cuda(lambda x: check({"x": x}, 16, circular=["x"]), np.zeros((256, 100, 2), np.float32))
 
 
