@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from typing import TYPE_CHECKING, Any
 
 import jax.numpy as jnp
+from jax import lax
 
 from jbayes._numerics.bessel import log_scaled_i0
 from jbayes._numerics.records import record
@@ -34,22 +36,28 @@ def given_concentration(data: Resultant, prior: Prior, kappa: Array) -> Resultan
     return Resultant(data.direction, kappa * data.length, kappa * data.deficit).plus(prior.direction, prior.strength)
 
 
-def log_joint(data: Resultant, prior: Prior, log_kappa: Array) -> Array:
-    """log p(θ, log κ) + n log 2π, from p(θ | κ) = I₀(c) / (I₀(κ₀) (2πI₀(κ))ⁿ), with c the concentration of μ."""
+def log_concentration(data: Resultant, u: Array) -> Array:
+    """The variable of integration is u, with log κ = u - exp(-u) - ½ log(1 + n).
+
+    Below κ = 1/√n the likelihood is flat, and this squeezes the long tail that log κ has there.
+    """
+    return u - jnp.exp(-u) - lax.stop_gradient(jnp.log1p(data.count)) / 2
+
+
+def log_joint(data: Resultant, prior: Prior, u: Array) -> Array:
+    """log p(θ, u) + n log 2π, from p(θ | κ) = I₀(c) / (I₀(κ₀) (2πI₀(κ))ⁿ), with c the concentration of μ."""
+    log_kappa = log_concentration(data, u)
     kappa = jnp.exp(log_kappa)
     mean = given_concentration(data, prior, kappa)
     scaled = log_scaled_i0(mean.length) - log_scaled_i0(prior.strength) - data.count * log_scaled_i0(kappa)
-    return scaled - mean.deficit + prior.log_density(kappa) + log_kappa
+    return scaled - mean.deficit + prior.log_density(kappa) + log_kappa + jnp.log1p(jnp.exp(-u))
 
 
-def tabulate_concentration(data: Resultant, prior: Prior) -> tuple[Table, Array]:
-    """The posterior of log κ, and the log evidence per radian: NaN if the posterior runs off to κ = ∞."""
-
-    def log_density(log_kappa: Array) -> Array:
-        return log_joint(data, prior, log_kappa)
-
-    dtype = data.length.dtype
-    limit = jnp.asarray(min(150, 0.7 * math.log(jnp.finfo(dtype).max)), dtype)
-    table = tabulate(log_density, *find_bulk(log_density, limit))
-    runaway = (table.high >= limit) & (table.mass[-1].sum() > 1e-4)
+def integrate_concentration(data: Resultant, prior: Prior) -> tuple[Table, Array]:
+    """The posterior of u, and the log evidence per radian: NaN if the posterior runs off to κ = ∞."""
+    log_density = functools.partial(log_joint, data, prior)
+    reach = 0.6 * math.log(jnp.finfo(data.length.dtype).max)
+    lowest, highest = jnp.array([-math.log(reach), min(reach, 150)], data.length.dtype)
+    table = tabulate(log_density, *find_bulk(log_density, lowest, highest))
+    runaway = (table.high >= highest) & (table.mass[-1].sum() > 1e-4)
     return table, jnp.where(runaway, jnp.nan, table.log_normalizer - data.count * LOG_2PI)

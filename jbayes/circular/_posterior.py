@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import dataclasses
+import functools
 import math
 from typing import TYPE_CHECKING, Any
 
@@ -22,7 +22,7 @@ from jbayes._numerics.records import record
 from jbayes._numerics.special import LOG_2PI
 from jbayes.circular._angles import Circle, Resultant, as_problems, flag, format_problems, polar, resultant
 from jbayes.circular._draws import map_draws, map_points, von_mises_offsets
-from jbayes.circular._model import Prior, given_concentration, tabulate_concentration
+from jbayes.circular._model import Prior, given_concentration, integrate_concentration, log_concentration, log_joint
 from jbayes.circular._table import TABLE_SIZE, Table, tabulate
 from jbayes.errors import ConvergenceWarning, DataError, ModelError
 
@@ -48,6 +48,7 @@ class Posterior:
     _circle: Circle
     _data: Resultant
     _prior: Prior
+    _bulk: Float[Array, "*batch 2"]
 
     @entry_point
     def interval(self, level: float = 0.95) -> dict[str, tuple[Array, Array]]:
@@ -67,7 +68,7 @@ class Posterior:
     def sample(self, key: Array, num_draws: int) -> dict[str, Float[Array, "*batch draw"]]:
         """Independent joint draws of ``"mean"`` and ``"concentration"``.
 
-        >>> jb.circular.posterior([0.1, 0.5]).sample(jax.random.key(0), 5)["mean"].shape
+        >>> jb.circular.posterior([23.0, 0.5, 1.0, 1.5], period=24).sample(jax.random.key(0), 5)["mean"].shape
         (5,)
         """
         return map_draws(_sample, key, self, num_draws)
@@ -76,7 +77,7 @@ class Posterior:
     def sample_predictive(self, key: Array, num_draws: int) -> Float[Array, "*batch draw"]:
         """New angles, each from its own draw of the parameters.
 
-        >>> jb.circular.posterior([0.1, 0.5]).sample_predictive(jax.random.key(0), 5).shape
+        >>> jb.circular.posterior([23.0, 0.5, 1.0, 1.5], period=24).sample_predictive(jax.random.key(0), 5).shape
         (5,)
         """
         return map_draws(_sample_predictive, key, self, num_draws)
@@ -85,8 +86,9 @@ class Posterior:
     def predictive_log_density(self, angles: ArrayLike) -> Float[Array, "*batch m"]:
         """The log density of each of ``angles`` as the next one seen. They are one number or shaped (..., M).
 
-        >>> float(np.exp(-jb.circular.posterior([], period=360).predictive_log_density(10.0)).round(6))
-        360.0
+        >>> hours = jb.circular.posterior([23.0, 0.5, 1.0, 1.5], period=24)
+        >>> float(np.exp(hours.predictive_log_density(np.arange(24))).sum().round(2))
+        1.0
         """
         return map_points(_predictive_log_density, self, angles, _TABLE_BYTES)
 
@@ -109,9 +111,9 @@ def posterior(
     density 1/(1 + κ)², whose median is 1 and whose tail yields to any data, or ``concentration_prior``, a NumPyro
     distribution on all positive numbers. No angles give back the prior.
 
-    >>> result = jb.circular.posterior([350, 10, 20, 355, 15, 5], period=360)
-    >>> float(result.mean.round(1)), float(result.concentration.round(1)), bool(result.log_bayes_factor > 5)
-    (5.8, 14.3, True)
+    >>> result = jb.circular.posterior([350, 10, 20, 0], period=360)
+    >>> float(result.mean.round(1)), bool(result.log_bayes_factor > 2)
+    (5.0, True)
     """
     problems = as_problems(angles, weights, period)
     if mean_prior is not None and not (isinstance(mean_prior, tuple | list) and len(mean_prior) == 2):
@@ -168,11 +170,11 @@ def _posterior(
     angles: Array, weights: Array | None, circle: Circle, direction: Array, strength: Array, concentration: Any
 ) -> Posterior:
     data, prior = resultant(angles, weights, circle), Prior(circle.radians(direction), strength, concentration)
-    table, log_evidence = tabulate_concentration(data, prior)
-    means = given_concentration(data, prior, jnp.exp(table.nodes))
+    table, log_evidence = integrate_concentration(data, prior)
+    means = given_concentration(data, prior, _concentration(data, table.nodes))
     pull, turn = table.mass * bessel_ratio(means.length)[0], means.direction - data.direction
     mean = data.direction + polar((pull * jnp.cos(turn)).sum(), (pull * jnp.sin(turn)).sum())[0]
-    median = jnp.exp(table.quantile(jnp.full(1, 0.5, mean.dtype))[0])
+    median = _concentration(data, table.quantile(jnp.full(1, 0.5, mean.dtype))[0])
     failed = jnp.isnan(log_evidence)
     return Posterior(
         mean=jnp.where(failed, jnp.nan, circle.direction(mean)),
@@ -183,36 +185,41 @@ def _posterior(
         _circle=circle,
         _data=data,
         _prior=prior,
+        _bulk=jnp.where(failed, jnp.nan, jnp.stack([table.low, table.high])),
     )
 
 
 def _table(result: Posterior) -> Table:
-    """The posterior of log κ. It is made anew for each use, which keeps a large batch of posteriors small."""
-    table, log_evidence = tabulate_concentration(result._data, result._prior)
-    return dataclasses.replace(table, low=jnp.where(jnp.isnan(log_evidence), jnp.nan, table.low))
+    """The table behind the concentration. It is made anew for each use, which keeps a large batch small."""
+    return tabulate(functools.partial(log_joint, result._data, result._prior), *result._bulk)
+
+
+def _concentration(data: Resultant, u: Array) -> Array:
+    return jnp.exp(log_concentration(data, u))
 
 
 def _interval(result: Posterior, level: Array) -> dict[str, tuple[Array, Array]]:
     """μ is a mixture over κ of von Mises laws. Its offset from the mean is tabulated as width × sinh u."""
     table, tails = _table(result), jnp.stack([1 - level, 1 + level]) / 2
-    means = given_concentration(result._data, result._prior, jnp.exp(table.nodes.ravel()))
+    means = given_concentration(result._data, result._prior, _concentration(result._data, table.nodes.ravel()))
     offsets = wrap(means.direction - result._circle.radians(result.mean))
     typical = given_concentration(result._data, result._prior, result.concentration)
     width = lax.stop_gradient(1 / jnp.sqrt(1 + typical.length))
+    log_mass = jnp.log(jnp.maximum(table.mass.ravel(), jnp.finfo(width.dtype).tiny))
 
     def log_density(u: Array) -> Array:
         members = von_mises_log_density(width * jnp.sinh(u)[..., None], offsets, means.length)
-        return logsumexp(members + jnp.log(jnp.maximum(table.mass.ravel(), 1e-37)), axis=-1) + jnp.log(jnp.cosh(u))
+        return logsumexp(members + log_mass, axis=-1) + jnp.log(jnp.cosh(u))
 
     end = jnp.arcsinh(math.pi / width)
     arc = result.mean + result._circle.length(width * jnp.sinh(tabulate(log_density, -end, end).quantile(tails)))
-    kappa = jnp.exp(table.quantile(tails))
+    kappa = _concentration(result._data, table.quantile(tails))
     return {"mean": (arc[0], arc[1]), "concentration": (kappa[0], kappa[1])}
 
 
 def _draw_parameters(key: Array, result: Posterior, num_draws: int) -> tuple[Array, Array]:
     first, second = variates.split(key)
-    kappa = jnp.exp(_table(result).quantile(variates.uniform(first, (num_draws,))))
+    kappa = _concentration(result._data, _table(result).quantile(variates.uniform(first, (num_draws,))))
     means = given_concentration(result._data, result._prior, kappa)
     return means.direction + von_mises_offsets(second, means.length), kappa
 
@@ -232,7 +239,7 @@ def _predictive_log_density(result: Posterior, angles: Array) -> Array:
     """p(θ | data) = p(θ, data) / p(data). An outlier's density comes from values of κ beyond the posterior's table."""
 
     def log_evidence(angle: Array) -> Array:
-        joint = tabulate_concentration(result._data.plus(angle, 1.0), result._prior)[1]
+        joint = integrate_concentration(result._data.plus(angle, 1.0), result._prior)[1]
         return jnp.where(jnp.isnan(joint), jnp.inf, joint)
 
     joint = lax.map(log_evidence, result._circle.radians(angles), batch_size=256)

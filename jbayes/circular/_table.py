@@ -80,9 +80,9 @@ def tabulate(log_density: Callable[[Array], Array], low: Array, high: Array) -> 
     return Table(low, high, jnp.exp(logs - total), total + jnp.log((high - low) / (2 * _PANELS)))
 
 
-def find_bulk(log_density: Callable[[Array], Array], limit: Array) -> tuple[Array, Array]:
-    """The part of [-limit, limit] outside which the density is lost in the rounding of its peak, by zooming in."""
-    drop = -math.log(jnp.finfo(limit.dtype).eps)
+def find_bulk(log_density: Callable[[Array], Array], lowest: Array, highest: Array) -> tuple[Array, Array]:
+    """The part of [lowest, highest] outside which the density is lost in the rounding of its peak, by zooming in."""
+    drop = -math.log(jnp.finfo(lowest.dtype).eps)
 
     def zoom(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         low, high, _ = state
@@ -96,4 +96,4 @@ def find_bulk(log_density: Callable[[Array], Array], limit: Array) -> tuple[Arra
         low, high, last_width = state
         return (high > low) & (high - low < last_width / 2)
 
-    return lax.stop_gradient(lax.while_loop(shrinking, zoom, (-limit, limit, 8 * limit))[:2])
+    return lax.stop_gradient(lax.while_loop(shrinking, zoom, (lowest, highest, 4 * (highest - lowest)))[:2])

@@ -75,4 +75,7 @@ def log_of_weights(weights: Array, log: bool) -> Array:
     """The logs of one problem's weights, less the largest. Traced weights that are invalid all become NaN."""
     if log:
         return weights - weights.max()
-    return jnp.where((weights >= 0).all(), log_or_minus_inf(weights) - jnp.log(weights.max()), jnp.nan)
+    # The ratio keeps more digits than a difference of logs, unless it underflows.
+    ratio = weights / weights.max()
+    logs = jnp.where(ratio > 0, log_or_minus_inf(ratio), log_or_minus_inf(weights) - jnp.log(weights.max()))
+    return jnp.where((weights >= 0).all(), logs, jnp.nan)

@@ -6,7 +6,7 @@ subtracted, so every probability keeps its relative accuracy, however small it i
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
@@ -57,7 +57,7 @@ def _remove_states(matrix: Float[Array, "s s"]) -> tuple[Float[Array, "s s"], Fl
 
 
 def log_stationary(matrix: Float[Array, "s s"]) -> tuple[Float[Array, " s"], Bool[Array, " s"]]:
-    """The log of a stationary distribution, from πₖ eₖ = Σᵢ₌ₖ₊₁ πᵢ Pᵢₖ, and a mark on one state of each closed class."""
+    """A stationary distribution in logs, from πₖ eₖ = Σᵢ₌ₖ₊₁ πᵢ Pᵢₖ, and a mark on one state of each closed class."""
     into, escape = _remove_states(matrix)
 
     def restore(logs: Array, k: Array) -> tuple[Array, None]:
@@ -76,7 +76,7 @@ def solve_stationary(matrix: Float[Array, "s s"]) -> tuple[Float[Array, " s"], F
 
 
 @solve_stationary.defjvp
-def _stationary_tangent(primals: tuple[Array], tangents: tuple[Array]) -> tuple[tuple[Array, Array], ...]:
+def _stationary_tangent(primals: tuple[Array], tangents: tuple[Array]) -> Any:
     """With G = P - I, πG = 0 and Σπ = 1 give dπ (c 1π - G) = π dG for any c > 0; c is taken on the scale of G."""
     probabilities, closed = solve_stationary(*primals)
     rates = generator(*primals)
