@@ -1,0 +1,6 @@
+"""``python -m jbayes``."""
+
+from jbayes.cli import main
+
+if __name__ == "__main__":
+    main()

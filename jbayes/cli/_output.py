@@ -1,0 +1,146 @@
+"""A report as tables or as JSON. Names come from the user's file, so none is read as markup or as a terminal code."""
+
+from __future__ import annotations
+
+import json
+import math
+import unicodedata
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+_SHOWN_POSITIONS = 5
+_PRECISIONS = {"alpha": "alpha (weight precision)", "beta": "beta (noise precision)"}
+# Embeddings, overrides and isolates, which would turn round the figures that follow them.
+_REORDERING = frozenset("\u202a\u202b\u202c\u202d\u202e\u2066\u2067\u2068\u2069")
+
+
+def printable(text: str) -> str:
+    """``text`` on one line, with control characters spelled out."""
+    return "".join(
+        ascii(c)[1:-1] if unicodedata.category(c) in ("Cc", "Cs", "Zl", "Zp") or c in _REORDERING else c for c in text
+    )
+
+
+def as_json(report: dict[str, Any]) -> str:
+    """Strict JSON, with null for a number that is not finite."""
+
+    def finite(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {name: finite(item) for name, item in value.items()}
+        if isinstance(value, list):
+            return [finite(item) for item in value]
+        return None if isinstance(value, float) and not math.isfinite(value) else value
+
+    return json.dumps(finite(report), indent=2, allow_nan=False)
+
+
+def show(report: dict[str, Any]) -> None:
+    console = Console(markup=False, emoji=False, highlight=False)
+    if not console.is_terminal:
+        # A file or a pipe has no width to wrap at.
+        console.width = 10_000
+    for fit in report["fits"]:
+        blocks = [_rows(fit["rows"]), _ranking(fit["ranking"]), _posterior(fit["posterior"], fit["convergence"])]
+        if fit["crosscheck"]:
+            blocks.append(_crosscheck(fit["crosscheck"]))
+        if fit["notes"]:
+            blocks.append([_line(f"Note: {note}", "yellow") for note in fit["notes"]])
+        for index, block in enumerate(blocks):
+            for part in [Text()] * bool(index) + block:
+                console.print(part)
+
+
+def _line(text: str, style: str = "") -> Text:
+    return Text(printable(text), style)
+
+
+def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> Table:
+    """Where the terminal is narrow, names fold and figures stay whole."""
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
+    table.add_column(header[0], overflow="fold")
+    for title in header[1:]:
+        table.add_column(title, justify="right", no_wrap=True)
+    for row in rows:
+        table.add_row(*map(_line, row))
+    return table
+
+
+def _figures(sd: float, *values: float) -> list[str]:
+    """Each value down to the third digit of ``sd``, so that a large offset does not hide the spread."""
+    if not (0 < sd < math.inf and all(map(math.isfinite, values))):
+        return [f"{value:.4g}" for value in values]
+    last = math.floor(math.log10(sd)) - 2
+    if -7 <= last <= 6:
+        return [f"{value:z.{max(-last, 0)}f}" for value in values]
+    return [f"{value:.{min(max(math.floor(math.log10(abs(value) or sd)) - last, 0), 15)}e}" for value in values]
+
+
+def _rows(rows: dict[str, Any]) -> list[Any]:
+    lines = [_line(f"Rows: {rows['used']:,} used, {rows['dropped']:,} dropped", "bold")]
+    for cause in rows["reasons"]:
+        count, shown = cause["count"], ", ".join(map(str, cause["positions"][:_SHOWN_POSITIONS]))
+        where = f"{rows['unit']}{'s' * (count > 1)} {shown}{', ...' * (count > _SHOWN_POSITIONS)}"
+        lines.append(_line(f"  {count:,} where {cause['reason']} ({where})"))
+    return lines
+
+
+def _ranking(ranking: list[dict[str, Any]]) -> list[Any]:
+    rows = (
+        [
+            entry["formula"],
+            str(entry["columns"]),
+            f"{entry['optimized_log_evidence']:.2f}",
+            f"{entry['integrated_log_evidence']:.2f}",
+            f"{entry['probability']:#.3g}",
+        ]
+        for entry in ranking
+    )
+    header = ["formula", "columns", "optimised", "integrated", "probability"]
+    return [_line("Log evidence, ranked by the integrated one", "bold"), _table(header, rows)]
+
+
+def _posterior(posterior: dict[str, Any], convergence: dict[str, Any]) -> list[Any]:
+    named = [
+        ("intercept", posterior["intercept"]),
+        *((row["name"], row) for row in posterior["coefficients"]),
+        ("noise sd", posterior["noise_sd"]),
+    ]
+    rows = (
+        [
+            name,
+            *_figures(row["sd"], row["mean"], row["sd"], row["q5"], row["q95"]),
+            f"{row['ess_bulk']:.0f}",
+            f"{row['rhat']:.3f}",
+        ]
+        for name, row in named
+        if row
+    )
+    run = f"{posterior['num_chains']:,} Gibbs chains of {posterior['num_draws']:,} draws"
+    return [
+        _line(f"Posterior of {posterior['formula']}", "bold"),
+        _table(["term", "mean", "sd", "5%", "95%", "ESS", "R-hat"], rows),
+        _line(f"Converged: {run}.", "green") if convergence["converged"] else _line(f"Not converged: {run}.", "red"),
+        *(_line(f"  {reason}") for reason in convergence["reasons"]),
+    ]
+
+
+def _crosscheck(check: dict[str, Any]) -> list[Any]:
+    rows = (
+        [
+            _PRECISIONS.get(row["variable"], row["name"]),
+            *_figures(row["sd"], row["mean"], row["nuts_mean"], row["sd"], row["nuts_sd"]),
+            f"{max(abs(value) for name, value in row.items() if name.startswith('z_')):.1f}",
+        ]
+        for row in check["parameters"]
+    )
+    return [
+        _line(f"Cross-check with NUTS: {check['verdict']}", "bold" if check["verdict"] == "agrees" else "bold red"),
+        _table(["term", "mean", "NUTS mean", "sd", "NUTS sd", "max |z|"], rows),
+        _line(f"z is a difference in Monte Carlo errors. The limit is about {check['threshold']:.1f}."),
+        *(_line(f"  {reason}") for reason in check["reasons"]),
+    ]

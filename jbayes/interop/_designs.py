@@ -1,0 +1,227 @@
+"""Design matrices for formulas whose evidences are to be compared: one response, on the same rows."""
+
+from __future__ import annotations
+
+import ast
+import contextlib
+import dataclasses
+import math
+import re
+import warnings
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pandas as pd
+from formulaic.errors import FormulaicError
+
+from jbayes._numerics.pieces import require_memory
+from jbayes.errors import DataError, ModelError
+from jbayes.interop._columns import Column, quoted
+from jbayes.interop._formulas import FUNCTIONS, Formula, parse_formula, placeholders
+from jbayes.interop._tables import Table
+
+if TYPE_CHECKING:
+    from jaxtyping import Bool, Float, Int
+
+_MIN_ROWS = 3
+# With more levels than this for each row, a category mostly names the rows.
+_CROWDED = 0.75
+_TOTAL = re.compile(r"(grand |sub)?(totals?|sum):?", re.I)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Design:
+    """One formula's columns and their names. The intercept is not among them."""
+
+    formula: str
+    x: Float[np.ndarray, "row column"]
+    names: list[str]
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Designs:
+    """What the formulas are fitted to. ``dropped`` maps each reason to its rows of the table, each under one reason."""
+
+    response: str
+    y: Float[np.ndarray, " row"]
+    intercept: bool
+    designs: list[Design]
+    dropped: dict[str, Int[np.ndarray, " dropped"]]
+    notes: list[str]
+
+
+def build_designs(table: Table, texts: Sequence[str]) -> Designs:
+    """The response and a design for each formula, on the rows that all of them can use."""
+    known: dict[str, Column] = {}
+    formulas = [parse_formula(text, table, known) for text in texts]
+    _require_comparable(formulas)
+    columns = {name: column for formula in formulas for name, column in formula.columns.items()}
+    rows, dropped = _usable_rows(len(table), columns, formulas)
+    if rows.sum() < _MIN_ROWS:
+        causes = "".join(f"; {reason} in {len(found):,}" for reason, found in dropped.items())
+        raise DataError(f"{rows.sum()} of {len(table):,} rows can be used, and a fit needs {_MIN_ROWS}{causes}.")
+
+    frame, first = _frame(columns, rows), formulas[0]
+    y = _response(first, frame)
+    notes = [note for column in columns.values() for note in (*column.notes, *_lost_levels(column, rows))]
+    if rows[-1]:
+        notes += _totals(table, first.columns[placeholders(first.response)[0]])
+    designs = []
+    for formula in formulas:
+        notes += _check_levels(formula, frame)
+        designs.append(_design(formula, frame))
+        notes += _dependence(designs[-1], first.intercept)
+    return Designs(first.show(first.response), y, first.intercept, designs, dropped, list(dict.fromkeys(notes)))
+
+
+def _require_comparable(formulas: list[Formula]) -> None:
+    first, seen = formulas[0], dict[Any, Formula]()
+    for formula in formulas:
+        both = f"{first.text!r} and {formula.text!r}"
+        if formula.response != first.response:
+            raise ModelError(
+                f"{both} have different responses. An evidence is a density of the response, so only those of the same "
+                "response under the same transform compare. Fit them separately."
+            )
+        if formula.intercept != first.intercept:
+            raise ModelError(
+                f"{both} differ in having an intercept. Its flat prior puts an arbitrary constant in the evidence, "
+                "which cancels only if all formulas have one, or none has. Fit them separately."
+            )
+        twin = seen.setdefault(frozenset(map(frozenset, formula.factors)), formula)
+        if twin is not formula:
+            raise ModelError(f"{twin.text!r} and {formula.text!r} are one model, which would count twice. Give one.")
+        predictors = {formula.show(name) for name in placeholders(str(formula.terms))}
+        if predictors >= {formula.show(name) for name in placeholders(formula.response)}:
+            raise ModelError(f"{formula.text!r} predicts the response from itself. Take it out of the terms.")
+
+
+def _frame(columns: dict[str, Column], rows: Bool[np.ndarray, " row"]) -> pd.DataFrame:
+    return pd.DataFrame({name: column.series(rows) for name, column in columns.items()})
+
+
+@contextlib.contextmanager
+def _computing(formula: Formula, code: str) -> Iterator[None]:
+    """Explain a failure of the user's expression. Values that are not finite are looked for afterwards."""
+    try:
+        with np.errstate(all="ignore"), warnings.catch_warnings(action="ignore", category=RuntimeWarning):
+            yield
+    except (FormulaicError, ArithmeticError, LookupError, TypeError, ValueError, AttributeError) as error:
+        cause = formula.show(str(error.__cause__ or error).partition("\n")[0]).rstrip(".")
+        if isinstance(error.__cause__ or error, TypeError):
+            texts = [c.name for name, c in formula.columns.items() if c.is_categorical and name in code]
+            cause = f"{texts[0]!r} holds categories, not numbers" if texts else cause
+        raise ModelError(f"Cannot compute {formula.text!r}: {cause}.") from None
+
+
+def _evaluate(formula: Formula, code: str, frame: pd.DataFrame) -> Any:
+    """The value of an expression that ``parse_formula`` has checked."""
+    with _computing(formula, code):
+        return eval(code, {"__builtins__": {}, **FUNCTIONS}, {name: frame[name] for name in formula.columns})
+
+
+def _usable_rows(
+    count: int, columns: dict[str, Column], formulas: list[Formula]
+) -> tuple[Bool[np.ndarray, " row"], dict[str, Int[np.ndarray, " dropped"]]]:
+    """Rows are dropped before anything is learned from them: one log 0 would spoil all of scale(log(x))."""
+    rows, dropped = np.ones(count, dtype=bool), {}
+
+    def drop(reason: str, found: np.ndarray) -> None:
+        if len(found := found[rows[found]]):
+            dropped[reason], rows[found] = found, False
+
+    for column in columns.values():
+        drop(f"{column.name} is missing", np.flatnonzero(column.missing))
+    frame, complete = _frame(columns, rows), np.flatnonzero(rows)
+    for formula in formulas if len(complete) else []:
+        for code in formula.pointwise_parts():
+            values = _evaluate(formula, code, frame)
+            if pd.api.types.is_float_dtype(values):
+                drop(f"{formula.show(code)} is not finite", complete[~np.isfinite(np.asarray(values))])
+    return rows, dropped
+
+
+def _require_finite(formula: Formula, name: str, values: np.ndarray) -> None:
+    if not np.isfinite(values).all():
+        raise DataError(
+            f"In {formula.text!r}, {name} is not finite in {np.sum(~np.isfinite(values)):,} of the rows used. Check "
+            "for a constant column under scale or poly, a logarithm of centred values, or overflow."
+        )
+
+
+def _response(formula: Formula, frame: pd.DataFrame) -> Float[np.ndarray, " row"]:
+    name, values = formula.show(formula.response), np.asarray(_evaluate(formula, formula.response, frame))
+    if values.dtype.kind not in "biuf" or values.shape != (len(frame),) or formula.response.startswith("C("):
+        raise DataError(f"The response {name!r} must be one column of numbers, not text or categories.")
+    _require_finite(formula, name, y := values.astype(float))
+    if np.ptp(y) == 0:
+        raise DataError(f"The response {name!r} is {y[0]:g} in every row used, so there is nothing to explain.")
+    return y
+
+
+def _lost_levels(column: Column, rows: Bool[np.ndarray, " row"]) -> list[str]:
+    lost = sorted(set(column.values[~rows]) - set(column.values[rows]) - {None}) if column.is_categorical else []
+    shown = ", ".join(map(repr, lost[:5])) + f" and {len(lost) - 5} more" * (len(lost) > 5)
+    return [f"These levels of {column.name!r} occur only in dropped rows, and are left out: {shown}."] * bool(lost)
+
+
+def _totals(table: Table, column: Column) -> list[str]:
+    """Refuse a last row that is labelled as the total and is one. Without the label, that may be chance."""
+    if column.is_categorical:
+        return []
+    above, last = column.values[:-1][np.isfinite(column.values[:-1])], column.values[-1]
+    if last == 0 or not math.isclose(above.sum(), last, rel_tol=1e-3):
+        return []
+    found = f"{column.name!r} on {table.where(-1)} is the sum of the rows above"
+    if any(_TOTAL.fullmatch(str(cells[-1])) for cells in table.columns):
+        raise DataError(f"{found}, so that is a row of totals and no observation. Delete it.")
+    return [f"{found}. If that is a row of totals, delete it."] * bool(np.count_nonzero(above) > 2)
+
+
+def _count_levels(formula: Formula, factor: str, frame: pd.DataFrame) -> int | None:
+    """The number of levels of a factor, or None if it is numeric."""
+    node = ast.parse(factor, mode="eval").body
+    if isinstance(node, ast.Call) and ast.unparse(node.func) == "C" and node.args:
+        return len(pd.unique(np.ravel(_evaluate(formula, ast.unparse(node.args[0]), frame))))
+    return frame[factor].nunique() if factor in frame and formula.columns[factor].is_categorical else None
+
+
+def _check_levels(formula: Formula, frame: pd.DataFrame) -> list[str]:
+    levels = {factor: _count_levels(formula, factor, frame) for term in formula.factors for factor in term}
+    notes = []
+    for factor, count in levels.items():
+        name = formula.show(factor)
+        if count == 1:
+            notes.append(f"{name!r} has one level in the rows used, so it explains nothing.")
+        elif count and count > _CROWDED * len(frame):
+            found = f"{name!r} has {count:,} levels in {len(frame):,} rows, so it can hardly be told from the noise."
+            if factor in frame:
+                raise DataError(f"{found} Leave it out, or write C({quoted(name)}) if you do mean it.")
+            notes.append(found)
+    width = sum(math.prod(levels[factor] or 1 for factor in term) for term in formula.factors)
+    require_memory(32 * len(frame) * width, f"The design of {formula.text!r}", "Use fewer levels or interactions.")
+    return notes
+
+
+def _design(formula: Formula, frame: pd.DataFrame) -> Design:
+    with _computing(formula, str(formula.terms)):
+        matrix = formula.terms.get_model_matrix(frame, context=FUNCTIONS, na_action="ignore", output="numpy")
+        x = np.asarray(matrix, dtype=float)[:, formula.intercept :]
+    names = [formula.show(name) for name in matrix.model_spec.column_names[formula.intercept :]]
+    for name, values in zip(names, x.T, strict=True):
+        _require_finite(formula, name, values)
+    return Design(formula.text, np.ascontiguousarray(x), names)
+
+
+def _dependence(design: Design, intercept: bool) -> list[str]:
+    """A note if the data cannot tell the coefficients apart."""
+    x = design.x - design.x[0] * intercept
+    size = np.abs(x).max(axis=0)
+    if (size == 0).any():
+        found = f"{design.names[int(np.argmin(size))]} is the same in every row used"
+    elif x.size and np.linalg.matrix_rank(x / size) < x.shape[1]:
+        found = "some columns are combinations of others"
+    else:
+        return []
+    return [f"In {design.formula!r}, {found}, so the prior alone settles some coefficients."]

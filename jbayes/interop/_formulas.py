@@ -1,0 +1,158 @@
+"""Parsing formulas, so that they hold only columns, arithmetic and known functions.
+
+formulaic evaluates a term as Python, where a column called ``class``, ``log`` or ``Sepal.Length`` means something else.
+So each name is replaced by a placeholder first, and no text from a file is ever part of the code.
+"""
+
+from __future__ import annotations
+
+import ast
+import dataclasses
+import itertools
+import re
+from collections.abc import Iterator
+from typing import Any
+
+import formulaic
+import numpy as np
+from formulaic.errors import FormulaicError
+from formulaic.parser import DefaultFormulaParser
+from formulaic.transforms import TRANSFORMS
+
+from jbayes.errors import ModelError
+from jbayes.interop._columns import Column, quoted, read_column
+from jbayes.interop._tables import Table, tidy
+from jbayes.models._program import suggest
+
+_ELEMENTWISE = ("log", "log2", "log10", "log1p", "exp", "sqrt", "abs", "sin", "cos", "tan", "tanh")
+# These look at all the rows, so they must see only the rows that are used.
+_LEARNED = ("center", "scale", "standardize", "poly", "bs", "cr", "cc", "C", "Treatment", "Sum")
+FUNCTIONS = {name: getattr(np, name) for name in _ELEMENTWISE} | {name: TRANSFORMS[name] for name in ("I", *_LEARNED)}
+
+_CONSTANTS = {"True": "True", "False": "False", "None": "None", "np.pi": f"({np.pi!r})"}
+_SYNTAX = (ast.Expression, ast.Call, ast.keyword, ast.Name, ast.Load, ast.Constant, ast.List, ast.Tuple)
+_ARITHMETIC = (ast.BinOp, ast.UnaryOp, ast.Compare, ast.operator, ast.unaryop, ast.cmpop)
+_TOKEN = re.compile(
+    r"""
+      (?P<literal> "[^"]*" | '[^']*' | %in% | (\d+\.?\d*|\.\d+)([eE][-+]?\d+)?(?![\w.]) )
+    | (?P<function> [\w.]+ ) \s* (?=\()
+    | (?P<keyword> \w+ ) (?=\s*=[^=])
+    | `(?P<quoted> [^`]+ )`
+    | (?P<name> [\w.]+ )
+    """,
+    re.VERBOSE,
+)
+_PLACEHOLDER = re.compile(r"_jbayes_\d+_(?:levels_)?")
+_EXAMPLE = "Write it as in 'y ~ x + log(z)', with backticks around a name that has spaces or signs."
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Formula:
+    """A formula as it was typed, and its parts in terms of the placeholders that ``columns`` maps."""
+
+    text: str
+    response: str
+    terms: Any
+    columns: dict[str, Column]
+
+    @property
+    def intercept(self) -> bool:
+        return any(term.degree == 0 for term in self.terms)
+
+    @property
+    def factors(self) -> list[list[str]]:
+        """The factors of each term but the intercept."""
+        return [[factor.expr for factor in term.factors] for term in self.terms if term.degree]
+
+    def show(self, code: str) -> str:
+        """``code`` with the columns' own names."""
+        if code in self.columns:
+            return self.columns[code].name
+        return _PLACEHOLDER.sub(lambda m: self.columns[m[0]].name if m[0] in self.columns else m[0], code)
+
+    def pointwise_parts(self) -> Iterator[str]:
+        """Each expression whose value in a row depends on that row alone, inner ones first."""
+        for code in [self.response, *(factor for term in self.factors for factor in term)]:
+            for node in reversed(list(ast.walk(ast.parse(code, mode="eval")))):
+                names = {part.id for part in ast.walk(node) if isinstance(part, ast.Name)}
+                is_value = isinstance(node, ast.Name | ast.Call | ast.BinOp)
+                if is_value and names & self.columns.keys() and names.isdisjoint(_LEARNED):
+                    yield ast.unparse(node)
+
+
+def placeholders(code: str) -> list[str]:
+    return _PLACEHOLDER.findall(code)
+
+
+def parse_formula(text: str, table: Table, known: dict[str, Column]) -> Formula:
+    """Parse ``text``, reading the columns that it names. ``known`` holds those read so far, and gains the new ones."""
+    code = _with_placeholders(text, table)
+    parser = DefaultFormulaParser()
+    try:
+        tokens = [token.token for token in parser.get_tokens(code)]
+        parsed: Any = formulaic.Formula(code)
+    except (FormulaicError, SyntaxError, ValueError, TypeError, AttributeError):
+        raise ModelError(f"{text!r} is not a formula. {_EXAMPLE}") from None
+    sides = getattr(parsed, "lhs", None), getattr(parsed, "rhs", None)
+    if not all(isinstance(side, formulaic.SimpleFormula) for side in sides):
+        raise ModelError(f"{text!r} needs a response, one ~ and the terms, with no |. {_EXAMPLE}")
+    if len(parsed.lhs) != 1 or len(parsed.lhs[0].factors) != 1 or not placeholders(str(parsed.lhs)):
+        raise ModelError(f"{text!r} must have one response before the ~. For arithmetic there, write I(a + b).")
+    for before, token in itertools.pairwise(tokens):
+        if token in ("^", "**") and before != ")":
+            raise ModelError(f"In {text!r}, {token} crosses terms and is no power. Write I(x**2) or poly(x, 2).")
+
+    for name in placeholders(code):
+        if name not in known:
+            known[name] = read_column(table, int(name.split("_")[2]), name.endswith("levels_"))
+    response = parsed.lhs[0].factors[0].expr
+    used = [name for name in placeholders(f"{response} {parsed.rhs}") if name in known]
+    formula = Formula(text, response, parsed.rhs, {name: known[name] for name in used})
+    for factor in [response, *(factor for term in formula.factors for factor in term)]:
+        _require_plain(formula, factor)
+    return formula
+
+
+def _with_placeholders(text: str, table: Table) -> str:
+    source = tidy(text)
+    in_response: set[int] = set()
+
+    def replace(token: re.Match[str]) -> str:
+        before, after = source[: token.start()], source[token.end() :]
+        if token["function"]:
+            return _function(token["function"], text, table)
+        if token["keyword"] == "levels":
+            raise ModelError(f"In {text!r}, levels= is not supported. For a baseline, write C(x, Treatment('name')).")
+        if token["literal"] or token["keyword"] or token["name"] in _CONSTANTS:
+            return _CONSTANTS.get(token[0], token[0])
+        if token["name"] == ".":
+            others = [table.find(name) for k, name in enumerate(table.names) if name and k not in in_response]
+            return f"({' + '.join(f'_jbayes_{index}_' for index in others) or 1})"
+        index = table.find(token["quoted"] or token["name"])
+        if "~" not in before:
+            in_response.add(index)
+        marked = re.search(r"\bC ?\( ?$", before) and re.match(r" ?[,)]", after)
+        return f"_jbayes_{index}_" + "levels_" * bool(marked)
+
+    return _TOKEN.sub(replace, source)
+
+
+def _function(name: str, text: str, table: Table) -> str:
+    if name.removeprefix("np.") in FUNCTIONS:
+        return name.removeprefix("np.")
+    for column in table.names:
+        if "(" in column and column in text:
+            raise ModelError(f"In {text!r}, the name {column!r} needs backticks: write {quoted(column)}.")
+    raise ModelError(f"{text!r} calls {name!r}, which is not a function of formulas. {suggest(name, FUNCTIONS)}")
+
+
+def _require_plain(formula: Formula, factor: str) -> None:
+    shown = f"In {formula.text!r}, {formula.show(factor)}"
+    if not placeholders(factor):
+        raise ModelError(f"{shown} names no column. For arithmetic, write I(2 * x). A name goes in backticks.")
+    for node in ast.walk(ast.parse(factor, mode="eval")):
+        if isinstance(node, ast.BitXor):
+            raise ModelError(f"{shown} has ^, but a power is written **.")
+        unknown = isinstance(node, ast.Name) and node.id not in FUNCTIONS and node.id not in formula.columns
+        if unknown or not isinstance(node, _SYNTAX + _ARITHMETIC):
+            raise ModelError(f"{shown} is not allowed. A term holds columns, arithmetic, comparisons and functions.")
