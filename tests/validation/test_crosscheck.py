@@ -53,9 +53,9 @@ def test_a_badly_scaled_posterior_agrees_and_new_data_compile_nothing(no_compila
     assert result.table.loc["beta", "mean"] == pytest.approx(draws["beta"].mean())
     assert result.table.loc["w[0]", "q95"] == pytest.approx(np.quantile(draws["w"][..., 0], 0.95))
     assert str(result).startswith("Cross-check with NUTS: agrees.")
-    target, draws = regression(1)
+    key, (target, draws) = jax.random.key(1), regression(1)
     with no_compilation():
-        assert jb.crosscheck(jax.random.key(1), target, {name: x[:3, :900] for name, x in draws.items()}).agrees
+        assert jb.crosscheck(key, target, {name: x[:3, :900] for name, x in draws.items()}).agrees
 
 
 def test_a_shift_and_a_wrong_sd_are_named():
