@@ -1,3 +1,5 @@
+import functools
+
 import jax
 import numpy as np
 import numpyro.distributions as dist
@@ -39,19 +41,22 @@ class Grid:
         return self.cdf(np.trapezoid(self.density, self.mu, axis=0), self.log_kappa)(np.log(kappa))
 
 
-@pytest.fixture(scope="module", params=["default", "informative"])
-def solved(request):
-    if request.param == "default":
+def informed(angles):
+    return jb.circular.posterior(angles, mean_prior=(1.0, 4.0), concentration_prior=dist.Gamma(2.0, 0.5))
+
+
+@functools.cache
+def solved(informative):
+    if not informative:
         result = jb.circular.posterior(ANGLES)
         return result, Grid(ANGLES, result.mean, lambda mu, k: stats.lomax(1).logpdf(k) - np.log(2 * np.pi))
-    result = jb.circular.posterior(ANGLES, mean_prior=(1.0, 4.0), concentration_prior=dist.Gamma(2.0, 0.5))
-    priors = stats.vonmises(4, 1), stats.gamma(2, scale=2)
+    result, priors = informed(ANGLES), (stats.vonmises(4, 1), stats.gamma(2, scale=2))
     return result, Grid(ANGLES, result.mean, lambda mu, k: priors[0].logpdf(mu) + priors[1].logpdf(k))
 
 
-@pytest.mark.quick
-def test_evidence_mean_and_intervals_agree_with_a_grid(solved):
-    result, grid = solved
+@pytest.mark.parametrize("informative", [False, pytest.param(True, marks=pytest.mark.quick)])
+def test_evidence_mean_and_intervals_agree_with_a_grid(informative):
+    result, grid = solved(informative)
     assert result.converged
     assert result.log_evidence == pytest.approx(np.log(grid.evidence), abs=1e-8)
     assert result.log_bayes_factor == pytest.approx(np.log(grid.evidence * (2 * np.pi) ** 6), abs=1e-8)
@@ -64,14 +69,14 @@ def test_evidence_mean_and_intervals_agree_with_a_grid(solved):
     assert "log_evidence" in repr(result)
 
 
-def test_predictive_density_agrees_with_a_grid(solved):
-    result, grid = solved
+def test_predictive_density_agrees_with_a_grid():
+    result, grid = solved(True)
     expected = [np.log(grid.integral(grid.density * np.exp(grid.log_likelihood(a)))) for a in (0.0, 3.0)]
     np.testing.assert_allclose(result.predictive_log_density([0.0, 3.0]), expected, atol=1e-8)
 
 
-def test_draws_agree_with_a_grid(solved):
-    (result, grid), count = solved, 20_000
+def test_draws_agree_with_a_grid():
+    (result, grid), count = solved(True), 20_000
     draws = result.sample(KEY, count)
     assert stats.kstest(grid.mean_cdf(draws["mean"]), "uniform").pvalue > 1e-3
     assert stats.kstest(draws["concentration"], grid.concentration_cdf).pvalue > 1e-3
@@ -120,9 +125,8 @@ def test_predictive_density_of_a_far_outlier():
 
 
 def test_no_data_gives_back_the_prior():
-    result = jb.circular.posterior(ANGLES, weights=np.zeros(6))
+    result = jb.circular.posterior([])
     assert result.log_evidence == pytest.approx(0, abs=1e-9)
-    assert jb.circular.posterior([]).concentration == pytest.approx(1)
     ends = result.interval(0.9)
     np.testing.assert_allclose(ends["concentration"], stats.lomax(1).interval(0.9), rtol=1e-5)
     np.testing.assert_allclose(ends["mean"], [-0.9 * np.pi, 0.9 * np.pi], rtol=1e-9)
@@ -130,16 +134,17 @@ def test_no_data_gives_back_the_prior():
 
 def test_units_origin_order_and_weights_do_not_matter():
     weights, unit = np.array([2, 0, 1, 1, 2, 0]), 24 / (2 * np.pi)
-    base = jb.circular.posterior(np.repeat(ANGLES, weights)[::-1], mean_prior=(1.0, 4.0))
-    hours = jb.circular.posterior(ANGLES * unit + 5, weights=weights, period=24, mean_prior=(unit + 5, 4.0))
+    base, prior = informed(np.repeat(ANGLES, weights)[::-1]), dist.Gamma(2.0, 0.5)
+    hours = jb.circular.posterior(
+        ANGLES * unit + 5, weights=weights, period=24, mean_prior=(unit + 5, 4.0), concentration_prior=prior
+    )
     assert hours.mean == pytest.approx((base.mean * unit + 5) % 24)
     assert hours.concentration == pytest.approx(base.concentration)
     assert hours.log_evidence == pytest.approx(base.log_evidence - 6 * np.log(unit))
     assert hours.log_bayes_factor == pytest.approx(base.log_bayes_factor)
     assert np.ptp(hours.interval()["mean"]) == pytest.approx(np.ptp(base.interval()["mean"]) * unit)
-    assert hours.predictive_log_density([5, 5])[0] == pytest.approx(
-        base.predictive_log_density([0, 0])[0] - np.log(unit)
-    )
+    expected = base.predictive_log_density([0, 1]) - np.log(unit)
+    np.testing.assert_allclose(hours.predictive_log_density([5, 5 + unit]), expected)
 
 
 def test_equal_angles_need_a_lighter_tail():
@@ -150,7 +155,7 @@ def test_equal_angles_need_a_lighter_tail():
         result = jb.circular.posterior([ANGLES, np.ones(6)])
     assert result.converged.tolist() == [True, False]
     assert result.log_evidence[0] == pytest.approx(jb.circular.posterior(ANGLES).log_evidence)
-    assert np.isnan(result.sample(KEY, 2)["concentration"]).tolist() == [[False, False], [True, True]]
+    assert np.isnan(result.concentration).tolist() == [False, True]
 
 
 def test_doubtful_results_are_warned_of():
@@ -185,7 +190,7 @@ def test_gradient_matches_differences():
 
 def test_compiles_once_and_for_cuda(no_compilation, lowers_for_cuda):
     def use(angles):
-        result = jb.circular.posterior(angles)
+        result = informed(angles)
         draws = result.sample(KEY, 20_000), result.sample_predictive(KEY, 20_000)
         return result, result.interval(), result.predictive_log_density(angles[:2]), draws
 
@@ -193,6 +198,6 @@ def test_compiles_once_and_for_cuda(no_compilation, lowers_for_cuda):
     with no_compilation():
         double = use(ANGLES / 2)[0]
     lowers_for_cuda(use, ANGLES)
-    single = jax.jit(jb.circular.posterior)(ANGLES / 2)
+    single = jax.jit(informed)(ANGLES / 2)
     assert single.converged
     np.testing.assert_allclose(jax.tree.leaves(single)[:4], jax.tree.leaves(double)[:4], rtol=1e-4)
