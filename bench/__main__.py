@@ -13,10 +13,10 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-from bench import chains, regression
+from bench import chains, point_estimates, regression
 from bench.harness import run_workload
 
-WORKLOADS = {workload.name: workload for module in (regression, chains) for workload in module.WORKLOADS}
+WORKLOADS = {workload.name: workload for module in (regression, point_estimates, chains) for workload in module.WORKLOADS}
 
 
 def hardware() -> dict[str, Any]:

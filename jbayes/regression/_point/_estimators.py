@@ -11,13 +11,14 @@ import numpy as np
 from jbayes._numerics.inputs import as_count, as_float, describe_indices, require, warn
 from jbayes._numerics.pieces import require_memory
 from jbayes._numerics.precision import array_module, entry_point, tracing
-from jbayes._numerics.problems import common_batch, map_problems
+from jbayes._numerics.problems import Shape, common_batch, map_problems
 from jbayes.errors import ConvergenceWarning, DataError, FitWarning
 from jbayes.regression._point._frame import Options, Solution
 from jbayes.regression._point._gaussian_noise import solve_gaussian_noise
 from jbayes.regression._point._laplace_noise import solve_lad, solve_laplace_noise
 from jbayes.regression._point._least_squares import solve_least_squares
 from jbayes.regression._point._results import LadEstimate, LeastSquaresEstimate, MapEstimate
+from jbayes.regression._point._shortcut import attempt_lasso
 from jbayes.regression._problem import Problem, as_problem
 
 if TYPE_CHECKING:
@@ -51,13 +52,8 @@ def least_squares(
     problem = as_problem(x, y, weights, basis)
     width = problem.design.shape[-1]
     solution, dependent, errors = _solve(solve_least_squares, problem, bool(intercept), side=width, kept=width**2)
-    fit = LeastSquaresEstimate(
-        *_fields(solution, problem, x),
-        dependent[..., :width],
-        errors.covariance[..., :width, :width],
-        errors.coef_se[..., :width],
-        *errors[2:],
-    )
+    errors = errors._replace(covariance=errors.covariance[..., :width, :width], coef_se=errors.coef_se[..., :width])
+    fit = LeastSquaresEstimate(**_fields(solution, problem, x), dependent=dependent[..., :width], **errors._asdict())
     _report_dependent(fit)
     if not tracing():
         if np.any(starved := (errors.dof <= 0) & solution.valid):
@@ -99,7 +95,8 @@ def lad(
     solution, dependent = _solve(solve_lad, problem, bool(intercept), side=width, kept=width)
     total = count if problem.weights is None else problem.weights.sum(-1)
     with np.errstate(invalid="ignore"):
-        fit = LadEstimate(*_fields(solution, problem, x), dependent[..., :width], solution.objective / total)
+        scale = solution.objective / total
+    fit = LadEstimate(**_fields(solution, problem, x), dependent=dependent[..., :width], noise_scale=scale)
     _report_dependent(fit)
     return fit
 
@@ -141,17 +138,17 @@ def map_estimate(
     problem = as_problem(x, y, weights, basis)
     penalties, length, path = _as_penalties(penalty, num_penalties)
     count, width = problem.design.shape[-2:]
-    solution, penalties = _solve(
-        solve_gaussian_noise if noise == "gaussian" else solve_laplace_noise,
-        problem,
-        Options(prior, bool(intercept), bool(standardize), length),
-        side=width if noise == prior == "laplace" else min(count, width),
-        kept=length * (width + 5),
-        penalty=(penalties, () if penalties is None else penalties.shape[:-1]),
+    options = Options(prior, bool(intercept), bool(standardize), length)
+    side, kept = width if noise == prior == "laplace" else min(count, width), length * (width + 5)
+    _require_room(problem, side, kept, problem.batch)
+    attempt = attempt_lasso(problem, penalties, options) if (noise, prior) == ("gaussian", "laplace") else None
+    solver = solve_gaussian_noise if noise == "gaussian" else solve_laplace_noise
+    solution, grid = attempt or _solve(
+        solver, problem, options, side, kept, penalty=(penalties, np.shape(penalties)[:-1])
     )
     if not path:
-        solution = Solution(solution.coef[..., 0, :], *(part[..., 0] for part in solution[1:5]), solution.valid)
-    return MapEstimate(*_fields(solution, problem, x), penalties if path else penalties[..., 0], path)
+        solution = Solution._make([solution.coef[..., 0, :], *(part[..., 0] for part in solution[1:5]), solution.valid])
+    return MapEstimate(**_fields(solution, problem, x), penalty=grid if path else grid[..., 0], path=path)
 
 
 def _as_penalties(penalty: Any, num_penalties: int | None) -> tuple[Any, int, bool]:
@@ -167,23 +164,28 @@ def _as_penalties(penalty: Any, num_penalties: int | None) -> tuple[Any, int, bo
     return (values, values.shape[-1], True) if values.ndim else (values.reshape(1), 1, False)
 
 
-def _solve(solver: Any, problem: Problem, options: Any, *, side: int, kept: int, **more: Any) -> Any:
-    """Run ``solver`` on every problem. It factorises matrices of that ``side``, and gives about ``kept`` numbers."""
+def _require_room(problem: Problem, side: int, kept: int, batch: Shape) -> int:
+    """The working bytes of a solver that factorises matrices of that ``side`` and gives ``kept`` numbers."""
+    (count, width), itemsize = problem.design.shape[-2:], problem.design.dtype.itemsize
+    work = itemsize * (2 * count * (width + 1) + 8 * side**2 + kept * (1 + count // (width + 1)))
+    require_memory(work, "One problem's working arrays", "Use fewer columns, rows or penalties.")
+    require_memory(itemsize * kept * math.prod(batch), "The result", "Pass the batch in parts.")
+    return work
+
+
+def _solve(solver: Any, problem: Problem, options: Any, side: int, kept: int, **more: Any) -> Any:
     arguments, design = {**problem.arguments, **more}, problem.design
-    (count, width), itemsize = design.shape[-2:], design.dtype.itemsize
-    problems = math.prod(common_batch(**{name: shape for name, (_, shape) in arguments.items()}))
-    work = 2 * count * (width + 1) + 8 * side**2 + kept * (1 + count // (width + 1))
-    require_memory(itemsize * work, "One problem's working arrays", "Use fewer columns, rows or penalties.")
-    require_memory(itemsize * kept * problems, "The result", "Pass the batch in parts.")
+    count, width = design.shape[-2:]
+    work = _require_room(problem, side, kept, common_batch(**{name: own for name, (_, own) in arguments.items()}))
     if width == 0:
         # A column of zeros changes nothing, and spares every solver the empty case.
         arguments["x"] = (array_module().zeros((count, 1), design.dtype), ())
         arguments["y"] = (array_module().broadcast_to(problem.y, (*problem.batch, count)), problem.batch)
-    result = map_problems(solver, options, item_bytes=itemsize * work, **arguments)
+    result = map_problems(solver, options, item_bytes=work, **arguments)
     return result if tracing() else jax.tree.map(np.asarray, result)
 
 
-def _fields(solution: Solution, problem: Problem, x: Any) -> tuple[Any, ...]:
+def _fields(solution: Solution, problem: Problem, x: Any) -> dict[str, Any]:
     """The fields of a ``PointEstimate``, after reporting the problems that failed."""
     problem.report_failures(
         ~solution.valid, "NaN or infinite data, no positive weight, or values too extreme to square"
@@ -198,7 +200,9 @@ def _fields(solution: Solution, problem: Problem, x: Any) -> tuple[Any, ...]:
             )
     count = problem.num_inputs
     labels = getattr(x, "columns", ["x"] if count == 1 else (f"x{index}" for index in range(count)))
-    return solution.coef[..., : problem.design.shape[-1]], *solution[1:5], problem.basis, tuple(map(str, labels))
+    fields = solution._replace(coef=solution.coef[..., : problem.design.shape[-1]])._asdict()
+    del fields["valid"]
+    return dict(fields, basis=problem.basis, inputs=tuple(map(str, labels)))
 
 
 def _where(flags: Any) -> str:

@@ -71,13 +71,18 @@ def working_rows(columns: RowSummary, frame: Frame, intercept: bool) -> Float[Ar
     return jnp.where(frame.used & frame.valid, root * (lax.rsqrt(lax.stop_gradient(frame.weight)) / frame.unit), 0)
 
 
+def working_target(response: RowSummary, level: Frame, intercept: bool) -> Float[Array, " k"]:
+    """The y that goes with :func:`working_rows`. A constant y is not masked, because the fit still depends on it."""
+    return working_rows(response, level._replace(used=jnp.ones(1, bool)), intercept)[:, 0]
+
+
 def rounding_sizes(frame: Frame) -> Float[Array, " m"]:
     """The size of each working column before it was centred, which is what its rounding error is relative to."""
     return jnp.where(frame.used & frame.valid, jnp.hypot(1, frame.center / frame.unit), 1)
 
 
 def penalty_grid(top: Array, options: Options) -> Float[Array, " path"]:
-    """Falling penalties. ``top`` is where a Laplace prior zeroes everything, or a Gaussian one halves a typical effect."""
+    """Falling penalties. At ``top``, a Laplace prior zeroes everything and a Gaussian one about halves the fit."""
     first, last = (0, -3) if options.prior == "laplace" else (3, -4)
     return nonzero(lax.stop_gradient(top)) * jnp.logspace(first, last, options.num_penalties, dtype=top.dtype)
 

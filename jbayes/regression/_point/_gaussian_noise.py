@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+import functools
+from collections.abc import Callable
+from typing import TYPE_CHECKING, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
 from jbayes._numerics.lapack import in_small_batches
-from jbayes._numerics.rows import RowSummary
 from jbayes.regression._point._frame import (
+    Frame,
     Options,
     Solution,
     centered,
@@ -18,7 +20,9 @@ from jbayes.regression._point._frame import (
     follow_path,
     frame_of,
     penalty_grid,
+    rounding_sizes,
     working_rows,
+    working_target,
 )
 from jbayes.regression._point._lasso import active_slots, largest_eigenvalue, solve_lasso
 from jbayes.regression._point._tools import epsilon, implicit, masked_triangle, nonzero, reduce_rows, solve_gram
@@ -28,18 +32,19 @@ if TYPE_CHECKING:
 
 
 @in_small_batches
-def _svd(matrix: Array) -> tuple[Array, Array, Array]:
+def _svd(matrix: Array) -> tuple[Array, ...]:
     return tuple(jnp.linalg.svd(matrix, full_matrices=False))
 
 
-def _ridge(rows: Array, target: Array, stretch: Array, penalty: Array) -> tuple[Array, Array]:
+def _ridge(sizes: Array, rows: Array, target: Array, stretch: Array, penalty: Array) -> tuple[Array, Array]:
     """b = V (S² + λ)⁻¹ S Uᵀz, where USVᵀ is the design in the coordinates in which the prior is round."""
     root, reduced, fixed = *reduce_rows(*lax.stop_gradient((rows, target))), lax.stop_gradient(stretch)
     # Columns of falling size keep the small singular values accurate when the columns' units differ widely.
     order = jnp.argsort(fixed)
     left, values, right = _svd((root / fixed)[:, order])
     directions = right[:, jnp.argsort(order)] / fixed
-    real = values > 4 * epsilon(rows) * len(root) ** 0.5 * jnp.linalg.norm(directions, axis=1)
+    # A singular value is 0 if the rounding errors of the columns, of these ``sizes``, could have made it.
+    real = values > 4 * epsilon(rows) * len(root) ** 0.5 * jnp.linalg.norm(directions * sizes, axis=1)
     values = jnp.where(real, values, 0)
 
     def at(strength: Array) -> Array:
@@ -59,7 +64,7 @@ def _ridge(rows: Array, target: Array, stretch: Array, penalty: Array) -> tuple[
 def _lasso(rows: Array, target: Array, stretch: Array, penalty: Array) -> tuple[Array, Array]:
     """The lasso along the path. Its derivative is that of Xᵀ(Xb - y) + λ sign b = 0 on the nonzero coefficients."""
     root, reduced, fixed = *reduce_rows(*lax.stop_gradient((rows, target))), lax.stop_gradient(stretch)
-    curvature = largest_eigenvalue(root)
+    curvature = largest_eigenvalue(lambda coef: (root @ coef) @ root, fixed)
 
     def step(start: Array, strength: Array) -> tuple[Array, tuple[Array, Array]]:
         coef, done = solve_lasso(root, reduced, strength * fixed, start, curvature)
@@ -82,32 +87,37 @@ def _lasso(rows: Array, target: Array, stretch: Array, penalty: Array) -> tuple[
     return jax.vmap(at)(penalty, coefs), done
 
 
-def solve_summaries(
-    columns: RowSummary, response: RowSummary, penalty: Float[Array, " path"] | None, options: Options
-) -> tuple[Solution, Float[Array, " path"]]:
-    """The path and its penalties. The two roots side by side are a root of the scatter of [X, y]."""
-    frame = frame_of(columns, options.intercept, options.standardize)
-    level = frame_of(response, options.intercept, True)
-    rows, target = (
-        working_rows(columns, frame, options.intercept),
-        working_rows(response, level, options.intercept)[:, 0],
-    )
+class Squares(NamedTuple):
+    """The sum of squares in working coordinates, where the columns and y have norm 1.
+
+    ``solve(stretch, penalties)`` gives the path and whether each solve ended. ``measure(path)`` gives each point's
+    residual sum of squares and Xᵀr. ``cross`` is Xᵀy.
+    """
+
+    solve: Callable[[Array, Array], tuple[Array, Array]]
+    measure: Callable[[Array], tuple[Array, Array]]
+    cross: Array
+
+
+def solve_path(
+    frame: Frame, level: Frame, squares: Squares, penalty: Array | None, options: Options
+) -> tuple[Solution, Array]:
+    """Carry the penalties to working coordinates, solve, check the optimality conditions, and carry the answer back."""
     weight, unit, sparse = lax.stop_gradient(frame.weight), level.unit[0], options.prior == "laplace"
     stretch = jnp.where(frame.used & frame.valid, frame.scale / frame.unit, 1)
-
     # The working objective is the caller's divided by weight × unit².
     factor = weight * unit if sparse else weight
     if penalty is None:
-        top = jnp.abs(target @ rows / stretch).max() if sparse else jnp.mean(frame.used / stretch**2)
+        top = jnp.abs(squares.cross / stretch).max() if sparse else jnp.mean(frame.used / stretch**2)
         penalty = penalty_grid(top * factor, options)
     strength = penalty[:, None] / factor
-    coef, done = (_lasso if sparse else _ridge)(rows, target, stretch, strength[:, 0])
+    coef, done = squares.solve(stretch, strength[:, 0])
     coef = jnp.where(frame.used, coef, 0)
 
-    residual = target - coef @ rows.T
+    misfit, downhill = squares.measure(coef)
     cost = strength * (stretch * jnp.abs(coef) if sparse else (stretch * coef) ** 2 / 2)
-    objective = ((residual**2).sum(1) / 2 + cost.sum(1)) * weight * unit**2
-    slope = residual @ rows - strength * (stretch * jnp.sign(coef) if sparse else stretch**2 * coef)
+    objective = (misfit / 2 + cost.sum(1)) * weight * unit**2
+    slope = downhill - strength * (stretch * jnp.sign(coef) if sparse else stretch**2 * coef)
     violation = jnp.abs(slope) - jnp.where(sparse & (coef == 0), strength * stretch, 0)
     optimality = jnp.maximum(violation.max(1), 0) / (1 + jnp.abs(coef).max(1))
 
@@ -123,4 +133,15 @@ def solve_gaussian_noise(
     penalty: Float[Array, " path"] | None,
     options: Options,
 ) -> tuple[Solution, Float[Array, " path"]]:
-    return solve_summaries(centered(x, weights), centered(y[:, None], weights), penalty, options)
+    """The path and its penalties."""
+    columns, response, intercept = centered(x, weights), centered(y[:, None], weights), options.intercept
+    frame, level = frame_of(columns, intercept, options.standardize), frame_of(response, intercept, True)
+    rows, target = working_rows(columns, frame, intercept), working_target(response, level, intercept)
+
+    def measure(coef: Array) -> tuple[Array, Array]:
+        residual = target - coef @ rows.T
+        return (residual**2).sum(1), residual @ rows
+
+    sizes = lax.stop_gradient(rounding_sizes(frame))
+    solve = functools.partial(_lasso if options.prior == "laplace" else functools.partial(_ridge, sizes), rows, target)
+    return solve_path(frame, level, Squares(solve, measure, target @ rows), penalty, options)

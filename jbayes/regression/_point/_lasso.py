@@ -6,6 +6,7 @@ after finitely many steps from any guess.
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import TYPE_CHECKING, NamedTuple
 
 import jax.numpy as jnp
@@ -20,38 +21,56 @@ if TYPE_CHECKING:
     from jaxtyping import Array, Float
 
 
-def largest_eigenvalue(root: Float[Array, "k m"]) -> Float[Array, ""]:
-    """That of RᵀR, roughly and from below, by power iteration."""
+def largest_eigenvalue(gram: Callable[[Array], Array], like: Float[Array, " m"]) -> Float[Array, ""]:
+    """That of the matrix that ``gram`` multiplies by, roughly and from below, by power iteration."""
 
     def step(_: int, vector: Array) -> Array:
-        return (root @ (vector / nonzero(jnp.linalg.norm(vector)))) @ root
+        return gram(vector / nonzero(jnp.linalg.norm(vector)))
 
-    start = 2 * jnp.cos(jnp.arange(root.shape[1], dtype=root.dtype) ** 2) + 1
+    start = 2 * jnp.cos(jnp.arange(len(like), dtype=like.dtype) ** 2) + 1
     return jnp.maximum(jnp.linalg.norm(lax.fori_loop(0, 8, step, start)), 1)
 
 
-def _objective(root: Array, target: Array, penalty: Array, coef: Array) -> Array:
-    return jnp.sum((target - root @ coef) ** 2) / 2 + penalty @ jnp.abs(coef)
+class Descent(NamedTuple):
+    """``changed`` is the last step that altered a sign, and ``move`` the largest entry of the last gradient step."""
+
+    steps: Array
+    changed: Array
+    move: Array
+    age: Array
+    coef: Array
+    ahead: Array
 
 
-def _guess(root: Array, target: Array, penalty: Array, start: Array, curvature: Array) -> Array:
-    """Accelerated proximal gradient steps (FISTA, with restarts), until the signs have stood still for a while."""
-    rate, limit = 1 / (1.2 * curvature), 30 + 4 * len(root)
+def descend(
+    downhill: Callable[[Array], Array], penalty: Array, start: Array, curvature: Array, more: Callable[[Descent], Array]
+) -> Descent:
+    """Accelerated proximal gradient steps (FISTA, with restarts), for as long as ``more`` asks."""
+    rate = 1 / (1.2 * curvature)
 
-    def step(state: tuple[Array, ...]) -> tuple[Array, ...]:
-        count, changed, age, coef, ahead = state
-        moved = ahead + rate * ((target - root @ ahead) @ root)
+    def step(state: Descent) -> Descent:
+        count, changed, _, age, coef, ahead = state
+        moved = ahead + rate * downhill(ahead)
         new = moved - jnp.clip(moved, -rate * penalty, rate * penalty)
         age = jnp.where((ahead - new) @ (new - coef) > 0, 0, age + 1)
         changed = jnp.where((jnp.sign(new) != jnp.sign(coef)).any(), count, changed)
-        return count + 1, changed, age, new, new + age / (age + 3) * (new - coef)
+        return Descent(count + 1, changed, jnp.abs(new - ahead).max(), age, new, new + age / (age + 3) * (new - coef))
 
-    state = (jnp.int32(0), jnp.int32(0), jnp.zeros((), root.dtype), start, start)
-    coef = lax.while_loop(lambda state: (state[0] < limit) & (state[0] < 2 * state[1] + 6), step, state)[3]
-    usable = (_objective(root, target, penalty, coef) <= _objective(root, target, penalty, start)) & (
-        jnp.count_nonzero(coef) <= len(root)
-    )
-    return jnp.where(usable, coef, start)
+    zero = jnp.zeros((), start.dtype)
+    return lax.while_loop(more, step, Descent(jnp.int32(0), jnp.int32(0), zero + jnp.inf, zero, start, start))
+
+
+def _guess(root: Array, target: Array, penalty: Array, start: Array, curvature: Array) -> Array:
+    """Descend until the signs have stood still for a while; or ``start``, if that leads nowhere better."""
+
+    def objective(coef: Array) -> Array:
+        return jnp.sum((target - root @ coef) ** 2) / 2 + penalty @ jnp.abs(coef)
+
+    def more(state: Descent) -> Array:
+        return (state.steps < 30 + 4 * len(root)) & (state.steps < 2 * state.changed + 6)
+
+    coef = descend(lambda coef: (target - root @ coef) @ root, penalty, start, curvature, more).coef
+    return jnp.where((objective(coef) <= objective(start)) & (jnp.count_nonzero(coef) <= len(root)), coef, start)
 
 
 def active_slots(active: Array, rank: int) -> tuple[Array, Array]:
@@ -81,7 +100,7 @@ def _direction(root: Array, residual: Array, penalty: Array, signs: Array) -> tu
 
 
 class _State(NamedTuple):
-    count: Array
+    steps: Array
     done: Array
     coef: Array
     signs: Array
@@ -118,5 +137,5 @@ def solve_lasso(
 
     coef = _guess(root, target, penalty, start, curvature)
     state = _State(jnp.int32(0), jnp.bool_(False), coef, jnp.sign(coef))
-    state = lax.while_loop(lambda state: ~state.done & (state.count < 100 + 50 * len(root)), step, state)
+    state = lax.while_loop(lambda state: ~state.done & (state.steps < 100 + 50 * len(root)), step, state)
     return state.coef, state.done

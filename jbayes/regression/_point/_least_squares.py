@@ -9,7 +9,16 @@ from jax import lax
 
 from jbayes._numerics import compensated
 from jbayes._numerics.rows import safe_sqrt
-from jbayes.regression._point._frame import Frame, Solution, centered, finished, frame_of, rounding_sizes, working_rows
+from jbayes.regression._point._frame import (
+    Frame,
+    Solution,
+    centered,
+    finished,
+    frame_of,
+    rounding_sizes,
+    working_rows,
+    working_target,
+)
 from jbayes.regression._point._tools import epsilon, implicit, independent_columns, nonzero, solve_gram, with_derivative
 
 if TYPE_CHECKING:
@@ -44,7 +53,7 @@ class _Refined(NamedTuple):
     slope: Array
     change: Array
     previous: Array
-    count: Array
+    steps: Array
 
 
 def _refine(
@@ -70,12 +79,12 @@ def _refine(
             slope,
             jnp.abs(working).max() / nonzero(size),
             state.change,
-            state.count + 1,
+            state.steps + 1,
         )
 
     def helps(state: _Refined) -> Array:
-        shrinking = (state.count < 3) | (state.change < state.previous / 2)
-        return (state.change > 2 * epsilon(x)) & shrinking & (state.count < _MOST_REFINEMENTS)
+        shrinking = (state.steps < 3) | (state.change < state.previous / 2)
+        return (state.change > 2 * epsilon(x)) & shrinking & (state.steps < _MOST_REFINEMENTS)
 
     return lax.while_loop(helps, step, start)
 
@@ -87,7 +96,7 @@ def solve_least_squares(
     columns, response = centered(x, weights), centered(y[:, None], weights)
     frame, level = frame_of(columns, intercept, True), frame_of(response, intercept, True)
     repeats = jnp.ones_like(y) if weights is None else weights
-    rows, target = working_rows(columns, frame, intercept), working_rows(response, level, intercept)[:, 0] * level.unit
+    rows, target = working_rows(columns, frame, intercept), working_target(response, level, intercept) * level.unit
     sizes = lax.stop_gradient(rounding_sizes(frame))
     keep, triangle = independent_columns(lax.stop_gradient(rows), sizes, jnp.count_nonzero(repeats) - intercept)
     rows = jnp.where(keep, rows, 0)
@@ -115,7 +124,7 @@ def solve_least_squares(
 
     # The inverse is applied to the identity and to the centre, whose quadratic form cancels if taken from the matrix.
     right = jnp.where(keep[:, None], jnp.column_stack([jnp.diag(1 / frame.unit), frame.center / frame.unit]), 0)
-    inverse = implicit(lambda value: gram(value) - right, solve(lax.stop_gradient(right)), solve) / frame.weight
+    inverse = implicit(lambda value: gram(value) - right, solve(lax.stop_gradient(right)), solve) / fixed.weight
     lever = intercept / frame.weight + right[:, -1] @ inverse[:, -1]
     dof = frame.weight - keep.sum() - intercept
     exact = jnp.sqrt(squares) <= epsilon(y) * jnp.sqrt(repeats @ (jnp.abs(y) + jnp.abs(x) @ jnp.abs(coef)) ** 2)

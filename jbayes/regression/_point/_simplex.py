@@ -114,7 +114,7 @@ class _State(NamedTuple):
     edges: Array
     multiplier: Array
     noise: Array
-    count: Array
+    steps: Array
 
 
 def _improvable(program: Program, state: _State) -> Array:
@@ -182,16 +182,16 @@ def _minimize(program: Program, start: Point) -> _State:
     limit = 200 + 20 * width * (count - width).bit_length()
 
     def unfinished(state: _State) -> Array:
-        return _improvable(program, state).any() & (state.count < limit)
+        return _improvable(program, state).any() & (state.steps < limit)
 
     def refreshed(point: Point, count: Array) -> _State:
         return _priced(program, point, in_small_batches(jnp.linalg.inv)(program.rows[point.basis]), count)
 
     def run(state: _State) -> _State:
         # Updating the inverse gathers error, so it is computed afresh now and then, and before any verdict.
-        stop = state.count + 50 + width
-        state = lax.while_loop(lambda s: unfinished(s) & (s.count < stop), lambda s: _step(program, s), state)
-        return refreshed(state.point, state.count)
+        stop = state.steps + 50 + width
+        state = lax.while_loop(lambda s: unfinished(s) & (s.steps < stop), lambda s: _step(program, s), state)
+        return refreshed(state.point, state.steps)
 
     return lax.while_loop(unfinished, run, refreshed(start, jnp.int32(0)))
 

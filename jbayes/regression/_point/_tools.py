@@ -67,6 +67,12 @@ def masked_triangle(rows: Float[Array, "n m"], keep: Bool[Array, " m"]) -> Float
     return triangle_of(jnp.concatenate([jnp.where(keep, rows, 0), jnp.diag((~keep).astype(rows.dtype))]))
 
 
+def _gram_of(rows: Float[Array, "n m"]) -> Float[Array, "m m"]:
+    """rowsᵀ rows. XLA's CPU product is twice as fast along the last axis, and would fold a bare transpose away."""
+    columns = lax.optimization_barrier(rows.T)
+    return columns @ columns.T
+
+
 def reduce_rows(
     rows: Float[Array, "n m"], target: Float[Array, " n"]
 ) -> tuple[Float[Array, "k m"], Float[Array, " k"]]:
@@ -77,7 +83,7 @@ def reduce_rows(
     """
     if rows.shape[0] <= rows.shape[1]:
         return rows, target
-    gram = rows.T @ rows
+    gram = _gram_of(rows)
     squares = jnp.diag(gram)
     root = in_small_batches(jnp.linalg.cholesky)(gram + jnp.diag(squares == 0)).T
     inverse = invert_triangle(root)
@@ -92,7 +98,7 @@ def reduce_rows(
 
 
 def independent_columns(
-    rows: Float[Array, "n m"], size: Float[Array, " m"], rank: Array
+    rows: Float[Array, "n m"], size: Float[Array, " m"], rank: Array | int
 ) -> tuple[Bool[Array, " m"], Float[Array, "m m"]]:
     """Which columns are not combinations of earlier ones, and their :func:`masked_triangle`.
 

@@ -1,0 +1,97 @@
+"""The lasso for one large, tall problem on a CPU, by gradient steps on the Gram matrix, with no factorisation.
+
+The steps get down to rounding error only if the problem is well-conditioned. Where they do not, or the objective would
+cancel, the shortcut gives up, and the general solver takes over.
+"""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jbayes._numerics.pieces import on_cpu
+from jbayes._numerics.precision import to_numpy, tracing
+from jbayes._numerics.rows import RowSummary
+from jbayes.regression._point._frame import Options, Solution, follow_path, frame_of
+from jbayes.regression._point._gaussian_noise import Squares, solve_path
+from jbayes.regression._point._lasso import Descent, descend, largest_eigenvalue
+from jbayes.regression._point._tools import epsilon
+from jbayes.regression._spectrum import Scatter
+
+if TYPE_CHECKING:
+    from jaxtyping import Array
+
+    from jbayes.regression._problem import Problem
+
+# With fewer columns, factorisations cost too little to be worth avoiding.
+_LEAST_WIDTH = 64
+_MOST_STEPS = 500
+
+
+def attempt_lasso(problem: Problem, penalty: Any, options: Options) -> tuple[Solution, Array] | None:
+    """The path and its penalties, or None if the shortcut does not apply or gave up."""
+    count, width = problem.design.shape[-2:]
+    if tracing() or not on_cpu() or problem.batch or np.ndim(penalty) > 1 or not _LEAST_WIDTH <= width <= count / 2:
+        return None
+    with np.errstate(all="ignore"):
+        scatter = _host_scatter(problem.design, problem.y, problem.weights)
+    solution, penalty = to_numpy(_solve(scatter, penalty, options))
+    return (solution, penalty) if solution.converged.all() else None
+
+
+def _host_scatter(x: Any, y: Any, weights: Any) -> Scatter:
+    """NumPy reads x in place, and its product of a matrix with itself does half the work of XLA's."""
+    repeats = np.ones_like(y) if weights is None else weights
+    total = repeats.sum()
+    x_mean, y_mean = repeats @ x / total, repeats @ y / total
+    # Subtracting the means from the products spares a copy. It serves where it loses less than a digit.
+    if weights is None and (total * x_mean**2 < 0.9 * np.einsum("ij,ij->j", x, x)).all():
+        xx, xy = x.T @ x - total * np.outer(x_mean, x_mean), (y - y_mean) @ x - (y - y_mean).sum() * x_mean
+    else:
+        rows = x - x_mean
+        rows *= np.sqrt(repeats)[:, None]
+        # The rounding of the means is a shift of the rows, whose effect is taken out.
+        shift = np.sqrt(repeats) @ rows / total
+        xx = rows.T @ rows - total * np.outer(shift, shift)
+        xy = (np.sqrt(repeats) * (y - y_mean)) @ rows - repeats @ (y - y_mean) * shift
+    yy = repeats @ (y - y_mean) ** 2 - (repeats @ (y - y_mean)) ** 2 / total
+    return Scatter(total, x_mean, y_mean, xx, xy, yy)
+
+
+@jax.jit(static_argnums=2)
+def _solve(scatter: Scatter, penalty: Array | None, options: Options) -> tuple[Solution, Array]:
+    weight, mean, restored = scatter.weight, scatter.x_mean, not options.intercept
+    # A frame reads only the norms of a root's columns.
+    norms = jnp.sqrt(jnp.diag(scatter.xx))
+    frame = frame_of(RowSummary(weight, mean, norms[None]), options.intercept, options.standardize)
+    level = frame_of(
+        RowSummary(weight, scatter.y_mean[None], jnp.sqrt(scatter.yy)[None, None]), options.intercept, True
+    )
+    inverse, rounding = frame.used / frame.unit, 4 * epsilon(mean)
+    gram = (scatter.xx / weight + restored * jnp.outer(mean, mean)) * jnp.outer(inverse, inverse)
+    cross = (scatter.xy / weight + restored * scatter.y_mean * mean) * inverse / level.unit
+    curvature = largest_eigenvalue(lambda coef: gram @ coef, cross)
+
+    def arrived(state: Descent) -> Array:
+        return state.move <= rounding * jnp.maximum(jnp.abs(state.coef).max(), 1 / curvature)
+
+    def solve(stretch: Array, strengths: Array) -> tuple[Array, Array]:
+        def step(last: tuple[Array, Array], strength: Array) -> tuple[Any, Any]:
+            def more(state: Descent) -> Array:
+                return last[1] & ~arrived(state) & (state.steps < _MOST_STEPS)
+
+            state = descend(lambda coef: cross - gram @ coef, strength * stretch, last[0], curvature, more)
+            coef = jnp.where(jnp.abs(state.coef) <= rounding, 0, state.coef)
+            cancels = 1 - coef @ cross < epsilon(cross) ** 0.3 * (1 + curvature * coef @ coef)
+            return ((coef, arrived(state) & ~cancels),) * 2
+
+        return follow_path(step, (jnp.zeros_like(cross), (norms > 0).all() & level.used[0]), strengths)
+
+    def measure(coef: Array) -> tuple[Array, Array]:
+        downhill = cross - coef @ gram
+        return 1 - (coef * (cross + downhill)).sum(1), downhill
+
+    return solve_path(frame, level, Squares(solve, measure, cross), penalty, options)
