@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jbayes._numerics.inputs import as_float, describe_indices, warn
-from jbayes._numerics.pieces import require_memory
+from jbayes._numerics.pieces import memory_limit, require_memory
 from jbayes._numerics.precision import array_module, float_dtype, tracing
 from jbayes._numerics.problems import Shape, common_batch, map_problems
 from jbayes.errors import DataError, FitWarning
@@ -39,6 +39,7 @@ class Batched:
                     cls._axes[name] = tuple(own[1].split())
                 elif not text.startswith("ClassVar"):
                     cls._static += (name,)
+        names = (*cls._axes, *cls._static)
 
         def flatten(node: Batched) -> tuple[list[Any], tuple[Hashable, ...]]:
             return [vars(node)[name] for name in cls._axes], tuple(vars(node)[name] for name in cls._static)
@@ -48,7 +49,9 @@ class Batched:
             return list(zip(map(jax.tree_util.GetAttrKey, cls._axes), arrays, strict=True)), static
 
         def unflatten(static: Any, arrays: Any) -> Batched:
-            return cls._of(**dict(zip((*cls._axes, *cls._static), (*arrays, *static), strict=True)))
+            node = object.__new__(cls)
+            vars(node).update(zip(names, (*arrays, *static), strict=True))
+            return node
 
         jax.tree_util.register_pytree_with_keys(cls, flatten_with_keys, unflatten, flatten)
 
@@ -68,9 +71,8 @@ class Batched:
         operands = [operand(name, fields[name], axes, sizes) for name, axes in self._axes.items()]
         batch = common_batch(**{each.name: each.batch_shape for each in operands if each.batch_shape})
         for name, array, rank in operands:
-            spread = array_module().broadcast_to(array, batch + array.shape[array.ndim - rank :])
-            # The caller may write to an array later.
-            fields[name] = spread if tracing() else np.array(spread)[()]
+            # This copies, as the caller may write to an array later.
+            fields[name] = array_module().full(batch + array.shape[array.ndim - rank :], array)[()]
         vars(self).update(fields)
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -93,6 +95,13 @@ class Batched:
         """One problem with the same axes and static fields."""
         skip = len(self.batch_shape)
         return jax.tree.map(lambda leaf: np.zeros(leaf.shape[skip:], leaf.dtype), self) if skip else self
+
+    def _in_scope(self) -> Self:
+        """A result that left a float32 ``jit`` is float64 again in an eager call."""
+        fields, dtype = vars(self), float_dtype()
+        if all(fields[name].dtype == dtype for name in self._axes):
+            return self
+        return self._replace(**{name: as_float(name, fields[name]) for name in self._axes})
 
     def __getitem__(self, index: Any) -> Self:
         """The problems at ``index``, which counts along the batch axes only."""
@@ -132,21 +141,25 @@ def apply(
     """``function(*arguments, *options)``, compiled, for each problem. ``work`` is how many numbers one handles."""
     named: dict[str, tuple[Any, Shape]] = {}
     for argument in arguments:
-        name, tree = argument[:2] if isinstance(argument, Operand) else (type(argument).__name__, argument)
-        named[name + "'" * (name in named)] = jax.tree.map(_in_scope, tree), argument.batch_shape
+        name, tree = argument[:2] if isinstance(argument, Operand) else (type(argument).__name__, argument._in_scope())
+        named[name + "'" * (name in named)] = tree, argument.batch_shape
     if tracing() or not any(shape for _, shape in named.values()):
-        return map_problems(function, *options, **named)
+        return map_problems(function, *options, item_bytes=None, **named)
     batch = common_batch(**{name: shape for name, (_, shape) in named.items() if shape})
-    sizes = [(math.prod(x.shape[len(shape) :]), shape) for tree, shape in named.values() for x in jax.tree.leaves(tree)]
-    # An argument that all problems share is not copied; one that is shared along some axes is.
-    copied = sum(size for size, shape in sizes if shape and shape != batch)
-    require_memory(8 * math.prod(batch) * copied, f"A batch of shape {batch}", "Check the leading axes, or split it.")
-    return map_problems(function, *options, item_bytes=8 * (work + 2 * sum(size for size, _ in sizes)), **named)
+    one = [_one_problem(tree, shape) for tree, shape in named.values()]
+    item_bytes = 8 * work + 2 * _bytes(one)
+    if item_bytes * math.prod(batch) > memory_limit():
+        result = _bytes(jax.eval_shape(lambda *trees: function(*trees, *options), *one)) * math.prod(batch)
+        require_memory(result, f"The result for a batch of shape {batch}", "Check the leading axes, or split them.")
+    return map_problems(function, *options, item_bytes=item_bytes, **named)
 
 
-def _in_scope(leaf: Any) -> Any:
-    """A result that left a float32 ``jit`` is float64 again in an eager call."""
-    return leaf if leaf.dtype == float_dtype() or leaf.dtype.kind != "f" else as_float("a parameter", leaf)
+def _one_problem(tree: Any, batch: Shape) -> Any:
+    return jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape[len(batch) :], leaf.dtype), tree)
+
+
+def _bytes(tree: Any) -> int:
+    return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
 
 
 def nan_unless(good: Any, tree: T) -> T:

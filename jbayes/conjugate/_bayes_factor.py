@@ -61,7 +61,7 @@ def bayes_factor(
     if not isinstance(prior, Conjugate):
         raise ModelError(f"prior must be a conjugate pair, such as BetaBinomial(1, 1), not {type(prior).__name__}.")
     values = prior._point(point)
-    statistics = prior._summarize(data, named, weights, compact=not tracing())
+    statistics = prior.statistics(*data, weights=weights, **named)
     log_evidence = prior._restart().update(statistics).log_evidence
     result = apply(_weigh, prior, statistics, *values, Operand("evidence", log_evidence))
     if not tracing():

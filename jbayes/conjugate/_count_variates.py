@@ -34,7 +34,7 @@ def binomial(key: Array, trials: Array, chance: Array) -> Array:
 
     trials, chance = lax.stop_gradient(jnp.broadcast_arrays(trials, chance))
     # The count starts as NaN if an argument is.
-    state = (jnp.uint32(0), 0 * trials * chance, trials, chance)
+    state: tuple[Array, ...] = (jnp.uint32(0), 0 * trials * chance, trials, chance)
     return lax.while_loop(lambda state: (state[2] > 0).any(), split, state)[1]
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import jax.numpy as jnp
+import numpy as np
 from jax.scipy.special import gammaln, xlog1py, xlogy
 
 from jbayes._numerics.inputs import as_float, as_positive, require
@@ -30,7 +31,7 @@ def _trials(trials: ArrayLike) -> Operand:
 class BetaBinomial(Conjugate, Beta):
     """probability ~ Beta(a, b) and successes ~ Binomial(trials, probability). One trial each is the Bernoulli model.
 
-    Data: ``update(successes, trials=1)``. The posterior is Beta(a + successes, b + failures).
+    Data: ``update(successes)`` or ``update(successes, trials)``. The posterior is Beta(a + successes, b + failures).
 
     >>> posterior = jb.conjugate.BetaBinomial(1.0, 1.0).update(3, trials=10)
     >>> np.round(posterior.interval(0.95), 4), float(posterior.predictive(trials=6).mean)
@@ -43,16 +44,19 @@ class BetaBinomial(Conjugate, Beta):
     def __init__(self, a: ArrayLike, b: ArrayLike) -> None:
         self._store(a=as_positive("a", a), b=as_positive("b", b))
 
-    def _observations(self, successes: ArrayLike, trials: ArrayLike = 1) -> list[Operand]:
+    def _observations(self, successes: ArrayLike, trials: ArrayLike | None = None) -> list[Operand]:
         data = observed("successes", successes)
-        return [data, alongside("trials", trials, data)]
+        return [data] if trials is None else [data, alongside("trials", trials, data)]
 
     def _rules(self, *data: Any) -> list[Rule]:
-        successes, trials = data
+        successes, trials = data[0], data[1] if len(data) > 1 else np.ones(())
         within = Rule("successes", successes, successes <= trials, "it exceeds the trials, which are 1 unless given.")
         return [whole("successes", successes), whole("trials", trials), within]
 
-    def _statistics(self, weights: Array, successes: Array, trials: Array) -> Sums:
+    def _statistics(self, weights: Array, successes: Array, trials: Array | None = None) -> Sums:
+        if trials is None:
+            # Single trials have no binomial coefficients, which would be nearly all of the work.
+            return sums(weights, jnp.stack([successes, 1 - successes], axis=1))
         counts = jnp.stack([successes, trials - successes], axis=1)
         return sums(weights, counts, log_multinomial(counts))
 

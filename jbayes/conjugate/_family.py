@@ -248,7 +248,7 @@ def _newton(family: ExponentialFamily, mean: Array, start: Array) -> Array:
     def running(state: tuple[Array, ...]) -> Array:
         return (state[0] < _MOST_STEPS) & ~jnp.isnan(state[3]) & ~state[4]
 
-    state = (jnp.int32(0), start, start, jnp.full((), jnp.inf, start.dtype), jnp.bool_(False))
+    state: tuple[Array, ...] = (jnp.int32(0), start, start, jnp.full((), jnp.inf, start.dtype), jnp.bool_(False))
     _, natural, step, decrement, done = lax.while_loop(running, improve, state)
     # Where the top is at infinity the decrement vanishes too, but the curvature keeps falling with each step.
     settled = curvature(natural, step) >= 0.75 * decrement

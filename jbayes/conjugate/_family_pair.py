@@ -22,7 +22,7 @@ from jbayes.conjugate._observations import Rule, finite, observed
 from jbayes.conjugate._pair import Conjugate
 from jbayes.conjugate._quadrature import Grid, grid_size, make_grid
 from jbayes.conjugate._statistics import Sums, sums
-from jbayes.errors import ModelError
+from jbayes.errors import DataError, ModelError
 from jbayes.models import Target, from_log_density
 
 if TYPE_CHECKING:
@@ -149,9 +149,13 @@ class FamilyPrior(Conjugate, _Integrated):
                 f"A target is one problem, but this is a batch of shape {self.batch_shape}. Index it first."
             )
         family = self.family
+        try:
+            mode = family.natural(self.total / self.count)
+        except DataError:
+            raise DataError("The distribution is improper: total / count is not a possible mean of T(x).") from None
         return from_log_density(
             _Kernel(family),
-            {"natural": family.natural(self.total / self.count)},
+            {"natural": mode},
             data={"total": self.total, "count": self.count},
             supports={"natural": _support(family.lower, family.upper)},
         )
@@ -197,7 +201,10 @@ class FamilyPredictive(_Integrated):
         mean = mass @ means
         # Weighting by the root first keeps the squares finite at nodes far out.
         terms = mass[:, None] * variances + (safe_sqrt(mass)[:, None] * (means - mean)) ** 2
-        return mean, jnp.sqrt(terms.sum(0))
+        # A variance that draws on nodes with next to no mass is infinite, or too nearly so to be integrated.
+        remote = jnp.where(mass[:, None] < jnp.finfo(mass.dtype).eps ** 1.5, terms, 0).sum(0)
+        variance = jnp.where(remote < 1e-3 * terms.sum(0), terms.sum(0), jnp.inf)
+        return mean, nan_unless(~jnp.isnan(mean), jnp.sqrt(variance))
 
     def _quantile(self, probability: Array) -> Array:
         raise ModelError("An exponential family does not know the order of its observations. Take quantiles of draws.")
@@ -212,7 +219,9 @@ class FamilyPredictive(_Integrated):
         natural = self._grid().draw(first, count)
         # The sampler may loop until it accepts, so it is never shown NaN.
         good = ~jnp.isnan(natural).any()
-        draws = jax.vmap(sampler)(variates.split(second, count), jnp.where(good, natural, self.family.init.astype(natural.dtype)))
+        draws = jax.vmap(sampler)(
+            variates.split(second, count), jnp.where(good, natural, self.family.init.astype(natural.dtype))
+        )
         return nan_unless(good, jnp.asarray(draws, natural.dtype).reshape(count, *self.family.event_shape))
 
     def _log_density(self, value: Array) -> Array:

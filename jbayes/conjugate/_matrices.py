@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from jaxtyping import Array, Float
 
 
-def as_root(name: str, value: Any, size: int) -> Float[Array, "*batch d d"]:
+def as_root(name: str, value: Any, size: int) -> Any:
     """The root of a matrix that is given whole, as its diagonal, or as a multiple of the identity."""
     xp, matrix = array_module(), as_float(name, value)
     if matrix.ndim == 0 or matrix.shape == (size,):

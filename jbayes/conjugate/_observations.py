@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jbayes._numerics.inputs import as_float
-from jbayes._numerics.precision import array_module
+from jbayes._numerics.precision import array_module, tracing
 from jbayes.conjugate._batched import Operand, operand
 from jbayes.errors import DataError
 
@@ -61,7 +61,7 @@ def alongside(name: str, value: Any, data: Operand) -> Operand:
     shared = not array.ndim or (array.shape[-1] == 1 and array.ndim <= len(data.batch_shape) + 1)
     if not shared and array.shape[-1] != count:
         raise mismatch(name, array, data)
-    return Operand(name, array_module().broadcast_to(array, (*array.shape[:-1], count)), 1)
+    return Operand(name, array_module().full((*array.shape[:-1], count), array) if shared else array, 1)
 
 
 def mismatch(name: str, array: Any, data: Operand) -> DataError:
@@ -71,13 +71,13 @@ def mismatch(name: str, array: Any, data: Operand) -> DataError:
     )
 
 
-def padded(weights: Operand, data: list[Operand]) -> list[Operand]:
-    """Concrete weights and data, with the last observation repeated at weight 0 up to a standard length."""
-    count = length(weights)
+def padded(operands: list[Operand]) -> list[Operand]:
+    """The weights and the data, with the last observation repeated at weight 0 up to a standard length."""
+    count = length(operands[0])
     target = next((size for size in _LENGTHS if size >= count), count)
-    if not 0 < count < target or max(each.array.size for each in (weights, *data)) // count * target > _MOST_PADDED:
-        return [weights, *data]
+    if tracing() or not 0 < count < target or max(a.size for _, a, _ in operands) // count * target > _MOST_PADDED:
+        return operands
     index = np.arange(target)
-    weights, *data = (Operand(name, a.take(index, -rank, mode="clip"), rank) for name, a, rank in (weights, *data))
-    weights.array[..., count:] = 0
-    return [weights, *data]
+    longer = [Operand(name, array.take(index, -rank, mode="clip"), rank) for name, array, rank in operands]
+    longer[0].array[..., count:] = 0
+    return longer

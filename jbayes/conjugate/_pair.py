@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jbayes._numerics.inputs import require
-from jbayes._numerics.precision import array_module, entry_point, tracing
+from jbayes._numerics.precision import array_module, entry_point, to_numpy, tracing
 from jbayes._numerics.records import format_cell
 from jbayes.conjugate._batched import Operand, apply, nan_unless, report
 from jbayes.conjugate._distribution import Distribution
@@ -79,7 +79,15 @@ class Conjugate(Distribution):
     @entry_point
     def statistics(self, *data: Any, weights: ArrayLike | None = None, **named: Any) -> Statistics:
         """The sufficient statistics of the data, which are passed as to :meth:`update`."""
-        return self._summarize(data, named, weights, compact=True)
+        given = self._given_statistics(data, named, weights)
+        if given is not None:
+            return given
+        operands = self._operands(data, named, weights)
+        statistics = apply(_compact_statistics, self._blank(), *padded(operands))
+        if not tracing():
+            statistics = to_numpy(statistics)
+            self._report(np.isnan(statistics.count), operands)
+        return statistics
 
     @entry_point
     def update(self, *data: Any, weights: ArrayLike | None = None, **named: Any) -> Self:
@@ -88,53 +96,67 @@ class Conjugate(Distribution):
         Observations lie along the last axis, or the one before the axes of a single observation. Axes in front of it
         are separate problems and broadcast against those of the prior. A weight of k counts a row k times.
         """
-        # Under a trace the rows are used as they are, which keeps derivatives of every order at any rank.
-        statistics = self._summarize(data, named, weights, compact=not tracing())
-        posterior = apply(_update_problem, self, statistics)
+        given = self._given_statistics(data, named, weights)
+        operands = self._operands(data, named, weights) if given is None else []
+        function, arguments = (_update_on_data, padded(operands)) if given is None else (_update, [given])
+        posterior: Any = apply(function, self, *arguments)
         if not tracing():
-            report(~np.asarray(posterior.valid) & self.valid & statistics.valid, self._failure)
+            posterior = to_numpy(posterior)
+            failed = np.isnan(posterior._evidence)
+            if failed.any():
+                # A problem that had failed before was reported then.
+                self._report(failed & self.valid & (given is None or given.valid), operands)
         return posterior
 
-    def _summarize(self, data: tuple[Any, ...], named: dict[str, Any], weights: Any, compact: bool) -> Statistics:
-        if data and isinstance(data[0], Statistics):
-            if len(data) > 1 or named or weights is not None:
-                raise DataError("Statistics go alone. Merge several with +, and give weights when you make them.")
-            data[0]._require_kind(self._kind())
-            return data[0]
+    def _given_statistics(self, data: tuple[Any, ...], named: dict[str, Any], weights: Any) -> Statistics | None:
+        if not data or not isinstance(data[0], Statistics):
+            return None
+        if len(data) > 1 or named or weights is not None:
+            raise DataError("Statistics go alone. Merge several with +, and give weights when you make them.")
+        data[0]._require_kind(self._kind())
+        return data[0]
+
+    def _operands(self, data: tuple[Any, ...], named: dict[str, Any], weights: Any) -> list[Operand]:
+        """The weights, and then the data."""
         operands = self._observations(*data, **named)
-        weighting = alongside("weights", 1.0 if weights is None else weights, operands[0])
-        if tracing():
-            return apply(_summarize_problem, self._blank(), weighting, *operands, options=(compact,))
-        statistics = apply(_summarize_problem, self._blank(), *padded(weighting, operands), options=(compact,))
-        failed = np.isnan(np.asarray(statistics.count))
-        if failed.any():
-            report(failed, self._explain(weighting, operands))
-        return statistics
+        return [alongside("weights", 1.0 if weights is None else weights, operands[0]), *operands]
 
     def _all_rules(self, weights: Any, *data: Any) -> list[Rule]:
         return [*self._rules(*data), nonnegative("weights", weights)]
 
-    def _explain(self, weights: Operand, data: list[Operand]) -> str:
-        """What is wrong with the first entry that breaks a rule."""
+    def _report(self, failed: Any, operands: list[Operand]) -> None:
+        """Compiled code says only that a problem failed. The rules, run again here, say which entry is to blame."""
+        if not failed.any():
+            return
+        cause = self._failure
         try:
-            for name, value, holds, problem in self._all_rules(weights.array, *(each.array for each in data)):
+            for name, value, holds, problem in self._all_rules(*(each.array for each in operands)) if operands else []:
                 require(name, np.broadcast_to(value, holds.shape), holds, problem)
         except DataError as error:
-            return str(error)
-        return self._failure
+            cause = str(error)
+        report(failed, cause)
 
     def _title(self) -> str:
         return f"{super()._title()}, log evidence {format_cell(self.log_evidence)}"
 
 
-def _summarize_problem(pair: Conjugate, weights: Array, *rest: Any) -> Statistics:
-    *data, compact = rest
-    statistics = pair._statistics(weights, *data)._replace(_kind=pair._kind())
-    good = jnp.stack([rule.holds.all() for rule in pair._all_rules(weights, *data)]).all()
-    return nan_unless(good, statistics._compact() if compact else statistics)
+def _checked_statistics(pair: Conjugate, *operands: Array) -> Statistics:
+    statistics = pair._statistics(*operands)._replace(_kind=pair._kind())
+    good = jnp.stack([rule.holds.all() for rule in pair._all_rules(*operands)]).all()
+    return statistics._replace(count=nan_unless(good, statistics.count))
 
 
-def _update_problem(prior: Conjugate, statistics: Statistics) -> Conjugate:
+def _compact_statistics(pair: Conjugate, *operands: Array) -> Statistics:
+    statistics = _checked_statistics(pair, *operands)._compact()
+    return nan_unless(statistics.valid, statistics)
+
+
+def _update_on_data(prior: Conjugate, *operands: Array) -> Conjugate:
+    """The statistics are not compacted on the way, which keeps derivatives of every order at any rank."""
+    return _update(prior, _checked_statistics(prior, *operands))
+
+
+def _update(prior: Conjugate, statistics: Statistics) -> Conjugate:
     posterior, log_evidence = prior._update(statistics)
     posterior = posterior._replace(_evidence=prior._evidence + log_evidence)
     # No data give back the prior to the last digit.
