@@ -68,3 +68,18 @@ def lowers_for_cuda():
             assert "callback" not in module
 
     return check
+
+
+@pytest.fixture
+def assert_moments():
+    """Assert that (chain, draw, ...) draws have this mean and sd, within 4 Monte Carlo errors that are not large."""
+
+    def check(draws, mean, sd):
+        for found, error, expected in (
+            (draws.mean((0, 1)), jb.diagnostics.mcse_mean(draws), mean),
+            (draws.std((0, 1)), jb.diagnostics.mcse_sd(draws), sd),
+        ):
+            assert np.all(error < 0.05 * np.asarray(sd))
+            assert np.all(np.abs(found - expected) < 4 * error), (found, expected, error)
+
+    return check

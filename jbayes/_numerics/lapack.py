@@ -2,22 +2,50 @@
 
 On a CPU, jaxlib spreads a batched LAPACK call of 200,000 operations or more over XLA's thread pool, and blocks one of
 that pool's threads until it is done. As many such calls at once as there are threads leave nobody to do the work, and
-``map_pieces`` makes just that many. Smaller calls stay on their own thread.
+one piece per core makes just that many. Smaller calls stay on their own thread. So a program in which :func:`may_block`
+finds a large call runs one piece fewer at a time, and :func:`in_small_batches` keeps the calls of a hot path small.
 """
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import jax
 from jax import lax
 from jax.custom_batching import custom_vmap
+from jax.extend.core import Jaxpr, jaxprs_in_params
 
 T = TypeVar("T")
 
 _LARGEST_CALL = 190_000
+_FACTORIZATIONS = frozenset(
+    "cholesky eig eigh geqp3 geqrf hessenberg householder_product lu ormqr qr schur svd triangular_solve tridiagonal "
+    "tridiagonal_solve".split()
+)
+
+
+def _work(arrays: Sequence[Any]) -> int:
+    """A bound on the operations. The costliest factorisation, the SVD, takes about 10 m n min(m, n)."""
+    return 10 * sum(array.size for array in arrays) * max(min(array.shape[-2:]) for array in arrays if array.ndim >= 2)
+
+
+@functools.lru_cache(maxsize=256)
+def may_block(jaxpr: Jaxpr) -> bool:
+    """Whether a program, run on a CPU, makes a batched LAPACK call that is large enough to wait for the pool."""
+    for equation in jaxpr.eqns:
+        inner = list(jaxprs_in_params(equation.params))
+        if platforms := equation.params.get("branches_platforms"):
+            inner = [branch for branch, names in zip(inner, platforms, strict=True) if "cpu" in (names or ())] or inner
+        if any(map(may_block, inner)):
+            return True
+        if equation.primitive.name in _FACTORIZATIONS:
+            arrays = [variable.aval for variable in equation.invars]
+            if any(math.prod(array.shape[:-2]) > 1 for array in arrays) and _work(arrays) > _LARGEST_CALL:
+                return True
+    return False
 
 
 def in_small_batches(function: Callable[..., T]) -> Callable[..., T]:
@@ -28,9 +56,7 @@ def in_small_batches(function: Callable[..., T]) -> Callable[..., T]:
 
     @functools.wraps(function)
     def wrapper(*arrays: Any) -> T:
-        # The costliest factorisation, the SVD, takes about 10 m n min(m, n) operations.
-        work = 10 * sum(array.size for array in arrays) * max(min(array.shape) for array in arrays if array.ndim == 2)
-        return _limited(function, max(work, 1))(*arrays)
+        return _limited(function, max(_work(arrays), 1))(*arrays)
 
     return wrapper
 

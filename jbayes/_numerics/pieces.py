@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 import jax
 import numpy as np
 
+from jbayes._numerics.lapack import may_block
 from jbayes._numerics.precision import float_dtype, precision_scope, tracing
 from jbayes.errors import MemoryLimitError
 
@@ -30,8 +31,11 @@ def lanes() -> list[Any]:
     devices = jax.local_devices()
     if len(devices) > 1 or not on_cpu():
         return list(devices)
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return list(devices) * (cores or 1)
+    return list(devices) * _cores()
+
+
+def _cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def piece_size(count: int, item_bytes: int, least: int = 1) -> int:
@@ -42,7 +46,9 @@ def piece_size(count: int, item_bytes: int, least: int = 1) -> int:
     largest = max(1, (_CPU_PIECE_BYTES if on_cpu() else _ACCELERATOR_PIECE_BYTES) // max(item_bytes, 1))
     width = max(1, min(len(lanes()), count // min(least, largest)))
     rounds = max(1, -(-count // (largest * width)))
-    return max(1, -(-count // (rounds * width)))
+    size = max(1, -(-count // (rounds * width)))
+    # A multiple of 16 fills whole vector registers.
+    return size if size < 128 or size >= count else -(-size // 16) * 16
 
 
 class Workers:
@@ -61,6 +67,12 @@ class Workers:
 
     def device(self, index: int) -> Any:
         return self.devices[index % len(self.devices)]
+
+    def prepare_for(self, program: Any) -> None:
+        """Leave a core free from now on if this traced program could deadlock with one copy on each."""
+        if on_cpu() and may_block(program.jaxpr.jaxpr):
+            self._pool.shutdown()
+            self._pool = ThreadPoolExecutor(max(1, min(len(self.devices), _cores()) - 1))
 
     def map(self, task: Callable[[int], T], count: int) -> list[T]:
         """``[task(0), ..., task(count - 1)]``, each finished."""
@@ -90,12 +102,11 @@ def map_pieces(function: Callable[..., T], mapped: Sequence[Any], *shared: Any, 
         return jax.tree.map(np.array, function(*jax.tree.map(lambda leaf: leaf[:], tuple(mapped)), *shared))
 
     shapes = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct((size, *leaf.shape[1:]), leaf.dtype), tuple(mapped))
-    result = jax.tree.map(
-        lambda out: np.empty((count, *out.shape[1:]), out.dtype),
-        function.eval_shape(*shapes, *shared),  # type: ignore[attr-defined]
-    )
+    program = function.trace(*shapes, *shared)  # type: ignore[attr-defined]
+    result = jax.tree.map(lambda out: np.empty((count, *out.shape[1:]), out.dtype), program.out_info)
 
     with Workers() as workers:
+        workers.prepare_for(program)
         copies = {device: jax.device_put(shared, device) for device in set(workers.devices)}
 
         def task(index: int) -> None:

@@ -89,7 +89,7 @@ def _matches(pattern: re.Pattern[str], cells: np.ndarray) -> Bool[np.ndarray, " 
 def _parse_numbers(cells: np.ndarray, decimal: str | None) -> Float[np.ndarray, " cell"]:
     """NaN for what is not a number. Digits may be grouped in threes only once the user has named the decimal mark."""
     point, marks = re.escape(decimal or "."), _GROUP_MARKS[decimal] if decimal else ""
-    whole = rf"(\d+|[1-9]\d{{0,2}}([{marks}]\d{{3}})+)" if marks else r"\d+"
+    whole = rf"(\d+|[1-9]\d{{0,2}}(?P<mark>[{marks}])\d{{3}}((?P=mark)\d{{3}})*)" if marks else r"\d+"
     valid = _matches(re.compile(rf"[-+−]?(({whole}({point}\d*)?|{point}\d+)(e[-+]?\d+)?|inf|infinity)", re.I), cells)
     plain = str.maketrans(f"−{decimal or '.'}", "-.", marks)
     numbers = np.full(len(cells), np.nan)

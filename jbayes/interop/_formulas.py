@@ -102,11 +102,11 @@ def parse_formula(text: str, table: Table, known: dict[str, Column]) -> Formula:
         if token in ("^", "**") and before != ")":
             raise ModelError(f"In {text!r}, {token} crosses terms and is no power. Write I(x**2) or poly(x, 2).")
 
-    for name in placeholders(code):
+    response = parsed.lhs[0].factors[0].expr
+    used = placeholders(f"{response} {parsed.rhs}")
+    for name in used:
         if name not in known:
             known[name] = read_column(table, int(name.split("_")[2]), name.endswith("levels_"))
-    response = parsed.lhs[0].factors[0].expr
-    used = [name for name in placeholders(f"{response} {parsed.rhs}") if name in known]
     formula = Formula(text, response, parsed.rhs, {name: known[name] for name in used})
     for factor in [response, *(factor for term in formula.factors for factor in term)]:
         _require_plain(formula, factor)

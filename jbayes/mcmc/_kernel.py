@@ -145,5 +145,6 @@ def choose(accept: Array, proposed: T, current: T) -> T:
 def metropolis(key: Array, current: T, proposed: T, log_ratio: Array) -> tuple[T, Info]:
     """Accept with probability min(1, exp(log_ratio)), for one chain or all. A ratio of NaN or +∞ is rejected."""
     defined = log_ratio < jnp.inf
-    accept = defined & (variates.uniform(key, log_ratio.shape) < jnp.exp(log_ratio))
+    # XLA stores a quotient, whereas a bare uniform would be generated again for each coordinate that uses it.
+    accept = defined & (jnp.exp(log_ratio) / variates.uniform(key, log_ratio.shape) > 1)
     return choose(accept, proposed, current), Info(accept, ~defined)

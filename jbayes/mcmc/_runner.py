@@ -214,10 +214,17 @@ class _Run:
             piece, first = ({name: value[rows] for name, value in starts.items()} for rows in (chains, 0))
             return _begin(jax.device_put(key, workers.device(index)), index, *self._arguments(index), piece, first)
 
-        self.carries = workers.map(begin, -(-count // self.size))
+        # The first piece begins alone, since only then is there a program to inspect.
+        self.carries = workers.map(begin, 1)
+        workers.prepare_for(_chunk.trace(*self._chunk_arguments(0, 1, 1, False)))
+        self.carries += workers.map(lambda index: begin(index) if index else None, -(-count // self.size))[1:]
 
     def _arguments(self, index: int) -> tuple[Kernel, Target]:
         return self.copies[self.workers.device(index)]
+
+    def _chunk_arguments(self, index: int, rows: int, thin: int, keep: bool) -> tuple[Any, ...]:
+        numbers = np.int32(rows), np.int32(thin), self.adapt_until, float_dtype().type(keep)
+        return *self._arguments(index), self.carries[index], *numbers, self.rows
 
     def advance(self, count: int, thin: int, keep: bool) -> None:
         done = 0
@@ -230,8 +237,7 @@ class _Run:
             done += rows
 
     def _chunk(self, done: int, rows: int, thin: int, keep: bool, index: int) -> Carry:
-        numbers = np.int32(rows), np.int32(thin), self.adapt_until, float_dtype().type(keep)
-        carry, buffers = _chunk(*self._arguments(index), self.carries[index], *numbers, self.rows)
+        carry, buffers = _chunk(*self._chunk_arguments(index, rows, thin, keep))
         for name, whole in self.draws.items() if keep else ():
             part = whole[index * self.size : (index + 1) * self.size, done : done + rows]
             part[...] = np.asarray(buffers[name])[: len(part), :rows]

@@ -6,6 +6,7 @@ The posterior mean depends on α and β only through the ratio t = β/α. Given 
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -20,7 +21,9 @@ from jbayes.regression._spectrum import Design, Response, over_eigenvalues
 if TYPE_CHECKING:
     from jaxtyping import Array
 
-_GRID_POINTS = 48
+_GRID_POINTS = 40
+# A short sum that is written out term by term vectorises across problems, and a reduction does not.
+_WRITTEN_OUT = 12
 _MAX_STEPS = 10_000
 
 
@@ -32,9 +35,14 @@ class Terms(NamedTuple):
 
 
 def spectral_terms(design: Design, response: Response, ratio: Array) -> Terms:
-    """The terms at one ratio, or at each of an array of them."""
-    gain = jnp.asarray(ratio)[..., None] * design.eigenvalues
-    return Terms(jnp.log1p(gain).sum(-1), response.residual + jnp.sum(response.projection**2 / (1 + gain), axis=-1))
+    """Σ log(1 + tλ) and residual + Σ c²/(1 + tλ), at one ratio or at each of a vector of them."""
+    eigenvalues, squares = design.eigenvalues, response.projection**2
+    if ratio.ndim == 0 and 0 < len(eigenvalues) <= _WRITTEN_OUT:
+        growths = [1 + ratio * eigenvalue for eigenvalue in jnp.unstack(eigenvalues)]
+        misfits = map(jnp.divide, jnp.unstack(squares), growths)
+        return Terms(functools.reduce(jnp.add, map(jnp.log, growths)), sum(misfits, response.residual))
+    growth = 1 + jnp.multiply.outer(eigenvalues, ratio)
+    return Terms(jnp.log(growth).sum(0), response.residual + squares @ (1 / growth))
 
 
 def effective_parameters(design: Design, ratio: Array) -> Array:
@@ -99,17 +107,26 @@ def maximize(design: Design, response: Response, alpha: Array | None, beta: Arra
         return Optimum(jnp.log(beta) - jnp.log(alpha), jnp.bool(True), jnp.bool(False), jnp.bool(False))
     function = profile(design, lambda ratio: spectral_terms(design, response, ratio), alpha, beta)
     eps = jnp.finfo(response.residual.dtype).eps
-    low, high = _bounds(design, response, alpha, beta)
+    low, high = _bounds(design, response, alpha)
     far = jnp.maximum(high + 5, -0.75 * jnp.log(eps) - eigenvalue_range(design)[0])
     exact = (response.residual == 0) & (beta is None)
 
     spacing = (high - low) / (_GRID_POINTS - 1)
     grid = low + spacing * jnp.arange(_GRID_POINTS, dtype=low.dtype)
-    values = function(jnp.concatenate([jnp.array([-jnp.inf]), grid, far[None]]))
+    # Without the barrier, XLA computes the values again for each of their uses.
+    values = lax.optimization_barrier(function(jnp.concatenate([jnp.array([-jnp.inf]), grid, far[None]])))
     bottom = values[0] if alpha is None else -jnp.inf
     top = jnp.where(exact, values[-1], -jnp.inf)
-    position, found = _highest_peak(values[1:-1])
-    peak, converged = _climb(function, low + spacing * position, found, design.dof, optimizer)
+    position, height = _highest_peak(values[1:-1])
+    start = low + spacing * position
+    if alpha is None:
+        # Above the grid γ is the rank, and the peak there, if any, has a closed form.
+        noise = (design.dof - design.rank) / response.residual if beta is None else beta
+        guess = jnp.log(noise * squared_norm(design, response) / design.rank)
+        beyond = jnp.where((guess > high - 2 * spacing) & (guess < jnp.inf), function(guess), -jnp.inf)
+        start, height = jnp.where(beyond > height, guess, start), jnp.fmax(height, beyond)
+    found = height > -jnp.inf
+    peak, converged = _climb(function, start, found, design.dof, optimizer)
     best = jnp.where(found, function(peak), -jnp.inf)
 
     slack = 64 * eps * (jnp.abs(values[1]) + design.dof)
@@ -120,29 +137,33 @@ def maximize(design: Design, response: Response, alpha: Array | None, beta: Arra
     return Optimum(log_ratio, empty | (found & converged & ~noiseless), noiseless, unbounded)
 
 
-def _bounds(design: Design, response: Response, alpha: Array | None, beta: Array | None) -> tuple[Array, Array]:
-    """A range of log t that holds every peak.
+def _bounds(design: Design, response: Response, alpha: Array | None) -> tuple[Array, Array]:
+    """The range of log t to scan.
 
-    At a peak α = γ/‖m‖² and β = (N - γ)/‖y - Φm‖², where γ is the effective number of parameters. Below the range the
-    weights are under a millionth of their least-squares size, and above it γ is near the rank.
+    Below it the weights are under a millionth of their least-squares size, and above it they are not shrunk. Where α is
+    free it depends on the design alone, so problems that share a design share most of the scan. Where α is given it is
+    widened to hold β = (N - γ)/‖y - Φm‖² for every posterior mean m.
     """
     smallest, largest = eigenvalue_range(design)
-    norm, low, high = squared_norm(design, response), -largest - 14, 7 - smallest
-    most_beta = jnp.where(response.residual > 0, design.dof / response.residual, 0) if beta is None else beta
+    low, high = -largest - 14, 7 - smallest
     if alpha is None:
-        return low, jnp.maximum(high, jnp.log(most_beta) + jnp.log(norm) + 4)
-    least = jnp.log(design.dof / jnp.where(response.total > 0, response.total, 1)) - jnp.log(alpha)
-    return jnp.minimum(low, least - 4), jnp.maximum(high, jnp.log(most_beta) - jnp.log(alpha) + 4)
+        return low, high
+    total = jnp.where(response.total > 0, response.total, 1)
+    least, most = (
+        jnp.log(design.dof / rss) - jnp.log(alpha)
+        for rss in (total, jnp.where(response.residual > 0, response.residual, total))
+    )
+    return jnp.minimum(low, least - 6), jnp.maximum(high, most + 6)
 
 
 def _highest_peak(values: Array) -> tuple[Array, Array]:
-    """The fractional index of the highest inner peak, by a parabola through each, and whether there is one."""
+    """The fractional index of the highest inner peak, by a parabola through each, and its height; -∞ if there is none."""
     left, middle, right = values[:-2], values[1:-1], values[2:]
     is_peak = (middle > left) & (middle >= right)
     shift = jnp.where(is_peak, (right - left) / (2 * (2 * middle - left - right)), 0)
     height = jnp.where(is_peak, middle + shift * (right - left) / 4, -jnp.inf)
     index = jnp.arange(1, len(values) - 1, dtype=values.dtype)
-    return jnp.max(jnp.where(is_peak & (height == height.max()), index + shift, 0)), is_peak.any()
+    return jnp.max(jnp.where(is_peak & (height == height.max()), index + shift, 0)), height.max()
 
 
 def _climb(

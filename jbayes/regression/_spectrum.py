@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 import jax.numpy as jnp
 from jax import lax
 
+from jbayes._numerics.lapack import in_small_batches
 from jbayes._numerics.records import record, static
 from jbayes._numerics.rows import center_rows, safe_sqrt
 from jbayes.regression._problem import column_scales
@@ -20,6 +21,9 @@ if TYPE_CHECKING:
 
     # The total weight, the column means, and rows whose scatter is that of the data about those means.
     Centered = tuple[Float[Array, ""], Float[Array, " m"], Float[Array, "n m"]]
+
+
+_eigh = in_small_batches(lambda matrix: tuple(jnp.linalg.eigh(matrix, symmetrize_input=False)))
 
 
 @record
@@ -159,7 +163,7 @@ def from_scatter(scatter: Scatter, intercept: bool, standardize: bool) -> tuple[
     cross = (scatter.xy * varies + restored * mean * scatter.y_mean) / scale
     total = scatter.yy + restored * scatter.y_mean**2
     finite = jnp.isfinite(gram).all()
-    eigenvalues, rotation = jnp.linalg.eigh(jnp.where(finite, gram, 0), symmetrize_input=False)
+    eigenvalues, rotation = _eigh(jnp.where(finite, gram, 0))
     live = jnp.arange(len(mean)) >= jnp.sum(jnp.diagonal(gram) == 0)
     eigenvalues = jnp.where(live, eigenvalues, 0)
     projection = over_eigenvalues(jnp.sum(cross[:, None] * rotation, axis=0), safe_sqrt(eigenvalues))

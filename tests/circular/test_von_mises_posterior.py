@@ -188,16 +188,24 @@ def test_gradient_matches_differences():
     np.testing.assert_allclose(gradient, differences, atol=1e-5)
 
 
-def test_compiles_once_and_for_cuda(no_compilation, lowers_for_cuda):
-    def use(angles):
-        result = informed(angles)
-        draws = result.sample(KEY, 20_000), result.sample_predictive(KEY, 20_000)
-        return result, result.interval(), result.predictive_log_density(angles[:2]), draws
+def use_everything(angles):
+    result = informed(angles)
+    draws = result.sample(KEY, 20_000), result.sample_predictive(KEY, 20_000)
+    return result, result.interval(), result.predictive_log_density(angles[:2]), draws
 
-    use(ANGLES)
+
+def test_new_data_compile_nothing(no_compilation):
+    use_everything(ANGLES)
     with no_compilation():
-        double = use(ANGLES / 2)[0]
-    lowers_for_cuda(use, ANGLES)
-    single = jax.jit(informed)(ANGLES / 2)
+        use_everything(ANGLES / 2)
+
+
+def test_lowers_for_cuda(lowers_for_cuda):
+    lowers_for_cuda(use_everything, ANGLES)
+
+
+def test_single_precision():
+    single = jax.jit(informed)(ANGLES)
     assert single.converged
-    np.testing.assert_allclose(jax.tree.leaves(single)[:4], jax.tree.leaves(double)[:4], rtol=1e-4)
+    assert single.mean.dtype == np.float32
+    np.testing.assert_allclose(jax.tree.leaves(single)[:4], jax.tree.leaves(informed(ANGLES))[:4], rtol=1e-4)
