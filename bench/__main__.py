@@ -16,7 +16,9 @@ from typing import Any
 from bench import chains, point_estimates, regression
 from bench.harness import run_workload
 
-WORKLOADS = {workload.name: workload for module in (regression, point_estimates, chains) for workload in module.WORKLOADS}
+WORKLOADS = {
+    workload.name: workload for module in (regression, point_estimates, chains) for workload in module.WORKLOADS
+}
 
 
 def hardware() -> dict[str, Any]:

@@ -134,9 +134,7 @@ def _copy_lines(path: Path, copy: Path, skip: int, encoding: str) -> Int[np.ndar
 
 def _read_text(db: duckdb.DuckDBPyConnection, copy: Path, lines: Int[np.ndarray, " line"], sep: str | None) -> Table:
     given = {} if sep is None else {"sep": sep}
-    options = f"{_DIALECT}, all_varchar = true, ignore_errors = true, sample_size = 1" + ", delim = $sep" * len(
-        given
-    )
+    options = f"{_DIALECT}, all_varchar = true, ignore_errors = true, sample_size = 1" + ", delim = $sep" * len(given)
     sniff = f"select Delimiter, len(Columns) from sniff_csv($file, {options})"
     [(sep, width)] = db.execute(sniff, {"file": str(copy), **given}).fetchall()
     read = f"from read_csv(?, {_DIALECT}, delim = ?, columns = ?, auto_detect = false, store_rejects = true)"

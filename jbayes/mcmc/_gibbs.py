@@ -76,6 +76,9 @@ class _Gibbs(Kernel):
         if missing := [name for name in target.latent if name not in covered]:
             raise ModelError(f"No block updates {', '.join(missing)}. Add one, or condition on a value.")
 
+    def prepare(self, target: Target) -> Kernel:
+        return dataclasses.replace(self, kernels=tuple(kernel.prepare(target) for kernel in self.kernels))
+
     def init(self, target: Target, values: Values) -> State:
         self._check(target)
         parts = (_split(values, names) for names in self.names)
@@ -133,8 +136,10 @@ class _Gibbs(Kernel):
         variables = target.variables
         blanks = {n: np.zeros(variables[n].shape, int if variables[n].discrete else float) for n in target.latent}
         conditionals = (observe(target, _split(blanks, names)[1]) for names in self.names)
-        schedules = map(lambda kernel, given: kernel.schedule(given), self.kernels, conditionals)
-        return Schedule(*map(max, zip(*schedules, strict=True)))
+        parts = [kernel.schedule(given) for kernel, given in zip(self.kernels, conditionals, strict=True)]
+        works = [part.work for part in parts]
+        work = None if None in works else max(filter(None, works), default=1)
+        return Schedule(max(part.num_warmup for part in parts), max(part.thin for part in parts), work)
 
 
 def _replace(items: tuple[Any, ...], index: int, item: Any) -> tuple[Any, ...]:

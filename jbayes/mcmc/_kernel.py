@@ -38,10 +38,14 @@ class Info(NamedTuple):
 
 
 class Schedule(NamedTuple):
-    """The defaults that suit a kernel."""
+    """The defaults that suit a kernel.
+
+    ``work`` is how many numbers one step of one chain works through, if not as many as the target's variables hold.
+    """
 
     num_warmup: int = 1000
     thin: int = 1
+    work: int | None = None
 
 
 @record
@@ -94,6 +98,10 @@ class Kernel(abc.ABC):
 
     def __init_subclass__(cls) -> None:
         jax.tree_util.register_pytree_node(cls, _flatten, lambda structure, arrays: _unflatten(cls, structure, arrays))
+
+    def prepare(self, target: Target) -> Kernel:
+        """This kernel, holding whatever it computes from the data once for a run. It sees the whole target."""
+        return self
 
     def init(self, target: Target, values: Values) -> Any:
         """The state of a chain at these values of the latent variables. By default, the values themselves."""

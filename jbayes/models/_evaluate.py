@@ -31,6 +31,7 @@ class Trace:
 
     values: dict[str, Array] = dataclasses.field(default_factory=dict)
     log_probs: dict[str, Array] = dataclasses.field(default_factory=dict)
+    distributions: dict[str, Any] = dataclasses.field(default_factory=dict)
 
     def log_density(self) -> Array:
         """The sum of all terms. A value outside its support gives -∞, even where it makes its children's terms NaN."""
@@ -55,6 +56,7 @@ def run(target: Target, choose: Visitor) -> Trace:
     trace = Trace()
 
     def visit(name: str, distribution: Any) -> Array:
+        trace.distributions[name] = distribution
         if isinstance(distribution, dist.Unit):
             trace.log_probs[name] = jnp.asarray(distribution.log_factor)
             return jnp.zeros(distribution.shape())

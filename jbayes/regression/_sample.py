@@ -228,4 +228,4 @@ class _SpectralGibbs(Kernel):
         """The precisions mix more slowly the more weights there are for each row."""
         columns, rows = self.design.rotation.shape[1], target.variables["y"].size
         thin = 1 + min(8 * columns // rows + columns // 25, 15)
-        return Schedule(num_warmup=100 * thin, thin=thin)
+        return Schedule(num_warmup=100 * thin, thin=thin, work=len(self.design.scale) + 3)

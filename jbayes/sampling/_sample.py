@@ -137,11 +137,12 @@ def run_chains(
     superchains = superchains_for(num_chains) if nested else None
     start_key, run_key = variates.split(variates.as_key(key))
     starts = starter(start_key, num_chains, superchains)
+    kernel = kernel.prepare(target)
     seen = target if reads_target else Target(target.program)
     if tracing():
         result = run_traced(run_key, kernel, seen, starts, lengths)
     else:
-        chain_bytes = working_bytes(target) if reads_target else size * float_dtype().itemsize
+        chain_bytes = schedule.work * float_dtype().itemsize if schedule.work else working_bytes(target)
         hidden = not sys.stderr.isatty() if progress is None else not progress
         with tqdm(total=lengths.total, unit="step", desc="Sampling", disable=hidden, delay=progress is None) as bar:
             result = run_eagerly(run_key, kernel, seen, starts, lengths, chain_bytes, bar.update)

@@ -28,7 +28,9 @@ def problem(count=12, width=3):
 
 
 @pytest.mark.parametrize(
-    ("name", "shape"), [(name, (12, 3)) for name in [least_squares, lad, *PAIRINGS]] + [(PAIRINGS[0], (4, 6))], ids=str
+    ("name", "shape"),
+    [(name, (12, 3)) for name in [least_squares, lad, *PAIRINGS]] + [(PAIRINGS[0], (4, 6))],
+    ids=lambda value: getattr(value, "__name__", str(value)),
 )
 def test_gradients_match_finite_differences(name, shape):
     point = (*problem(*shape), np.float64(2.0))
