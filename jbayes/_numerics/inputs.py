@@ -83,6 +83,13 @@ def as_positive(name: str, value: Any) -> Any:
     return array
 
 
+def as_probability(name: str, value: Any) -> Any:
+    """:func:`as_float`, checked to lie strictly between 0 and 1."""
+    array = as_float(name, value)
+    require(name, array, (array > 0) & (array < 1), "it must lie strictly between 0 and 1, such as 0.95.")
+    return array
+
+
 def describe_indices(flags: np.ndarray, limit: int = 5) -> str:
     """List where ``flags`` is true: ``3, 8, 11 and 40 more``, with tuples if it has several axes."""
     found = np.argwhere(flags)

@@ -104,7 +104,8 @@ def as_problems(angles: ArrayLike, weights: ArrayLike | None, period: ArrayLike 
         if repeats.shape[-1:] != values.shape[-1:]:
             raise DataError(f"weights has shape {repeats.shape}, but angles has {values.shape}. Give one per angle.")
         require("weights", repeats, (repeats >= 0) & (repeats < np.inf), "weights must be finite and not negative.")
-    require_finite("angles", values)
+    if values.ndim == 1:
+        require_finite("angles", values)
     circle = Circle(as_positive("period", math.tau if period is None else period), signed=period is None)
     return {
         "angles": (values, values.shape[:-1]),
@@ -124,6 +125,13 @@ def flag(where: Any, message: str, category: type[Warning] = FitWarning, fatal: 
         raise DataError(message)
     else:
         warn(message, category)
+
+
+def flag_not_finite(count: Any) -> Any:
+    """Warn of the problems of a batch whose angles made their count NaN, and say which they are."""
+    spoilt = np.isnan(count)
+    flag(spoilt, "Some angles are NaN or infinite. Drop or fill them.", fatal=True)
+    return spoilt
 
 
 def format_problems(result: Any, fields: tuple[str, ...]) -> str:

@@ -14,7 +14,7 @@ from jbayes._numerics.precision import entry_point, tracing
 from jbayes._numerics.problems import map_problems
 from jbayes._numerics.records import record
 from jbayes._numerics.special import LOG_2PI
-from jbayes.circular._angles import Circle, as_problems, flag, format_problems, resultant
+from jbayes.circular._angles import Circle, as_problems, flag, flag_not_finite, format_problems, resultant
 from jbayes.circular._draws import map_draws, map_points, von_mises_offsets
 
 if TYPE_CHECKING:
@@ -46,7 +46,7 @@ class Fit:
         return map_points(_log_density, self, angles, point_bytes=16)
 
     @entry_point
-    def sample(self, key: Array, num_draws: int) -> Float[Array, "*batch draw"]:
+    def sample(self, key: Array, num_draws: int = 1000) -> Float[Array, "*batch draw"]:
         """Angles drawn from the fitted distribution.
 
         >>> jb.circular.fit([-1.0, 1.0]).sample(jax.random.key(0), 5).shape
@@ -72,6 +72,7 @@ def fit(angles: ArrayLike, *, weights: ArrayLike | None = None, period: ArrayLik
     result = map_problems(_fit, **as_problems(angles, weights, period))
     if not tracing():
         kappa = np.asarray(result.concentration)
+        flag_not_finite(result.count)
         flag(np.asarray(result.count) == 0, "There is nothing to fit. Give an angle of positive weight.", fatal=True)
         flag(kappa == 0, "The angles cancel, so the concentration is 0 and every mean fits as well as the reported 0.")
         flag(kappa == np.inf, "All angles are equal, so the concentration is infinite. Give angles that differ.")

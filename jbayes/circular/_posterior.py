@@ -15,12 +15,21 @@ from jax.scipy.special import logsumexp
 from jbayes._numerics import variates
 from jbayes._numerics.angles import wrap
 from jbayes._numerics.bessel import bessel_ratio, von_mises_log_density
-from jbayes._numerics.inputs import as_float, require, require_finite
+from jbayes._numerics.inputs import as_float, as_probability, require, require_finite
 from jbayes._numerics.precision import entry_point, to_numpy, tracing
 from jbayes._numerics.problems import map_problems
 from jbayes._numerics.records import record
 from jbayes._numerics.special import LOG_2PI
-from jbayes.circular._angles import Circle, Resultant, as_problems, flag, format_problems, polar, resultant
+from jbayes.circular._angles import (
+    Circle,
+    Resultant,
+    as_problems,
+    flag,
+    flag_not_finite,
+    format_problems,
+    polar,
+    resultant,
+)
 from jbayes.circular._draws import map_draws, map_points, von_mises_offsets
 from jbayes.circular._model import Prior, given_concentration, integrate_concentration, log_concentration, log_joint
 from jbayes.circular._table import TABLE_SIZE, Table, tabulate
@@ -59,13 +68,12 @@ class Posterior:
         >>> np.round(jb.circular.posterior([23.0, 0.5, 1.0, 1.5], period=24).interval(0.9)["mean"], 1)
         array([-1.2,  2.2])
         """
-        mass = as_float("level", level)
-        require("level", mass, (mass > 0) & (mass < 1), "it must lie strictly between 0 and 1, such as 0.95.")
+        mass = as_probability("level", level)
         arguments = {"posterior": (self, np.shape(self.mean)), "level": (mass, mass.shape)}
         return map_problems(_interval, item_bytes=8 * TABLE_SIZE**2, **arguments)
 
     @entry_point
-    def sample(self, key: Array, num_draws: int) -> dict[str, Float[Array, "*batch draw"]]:
+    def sample(self, key: Array, num_draws: int = 1000) -> dict[str, Float[Array, "*batch draw"]]:
         """Independent joint draws of ``"mean"`` and ``"concentration"``.
 
         >>> jb.circular.posterior([23.0, 0.5, 1.0, 1.5], period=24).sample(jax.random.key(0), 5)["mean"].shape
@@ -73,27 +81,41 @@ class Posterior:
         """
         return map_draws(_sample, key, self, num_draws)
 
-    @entry_point
-    def sample_predictive(self, key: Array, num_draws: int) -> Float[Array, "*batch draw"]:
-        """New angles, each from its own draw of the parameters.
-
-        >>> jb.circular.posterior([23.0, 0.5, 1.0, 1.5], period=24).sample_predictive(jax.random.key(0), 5).shape
-        (5,)
-        """
-        return map_draws(_sample_predictive, key, self, num_draws)
-
-    @entry_point
-    def predictive_log_density(self, angles: ArrayLike) -> Float[Array, "*batch m"]:
-        """The log density of each of ``angles`` as the next one seen. They are one number or shaped (..., M).
-
-        >>> hours = jb.circular.posterior([23.0, 0.5, 1.0, 1.5], period=24)
-        >>> float(np.exp(hours.predictive_log_density(np.arange(24))).sum().round(2))
-        1.0
-        """
-        return map_points(_predictive_log_density, self, angles, _TABLE_BYTES)
+    def predictive(self) -> Predictive:
+        """The distribution of a new angle."""
+        return Predictive(self)
 
     def __repr__(self) -> str:
         return format_problems(self, ("mean", "concentration", "log_evidence", "log_bayes_factor"))
+
+
+@record
+class Predictive:
+    """The distribution of a new angle, with μ and κ integrated out."""
+
+    posterior: Posterior
+
+    @entry_point
+    def log_density(self, angles: ArrayLike) -> Float[Array, "*batch m"]:
+        """The log density of each of ``angles`` as the next one seen. They are one number or shaped (..., M).
+
+        >>> hours = jb.circular.posterior([23.0, 0.5, 1.0, 1.5], period=24).predictive()
+        >>> float(np.exp(hours.log_density(np.arange(24))).sum().round(2))
+        1.0
+        """
+        return map_points(_predictive_log_density, self.posterior, angles, _TABLE_BYTES)
+
+    @entry_point
+    def sample(self, key: Array, num_draws: int = 1000) -> Float[Array, "*batch draw"]:
+        """New angles, each from its own draw of the parameters.
+
+        >>> jb.circular.posterior([23.0, 0.5, 1.0, 1.5], period=24).predictive().sample(jax.random.key(0), 5).shape
+        (5,)
+        """
+        return map_draws(_sample_predictive, key, self.posterior, num_draws)
+
+    def __repr__(self) -> str:
+        return f"A new angle, given\n{self.posterior!r}"
 
 
 @entry_point
@@ -150,7 +172,7 @@ def _as_concentration_prior(prior: Any) -> Any:
 def _report(result: Posterior) -> None:
     failed = np.isnan(result.log_evidence)
     flag(
-        failed,
+        failed & ~flag_not_finite(result._data.count),
         "The angles are all equal, or so nearly that the posterior of the concentration runs off to infinity. "
         "Give a concentration_prior with a lighter tail, such as a Gamma distribution.",
         fatal=True,

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jbayes._numerics import variates
-from jbayes._numerics.inputs import as_count, as_float, label, require, require_finite
+from jbayes._numerics.inputs import as_count, as_probability, label, require_finite
 from jbayes._numerics.pieces import require_memory
 from jbayes._numerics.precision import array_module, entry_point
 from jbayes._numerics.records import format_cell, format_table
@@ -80,15 +80,13 @@ class Distribution(Batched):
     @entry_point
     def quantile(self, probability: ArrayLike) -> Any:
         """The smallest value that each entry, taken alone, stays at or below with this probability."""
-        chance = as_float("probability", probability)
-        require("probability", chance, (chance > 0) & (chance < 1), "it must lie strictly between 0 and 1.")
+        chance = as_probability("probability", probability)
         return self._apply(type(self)._quantile, Operand("probability", chance), work=100 * self._entries())
 
     @entry_point
     def interval(self, level: ArrayLike = 0.95) -> Any:
         """The lower and upper ends of the central interval of each entry; a dict of such pairs for two variables."""
-        mass = as_float("level", level)
-        require("level", mass, (mass > 0) & (mass < 1), "it must lie strictly between 0 and 1, such as 0.95.")
+        mass = as_probability("level", level)
         lower, upper = self.quantile((1 - mass) / 2), self.quantile((1 + mass) / 2)
         return {name: (lower[name], upper[name]) for name in lower} if isinstance(lower, dict) else (lower, upper)
 

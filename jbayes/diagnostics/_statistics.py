@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jbayes._numerics.inputs import as_float, describe_indices, require, require_finite, warn
+from jbayes._numerics.inputs import as_probability, describe_indices, require_finite, warn
 from jbayes._numerics.pieces import on_cpu
 from jbayes._numerics.precision import entry_point, tracing
 from jbayes.diagnostics import _formulas as formulas
@@ -164,8 +164,7 @@ def mcse_quantile(draws: Float[ArrayLike, "chain draw *shape"], probability: flo
     >>> jb.diagnostics.mcse_quantile(np.random.default_rng(0).normal(size=(4, 2500)), 0.5).round(2)
     np.float64(0.01)
     """
-    p = as_float("probability", probability)
+    p = as_probability("probability", probability)
     if p.ndim:
         raise DataError(f"probability must be one number, but it has shape {p.shape}.")
-    require("probability", p, (p > 0) & (p < 1), "it must lie strictly between 0 and 1.")
     return _with_ess(formulas.mcse_quantile, draws, ("ordered",), p)

@@ -11,7 +11,7 @@ import numpy as np
 import pandas as pd
 
 from jbayes.errors import DataError
-from jbayes.interop._tables import Table
+from jbayes.interop._tables import Table, excerpt
 
 if TYPE_CHECKING:
     from jaxtyping import Bool, Float
@@ -116,7 +116,7 @@ def _require_known_decimal(table: Table, name: str, cells: np.ndarray) -> None:
 
 
 def _not_a_number(table: Table, name: str, cells: np.ndarray, rows: np.ndarray) -> DataError:
-    found = f"{name!r} looks numeric, but has {cells[rows[0]]!r:.40} on {table.where(rows[0])}"
+    found = f"{name!r} looks numeric, but has {excerpt(cells[rows[0]])} on {table.where(rows[0])}"
     found += f" and {len(rows) - 1:,} more such value(s)" * (len(rows) > 1)
     stray = cells[rows[:1]]
     options = [
@@ -136,7 +136,7 @@ def _dates(table: Table, name: str, cells: np.ndarray, present: Bool[np.ndarray,
     days = ((times - pd.Timestamp(0, unit="s", tz="UTC")) / pd.Timedelta(days=1)).to_numpy(dtype=float)
     for row in np.flatnonzero(present & np.isnan(days))[:1]:
         raise DataError(
-            f"{name!r} looks like dates, but {cells[row]!r:.40} on {table.where(row)} is not a date in the form "
+            f"{name!r} looks like dates, but {excerpt(cells[row])} on {table.where(row)} is not a date in the form "
             f"YYYY-MM-DD. Write them so for a trend in time, or write C({quoted(name)}) for categories."
         )
     return Column(name, days, False, (f"{name!r} holds dates, which count as days since 1970-01-01.",))

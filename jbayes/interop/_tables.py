@@ -68,19 +68,28 @@ class Table:
                     return f"If the header is on {self.where(row)}, give --skip {self.positions[row] - 1}."
             if len(self.names) == 1:
                 return (
-                    f"The file reads as the one column {self.names[0]!r:.80}. If it has more, give --skip for lines "
-                    "above the header or --sep for the separator, and check that its quotation marks pair up."
+                    f"The file reads as the one column {excerpt(self.names[0])}. If it has more, give --skip for "
+                    "lines above the header or --sep for the separator, and check that its quotation marks pair up."
                 )
         known = [known for known in self.names if known]
-        longer = [other for other in known if other.startswith(name) and not other.isidentifier()]
+        longer = [other for other in known if _words(other).startswith(_words(name)) and not other.isidentifier()]
         if longer:
             return f"Did you mean `{longer[0]}`? A name with spaces or signs needs those backticks."
         return suggest(name, known)
 
 
+def _words(name: str) -> str:
+    return name.casefold().replace("_", " ")
+
+
 def tidy(text: str) -> str:
     """One spelling for texts that look alike: composed accents, single spaces, and no padding."""
     return unicodedata.normalize("NFC", " ".join(text.replace("\0", " ").split()))
+
+
+def excerpt(text: str) -> str:
+    """The start of ``text``, in quotes."""
+    return repr(text if len(text) <= 50 else f"{text[:47]}...")
 
 
 def read_table(
@@ -145,12 +154,15 @@ def _read_text(db: duckdb.DuckDBPyConnection, copy: Path, lines: Int[np.ndarray,
     starts = np.concatenate([[0], np.cumsum(heights)])
     first_reject = "select line, error_type, csv_line from reject_errors order by line limit 1"
     for record, fault, text in db.execute(first_reject).fetchall():
-        line = f"Line {lines[min(starts[record - 1], len(lines) - 1)]}, {text.strip()!r:.60},"
+        number = lines[min(starts[record - 1], len(lines) - 1)]
+        line = f"Line {number}, {excerpt(text.strip())},"
         if "COLUMNS" not in fault:
             raise DataError(f"{line} is not valid CSV. Check that its quotation marks pair up.")
+        may_be_header = "MANY" in fault and record <= _TITLE_ROWS
+        skip = f"--skip {number - 1} if it is the header" if may_be_header else "--skip for lines above the header"
         raise DataError(
             f"{line} does not have the {width} field(s) of line {lines[0]}, which was taken for the header. Give "
-            f"--skip for lines above the header, or --sep if the separator is not {sep!r}. Otherwise mend or delete it."
+            f"{skip}, or --sep if the separator is not {sep!r}. Otherwise mend or delete it."
         )
 
     columns = [_tidy_all(column) for column in raw]

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.scipy.special import logsumexp, ndtri
 
-from jbayes._numerics.inputs import as_float, require, require_finite
+from jbayes._numerics.inputs import as_float, as_probability, require_finite
 from jbayes._numerics.precision import array_module, entry_point, tracing
 from jbayes._numerics.records import format_table, record
 from jbayes._numerics.special import invert_cdf, student_cdf, student_log_density
@@ -75,16 +75,14 @@ class Prediction:
     @entry_point
     def quantile(self, probability: ArrayLike, *, latent: bool = False) -> Float[Array, "*batch point"]:
         """The value that a new observation (or the curve) falls below with this probability."""
-        p = as_float("probability", probability)
-        require("probability", p, (p > 0) & (p < 1), "it must lie strictly between 0 and 1.")
+        p = as_probability("probability", probability)
         gaussian = self.location.shape[-1] == 1 and not tracing() and bool(np.isinf(self.dof).all())
         return _quantile(self, p, latent, gaussian)
 
     @entry_point
     def interval(self, level: float = 0.95, *, latent: bool = False) -> tuple[Array, Array]:
         """The lower and upper ends of the central interval that holds a new observation (or the curve)."""
-        mass = as_float("level", level)
-        require("level", mass, (mass > 0) & (mass < 1), "it must lie strictly between 0 and 1, such as 0.95.")
+        mass = as_probability("level", level)
         return self.quantile((1 - mass) / 2, latent=latent), self.quantile((1 + mass) / 2, latent=latent)
 
     @entry_point

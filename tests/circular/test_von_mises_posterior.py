@@ -72,7 +72,7 @@ def test_evidence_mean_and_intervals_agree_with_a_grid(informative):
 def test_predictive_density_agrees_with_a_grid():
     result, grid = solved(True)
     expected = [np.log(grid.integral(grid.density * np.exp(grid.log_likelihood(a)))) for a in (0.0, 3.0)]
-    np.testing.assert_allclose(result.predictive_log_density([0.0, 3.0]), expected, atol=1e-8)
+    np.testing.assert_allclose(result.predictive().log_density([0.0, 3.0]), expected, atol=1e-8)
 
 
 def test_draws_agree_with_a_grid():
@@ -83,7 +83,7 @@ def test_draws_agree_with_a_grid():
     joint = np.log(draws["concentration"]) * np.cos(draws["mean"] - 3)
     expected = grid.integral(grid.density * grid.log_kappa * np.cos(grid.mu - 3)[:, None])
     assert joint.mean() == pytest.approx(expected, abs=4 * joint.std() / count**0.5)
-    new = np.cos(result.sample_predictive(KEY, count) - 2)
+    new = np.cos(result.predictive().sample(KEY, count) - 2)
     pull = special.i1e(grid.kappa) / special.i0e(grid.kappa)
     expected = grid.integral(grid.density * pull * np.cos(grid.mu - 2)[:, None])
     assert new.mean() == pytest.approx(expected, abs=4 * new.std() / count**0.5)
@@ -121,7 +121,7 @@ def test_evidence_from_two_angles_to_millions_and_from_diffuse_to_sharp():
 def test_predictive_density_of_a_far_outlier():
     result = jb.circular.posterior([-1e-3, 1e-3], weights=[25, 25])
     expected = pair_evidence(50, 1e-3, outliers=1) - pair_evidence(50, 1e-3)
-    assert result.predictive_log_density(np.pi) == pytest.approx(expected, abs=1e-7)
+    assert result.predictive().log_density(np.pi) == pytest.approx(expected, abs=1e-7)
 
 
 def test_no_data_gives_back_the_prior():
@@ -143,8 +143,8 @@ def test_units_origin_order_and_weights_do_not_matter():
     assert hours.log_evidence == pytest.approx(base.log_evidence - 6 * np.log(unit))
     assert hours.log_bayes_factor == pytest.approx(base.log_bayes_factor)
     assert np.ptp(hours.interval()["mean"]) == pytest.approx(np.ptp(base.interval()["mean"]) * unit)
-    expected = base.predictive_log_density([0, 1]) - np.log(unit)
-    np.testing.assert_allclose(hours.predictive_log_density([5, 5 + unit]), expected)
+    expected = base.predictive().log_density([0, 1]) - np.log(unit)
+    np.testing.assert_allclose(hours.predictive().log_density([5, 5 + unit]), expected)
 
 
 def test_equal_angles_need_a_lighter_tail():
@@ -156,6 +156,16 @@ def test_equal_angles_need_a_lighter_tail():
     assert result.converged.tolist() == [True, False]
     assert result.log_evidence[0] == pytest.approx(jb.circular.posterior(ANGLES).log_evidence)
     assert np.isnan(result.concentration).tolist() == [False, True]
+
+
+def test_an_angle_that_is_not_finite_spoils_only_its_own_problem():
+    for bad in (np.nan, np.inf):
+        for method in (jb.circular.fit, jb.circular.posterior):
+            with pytest.warns(FitWarning, match="index 1, whose result is NaN: Some angles are NaN") as caught:
+                result = method([ANGLES, [*ANGLES[1:], bad]])
+            assert len(caught) == 1
+            np.testing.assert_allclose(result.mean, [method(ANGLES).mean, np.nan])
+            np.testing.assert_allclose(result.concentration, [method(ANGLES).concentration, np.nan])
 
 
 def test_doubtful_results_are_warned_of():
@@ -190,8 +200,8 @@ def test_gradient_matches_differences():
 
 def use_everything(angles):
     result = informed(angles)
-    draws = result.sample(KEY, 20_000), result.sample_predictive(KEY, 20_000)
-    return result, result.interval(), result.predictive_log_density(angles[:2]), draws
+    draws = result.sample(KEY, 20_000), result.predictive().sample(KEY, 20_000)
+    return result, result.interval(), result.predictive().log_density(angles[:2]), draws
 
 
 def test_new_data_compile_nothing(no_compilation):

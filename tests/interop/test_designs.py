@@ -120,6 +120,8 @@ def test_refusals(build, formulas, message):
 def test_a_name_without_its_backticks(build):
     with pytest.raises(DataError, match="Did you mean `tree kind`"):
         build(TABLE.replace("tree", "tree kind"), "y ~ tree kind")
+    with pytest.raises(DataError, match="Did you mean `Tree Kind`"):
+        build(TABLE.replace("tree", "Tree Kind"), "y ~ tree_kind")
     with pytest.raises(JbayesError, match=r"write `x \(m\)`"):
         build(TABLE.replace(",x,", ",x (m),"), "y ~ x (m)")
 

@@ -57,11 +57,12 @@ SAME = {
 }
 
 REFUSED = {
-    "title": ("Trees\n\n" + CLEAN, {}, "Line 3, .* of line 1, .*--skip"),
+    "title": ("Trees\n\n" + CLEAN, {}, "Line 3, .* of line 1, .*--skip 2 if it is the header"),
     "padded title": ("Trees,,\n,,\n\n" + CLEAN, {}, "header is on line 4, give --skip 3"),
     "title over semicolons": ("Trees\n" + SEMICOLONS, {}, "--skip"),
     "separator line": ("sep=;\n" + SEMICOLONS, {}, "--skip"),
     "units": (CLEAN.replace("y\n", "y\n,m,kg\n"), {}, "'y' looks numeric, but has 'kg' on line 2"),
+    "long footer": (CLEAN + "Source: " + "us " * 30, {}, r"Line 7, 'Source: [us ]+\.\.\.', does not"),
     "footer": (CLEAN + "Source: us\n", {}, "Line 7, 'Source: us'"),
     "long row": (CLEAN.replace("2.25", "2,25"), {}, "Line 3, 'frêne,2,25,3400'"),
     "after a cell of two lines": (CLEAN.replace("oak", '"o\nak"', 1).replace("-3", "3,3"), {}, "Line 5,"),

@@ -78,7 +78,7 @@ def test_many_rows_far_from_the_origin():
         with jax.enable_x64(True):
             return lax.scan(add_row, stream(COLUMNS), (x, y, weights))[0].fit()
 
-    far = x + [0, 1e9, 0, 0]
+    far = x + np.array([0, 1e9, 0, 0])
     assert_same(streamed(far, y + 1e9), fit(far, y + 1e9, weights=weights))
     with pytest.warns(FitWarning, match="not identified"):
         exact = streamed(x, x @ [1.0, 2.0, 3.0, 2.0])
