@@ -10,7 +10,7 @@ import numpy as np
 from jax import lax
 
 from jbayes._numerics.angles import wrap
-from jbayes._numerics.inputs import as_float, as_positive, describe_indices, require, require_finite, warn
+from jbayes._numerics.inputs import as_float, as_positive, describe_indices, is_tracer, require, require_finite, warn
 from jbayes._numerics.records import format_table, record, static
 from jbayes.errors import DataError, FitWarning
 
@@ -106,12 +106,24 @@ def as_problems(angles: ArrayLike, weights: ArrayLike | None, period: ArrayLike 
         require("weights", repeats, (repeats >= 0) & (repeats < np.inf), "weights must be finite and not negative.")
     if values.ndim == 1:
         require_finite("angles", values)
+    if period is None and not is_tracer(values) and _look_like_another_unit(values):
+        warn(
+            "The angles are taken as radians, but they are whole or half numbers that reach beyond 2π. Give "
+            "period=360 for degrees, period=24 for hours, or period=2 * np.pi if they are radians.",
+            FitWarning,
+        )
     circle = Circle(as_positive("period", math.tau if period is None else period), signed=period is None)
     return {
         "angles": (values, values.shape[:-1]),
         "weights": (repeats, () if repeats is None else repeats.shape[:-1]),
         "period": (circle, circle.period.shape),
     }
+
+
+def _look_like_another_unit(angles: np.ndarray) -> bool:
+    sample = angles.flat[:1000]
+    sample = sample[np.isfinite(sample)]
+    return bool((np.abs(sample) > 7).any() and (sample % 0.5 == 0).all())
 
 
 def flag(where: Any, message: str, category: type[Warning] = FitWarning, fatal: bool = False) -> None:

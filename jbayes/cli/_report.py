@@ -21,6 +21,8 @@ from jbayes.validation import Crosscheck, crosscheck
 
 # It changes only if a field is removed or changes its meaning.
 _SCHEMA = 1
+# A design of up to this many numbers takes longer to compile for than to fit.
+_SMALL_DESIGN = 1_000_000
 # The library's own warning names arguments that the command does not have.
 _NOISELESS = (
     "it can fit the response exactly or nearly so. The noise is not identified, and its evidence is unreliable."
@@ -71,11 +73,11 @@ def _rows(table: Table, data: Designs) -> dict[str, Any]:
 def _rank(data: Designs, notes: list[str]) -> tuple[list[dict[str, Any]], Design]:
     """p(formula | y) ∝ p(y | formula), with α and β integrated out and all formulas equally likely beforehand."""
     entries: list[dict[str, Any]] = []
-    for design in data.designs:
+    for design, x in zip(data.designs, _of_one_width([design.x for design in data.designs]), strict=True):
         with _noting(notes, f"For {design.formula!r}: "):
             warnings.filterwarnings("ignore", "The noise is not identified")
-            optimized = regression.fit(design.x, data.y, intercept=data.intercept)
-            integrated = regression.integrate(design.x, data.y, intercept=data.intercept)
+            optimized = regression.fit(x, data.y, intercept=data.intercept)
+            integrated = regression.integrate(x, data.y, intercept=data.intercept)
         if not (optimized.noise_identified and integrated.noise_identified):
             notes.append(f"Do not trust {design.formula!r}: {_NOISELESS}")
         entries.append(
@@ -89,6 +91,12 @@ def _rank(data: Designs, notes: list[str]) -> tuple[list[dict[str, Any]], Design
     evidences = np.array([entry["integrated_log_evidence"] for entry in entries])
     order, probabilities = np.argsort(-evidences, kind="stable"), softmax(evidences)
     return [{**entries[k], "probability": float(probabilities[k])} for k in order], data.designs[order[0]]
+
+
+def _of_one_width(designs: list[np.ndarray]) -> list[np.ndarray]:
+    """Columns of zeros change neither evidence, and let small designs share one set of compiled programs."""
+    widest = max((x.shape[1] for x in designs if x.size <= _SMALL_DESIGN), default=0)
+    return [np.pad(x, [(0, 0), (0, max(widest - x.shape[1], 0))]) for x in designs]
 
 
 def _named(text: str, design: Design) -> str:

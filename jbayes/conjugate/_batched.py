@@ -105,6 +105,8 @@ class Batched:
 
     def __getitem__(self, index: Any) -> Self:
         """The problems at ``index``, which counts along the batch axes only."""
+        if not self.batch_shape:
+            raise TypeError(f"This {type(self).__name__} is one problem, with no batch axes to index.")
         index = index if isinstance(index, tuple) else (index,)
         return self._replace(
             **{name: vars(self)[name][(*index, *[slice(None)] * len(axes))] for name, axes in self._axes.items()}

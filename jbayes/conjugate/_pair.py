@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import math
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, ClassVar, Self
@@ -118,7 +119,11 @@ class Conjugate(Distribution):
 
     def _operands(self, data: tuple[Any, ...], named: dict[str, Any], weights: Any) -> list[Operand]:
         """The weights, and then the data."""
-        operands = self._observations(*data, **named)
+        try:
+            operands = self._observations(*data, **named)
+        except TypeError as error:
+            names = ", ".join(inspect.signature(self._observations).parameters)
+            raise TypeError(f"The data of {type(self).__name__} are ({names}), and optionally weights=.") from error
         return [alongside("weights", 1.0 if weights is None else weights, operands[0]), *operands]
 
     def _all_rules(self, weights: Any, *data: Any) -> list[Rule]:

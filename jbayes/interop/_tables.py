@@ -145,7 +145,12 @@ def _read_text(db: duckdb.DuckDBPyConnection, copy: Path, lines: Int[np.ndarray,
     given = {} if sep is None else {"sep": sep}
     options = f"{_DIALECT}, all_varchar = true, ignore_errors = true, sample_size = 1" + ", delim = $sep" * len(given)
     sniff = f"select Delimiter, len(Columns) from sniff_csv($file, {options})"
-    [(sep, width)] = db.execute(sniff, {"file": str(copy), **given}).fetchall()
+    try:
+        [(sep, width)] = db.execute(sniff, {"file": str(copy), **given}).fetchall()
+    except duckdb.InvalidInputException:
+        odd = lines[[line.count(b'"') % 2 == 1 for line in copy.read_bytes().split(b"\n")[:-1]]]
+        where = f" Line {odd[0]} is the first with an odd number." if len(odd) else ""
+        raise DataError(f"The file is not valid CSV. Check that its quotation marks pair up.{where}") from None
     read = f"from read_csv(?, {_DIALECT}, delim = ?, columns = ?, auto_detect = false, store_rejects = true)"
     raw = _fetch(db.execute(read, [str(copy), sep, {f"c{k}": "VARCHAR" for k in range(width)}]))
 

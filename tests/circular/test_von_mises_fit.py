@@ -89,6 +89,12 @@ def test_units_origin_and_whole_turns_do_not_matter(period):
     assert fit.log_density(2 * unit) == pytest.approx(base.log_density(0.0) - np.log(unit), rel=1e-12)
 
 
+def test_degrees_without_their_period_are_noticed():
+    with pytest.warns(FitWarning, match="period=360 for degrees"):
+        jb.circular.fit(np.degrees(ANGLES).round())
+    assert jb.circular.fit(ANGLES + 20 * np.pi).mean == pytest.approx(jb.circular.fit(ANGLES).mean)
+
+
 def test_a_mean_at_midnight_is_zero():
     means = jb.circular.fit([[24 - h, h] for h in np.linspace(0.1, 5, 50)], period=24).mean
     assert np.all((means >= 0) & (means < 1e-13))

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import statsmodels.formula.api as smf
-from scipy import special
+from scipy import special, stats
 
 from jbayes.cli import main
 from jbayes.cli._output import _figures
@@ -91,6 +91,25 @@ def test_the_seed_sets_the_draws_and_new_data_compile_nothing(report, complete, 
         same, other = report(tmp_path / "a.csv", BEST, *options), report(PENGUINS, BEST, "--seed", 1)
     assert same["posterior"] == first["posterior"] != other["posterior"]
     assert same["ranking"] == first["ranking"] == other["ranking"]
+
+
+def test_narrower_formulas_compile_nothing_and_keep_their_evidence(report, complete, no_compilation):
+    report(PENGUINS, BEST)
+    with no_compilation():
+        ranking = report(PENGUINS, "body_mass_g ~ sex", "body_mass_g ~ flipper_length_mm + sex", BEST)["ranking"]
+    assert [entry["columns"] for entry in ranking] == [4, 2, 1]
+
+    # The model of one column, with w and the intercept integrated out by hand and log α and log β on a grid.
+    x, y = stats.zscore((complete.sex == "male").to_numpy(float)), complete.body_mass_g.to_numpy(float)
+    n, variance, y = len(y), y.var(), y - y.mean()
+    u, v = np.meshgrid(np.linspace(-25, 8, 331), np.linspace(-1, 1.5, 251))
+    alpha, beta = np.exp(u) / variance, np.exp(v) / variance
+    misfit = beta * (y @ y) - (beta * (x @ y)) ** 2 / (alpha + beta * n)
+    evidence = ((n - 1) * np.log(beta / (2 * np.pi)) - np.log(n) - np.log1p(beta * n / alpha) - misfit) / 2
+    prior = stats.gamma.logpdf(alpha, 0.5, scale=2 / variance) + stats.gamma.logpdf(beta, 0.001, scale=1e20 / variance)
+    integrated = special.logsumexp(evidence + prior + np.log(alpha * beta * 0.1 * 0.01))
+    assert ranking[2]["integrated_log_evidence"] == pytest.approx(integrated, abs=1e-5)
+    assert ranking[2]["optimized_log_evidence"] == pytest.approx(evidence.max(), abs=0.01)
 
 
 def test_on_noise_the_empty_model_usually_wins(report, tmp_path):

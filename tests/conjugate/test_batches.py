@@ -141,3 +141,7 @@ def test_refusals():
         c.BetaBinomial(np.ones((10**6, 1)), 1).log_density(np.full(10**6, 0.5))
     with pytest.raises(ModelError, match="conjugate pair"):
         c.bayes_factor(0.5, 1.0, [1])
+    with pytest.raises(TypeError, match=r"data of BetaBinomial are \(successes, trials\)"):
+        COIN.update(3, n=10)
+    with pytest.raises(TypeError, match="no batch axes"):
+        list(COIN)
