@@ -1,0 +1,1 @@
+"""From a target's structure to a sweep of the fastest correct updates."""

@@ -1,0 +1,136 @@
+"""A target's log density as terms whose parameters are nodes."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Collection, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpyro.distributions as dist
+
+from jbayes._numerics.precision import float_dtype
+from jbayes.models import Target
+from jbayes.models._distributions import unwrap
+from jbayes.models._evaluate import run_at
+from jbayes.models._program import Values
+from jbayes.models._variables import Variable
+from jbayes.planner._nodes import Node, flatten
+
+# The parameters of each distribution that the planner knows, with the number of axes that one of them takes.
+_PARAMETERS: dict[type, dict[str, int]] = {
+    **dict.fromkeys([dist.Normal, dist.LogNormal, dist.Laplace, dist.Cauchy], {"loc": 0, "scale": 0}),
+    **dict.fromkeys([dist.HalfNormal, dist.HalfCauchy], {"scale": 0}),
+    **dict.fromkeys([dist.Gamma, dist.InverseGamma, dist.Chi2], {"concentration": 0, "rate": 0}),
+    **dict.fromkeys([dist.Exponential, dist.Poisson], {"rate": 0}),
+    **dict.fromkeys([dist.BernoulliProbs, dist.GeometricProbs], {"probs": 0}),
+    **dict.fromkeys([dist.CategoricalProbs, dist.MultinomialProbs], {"probs": 1}),
+    dist.StudentT: {"df": 0, "loc": 0, "scale": 0},
+    dist.BinomialProbs: {"probs": 0, "total_count": 0},
+    dist.Beta: {"concentration1": 0, "concentration0": 0},
+    dist.Uniform: {"low": 0, "high": 0},
+    dist.Dirichlet: {"concentration": 1},
+    dist.MultivariateNormal: {"loc": 1, "scale_tril": 2, "precision_matrix": 2, "covariance_matrix": 2},
+    dist.Wishart: {"concentration": 0, "scale_tril": 2},
+    **({dist.InverseWishart: {"concentration": 0, "scale_tril": 2}} if hasattr(dist, "InverseWishart") else {}),
+}
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Term:
+    """One term of the log density: a variable's, or a factor.
+
+    ``kind`` is the exact type of the distribution inside any ``expand``, ``to_event`` and ``mask``. For a kind that the
+    planner knows, ``nodes`` holds its parameters, its ``value``, any ``mask``, and the ``residual`` from any location,
+    all broadcast to one batch shape.
+    """
+
+    name: str
+    kind: type
+    log_prob: Node
+    nodes: Mapping[str, Node]
+
+    def uses(self, name: str) -> set[str]:
+        """Which of the nodes, apart from the residual, depend on a variable."""
+        return {role for role, node in self.nodes.items() if name in node.depends and role != "residual"}
+
+    def __str__(self) -> str:
+        return f"{self.name} ~ {self.kind.__name__.lstrip('_').removesuffix('Probs')}"
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Graph:
+    """What holds for every data set of one shape. Its input nodes are named as the data and the latent variables."""
+
+    variables: Mapping[str, Variable]
+    latent: tuple[str, ...]
+    terms: Mapping[str, Term]
+
+    def touching(self, names: Collection[str]) -> list[Term]:
+        """The terms that change with these variables, their own included."""
+        return [t for t in self.terms.values() if t.name in names or not t.log_prob.depends.isdisjoint(names)]
+
+    def children(self, name: str) -> list[Term]:
+        return [term for term in self.touching([name]) if term.name != name]
+
+
+def graph_of(target: Target) -> Graph:
+    types = jax.tree.map(lambda leaf: (jax.typeof(leaf).shape, jax.typeof(leaf).dtype), target.data)
+    return _graph(target.program, target.constants, tuple(types.items()), float_dtype())
+
+
+@functools.lru_cache(maxsize=256)
+def _graph(program: Any, constants: Any, types: tuple[Any, ...], dtype: Any) -> Graph:
+    data = {name: jax.ShapeDtypeStruct(*shape_and_type) for name, shape_and_type in types}
+    found: dict[str, Any] = {}
+
+    def trace(inputs: Values) -> dict[str, dict[str, Any]]:
+        run = run_at(Target(program, constants, {name: inputs[name] for name in data}), inputs)
+        found.update({name: type(unwrap(run.distributions[name])) for name in run.log_probs})
+        return {
+            name: {"log_prob": log_prob, **_arrays(run.distributions[name], run.values.get(name))}
+            for name, log_prob in run.log_probs.items()
+        }
+
+    def describe(data: Values) -> None:
+        target = Target(program, constants, dict(data))
+        described.extend([target.variables, target.latent])
+
+    described: list[Any] = []
+    jax.eval_shape(describe, data)
+    variables, latent = described
+    integer = jax.dtypes.canonicalize_dtype(int)
+    inputs = data | {
+        name: jax.ShapeDtypeStruct(variables[name].shape, integer if variables[name].discrete else dtype)
+        for name in latent
+    }
+    jaxpr, shapes = jax.make_jaxpr(trace, return_shape=True)(inputs)
+    leaves = [Node("input", v.shape, v.dtype, frozenset({n} & {*latent}), n) for n, v in sorted(inputs.items())]
+    nodes = jax.tree.unflatten(jax.tree.structure(shapes), flatten(jaxpr, leaves))
+    terms = {name: Term(name, kind, nodes[name].pop("log_prob"), nodes[name]) for name, kind in found.items()}
+    return Graph(variables, latent, terms)
+
+
+def _arrays(distribution: Any, value: Any) -> dict[str, Any]:
+    base = unwrap(distribution)
+    if type(base) not in _PARAMETERS or value is None:
+        return {}
+    shape = jnp.broadcast_shapes(value.shape, distribution.shape())
+    batch, arrays = shape[: len(shape) - base.event_dim], {"value": jnp.broadcast_to(value, shape)}
+    for role, axes in _PARAMETERS[type(base)].items():
+        # A multivariate normal holds the matrix that it was given, and would compute the other on request.
+        if not role.endswith("_matrix") or role in vars(base):
+            array = jnp.asarray(getattr(base, role)).astype(float)
+            own = base.event_shape if role == "loc" else array.shape[array.ndim - axes :]
+            arrays[role] = jnp.broadcast_to(array, batch + own)
+    if "loc" in arrays:
+        arrays["residual"] = (jnp.log if type(base) is dist.LogNormal else jnp.asarray)(arrays["value"]) - arrays["loc"]
+    while distribution is not base:
+        if isinstance(distribution, dist.MaskedDistribution):
+            mask = jnp.asarray(distribution._mask, bool)
+            mask = jnp.broadcast_to(mask.reshape(mask.shape + (1,) * (distribution.event_dim - base.event_dim)), batch)
+            arrays["mask"] = mask & arrays["mask"] if "mask" in arrays else mask
+        distribution = distribution.base_dist
+    return arrays

@@ -1,0 +1,130 @@
+"""A traced computation as a flat graph of single arrays, and its evaluation."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.core import Literal
+
+from jbayes.models._program import Values
+
+# Primitives that only call another program, and the parameter that holds it.
+_CALLS = {
+    "jit": "jaxpr",
+    "closed_call": "call_jaxpr",
+    "custom_jvp_call": "call_jaxpr",
+    "custom_vjp_call": "call_jaxpr",
+    "checkpoint": "jaxpr",
+    "remat2": "jaxpr",
+}
+_IDENTITIES = frozenset(["copy", "stop_gradient", "name"])
+_numbers = itertools.count()
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Node:
+    """One array: an ``"input"`` named by ``source``, a ``"constant"``, or an output of the primitive named ``op``.
+
+    ``depends`` holds the latent variables that it is computed from. Equal computations are one node.
+    """
+
+    op: str
+    shape: tuple[int, ...]
+    dtype: Any
+    depends: frozenset[str]
+    source: Any
+    inputs: tuple[Node, ...] = ()
+    params: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    output: int = 0
+    number: int = dataclasses.field(default_factory=lambda: next(_numbers))
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    def bind(self, *operands: Any, **changes: Any) -> Any:
+        """This node's operation on other operands."""
+        result = self.source.bind(*operands, **{**self.params, **changes})
+        return result[self.output] if self.source.multiple_results else result
+
+    def __repr__(self) -> str:
+        return f"{self.op}{list(self.shape)}"
+
+
+def flatten(program: Any, inputs: Sequence[Node], known: dict[Any, Any] | None = None) -> list[Node]:
+    """The output nodes of a jaxpr, with every call inlined."""
+    known = {} if known is None else known
+    jaxpr, constants = getattr(program, "jaxpr", program), getattr(program, "consts", ())
+
+    def constant(value: Any, aval: Any) -> Node:
+        key = (repr(value), aval.dtype) if isinstance(value, int | float | np.generic) else id(value)
+        return known.setdefault(key, Node("constant", aval.shape, aval.dtype, frozenset(), value))
+
+    def read(atom: Any) -> Node:
+        return constant(atom.val, atom.aval) if isinstance(atom, Literal) else nodes[atom]
+
+    nodes = {var: constant(value, var.aval) for var, value in zip(jaxpr.constvars, constants, strict=True)}
+    nodes.update(zip(jaxpr.invars, inputs, strict=True))
+    for equation in jaxpr.eqns:
+        op, operands = equation.primitive.name, tuple(map(read, equation.invars))
+        if op in _CALLS:
+            results = flatten(equation.params[_CALLS[op]], operands, known)
+        elif op in _IDENTITIES or (op == "convert_element_type" and operands[0].dtype == equation.params["new_dtype"]):
+            results = list(operands)
+        else:
+            depends = frozenset().union(*(operand.depends for operand in operands))
+            shared = depends, equation.primitive, operands, equation.params
+            new = [Node(op, var.aval.shape, var.aval.dtype, *shared, k) for k, var in enumerate(equation.outvars)]
+            results = known.setdefault((op, operands, tuple(sorted(equation.params.items()))), new)
+        nodes.update(zip(equation.outvars, results, strict=True))
+    return [read(var) for var in jaxpr.outvars]
+
+
+def ancestry(roots: Iterable[Node], within: Callable[[Node], Any]) -> list[Node]:
+    """The nodes that are reached from ``roots`` through nodes that are ``within``, each after its operands."""
+    found: set[Node] = set()
+    pending = list(roots)
+    while pending:
+        node = pending.pop()
+        if node not in found and within(node):
+            found.add(node)
+            pending.extend(node.inputs)
+    return sorted(found, key=lambda node: node.number)
+
+
+def literal(node: Node) -> float | None:
+    """The one number that fills a node, if it is written in the model. Data never count: they may change."""
+    while node.op in ("broadcast_in_dim", "reshape") or (
+        node.op == "convert_element_type" and jnp.issubdtype(node.dtype, jnp.floating)
+    ):
+        node = node.inputs[0]
+    if node.op == "constant" and node.size == 1 and isinstance(node.source, int | float | np.generic | np.ndarray):
+        return float(np.asarray(node.source).item())
+    return None
+
+
+class Point:
+    """The values of nodes at given data and latent variables, computed when asked for. ``fixed`` overrides nodes."""
+
+    def __init__(self, inputs: Values, fixed: Mapping[Node, Any] | None = None) -> None:
+        self.inputs, self._values = inputs, dict(fixed or {})
+
+    def __getitem__(self, root: Node) -> Any:
+        for node in ancestry([root], lambda node: node not in self._values):
+            if node.op in ("input", "constant"):
+                value = jnp.asarray(self.inputs[node.source] if node.op == "input" else node.source, node.dtype)
+            else:
+                value = node.bind(*(self._values[operand] for operand in node.inputs))
+            self._values[node] = value
+        return self._values[root]
+
+    def replace(self, values: Values) -> Point:
+        """The point with other values for some latent variables. What does not depend on them is not computed again."""
+        kept = {node: value for node, value in self._values.items() if node.depends.isdisjoint(values)}
+        return Point({**self.inputs, **values}, kept)
