@@ -14,7 +14,7 @@ from jax import lax
 
 from jbayes._numerics import variates
 from jbayes.errors import DataError, ModelError
-from jbayes.mcmc._kernel import Adaptation, Info, Kernel, Schedule, Targets, choose
+from jbayes.mcmc._kernel import Adaptation, Ensemble, Info, Kernel, Schedule, Targets, choose
 from jbayes.mcmc._user_moves import conditional
 from jbayes.models import Target
 from jbayes.models._evaluate import observe
@@ -63,7 +63,7 @@ def _split(values: Values, names: tuple[str, ...]) -> tuple[dict[str, Any], dict
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class _Gibbs(Kernel):
+class _Gibbs(Ensemble):
     names: tuple[tuple[str, ...], ...]
     kernels: tuple[Kernel, ...]
     random: bool
@@ -89,10 +89,6 @@ class _Gibbs(Kernel):
 
     def values(self, target: Target, state: State) -> Values:
         return state.values
-
-    def step(self, key: Array, target: Target, state: State, tuning: Any) -> tuple[State, Info]:
-        one_chain = jax.tree.map(lambda leaf: leaf[..., None], state)
-        return jax.tree.map(lambda leaf: leaf[..., 0], self.step_all(key, Targets(target), one_chain, tuning))
 
     def step_all(self, key: Array, targets: Targets, states: State, tuning: Any) -> tuple[State, Info]:
         count = len(self.kernels)
@@ -125,7 +121,8 @@ class _Gibbs(Kernel):
         else:
             states, infos = sweep()
         accepted = sum(1.0 * info.accepted for info in infos) / count
-        return states, Info(accepted, sum(1 * info.undefined for info in infos), infos)
+        undefined, divergent = sum(1 * info.undefined for info in infos), sum(1 * info.divergent for info in infos)
+        return states, Info(accepted, undefined, infos, divergent)
 
     @property
     def adaptation(self) -> Adaptation:

@@ -29,12 +29,13 @@ T = TypeVar("T")
 class Info(NamedTuple):
     """What one step did: the share of its proposals that it accepted, and how many had no defined density.
 
-    ``parts`` holds the same for each block of a sweep.
+    ``parts`` holds the same for each block of a sweep. ``divergent`` counts trajectories whose energy blew up.
     """
 
     accepted: Any = 1.0
     undefined: Any = 0
     parts: tuple[Info, ...] = ()
+    divergent: Any = 0
 
 
 class Schedule(NamedTuple):
@@ -144,6 +145,18 @@ def _unflatten(cls: type[Kernel], layout: Any, arrays: Any) -> Kernel:
     kernel = object.__new__(cls)
     vars(kernel).update(jax.tree.unflatten(structure, [slot[0] if slot else next(rest) for slot in slots]))
     return kernel
+
+
+class Ensemble(Kernel):
+    """A kernel that is written for all chains at once. One chain is an ensemble of one."""
+
+    def step(self, key: Array, target: Target, state: Any, tuning: Any) -> tuple[Any, Info]:
+        states, info = self.step_all(key, Targets(target), jax.tree.map(lambda leaf: leaf[..., None], state), tuning)
+        return jax.tree.map(lambda leaf: leaf[..., 0] if jnp.ndim(leaf) else leaf, (states, info))
+
+    @abc.abstractmethod
+    def step_all(self, key: Array, targets: Targets, states: Any, tuning: Any) -> tuple[Any, Info]:
+        """One transition of all chains."""
 
 
 def choose(accept: Array, proposed: T, current: T) -> T:

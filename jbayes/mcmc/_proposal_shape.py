@@ -15,13 +15,12 @@ from jbayes._numerics.angles import wrap_where
 from jbayes._numerics.inputs import as_float
 from jbayes._numerics.records import record, static
 from jbayes.errors import DataError
+from jbayes.mcmc._ensemble import DENSE_LIMIT, transform
 from jbayes.mcmc._kernel import Adaptation, Info
 from jbayes.models import Target, _unconstrained
 
 if TYPE_CHECKING:
     from jaxtyping import Array, Float
-
-_DENSE_LIMIT = 100
 
 
 @record
@@ -33,10 +32,6 @@ class Proposal:
     inverse: Float[Array, "size *size"]
     center: Float[Array, " size"]
     angles: tuple[bool, ...] = static()
-
-
-def transform(factor: Float[Array, "size *size"], vectors: Float[Array, "size *chain"]) -> Float[Array, "size *chain"]:
-    return factor @ vectors if factor.ndim == 2 else (factor * vectors.T).T
 
 
 class Statistics(NamedTuple):
@@ -76,7 +71,7 @@ class ShapeAdaptation(Adaptation):
             inverse = solve_triangular(factor, jnp.eye(size), lower=True)
         else:
             factor = jnp.broadcast_to(factor, size)
-            dense = self.adapt and (1 < size <= _DENSE_LIMIT if self.dense is None else self.dense)
+            dense = self.adapt and (1 < size <= DENSE_LIMIT if self.dense is None else self.dense)
             factor, inverse = (jnp.diag(factor), jnp.diag(1 / factor)) if dense else (factor, 1 / factor)
         return Proposal(jnp.zeros(num_chains), factor, inverse, state.position, tuple(angles.tolist()))
 

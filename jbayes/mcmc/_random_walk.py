@@ -13,8 +13,9 @@ from jbayes._numerics import variates
 from jbayes._numerics.angles import wrap_where
 from jbayes._numerics.inputs import as_array, is_tracer, require, require_finite
 from jbayes.errors import DataError
+from jbayes.mcmc._ensemble import transform
 from jbayes.mcmc._kernel import Adaptation, Info, Kernel, Schedule, Targets, metropolis
-from jbayes.mcmc._proposal_shape import Proposal, ShapeAdaptation, transform
+from jbayes.mcmc._proposal_shape import Proposal, ShapeAdaptation
 from jbayes.models import Target, _unconstrained
 from jbayes.models._program import Values
 

@@ -46,10 +46,10 @@ class Lengths:
 
         In the last fifth the tuning is frozen, so that the chains forget that it ever changed.
         """
-        left, length, windows = self.num_warmup * 4 // 5, 15.0, []
+        left, length, windows = self.num_warmup * 4 // 5, 5.0, []
         while left > 0:
             windows.append(int(length) if left > 2 * length else left)
-            left, length = left - windows[-1], 1.2 * length
+            left, length = left - windows[-1], 1.25 * length
         return windows
 
 
@@ -81,7 +81,9 @@ def _step(kernel: Kernel, target: Target, carry: Carry) -> tuple[Carry, Info]:
     states, info = kernel.step_all(
         variates.fold_in(carry.key, carry.steps), Targets(target), carry.states, carry.tuning
     )
-    return carry._replace(states=states, steps=carry.steps + 1), jax.tree.map(lambda leaf: leaf.astype(float), info)
+    return carry._replace(states=states, steps=carry.steps + 1), jax.tree.map(
+        lambda leaf: jnp.asarray(leaf, float), info
+    )
 
 
 @jax.jit
