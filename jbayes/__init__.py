@@ -1,7 +1,7 @@
 """Bayesian inference on JAX: exact where possible, thousands of vectorised chains elsewhere."""
 
 from jbayes import basis, circular, conjugate, diagnostics, errors, markov, mcmc, regression, validation
-from jbayes.models import Model, Target, flat, from_log_density
+from jbayes.models import Model, Target, flat, from_log_density, from_numpyro
 from jbayes.sampling import Draws, sample
 from jbayes.validation import crosscheck
 
@@ -17,6 +17,7 @@ __all__ = [
     "errors",
     "flat",
     "from_log_density",
+    "from_numpyro",
     "markov",
     "mcmc",
     "regression",

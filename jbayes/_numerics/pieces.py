@@ -44,6 +44,8 @@ def piece_size(count: int, item_bytes: int, least: int = 1) -> int:
     Work is not cut into pieces of fewer than ``least`` items merely to occupy more lanes.
     """
     largest = max(1, (_CPU_PIECE_BYTES if on_cpu() else _ACCELERATOR_PIECE_BYTES) // max(item_bytes, 1))
+    if count <= min(least, largest):
+        return max(count, 1)
     width = max(1, min(len(lanes()), count // min(least, largest)))
     rounds = max(1, -(-count // (largest * width)))
     size = max(1, -(-count // (rounds * width)))
@@ -93,11 +95,7 @@ def map_pieces(function: Callable[..., T], mapped: Sequence[Any], *shared: Any, 
     """
     if tracing():
         return function(*mapped, *shared)
-    leaves = jax.tree.leaves(mapped)
-    count = len(leaves[0])
-    item_bytes = item_bytes or sum(leaf.nbytes for leaf in leaves) // max(count, 1)
-    # Starting threads costs about as much as working through this many bytes.
-    size = piece_size(count, item_bytes, least=max(1, (1 << 18) // max(item_bytes, 1))) if count > 1 else 1
+    count, size = _count_and_size(mapped, item_bytes)
     if size >= count:
         return jax.tree.map(np.array, function(*jax.tree.map(lambda leaf: leaf[:], tuple(mapped)), *shared))
 
@@ -120,6 +118,29 @@ def map_pieces(function: Callable[..., T], mapped: Sequence[Any], *shared: Any, 
 
         workers.map(task, -(-count // size))
     return result
+
+
+def map_on_host(function: Callable[..., T], mapped: Sequence[Any], item_bytes: int | None = None) -> T:
+    """``function(*mapped)`` in NumPy, computed in pieces along the leading axis of the ``mapped`` pytrees."""
+    count, size = _count_and_size(mapped, item_bytes)
+
+    def task(index: int) -> T:
+        with np.errstate(all="ignore"):
+            return function(*jax.tree.map(lambda leaf: leaf[index * size : (index + 1) * size], tuple(mapped)))
+
+    if size >= count:
+        return task(0)
+    with Workers() as workers:
+        return jax.tree.map(lambda *leaves: np.concatenate(leaves), *workers.map(task, -(-count // size)))
+
+
+def _count_and_size(mapped: Sequence[Any], item_bytes: int | None) -> tuple[int, int]:
+    """The length of the leading axis, and that of a piece."""
+    leaves = jax.tree.leaves(mapped)
+    count = len(leaves[0])
+    item_bytes = item_bytes or sum(leaf.nbytes for leaf in leaves) // max(count, 1)
+    # Starting threads costs about as much as working through this many bytes.
+    return count, piece_size(count, item_bytes, least=max(1, (1 << 18) // max(item_bytes, 1))) if count > 1 else 1
 
 
 def memory_limit() -> float:

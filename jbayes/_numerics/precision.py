@@ -54,9 +54,12 @@ def to_numpy(tree: T) -> T:
     """Turn the JAX arrays of a pytree into NumPy arrays, and those with no axes into NumPy scalars."""
 
     def convert(leaf: Any) -> Any:
-        if isinstance(leaf, jax.Array) and not jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key):
+        if not isinstance(leaf, np.ndarray):
+            # The dtype of a random key is not a NumPy one.
+            if not (isinstance(leaf, jax.Array) and isinstance(leaf.dtype, np.dtype)):
+                return leaf
             leaf = np.array(leaf)
-        return leaf[()] if isinstance(leaf, np.ndarray) and leaf.ndim == 0 else leaf
+        return leaf if leaf.ndim else leaf[()]
 
     return jax.tree.map(convert, tree)
 

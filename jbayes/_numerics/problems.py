@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import jax
 import numpy as np
 
-from jbayes._numerics.pieces import map_pieces
+from jbayes._numerics.pieces import map_on_host, map_pieces, on_cpu
 from jbayes._numerics.precision import array_module, tracing
 from jbayes.errors import DataError
 
@@ -20,6 +20,8 @@ Shape = tuple[int, ...]
 
 def common_batch(**shapes: Shape) -> Shape:
     """The shape that the named batch shapes broadcast to."""
+    if not any(shapes.values()):
+        return ()
     try:
         return np.broadcast_shapes(*shapes.values())
     except ValueError:
@@ -88,4 +90,22 @@ def map_problems(
         else:
             shared.append(jax.tree.map(functools.partial(_squeeze, own=own), tree))
     result = map_pieces(_compiled(function, options, tuple(varying.values())), mapped, *shared, item_bytes=item_bytes)
+    return jax.tree.map(lambda leaf: leaf.reshape(batch + leaf.shape[1:]), result)
+
+
+def map_arrays(
+    function: Callable[..., T], *options: Hashable, item_bytes: int | None = None, **arguments: tuple[Any, Shape]
+) -> T:
+    """:func:`map_problems` for a function that takes batch axes itself and is written with ``array_module()``.
+
+    An eager call on a CPU runs it in NumPy, which reads large inputs in place and has nothing to compile.
+    """
+    if tracing() or not on_cpu():
+        return map_problems(function, *options, item_bytes=item_bytes, **arguments)
+    batch = common_batch(**{name: shape for name, (_, shape) in arguments.items()})
+    if not batch:
+        with np.errstate(all="ignore"):
+            return function(*(tree for tree, _ in arguments.values()), *options)
+    mapped = [jax.tree.map(functools.partial(_flatten, own=own, batch=batch), tree) for tree, own in arguments.values()]
+    result = map_on_host(lambda *piece: function(*piece, *options), mapped, item_bytes)
     return jax.tree.map(lambda leaf: leaf.reshape(batch + leaf.shape[1:]), result)

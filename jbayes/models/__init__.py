@@ -3,6 +3,7 @@
 from jbayes.models._distributions import flat
 from jbayes.models._from_log_density import from_log_density
 from jbayes.models._model import Model
+from jbayes.models._numpyro import from_numpyro
 from jbayes.models._target import Target
 
-__all__ = ["Model", "Target", "flat", "from_log_density"]
+__all__ = ["Model", "Target", "flat", "from_log_density", "from_numpyro"]

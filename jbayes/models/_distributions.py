@@ -20,6 +20,31 @@ if TYPE_CHECKING:
 _WRAPPERS = (dist.ExpandedDistribution, dist.Independent, dist.MaskedDistribution)
 
 
+class Weighted(dist.Distribution):
+    """A distribution whose log density counts ``weight`` times. :func:`unwrap` stops here, so no rule mistakes it."""
+
+    pytree_data_fields = ("base_dist", "weight")
+
+    def __init__(self, base_dist: Any, weight: Any) -> None:
+        shape = jnp.broadcast_shapes(base_dist.batch_shape, jnp.shape(weight))
+        self.base_dist, self.weight = base_dist.expand(shape), weight
+        super().__init__(shape, base_dist.event_shape, validate_args=False)
+
+    support = property(lambda self: self.base_dist.support)
+    mean = property(lambda self: self.base_dist.mean)
+    variance = property(lambda self: self.base_dist.variance)
+
+    def sample(self, key: Any, sample_shape: tuple[int, ...] = ()) -> Any:
+        return draw(key, self.base_dist, self.shape(sample_shape))
+
+    def log_prob(self, value: Any, intermediates: Any = None) -> Any:
+        return jnp.where(self.weight == 0, 0.0, self.weight * log_prob(self.base_dist, value))
+
+
+class Padding(dist.Unit):
+    """A proper density for entries that a model never uses. It leaves the posterior of everything else as it is."""
+
+
 def flat(shape: int | tuple[int, ...] = (), support: Any = constraints.real) -> dist.Distribution:
     """The improper prior with density 1 on ``support``.
 
@@ -50,7 +75,7 @@ def is_circular(distribution: Any) -> bool:
 
 
 def is_improper(distribution: Any) -> bool:
-    while isinstance(distribution, _WRAPPERS):
+    while isinstance(distribution, (*_WRAPPERS, Weighted)):
         if isinstance(distribution, dist.MaskedDistribution) and distribution._mask is False:
             return True
         distribution = distribution.base_dist
@@ -58,8 +83,25 @@ def is_improper(distribution: Any) -> bool:
 
 
 def is_masked(distribution: Any) -> bool:
-    wrapped = isinstance(distribution, _WRAPPERS)
+    wrapped = isinstance(distribution, (*_WRAPPERS, Weighted))
     return isinstance(distribution, dist.MaskedDistribution) or (wrapped and is_masked(distribution.base_dist))
+
+
+def kept_entries(distribution: Any) -> Array:
+    """Which entries of a value no mask hides."""
+    kept = jnp.ones(distribution.shape(), bool)
+    while isinstance(distribution, (*_WRAPPERS, Weighted)):
+        if isinstance(distribution, dist.MaskedDistribution):
+            kept &= jnp.reshape(distribution._mask, jnp.shape(distribution._mask) + (1,) * distribution.event_dim)
+        distribution = distribution.base_dist
+    return kept
+
+
+def fill_hidden(distribution: Any, value: Array) -> Array:
+    """``value`` with a point of the support in each entry that a mask hides, which may hold anything, even NaN."""
+    if not is_masked(distribution):
+        return value
+    return jnp.where(kept_entries(distribution), value, base_support(distribution).feasible_like(jnp.zeros(value.shape)))
 
 
 def bijection(distribution: Any) -> Any:
@@ -86,6 +128,8 @@ def log_prob(distribution: Any, value: Array) -> Array:
         kept = jnp.reshape(distribution._mask, jnp.shape(distribution._mask) + (1,) * inner.event_dim)
         value = jnp.where(kept, value, inner.support.feasible_like(value).astype(value.dtype))
         return jnp.where(distribution._mask, log_prob(inner, value), 0.0)
+    if isinstance(distribution, Weighted):
+        return distribution.log_prob(value)
     if isinstance(distribution, dist.Independent):
         return log_prob(distribution.base_dist, value).sum(tuple(range(-distribution.reinterpreted_batch_ndims, 0)))
     if isinstance(distribution, dist.ExpandedDistribution):
@@ -120,6 +164,8 @@ def draw(key: Array, distribution: Any, shape: tuple[int, ...]) -> Array:
     """
     base = unwrap(distribution)
     kind = type(base)
+    if kind is Weighted:
+        return draw(key, base.base_dist, shape)
     if kind in (dist.Gamma, dist.Chi2):
         return variates.exp_positive(variates.log_gamma(key, base.concentration, shape) - jnp.log(base.rate))
     if kind is dist.InverseGamma:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
 import jax
@@ -13,10 +13,10 @@ import jax.numpy as jnp
 import numpyro.distributions as dist
 
 from jbayes._numerics.pieces import map_pieces, require_memory
-from jbayes._numerics.precision import float_dtype, tracing
+from jbayes._numerics.precision import entry_point, float_dtype, tracing
 from jbayes.errors import DataError
-from jbayes.models._distributions import log_prob
-from jbayes.models._program import Values, Visitor, suggest
+from jbayes.models._distributions import Padding, base_support, fill_hidden, log_prob
+from jbayes.models._program import Choice, Values, Visitor, suggest
 from jbayes.models._variables import cast, latent_arrays, leading_shape
 
 if TYPE_CHECKING:
@@ -32,6 +32,8 @@ class Trace:
     values: dict[str, Array] = dataclasses.field(default_factory=dict)
     log_probs: dict[str, Array] = dataclasses.field(default_factory=dict)
     distributions: dict[str, Any] = dataclasses.field(default_factory=dict)
+    # The observations that the program worked out. In ``values``, those that a mask hides are made harmless.
+    observations: dict[str, Array] = dataclasses.field(default_factory=dict)
 
     def log_density(self) -> Array:
         """The sum of all terms. A value outside its support gives -∞, even where it makes its children's terms NaN."""
@@ -51,21 +53,36 @@ def observe(target: Target, values: Values) -> Target:
     return dataclasses.replace(target, data=dict(sorted({**target.data, **values}.items())))
 
 
-def run(target: Target, choose: Visitor) -> Trace:
-    """Run the program with ``choose(name, distribution)`` as the value of each latent variable."""
-    trace = Trace()
+def run(target: Target, choose: Choice, keys: Mapping[str, Array] | None = None) -> Trace:
+    """Run the program with ``choose(name, distribution)`` as the value of each latent variable.
 
-    def visit(name: str, distribution: Any) -> Array:
+    Inside a scan, ``choose`` sees only a distribution of the right shape and support. So the variables that it draws
+    need ``keys``, with which the scan draws them instead.
+    """
+    trace, chosen = Trace(), set(keys or ())
+
+    def value_of(name: str, distribution: Any) -> Array:
+        chosen.add(name)
+        return cast(target.data[name] if name in target.data else choose(name, distribution), distribution)
+
+    def record(name: str, distribution: Any, value: Array) -> Array:
         trace.distributions[name] = distribution
         if isinstance(distribution, dist.Unit):
             trace.log_probs[name] = jnp.asarray(distribution.log_factor)
-            return jnp.zeros(distribution.shape())
-        value = cast(target.data[name] if name in target.data else choose(name, distribution), distribution)
-        trace.values[name], trace.log_probs[name] = value, log_prob(distribution, value)
+            return value
+        used = value
+        if name not in chosen:
+            trace.observations[name], used = value, cast(fill_hidden(distribution, value), distribution)
+        trace.values[name], trace.log_probs[name] = used, log_prob(distribution, used)
         return value
 
-    trace.values.update(target.program.run(inputs_of(target), visit))
+    trace.values.update(target.program.run(inputs_of(target), Visitor(value_of, record, keys or {})))
     return trace
+
+
+def run_anywhere(target: Target) -> Trace:
+    """Run the program at some point of the support, for what does not depend on the latent variables."""
+    return run(target, lambda _, distribution: base_support(distribution).feasible_like(jnp.zeros(distribution.shape())))
 
 
 def run_at(target: Target, values: Values) -> Trace:
@@ -74,6 +91,26 @@ def run_at(target: Target, values: Values) -> Trace:
 
 def joint(target: Target, values: Values) -> Array:
     return run_at(target, values).log_density()
+
+
+def stated_joint(target: Target, values: Values) -> Array:
+    """:func:`joint` as the model states it, without the terms that keep unused entries from drifting."""
+    trace = run_at(target, values)
+    stated = {name: term for name, term in trace.log_probs.items() if type(trace.distributions[name]) is not Padding}
+    return Trace(log_probs=stated).log_density()
+
+
+@jax.jit
+def _worked_out(target: Target) -> dict[str, Array]:
+    return run_anywhere(target).observations
+
+
+@entry_point
+def observations(target: Target) -> dict[str, Any]:
+    roles = target.variables.items()
+    names = [name for name, v in roles if v.role == "observed" and name not in target.program.tied_names]
+    known = target.data if all(name in target.data for name in names) else {**target.data, **_worked_out(target)}
+    return {name: known[name] for name in names}
 
 
 def pointwise(target: Target, values: Values) -> dict[str, Array]:

@@ -39,12 +39,16 @@ def predict(key: Array, target: Target, draws: Values, inputs: Values) -> dict[s
 
 def _simulate(key: Array, target: Target, draws: Values, leading: Shape, inputs: Values) -> dict[str, Array]:
     """Free the observed variables, fix those in ``draws``, and draw the rest, parents first."""
-    freed = {name: v for name, v in target.variables.items() if v.role == "observed" and name not in inputs}
+    observed = {name: v for name, v in target.variables.items() if v.role == "observed"}
+    freed = {name: v for name, v in observed.items() if inputs.get(name) is None}
+    # A NumPyro model may need its observed argument for a size or for lags, and holding it would leave no prediction.
+    freed = freed or {name: v for name, v in observed.items() if name not in target.data}
     data = {name: value for name, value in target.data.items() if name not in freed}
-    unobserved = dataclasses.replace(target, data=data).condition(**inputs)
+    program = target.program.without_observations(freed)
+    unobserved = dataclasses.replace(target, program=program, data=data).condition(**inputs)
     for name in unobserved.latent:
-        now, before = unobserved.variables[name], target.variables[name]
-        if name in draws and now.shape != before.shape:
+        now = unobserved.variables[name]
+        if name in draws and now.shape != (before := target.variables[name]).shape:
             raise DataError(
                 f"At these inputs {name} has shape {now.shape}, but its draws have shape {before.shape}. "
                 f"Leave {name} out of the draws to have it drawn afresh."
@@ -67,6 +71,7 @@ def _repeats(variable: Variable) -> Shape:
 def _draw_rest(target: Target, entry: tuple[Any, ...], repeats: tuple[tuple[str, Shape], ...]) -> dict[str, Array]:
     words, index, given = entry
     key = variates.fold_in(variates.as_key(words), index)
+    keys = {name: variates.fold_in(key, number) for number, name in enumerate(target.latent) if name not in given}
 
     def choose(name: str, distribution: Any) -> Array:
         if name in given:
@@ -75,7 +80,7 @@ def _draw_rest(target: Target, entry: tuple[Any, ...], repeats: tuple[tuple[str,
         own = (1,) * (len(repeat) - len(own)) + own
         repeat = (1,) * (len(own) - len(repeat)) + repeat
         shape = tuple(times if size == 1 else size for size, times in zip(own, repeat, strict=True))
-        return draw(variates.fold_in(key, target.latent.index(name)), distribution, shape)
+        return draw(keys[name], distribution, shape)
 
-    values = _evaluate.run(target, choose).values
-    return {name: value for name, value in values.items() if name not in given and name not in target.data}
+    values = _evaluate.run(target, choose, keys).values
+    return {name: value for name, value in values.items() if name in keys or target.variables[name].role == "derived"}

@@ -3,18 +3,44 @@
 from __future__ import annotations
 
 import abc
+import dataclasses
 import difflib
 import inspect
 from collections.abc import Callable, Collection, Mapping
 from typing import TYPE_CHECKING, Any
+
+import jax.numpy as jnp
+import numpyro.distributions as dist
 
 from jbayes.errors import ModelError
 
 if TYPE_CHECKING:
     from jaxtyping import Array
 
+    from jbayes.models._target import Target
+
 Values = Mapping[str, Any]
-Visitor = Callable[[str, Any], "Array"]
+Choice = Callable[[str, Any], "Array"]
+
+
+@dataclasses.dataclass(frozen=True)
+class Visitor:
+    """What a program is run with.
+
+    ``choose(name, distribution)`` gives a variable's value, and ``record(name, distribution, value)`` takes its term
+    and returns the value to go on with. A call does both. A scan needs a whole sequence before it knows the
+    distribution, so it calls them apart, and shows ``choose`` one of the right shape and support only. It draws the
+    variables that have ``keys`` itself, step by step.
+    """
+
+    choose: Choice
+    record: Callable[[str, Any, Array], Array] = lambda name, distribution, value: value
+    keys: Mapping[str, Array] = dataclasses.field(default_factory=dict)
+
+    def __call__(self, name: str, distribution: Any, value: Array | None = None) -> Array:
+        if isinstance(distribution, dist.Unit):
+            value = jnp.zeros(distribution.shape())
+        return self.record(name, distribution, self.choose(name, distribution) if value is None else value)
 
 
 class Program(abc.ABC):
@@ -29,7 +55,8 @@ class Program(abc.ABC):
     def run(self, data: Values, visit: Visitor) -> dict[str, Array]:
         """Call ``visit(name, distribution)`` for the value of each variable, parents first; return the derived ones.
 
-        A term of the density that belongs to no variable is visited as a ``Unit`` distribution.
+        A term of the density that belongs to no variable is visited as a ``Unit`` distribution. A program that works
+        out an observation itself passes it as a third argument.
         """
 
     @abc.abstractmethod
@@ -43,6 +70,27 @@ class Program(abc.ABC):
     @abc.abstractmethod
     def is_outcome(self, name: str, latent: Collection[str]) -> bool:
         """Whether an observed variable is data that the model explains, rather than a parameter held fixed."""
+
+    @property
+    def static_arrays(self) -> tuple[str, ...]:
+        """The arrays that the model needs concretely. They are part of the program, so new values compile again."""
+        return ()
+
+    @property
+    def tied_names(self) -> Collection[str]:
+        """The observed variables whose values depend on latent ones."""
+        return ()
+
+    def take_inputs(self, data: Values, values: Values) -> tuple[Program, dict[str, Any], Values]:
+        """The program and data once it has taken the ``values`` that it stores in its own way, and the other values."""
+        return self, dict(data), values
+
+    def without_observations(self, names: Collection[str]) -> Program:
+        """The program that ignores the observations that it works out for these variables."""
+        return self
+
+    def check_data(self, target: Target) -> None:  # noqa: B027
+        """Raise an error if an observation that the program works out is impossible."""
 
 
 def suggest(name: str, known: Collection[str]) -> str:

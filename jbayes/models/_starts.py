@@ -49,8 +49,10 @@ def dispersed_starts(key: Array, target: Target, count: int) -> tuple[dict[str, 
 
 
 def _scatter(key: Array, target: Target, reach: Array) -> tuple[dict[str, Array], Array]:
+    keys = {name: variates.fold_in(key, number) for number, name in enumerate(target.latent)}
+
     def choose(name: str, distribution: Any) -> Array:
-        variable, own_key = target.variables[name], variates.fold_in(key, target.latent.index(name))
+        variable, own_key = target.variables[name], keys[name]
         if variable.unconstrained_size is None:
             if name in target.starts:
                 return target.starts[name][0]
@@ -66,7 +68,8 @@ def _scatter(key: Array, target: Target, reach: Array) -> tuple[dict[str, Array]
         center = jnp.where(jnp.isfinite(center), center, 0.0)
         return constrain(distribution, center + reach * jnp.where(spread > 0, spread, 1.0) * jitter)
 
-    trace = _evaluate.run(target, choose)
+    unmapped = (name for name in keys if target.variables[name].unconstrained_size is None)
+    trace = _evaluate.run(target, choose, {name: keys[name] for name in unmapped if not target.variables[name].improper})
     return {name: trace.values[name] for name in target.latent}, trace.log_density()
 
 

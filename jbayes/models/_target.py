@@ -24,8 +24,8 @@ if TYPE_CHECKING:
 class Target:
     """A model conditioned on data: a pytree whose leaves are the data, so new data of one shape compile nothing.
 
-    Get one from :meth:`Model.condition` or :func:`from_log_density`. The methods that take ``values`` or ``draws``
-    take a dict of the latent variables, with any leading axes in common, such as (chain, draw).
+    Get one from :meth:`Model.condition`, :func:`from_numpyro` or :func:`from_log_density`. The methods that take
+    ``values`` or ``draws`` take a dict of the latent variables, with any leading axes in common, such as (chain, draw).
     """
 
     program: Program = static()
@@ -41,18 +41,20 @@ class Target:
         shape. Everything else becomes an array. All inputs must be there once a variable is observed.
         """
         self.program.check_names(values)
-        data, constants = dict(self.data), dict(self.constants)
+        program, data, values = self.program.take_inputs(self.data, values)  # type: ignore[assignment]
+        constants = dict(self.constants)
         for name, value in values.items():
             data.pop(name, None)
             constants.pop(name, None)
-            if isinstance(value, int | str | None) and name not in self.program.random_names:
+            if isinstance(value, int | str | None) and name not in program.random_names:
                 constants[name] = value
             else:
                 data[name] = store(name, value)
-        target = Target(self.program, tuple(sorted(constants.items())), dict(sorted(data.items())), self.starts)
-        observed = any(name in data for name in self.program.random_names)
-        if observed or not self.program.missing_inputs([*data, *constants]):
+        target = Target(program, tuple(sorted(constants.items())), dict(sorted(data.items())), self.starts)
+        observed = any(name in data for name in program.random_names)
+        if observed or not program.missing_inputs([*data, *constants]):
             check_observations(target, data)
+            program.check_data(target)
         return target
 
     @property
@@ -66,6 +68,11 @@ class Target:
         return tuple(name for name, variable in self.variables.items() if variable.role == "latent")
 
     @property
+    def observations(self) -> dict[str, Any]:
+        """The value of each observed variable, unless it depends on latent ones."""
+        return _evaluate.observations(self)
+
+    @property
     def unconstrained(self) -> Unconstrained:
         """The same density over one flat vector of real numbers."""
         return Unconstrained(self)
@@ -73,7 +80,7 @@ class Target:
     @entry_point
     def log_density(self, values: Values) -> Array:
         """The joint log density of the latent ``values`` and the observations; -∞ outside the support."""
-        return _evaluate.over_draws(_evaluate.joint, self, values)
+        return _evaluate.over_draws(_evaluate.stated_joint, self, values)
 
     @entry_point
     def log_likelihood(self, draws: Values) -> dict[str, Array]:

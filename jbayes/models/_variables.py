@@ -19,7 +19,8 @@ from jbayes._numerics.inputs import as_array, as_float, is_tracer, require, requ
 from jbayes._numerics.precision import precision_scope
 from jbayes.errors import DataError, ModelError
 from jbayes.models import _distributions
-from jbayes.models._program import Program, Values, suggest
+from jbayes.models._dependence import traced
+from jbayes.models._program import Program, Values, Visitor, suggest
 
 if TYPE_CHECKING:
     from jaxtyping import Array
@@ -78,17 +79,25 @@ def _describe(program: Program, constants: tuple[Any, ...], shapes: tuple[Any, .
         raise ModelError(missing[0])
     found: dict[str, Variable] = {}
 
-    def run(data: Values) -> None:
-        def visit(name: str, distribution: Any) -> Array:
-            if isinstance(distribution, dist.Unit):
-                return jnp.zeros(distribution.shape())
-            found[name] = _variable(name, distribution, data.get(name))
-            return cast(data[name] if name in data else jnp.zeros(distribution.shape()), distribution)
+    def run(data: Values, false: Array) -> None:
+        unknown = set()
 
-        for name, value in program.run({**dict(constants), **data}, visit).items():
+        def choose(name: str, distribution: Any) -> Array:
+            if name in data:
+                require_shape(name, data[name], distribution)
+                return cast(data[name], distribution)
+            unknown.add(name)
+            return traced(cast(jnp.zeros(distribution.shape()), distribution), false)
+
+        def record(name: str, distribution: Any, value: Array) -> Array:
+            if not isinstance(distribution, dist.Unit):
+                found[name] = _variable(distribution, None if name in unknown else value)
+            return value
+
+        for name, value in program.run({**dict(constants), **data}, Visitor(choose, record)).items():
             found[name] = Variable("derived", value.shape, discrete=not jnp.issubdtype(value.dtype, jnp.floating))
 
-    jax.eval_shape(run, {name: jax.ShapeDtypeStruct(shape, dtype) for name, shape, dtype in shapes})
+    jax.eval_shape(run, {name: jax.ShapeDtypeStruct(shape, dtype) for name, shape, dtype in shapes}, False)
     latent = [name for name, variable in found.items() if variable.role == "latent"]
     for name, variable in found.items():
         if variable.role == "observed" and not program.is_outcome(name, latent):
@@ -96,13 +105,17 @@ def _describe(program: Program, constants: tuple[Any, ...], shapes: tuple[Any, .
     return MappingProxyType(found)
 
 
-def _variable(name: str, distribution: Any, observed: Array | None) -> Variable:
+def require_shape(name: str, value: Array, distribution: Any) -> None:
     own_shape = tuple(distribution.shape())
-    if observed is not None and not repeats(observed.shape, own_shape, distribution.event_dim):
+    if not repeats(value.shape, own_shape, distribution.event_dim):
         raise DataError(
-            f"{name} has shape {observed.shape}, but its distribution has shape {own_shape}. "
+            f"{name} has shape {value.shape}, but its distribution has shape {own_shape}. "
             f"Reshape {name} to match, or mend the shapes of its parameters."
         )
+
+
+def _variable(distribution: Any, observed: Array | None) -> Variable:
+    own_shape = tuple(distribution.shape())
     support = _distributions.base_support(distribution)
     constant = not any(map(is_tracer, jax.tree.leaves(support))) and not _distributions.is_masked(distribution)
     return Variable(
@@ -148,13 +161,13 @@ def check_observations(target: Target, names: Values) -> None:
         return
 
     def run(latent: Values) -> None:
-        def visit(name: str, distribution: Any) -> Array:
+        def choose(name: str, distribution: Any) -> Array:
             if name in moving and not _distributions.is_masked(distribution):
                 require_in_support(name, target.data[name], _distributions.base_support(distribution), remedy)
-            return cast({**latent, **target.data}.get(name, ()), distribution)
+            return cast({**latent, **target.data}[name], distribution)
 
         with jax.ensure_compile_time_eval():
-            target.program.run({**dict(target.constants), **jax.tree.map(jnp.asarray, target.data)}, visit)
+            target.program.run({**dict(target.constants), **jax.tree.map(jnp.asarray, target.data)}, Visitor(choose))
 
     # Only the latent variables are abstract here, so a support that depends on data alone has concrete bounds.
     with precision_scope(np.float64):
@@ -171,7 +184,7 @@ def latent_arrays(target: Target, values: Values, what: str, partial: bool = Fal
     for name in values:
         if name not in variables:
             raise DataError(f"{what} names {name!r}, which is not a variable. {suggest(name, latent)}")
-        if name in target.data:
+        if variables[name].role in ("observed", "fixed"):
             raise DataError(f"{what} names {name!r}, which is observed. Leave it out, or condition on the new value.")
     if not partial and (missing := [name for name in latent if name not in values]):
         raise DataError(f"{what} lacks {', '.join(missing)}. Give every latent variable, or condition on it.")

@@ -64,13 +64,24 @@ def noise_precision(design: Design, terms: Terms, ratio: Array, alpha: Array | N
     return design.dof / jnp.where(terms.misfit == 0, 1, terms.misfit) if alpha is None else alpha * ratio
 
 
-def profile(design: Design, terms: Callable[[Array], Terms], alpha: Any, beta: Any) -> Callable[[Array], Array]:
-    """The log evidence as a function of log t."""
+def profile(
+    design: Design, response: Response, terms: Callable[[Array], Terms], alpha: Any, beta: Any
+) -> Callable[[Array], Array]:
+    """The log evidence as a function of log t, up to a constant.
+
+    It is -(N log misfit + log det)/2 at the best β, and (N log β - β misfit - log det)/2 at any other. Here y is in units
+    of its own size, since the derivatives hold powers of the misfit, which would overflow.
+    """
+    unit = lax.stop_gradient(jnp.where(response.total > 0, response.total / design.weight, 1))
 
     def function(log_ratio: Array) -> Array:
         ratio = jnp.exp(log_ratio)
-        found = terms(ratio)
-        return log_evidence(design, found, noise_precision(design, found, ratio, alpha, beta))
+        log_det, misfit = terms(ratio)
+        if beta is not None:
+            return -(beta * misfit + log_det) / 2
+        if alpha is not None:
+            return (design.dof * (log_ratio + jnp.log(alpha * unit)) - alpha * ratio * misfit - log_det) / 2
+        return -(design.dof * jnp.log(jnp.where(misfit == 0, 1, misfit * (1 / unit))) + log_det) / 2
 
     return function
 
@@ -105,7 +116,7 @@ def maximize(design: Design, response: Response, alpha: Array | None, beta: Arra
     """Scan log t for the highest peak, climb it with optax, and compare it with the two ends."""
     if alpha is not None and beta is not None:
         return Optimum(jnp.log(beta) - jnp.log(alpha), jnp.bool(True), jnp.bool(False), jnp.bool(False))
-    function = profile(design, lambda ratio: spectral_terms(design, response, ratio), alpha, beta)
+    function = profile(design, response, lambda ratio: spectral_terms(design, response, ratio), alpha, beta)
     eps = jnp.finfo(response.residual.dtype).eps
     low, high = _bounds(design, response, alpha)
     far = jnp.maximum(high + 5, -0.75 * jnp.log(eps) - eigenvalue_range(design)[0])

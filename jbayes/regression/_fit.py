@@ -98,7 +98,9 @@ def fit(
     else:
         result = map_problems(_solve, optimizer, item_bytes=1024 + 32 * design.scale.shape[-1], **spectrum)
         report(problem, result, _NOISELESS, "The optimiser", "Use the default one, or another learning rate.")
-    return dataclasses.replace(result, _design=design, basis=problem.basis, _num_inputs=problem.num_inputs)
+    return dataclasses.replace(
+        result, _design=design, basis=problem.basis, _num_inputs=problem.num_inputs, _labels=problem.labels
+    )
 
 
 def require_observations(problem: Problem, design: Design) -> None:
@@ -111,10 +113,12 @@ def require_observations(problem: Problem, design: Design) -> None:
 
 def report(problem: Problem, result: LinearResult, noiseless: str, method: str, remedy: str) -> None:
     """Turn the flags of an eager result into errors and warnings."""
-    if np.all(result.converged):
+    if np.asarray(result.converged).all():
         return
     failed, identified = np.isnan(result.log_evidence), np.asarray(result.noise_identified)
-    problem.report_failures(failed, "NaN, infinite or overflowing data" + ", or too few rows" * bool(problem.batch))
+    problem.report_failures(
+        failed, "NaN or infinite data, or values too extreme to square" + ", or too few rows" * bool(problem.batch)
+    )
 
     def where(flags: np.ndarray) -> str:
         return f" in problems {describe_indices(flags)}" if flags.ndim else ""
@@ -155,7 +159,7 @@ def _finish(
     design: Design, response: Response, optimum: Optimum, given: Conditional, log_evidence: Array, effective: Array
 ) -> Fit:
     coef, intercept = to_caller_units(design, response.offset, jnp.sum(design.rotation * given.mean, axis=-1))
-    failed = jnp.isnan(response.residual + log_evidence) | ((design.dof <= 0) & optimum.noiseless)
+    failed = jnp.isnan(response.residual + log_evidence + intercept) | ((design.dof <= 0) & optimum.noiseless)
     numbers = coef, intercept, 1 / given.prior_variance, 1 / given.noise_variance, log_evidence, effective
     numbers, posterior = jax.tree.map(
         lambda leaf: jnp.where(failed, jnp.nan, leaf), (numbers, _PlugIn(response.offset, given))
@@ -194,7 +198,7 @@ def _solve_differentiably(
         inner = jnp.isfinite(optimum.log_ratio) & ~optimum.noiseless
         near = jnp.where(inner, optimum.log_ratio, -_evidence.eigenvalue_range(design)[1])
         at = functools.partial(solve_dense, rows, targets, design, jnp.exp(near))
-        slope = jax.grad(_evidence.profile(design, lambda ratio: at(ratio).terms, alpha, beta))
+        slope = jax.grad(_evidence.profile(design, response, lambda ratio: at(ratio).terms, alpha, beta))
         root = lax.custom_root(slope, near, lambda _, start: start, lambda line, b: b / jnp.where(inner, line(1.0), 1))
         log_ratio = jnp.where(inner, root, optimum.log_ratio)
     optimum, dense = optimum._replace(log_ratio=log_ratio), solve(jnp.exp(log_ratio))

@@ -102,11 +102,13 @@ def integrate_problem(
     for nodes in _NODES:
         size = 64 * nodes * (design.eigenvalues.shape[-1] + 1)
         result, accurate = map_problems(_solve, nodes, item_bytes=size, **arguments)
-        if tracing() or np.all(accurate | np.isnan(result.log_evidence)) or count * nodes > 10**7:
+        if tracing() or np.all(np.asarray(accurate) | np.isnan(result.log_evidence)) or count * nodes > 10**7:
             break
     if not tracing():
         report(problem, result, _NOISELESS, "The quadrature", "Give alpha_prior a larger concentration.")
-    return dataclasses.replace(result, _design=design, basis=problem.basis, _num_inputs=problem.num_inputs)
+    return dataclasses.replace(
+        result, _design=design, basis=problem.basis, _num_inputs=problem.num_inputs, _labels=problem.labels
+    )
 
 
 @jax.custom_jvp

@@ -17,7 +17,7 @@ from jbayes._numerics.problems import common_batch, map_problems
 from jbayes._numerics.records import format_table, record, static
 from jbayes._numerics.rows import safe_sqrt
 from jbayes.basis import Basis, identity
-from jbayes.regression._problem import new_design
+from jbayes.regression._problem import input_names, new_design
 from jbayes.regression._spectrum import Design, Response
 from jbayes.results import Prediction
 
@@ -133,6 +133,7 @@ class LinearResult:
     _design: Any = None
     basis: Basis | None = None
     _num_inputs: int = static(default=0)
+    _labels: tuple[str, ...] = static(default=())
 
     @property
     def _arguments(self) -> dict[str, Any]:
@@ -154,7 +155,7 @@ class LinearResult:
     @entry_point
     def predict(self, x: ArrayLike) -> Prediction:
         """The predictive distribution at each row of ``x``, which is shaped (P,) or (..., P, D)."""
-        rows, outside = new_design(x, self.basis, self._num_inputs)
+        rows, outside = new_design(x, self.basis, self._num_inputs, self._labels)
         size = self._require_memory(2 * rows.shape[-2] * self._posterior.size, "The predictions", rows.shape[:-2])
         arguments = {**self._arguments, "x": (rows, rows.shape[:-2])}
         found = map_problems(_predict, item_bytes=size + 16 * math.prod(rows.shape[-2:]), **arguments)
@@ -172,7 +173,7 @@ class LinearResult:
     @entry_point
     def sample_curves(self, key: Array, x: ArrayLike, num_draws: int = 100) -> Float[Array, "*batch draw point"]:
         """Posterior draws of the whole curve at the rows of ``x``, without the noise."""
-        rows, _ = new_design(x, self.basis, self._num_inputs)
+        rows, _ = new_design(x, self.basis, self._num_inputs, self._labels)
         self._require_memory(as_count("num_draws", num_draws, 1) * rows.shape[-2], "The curves", rows.shape[:-2])
         draws = self.sample(key, num_draws)
         curves = draws["coef"] @ array_module().swapaxes(rows, -1, -2)
@@ -188,7 +189,7 @@ class LinearResult:
         if self.coef.ndim > 1:
             count = f"{np.count_nonzero(self.converged):,} of {self.converged.size:,}"
             return f"{kind}(batch={self.converged.shape}, columns={self.coef.shape[-1]}, converged={count})"
-        inputs = ["x"] if self._num_inputs == 1 else [f"x{i}" for i in range(self._num_inputs)]
+        inputs = input_names(self._labels, self._num_inputs)
         names = (self.basis or identity()).names(inputs) if len(self.coef) else ()
         rows: list[Any] = [("intercept", self.intercept)] if self._design.intercept else []
         scalars = ["alpha", "beta", "effective_parameters", "log_evidence", "converged"]

@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from typing import TYPE_CHECKING, Any
 
 import jax.numpy as jnp
 import numpy as np
 
 from jbayes._numerics.inputs import as_float, describe_indices, require, require_finite, warn
-from jbayes._numerics.precision import tracing
+from jbayes._numerics.precision import array_module, tracing
 from jbayes._numerics.problems import Shape, common_batch
-from jbayes._numerics.rows import safe_sqrt
 from jbayes.basis import Basis, from_function
 from jbayes.errors import DataError, FitWarning
 
@@ -32,6 +32,7 @@ class Problem:
     weights: Float[Array, "*#batch n"] | None
     basis: Basis | None
     num_inputs: int
+    labels: tuple[str, ...] = ()
 
     @property
     def arguments(self) -> dict[str, tuple[Any, Shape]]:
@@ -39,18 +40,20 @@ class Problem:
         weights = (self.weights, () if self.weights is None else self.weights.shape[:-1])
         return {"x": (self.design, self.design.shape[:-2]), "y": (self.y, self.y.shape[:-1]), "weights": weights}
 
-    @property
+    @functools.cached_property
     def batch(self) -> Shape:
         return common_batch(**{name: shape for name, (_, shape) in self.arguments.items()})
 
-    def report_failures(self, failed: Any, problem: str = "NaN, infinite or overflowing data") -> None:
+    def report_failures(
+        self, failed: Any, problem: str = "NaN or infinite data, or values too extreme to square"
+    ) -> None:
         """Raise an error for a single problem that ``failed``; warn of those in a batch."""
         if tracing() or not np.any(failed):
             return
         if np.ndim(failed) == 0:
             require_finite("x", self.design)
             require_finite("y", self.y)
-            raise DataError(f"The problem has {problem}. Check x, y and the weights, and rescale huge values.")
+            raise DataError(f"The problem has {problem}. Check x, y and the weights, and rescale huge or tiny values.")
         warn(f"Problems {describe_indices(failed)} have {problem}. Their results are NaN.", FitWarning)
 
 
@@ -69,7 +72,7 @@ def as_problem(x: Any, y: Any, weights: Any, basis: Any) -> Problem:
         if weights.shape[-1:] != (count,):
             raise DataError(f"weights has shape {weights.shape}, but there are {count} rows. Give one for each.")
         require("weights", weights, (weights >= 0) & (weights < np.inf), "a weight must be finite and not negative.")
-    problem = Problem(inputs, targets, weights, None, inputs.shape[-1])
+    problem = Problem(inputs, targets, weights, None, inputs.shape[-1], _labels_of(x))
     if not problem.batch and weights is not None:
         require("the sum of weights", weights.sum(), weights.sum() > 0, "give some row a positive weight.")
     if basis is None:
@@ -92,6 +95,15 @@ def _expand(problem: Problem, basis: Basis) -> Problem:
     return dataclasses.replace(problem, design=design, basis=basis)
 
 
+def _labels_of(x: Any) -> tuple[str, ...]:
+    """The column names of a data frame."""
+    return tuple(map(str, getattr(x, "columns", ())))
+
+
+def input_names(labels: tuple[str, ...], count: int) -> tuple[str, ...]:
+    return labels or (("x",) if count == 1 else tuple(f"x{index}" for index in range(count)))
+
+
 def _as_rows(x: Any) -> Float[Array, "*batch n d"]:
     rows = as_float("x", x)
     if rows.ndim == 0:
@@ -100,9 +112,13 @@ def _as_rows(x: Any) -> Float[Array, "*batch n d"]:
 
 
 def new_design(
-    x: Any, basis: Basis | None, num_inputs: int
+    x: Any, basis: Basis | None, num_inputs: int, labels: tuple[str, ...] = ()
 ) -> tuple[Float[Array, "*b p m"], Bool[Array, "*b p"] | None]:
     """The design at new inputs, and where the basis extrapolates. With one input column, x may be a single number."""
+    if labels and (given := _labels_of(x)) not in ((), labels):
+        raise DataError(
+            f"x has the columns {list(given)!s:.200}, but the fit has {list(labels)!s:.200}. Select those, in that order."
+        )
     inputs = as_float("x", x)
     inputs = _as_rows(inputs.reshape(1) if inputs.ndim == 0 else inputs)
     if inputs.shape[-1] != num_inputs:
@@ -120,7 +136,7 @@ def column_scales(
 
     The scale is the weighted sd (ddof 0). For a constant column it is that constant's size, or 1 if that is 0.
     """
-    sd = safe_sqrt(variance)
-    varies = ~(sd <= 4 * jnp.finfo(sd.dtype).eps * jnp.abs(mean))
-    scale = jnp.where(varies, sd, jnp.where(mean == 0, 1.0, jnp.abs(mean)))
-    return scale if standardize else jnp.ones_like(scale), varies
+    xp = array_module()
+    varies = ~(xp.sqrt(variance) <= 4 * jnp.finfo(variance.dtype).eps * xp.abs(mean))
+    scale = xp.where(varies, xp.sqrt(xp.where(varies, variance, 1)), xp.where(mean == 0, 1, xp.abs(mean)))
+    return scale if standardize else xp.ones_like(scale), varies

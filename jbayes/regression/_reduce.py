@@ -18,11 +18,11 @@ import numpy as np
 
 from jbayes._numerics.pieces import Workers, piece_size, require_memory
 from jbayes._numerics.precision import tracing
-from jbayes._numerics.problems import common_batch, map_problems
+from jbayes._numerics.problems import common_batch, map_arrays, map_problems
 from jbayes._numerics.rows import RowSummary, center_rows, merge_summaries, summarize_rows
-from jbayes.regression import _spectrum
+from jbayes.regression import _gram, _spectrum
 from jbayes.regression._problem import Problem
-from jbayes.regression._spectrum import Design, Factors, Response, Scatter
+from jbayes.regression._spectrum import Design, Factors, Response
 
 if TYPE_CHECKING:
     from jaxtyping import Array
@@ -45,11 +45,10 @@ def reduce(problem: Problem, intercept: bool, standardize: bool) -> tuple[Design
     )
     if tracing() or designs < count or not 0 < columns < rows - 1 or count == 0:
         return _by_svd(problem, options)
-    block = max(piece_size(rows, _row_bytes(problem), least=rows), 8 * columns)
-    if block < rows:
-        return _in_blocks(problem, block, options)
-    design, response, safe = map_problems(_by_gram, *options, item_bytes=rows * _row_bytes(problem), **arguments)
-    if np.all(safe):
+    if _block_size(problem) < rows:
+        return _in_blocks(problem, options)
+    design, response, safe = map_arrays(_by_gram, *options, item_bytes=rows * _row_bytes(problem), **arguments)
+    if np.asarray(safe).all():
         return design, response
     if not problem.batch:
         return _by_svd(problem, options)
@@ -66,6 +65,12 @@ def _row_bytes(problem: Problem) -> int:
     return (problem.design.shape[-1] + 1) * problem.y.dtype.itemsize
 
 
+def _block_size(problem: Problem) -> int:
+    rows, columns = problem.design.shape[-2:]
+    # A block and its centred copy share the cache.
+    return max(piece_size(rows, 2 * _row_bytes(problem), least=rows), 8 * columns)
+
+
 def _select(problem: Problem, index: tuple[Any, ...]) -> Problem:
     def pick(array: Any, axes: int) -> Any:
         return None if array is None else np.broadcast_to(array, problem.batch + array.shape[-axes:])[index]
@@ -76,7 +81,7 @@ def _select(problem: Problem, index: tuple[Any, ...]) -> Problem:
 
 
 def _by_gram(x: Array, y: Array, weights: Array | None, *options: bool) -> tuple[Design, Response, Array]:
-    return _spectrum.from_scatter(_spectrum.scatter_of(x, y, weights), *options)
+    return _gram.from_scatter(_gram.scatter_of(x, y, weights), *options)
 
 
 def _by_svd(problem: Problem, options: Options) -> tuple[Design, Response]:
@@ -85,7 +90,9 @@ def _by_svd(problem: Problem, options: Options) -> tuple[Design, Response]:
     if batch == problem.batch:
         return map_problems(_each_by_svd, *options, item_bytes=rows * _row_bytes(problem), **problem.arguments)
     factors = map_problems(_decompose, *options, x=x, weights=weights)
-    response = map_problems(_project, factors=(factors, batch), y=y, weights=weights)
+    # A projection holds y, its centred form, its fit and its residual.
+    size = 4 * rows * problem.y.dtype.itemsize
+    response = map_problems(_project, item_bytes=size, factors=(factors, batch), y=y, weights=weights)
     return factors.design, response
 
 
@@ -103,44 +110,43 @@ def _each_by_svd(x: Array, y: Array, weights: Array | None, *options: bool) -> t
     return factors.design, _project(factors, y, weights)
 
 
-def _in_blocks(problem: Problem, block: int, options: Options) -> tuple[Design, Response]:
+def _in_blocks(problem: Problem, options: Options) -> tuple[Design, Response]:
     results = []
     for index in np.ndindex(problem.batch):
         one = _select(problem, index)
-        *result, safe = _from_scatters(_summarize(_block_scatter, one, block), *options)
+        *result, safe = _on_one(_gram.from_scatter, *options, scatter=scatter_in_blocks(one))
         if not safe:
             num_rows = len(one.y) if one.weights is None else np.count_nonzero(one.weights)
-            result = _from_roots(_summarize(_block_root, one, block), num_rows, *options)
+            result = _from_roots(_summarize(_block_root, one), num_rows, *options)
         results.append(tuple(result))
     return jax.tree.map(lambda *leaves: np.stack(leaves).reshape(problem.batch + leaves[0].shape), *results)
 
 
-def _summarize(summarize: Callable[..., Any], problem: Problem, block: int) -> Any:
-    """The summaries of the blocks, stacked. The last block steps back, with no weight on the rows that it repeats."""
-    rows = len(problem.y)
+def scatter_in_blocks(problem: Problem) -> _gram.Scatter:
+    """The scatter of a single, concrete problem."""
+    parts = _summarize(lambda x, y, weights: _on_one(_gram.scatter_of, x=x, y=y, weights=weights), problem)
+    return _on_one(_gram.merge_scatters, parts=parts)
+
+
+def _on_one(function: Callable[..., Any], *options: bool, **arguments: Any) -> Any:
+    return map_arrays(function, *options, **{name: (value, ()) for name, value in arguments.items()})
+
+
+def _summarize(summarize: Callable[..., Any], problem: Problem) -> Any:
+    """The summaries of the blocks of rows, stacked."""
+    block, weights = _block_size(problem), problem.weights
 
     def task(index: int) -> Any:
-        start = min(index * block, rows - block)
-        span = slice(start, start + block)
-        weights = np.ones(block, problem.y.dtype) if problem.weights is None else problem.weights[span].copy()
-        weights[: index * block - start] = 0
-        return summarize(problem.design[span], problem.y[span], weights)
+        span = slice(index * block, (index + 1) * block)
+        return summarize(problem.design[span], problem.y[span], None if weights is None else weights[span])
 
     with Workers() as workers:
-        return jax.tree.map(lambda *leaves: np.stack(leaves), *workers.map(task, -(-rows // block)))
-
-
-_block_scatter = jax.jit(_spectrum.scatter_of)
+        return jax.tree.map(lambda *leaves: np.stack(leaves), *workers.map(task, -(-len(problem.y) // block)))
 
 
 @jax.jit
-def _block_root(x: Array, y: Array, weights: Array) -> RowSummary:
+def _block_root(x: Array, y: Array, weights: Array | None) -> RowSummary:
     return summarize_rows(jnp.column_stack([x, y]), weights)
-
-
-@jax.jit(static_argnums=(1, 2))
-def _from_scatters(parts: Scatter, intercept: bool, standardize: bool) -> tuple[Design, Response, Array]:
-    return _spectrum.from_scatter(_spectrum.merge_scatters(parts), intercept, standardize)
 
 
 @jax.jit(static_argnums=(2, 3))

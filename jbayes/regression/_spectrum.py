@@ -11,9 +11,7 @@ from typing import TYPE_CHECKING, Any
 import jax.numpy as jnp
 from jax import lax
 
-from jbayes._numerics.lapack import in_small_batches
 from jbayes._numerics.records import record, static
-from jbayes._numerics.rows import center_rows, safe_sqrt
 from jbayes.regression._problem import column_scales
 
 if TYPE_CHECKING:
@@ -21,9 +19,6 @@ if TYPE_CHECKING:
 
     # The total weight, the column means, and rows whose scatter is that of the data about those means.
     Centered = tuple[Float[Array, ""], Float[Array, " m"], Float[Array, "n m"]]
-
-
-_eigh = in_small_batches(lambda matrix: tuple(jnp.linalg.eigh(matrix, symmetrize_input=False)))
 
 
 @record
@@ -75,7 +70,11 @@ def _restore_mean(centered: Centered, intercept: bool) -> Array:
 def scaled_rows(centered: Centered, intercept: bool, standardize: bool) -> tuple[Array, Array]:
     """Φ, and the column scales."""
     weight, mean, rows = centered
-    scale, varies = column_scales(mean, jnp.sum(rows**2, axis=0) / weight, standardize)
+    # In units of its largest entry, no column's squares overflow or underflow.
+    unit = lax.stop_gradient(jnp.max(jnp.abs(rows), axis=0, initial=0))
+    unit = jnp.where(unit > 0, unit, 1)
+    scale, varies = column_scales(mean / unit, jnp.sum((rows / unit) ** 2, axis=0) / weight, standardize)
+    scale = scale * unit if standardize else scale
     rows = rows - lax.stop_gradient(jnp.where(varies, 0, rows))
     return _restore_mean((weight, mean, rows), intercept) / scale, scale
 
@@ -83,6 +82,12 @@ def scaled_rows(centered: Centered, intercept: bool, standardize: bool) -> tuple
 def target_rows(centered: Centered, intercept: bool) -> Array:
     """The y that goes with Φ, from the centred y as one column."""
     return _restore_mean(centered, intercept)[:, 0]
+
+
+def _can_square(size: Array, values: Array) -> Array:
+    """Whether ``size``, a sum of squares that includes those of ``values``, is finite and has not lost them."""
+    limits = jnp.finfo(size.dtype)
+    return jnp.isfinite(size) & ((size > limits.tiny / limits.eps**2) | (values == 0).all())
 
 
 @record
@@ -99,7 +104,7 @@ def decompose(centered: Centered, num_rows: Any, intercept: bool, standardize: b
     weight, mean, _ = centered
     rows, scale = scaled_rows(centered, intercept, standardize)
     rows = lax.stop_gradient(rows)
-    finite = jnp.isfinite(rows).all() & jnp.isfinite(scale).all() & (weight > 0)
+    finite = _can_square(jnp.sum(rows**2), rows) & jnp.isfinite(scale).all() & (weight > 0)
     rows = jnp.where(finite, rows, 0)
     # With the largest columns first, the small singular values keep their relative accuracy.
     norms = jnp.linalg.norm(rows, axis=0)
@@ -124,55 +129,6 @@ def project(factors: Factors, centered: Centered) -> Response:
     residual = jnp.sum((y - factors.left @ projection) ** 2)
     size = residual + jnp.sum(projection**2) + weight * mean[0] ** 2
     exact = factors.saturated | (residual <= (16 * jnp.finfo(y.dtype).eps) ** 2 * size)
-    finite = jnp.isfinite(size + factors.design.eigenvalues.sum()) & (weight > 0)
+    finite = _can_square(size, y) & jnp.isfinite(factors.design.eigenvalues.sum()) & (weight > 0)
     residual = jnp.where(finite, jnp.where(exact, 0, residual), jnp.nan)
     return Response(mean[0] * factors.design.intercept, projection, residual)
-
-
-@record
-class Scatter:
-    """The total weight, the means, and the centred cross products of the columns of x and y."""
-
-    weight: Float[Array, ""]
-    x_mean: Float[Array, " m"]
-    y_mean: Float[Array, ""]
-    xx: Float[Array, "m m"]
-    xy: Float[Array, " m"]
-    yy: Float[Array, ""]
-
-
-def scatter_of(x: Float[Array, "n m"], y: Float[Array, " n"], weights: Float[Array, " n"] | None) -> Scatter:
-    weight, x_mean, rows = center_rows(x, weights)
-    _, y_mean, column = center_rows(y[:, None], weights)
-    targets = column[:, 0]
-    return Scatter(weight, x_mean, y_mean[0], rows.T @ rows, targets @ rows, jnp.sum(targets**2))
-
-
-def merge_scatters(parts: Scatter) -> Scatter:
-    between = scatter_of(parts.x_mean, parts.y_mean, parts.weight)
-    xx, xy, yy = (getattr(between, name) + getattr(parts, name).sum(0) for name in ("xx", "xy", "yy"))
-    return Scatter(between.weight, between.x_mean, between.y_mean, xx, xy, yy)
-
-
-def from_scatter(scatter: Scatter, intercept: bool, standardize: bool) -> tuple[Design, Response, Bool[Array, ""]]:
-    """The spectrum from the eigenvalues of ΦᵀΦ, and whether this route, which is fast but halves the digits, is safe."""
-    weight, mean = scatter.weight, scatter.x_mean
-    scale, varies = column_scales(mean, jnp.diagonal(scatter.xx) / weight, standardize)
-    restored = weight * (not intercept)
-    gram = (scatter.xx * (varies[:, None] & varies) + restored * mean[:, None] * mean) / scale[:, None] / scale
-    cross = (scatter.xy * varies + restored * mean * scatter.y_mean) / scale
-    total = scatter.yy + restored * scatter.y_mean**2
-    finite = jnp.isfinite(gram).all()
-    eigenvalues, rotation = _eigh(jnp.where(finite, gram, 0))
-    live = jnp.arange(len(mean)) >= jnp.sum(jnp.diagonal(gram) == 0)
-    eigenvalues = jnp.where(live, eigenvalues, 0)
-    projection = over_eigenvalues(jnp.sum(cross[:, None] * rotation, axis=0), safe_sqrt(eigenvalues))
-    residual = total - jnp.sum(projection**2)
-
-    eps, largest = jnp.finfo(gram.dtype).eps, eigenvalues[-1]
-    conditioned = jnp.all(~live | (eigenvalues > eps**0.375 * largest))
-    # Rounding in the residual reaches the log evidence multiplied by N / 2.
-    subtracted = total + largest * jnp.sum(over_eigenvalues(projection**2, eigenvalues))
-    safe = finite & conditioned & (residual > jnp.sqrt(eps * weight) * subtracted)
-    design = Design(weight, mean * intercept, scale, rotation, eigenvalues, intercept)
-    return design, Response(scatter.y_mean * intercept, projection, residual), safe

@@ -94,7 +94,7 @@ class Draws(Mapping[str, Any]):
             data = xarray.Dataset({name: (dims[name], np.asarray(value)) for name, value in arrays.items()})
             return data.assign_coords({dim: np.arange(size) for dim, size in data.sizes.items()})
 
-        observed = {n: self.target.data[n] for n, v in self.target.variables.items() if v.role == "observed"}
+        observed = self.target.observations
         tree = xarray.DataTree.from_dict(
             {"posterior": dataset(dict(self), "chain", "draw"), "observed_data": dataset(observed)}
         )

@@ -81,6 +81,8 @@ def bias_variance(
         raise DataError("x is drawn anew for each data set, so give x_test: the points at which to measure the error.")
     fixed = None if callable(x) else _as_inputs("x", x)
     points = fixed if x_test is None else _as_inputs("x_test", x_test)
+    if fixed is not None:
+        _require_like(points, fixed.shape)
 
     def gaussian(inputs: Any, each: bool) -> tuple[Any, Any]:
         return _evaluate("truth", truth, inputs, each), _noise_at(noise_std, inputs, each)
@@ -124,8 +126,10 @@ def bootstrap_bias_variance(
     ...     return np.polyval(np.polyfit(x, y, 1), x_test)
     >>> x = np.linspace(-1, 1, 30)
     >>> jb.regression.bootstrap_bias_variance(jax.random.key(0), line, x, x**2, num_draws=100)
-      bias_squared_plus_noise ... variance ... error
-    ...
+      bias_squared_plus_noise   variance   error
+      0.1... ± ...   0.01... ± ...   0.1... ± ...
+    <BLANKLINE>
+    From 100 resamples, ± one Monte Carlo error, which leaves out the luck of this data set.
     Bias and noise cannot be told apart on real data, because the true function is unknown.
     """
     key, fits = variates.as_key(key), Estimator(estimator, settings, vectorize)

@@ -25,7 +25,7 @@ from jbayes.regression import _fit, _spectrum
 from jbayes.regression._fit import Fit
 from jbayes.regression._insight._fitted import with_slope
 from jbayes.regression._problem import Problem, as_problem
-from jbayes.regression._spectrum import Design, Response
+from jbayes.regression._spectrum import Design, Factors, Response
 
 if TYPE_CHECKING:
     from jaxtyping import Array, ArrayLike, Float
@@ -260,10 +260,21 @@ def _spectrum_of(
     weight: Array, mean: Array, root: Array, num_rows: Array, num_merges: Array, intercept: bool, standardize: bool
 ) -> tuple[Design, Response]:
     factors = _spectrum.decompose((weight, mean[:-1], root[:, :-1]), num_rows, intercept, standardize)
+    # Each merge rounds the root anew. That gives dependent columns an eigenvalue, and an exact fit a residual.
+    rounding = num_merges * (4 * jnp.finfo(root.dtype).eps) ** 2
+    factors = _without_rounding(factors, rounding)
     response = _spectrum.project(factors, (weight, mean[-1:], root[:, -1:]))
-    # Each merge rounds the root anew, so an exact fit is left with a residual that grows with their number.
-    exact = response.residual <= num_merges * (4 * jnp.finfo(root.dtype).eps) ** 2 * response.total
+    exact = response.residual <= rounding * response.total
     return factors.design, dataclasses.replace(response, residual=jnp.where(exact, 0, response.residual))
+
+
+def _without_rounding(factors: Factors, rounding: Array) -> Factors:
+    """Drop each direction that errors of this relative variance in the columns could have made."""
+    design, shares = factors.design, factors.design.rotation**2
+    lost = design.eigenvalues <= rounding * (shares @ design.eigenvalues) @ shares
+    saturated = factors.saturated & ~(lost & (design.eigenvalues > 0)).any()
+    design = dataclasses.replace(design, eigenvalues=jnp.where(lost, 0, design.eigenvalues))
+    return dataclasses.replace(factors, design=design, left=jnp.where(lost, 0, factors.left), saturated=saturated)
 
 
 def _reduce(seen: _Seen, intercept: bool, standardize: bool, has_prior: bool) -> tuple[Design, Response]:

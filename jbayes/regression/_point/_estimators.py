@@ -19,7 +19,7 @@ from jbayes.regression._point._laplace_noise import solve_lad, solve_laplace_noi
 from jbayes.regression._point._least_squares import solve_least_squares
 from jbayes.regression._point._results import LadEstimate, LeastSquaresEstimate, MapEstimate
 from jbayes.regression._point._shortcut import attempt_lasso
-from jbayes.regression._problem import Problem, as_problem
+from jbayes.regression._problem import Problem, as_problem, input_names
 
 if TYPE_CHECKING:
     from jaxtyping import ArrayLike
@@ -53,7 +53,7 @@ def least_squares(
     width = problem.design.shape[-1]
     solution, dependent, errors = _solve(solve_least_squares, problem, bool(intercept), side=width, kept=width**2)
     errors = errors._replace(covariance=errors.covariance[..., :width, :width], coef_se=errors.coef_se[..., :width])
-    fit = LeastSquaresEstimate(**_fields(solution, problem, x), dependent=dependent[..., :width], **errors._asdict())
+    fit = LeastSquaresEstimate(**_fields(solution, problem), dependent=dependent[..., :width], **errors._asdict())
     _report_dependent(fit)
     if not tracing():
         if np.any(starved := (errors.dof <= 0) & solution.valid):
@@ -96,7 +96,7 @@ def lad(
     total = count if problem.weights is None else problem.weights.sum(-1)
     with np.errstate(invalid="ignore"):
         scale = solution.objective / total
-    fit = LadEstimate(**_fields(solution, problem, x), dependent=dependent[..., :width], noise_scale=scale)
+    fit = LadEstimate(**_fields(solution, problem), dependent=dependent[..., :width], noise_scale=scale)
     _report_dependent(fit)
     return fit
 
@@ -148,7 +148,7 @@ def map_estimate(
     )
     if not path:
         solution = Solution._make([solution.coef[..., 0, :], *(part[..., 0] for part in solution[1:5]), solution.valid])
-    return MapEstimate(**_fields(solution, problem, x), penalty=grid if path else grid[..., 0], path=path)
+    return MapEstimate(**_fields(solution, problem), penalty=grid if path else grid[..., 0], path=path)
 
 
 def _as_penalties(penalty: Any, num_penalties: int | None) -> tuple[Any, int, bool]:
@@ -185,7 +185,7 @@ def _solve(solver: Any, problem: Problem, options: Any, side: int, kept: int, **
     return result if tracing() else jax.tree.map(np.asarray, result)
 
 
-def _fields(solution: Solution, problem: Problem, x: Any) -> dict[str, Any]:
+def _fields(solution: Solution, problem: Problem) -> dict[str, Any]:
     """The fields of a ``PointEstimate``, after reporting the problems that failed."""
     problem.report_failures(
         ~solution.valid, "NaN or infinite data, no positive weight, or values too extreme to square"
@@ -198,11 +198,14 @@ def _fields(solution: Solution, problem: Problem, x: Any) -> dict[str, Any]:
                 "are nearly dependent: drop some, use an orthogonal basis, or use a larger penalty.",
                 ConvergenceWarning,
             )
-    count = problem.num_inputs
-    labels = getattr(x, "columns", ["x"] if count == 1 else (f"x{index}" for index in range(count)))
     fields = solution._replace(coef=solution.coef[..., : problem.design.shape[-1]])._asdict()
     del fields["valid"]
-    return dict(fields, basis=problem.basis, inputs=tuple(map(str, labels)))
+    return dict(
+        fields,
+        basis=problem.basis,
+        inputs=input_names(problem.labels, problem.num_inputs),
+        _labelled=bool(problem.labels),
+    )
 
 
 def _where(flags: Any) -> str:

@@ -34,6 +34,7 @@ class PointEstimate:
     converged: Bool[Array, "*batch"]
     basis: Basis | None
     inputs: tuple[str, ...] = static()
+    _labelled: bool = static(default=False, kw_only=True)
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -47,7 +48,7 @@ class PointEstimate:
     @entry_point
     def predict(self, x: ArrayLike) -> Float[Array, "*batch point"]:
         """The fitted curve at ``x``, shaped (P,) or (..., P, D). It warns where a basis extrapolates."""
-        design, outside = new_design(x, self.basis, len(self.inputs))
+        design, outside = new_design(x, self.basis, len(self.inputs), self.inputs if self._labelled else ())
         common_batch(fit=self.coef.shape[: self.coef.ndim - 1 - self._path_axes], x=design.shape[:-2])
         if outside is not None and not tracing() and outside.any():
             rows = describe_indices(np.asarray(outside))

@@ -15,11 +15,12 @@ import numpy as np
 from jbayes._numerics.pieces import on_cpu
 from jbayes._numerics.precision import to_numpy, tracing
 from jbayes._numerics.rows import RowSummary
+from jbayes.regression._gram import Scatter
 from jbayes.regression._point._frame import Options, Solution, follow_path, frame_of
 from jbayes.regression._point._gaussian_noise import Squares, solve_path
 from jbayes.regression._point._lasso import Descent, descend, largest_eigenvalue
 from jbayes.regression._point._tools import epsilon
-from jbayes.regression._spectrum import Scatter
+from jbayes.regression._reduce import scatter_in_blocks
 
 if TYPE_CHECKING:
     from jaxtyping import Array
@@ -37,42 +38,47 @@ def attempt_lasso(problem: Problem, penalty: Any, options: Options) -> tuple[Sol
     if tracing() or not on_cpu() or problem.batch or np.ndim(penalty) > 1 or not _LEAST_WIDTH <= width <= count / 2:
         return None
     with np.errstate(all="ignore"):
-        scatter = _host_scatter(problem.design, problem.y, problem.weights)
+        scatter = _in_place(problem) or scatter_in_blocks(problem)
     solution, penalty = to_numpy(_solve(scatter, penalty, options))
     return (solution, penalty) if solution.converged.all() else None
 
 
-def _host_scatter(x: Any, y: Any, weights: Any) -> Scatter:
-    """NumPy reads x in place, and its product of a matrix with itself does half the work of XLA's."""
-    repeats = np.ones_like(y) if weights is None else weights
-    total = repeats.sum()
-    x_mean, y_mean = repeats @ x / total, repeats @ y / total
-    # Subtracting the means from the products spares a copy. It serves where it loses less than a digit.
-    if weights is None and (total * x_mean**2 < 0.9 * np.einsum("ij,ij->j", x, x)).all():
-        xx, xy = x.T @ x - total * np.outer(x_mean, x_mean), (y - y_mean) @ x - (y - y_mean).sum() * x_mean
-    else:
-        rows = x - x_mean
-        rows *= np.sqrt(repeats)[:, None]
-        # The rounding of the means is a shift of the rows, whose effect is taken out.
-        shift = np.sqrt(repeats) @ rows / total
-        xx = rows.T @ rows - total * np.outer(shift, shift)
-        xy = (np.sqrt(repeats) * (y - y_mean)) @ rows - repeats @ (y - y_mean) * shift
-    yy = repeats @ (y - y_mean) ** 2 - (repeats @ (y - y_mean)) ** 2 / total
-    return Scatter(total, x_mean, y_mean, xx, xy, yy)
+def _in_place(problem: Problem) -> Scatter | None:
+    """The scatter with the means taken from the products, which spares a copy; or None if that loses a digit."""
+    x: Any = problem.design
+    y: Any = problem.y
+    count = len(y)
+    ones: Any = np.ones_like(y)
+    mean = ones @ x / count
+    # The first rows are enough to tell that it is not worth trying.
+    if problem.weights is not None or (mean**2 >= 0.9 * np.mean(x[:_LEAST_WIDTH] ** 2, axis=0)).any():
+        return None
+    squares, y_mean = x.T @ x, y.mean()
+    if (count * mean**2 >= 0.9 * squares.diagonal()).any():
+        return None
+    y = y - y_mean
+    xy, yy = y @ x - y.sum() * mean, y @ y - y.sum() ** 2 / count
+    means: Any = np.append(mean, y_mean)
+    products: Any = np.block([[squares - count * np.outer(mean, mean), xy[:, None]], [xy, yy]])
+    return Scatter(ones.sum(), means, products)
 
 
 @jax.jit(static_argnums=2)
 def _solve(scatter: Scatter, penalty: Array | None, options: Options) -> tuple[Solution, Array]:
-    weight, mean, restored = scatter.weight, scatter.x_mean, not options.intercept
-    # A frame reads only the norms of a root's columns.
-    norms = jnp.sqrt(jnp.diag(scatter.xx))
-    frame = frame_of(RowSummary(weight, mean, norms[None]), options.intercept, options.standardize)
-    level = frame_of(
-        RowSummary(weight, scatter.y_mean[None], jnp.sqrt(scatter.yy)[None, None]), options.intercept, True
+    weight, mean, restored = scatter.weight, scatter.mean[:-1], not options.intercept
+    y_mean, xx, xy, yy = (
+        scatter.mean[-1],
+        scatter.products[:-1, :-1],
+        scatter.products[-1, :-1],
+        scatter.products[-1, -1],
     )
+    # A frame reads only the norms of a root's columns.
+    norms = jnp.sqrt(jnp.diag(xx))
+    frame = frame_of(RowSummary(weight, mean, norms[None]), options.intercept, options.standardize)
+    level = frame_of(RowSummary(weight, y_mean[None], jnp.sqrt(yy)[None, None]), options.intercept, True)
     inverse, rounding = frame.used / frame.unit, 4 * epsilon(mean)
-    gram = (scatter.xx / weight + restored * jnp.outer(mean, mean)) * jnp.outer(inverse, inverse)
-    cross = (scatter.xy / weight + restored * scatter.y_mean * mean) * inverse / level.unit
+    gram = (xx / weight + restored * jnp.outer(mean, mean)) * jnp.outer(inverse, inverse)
+    cross = (xy / weight + restored * y_mean * mean) * inverse / level.unit
     curvature = largest_eigenvalue(lambda coef: gram @ coef, cross)
 
     def arrived(state: Descent) -> Array:

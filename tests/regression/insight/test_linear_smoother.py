@@ -146,7 +146,9 @@ def test_infinite_beta_is_the_limit(columns, traced):
     with jax.enable_x64(True):
         result = (jax.jit(fit) if traced else fit)(x, y, weights=ONES)
     assert np.isinf(result.beta)
-    assert_matches(result, Dense(x, ONES, result.alpha, 1e30), x, y, ONES)
+    # A traced wide fit holds only a root of S, with singular values down to √ε, so half the digits are the most.
+    atol = np.finfo(float).eps ** 0.5 if traced and columns == WIDE else 1e-10
+    assert_matches(result, Dense(x, ONES, result.alpha, 1e30), x, y, ONES, atol)
     parts = evidence_parts(result)
     assert (parts.best_fit, parts.log_occam_factor) == (np.inf, -np.inf)
     assert "no finite sum" in repr(parts)

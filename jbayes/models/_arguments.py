@@ -1,0 +1,144 @@
+"""The arguments of a NumPyro model, taken apart into arrays and a hashable form that puts them together again."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+from collections.abc import Hashable, Mapping
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from jbayes._numerics.inputs import as_array, is_tracer
+from jbayes.models._captured import fingerprint, is_pandas
+from jbayes.models._stand_ins import Column, Concrete, Frame
+
+# Starts the key of an argument's array in a target's data, since a site may have the same name.
+PREFIX = "argument "
+
+
+@dataclasses.dataclass(frozen=True)
+class Constant:
+    """A value that is part of the compiled program, compared by content."""
+
+    content: Hashable
+    value: Any = dataclasses.field(compare=False)
+
+    @classmethod
+    def of(cls, value: Any) -> Constant:
+        if isinstance(value, np.ndarray | np.generic | jax.Array) and not _is_key(value):
+            value = np.array(value)
+            value = value.astype(np.float64) if value.dtype.kind == "f" else value
+            value.flags.writeable = False
+            return cls(fingerprint(value), value.view(Concrete) if value.ndim else value[()])
+        if isinstance(value, list) or is_pandas(value, "Series", "DataFrame"):
+            value = copy.deepcopy(value)
+        return cls(fingerprint(value), value)
+
+
+class Numbers(NamedTuple):
+    """An array, a series or a frame. ``columns`` pairs each name of a frame with whether that column holds numbers."""
+
+    label: str
+    series: bool = False
+    columns: tuple[tuple[Hashable, bool], ...] | None = None
+
+    @property
+    def keys(self) -> list[str]:
+        if self.columns is None:
+            return [PREFIX + self.label]
+        return [f"{PREFIX}{self.label}[{name!r}]" for name, numeric in self.columns if numeric]
+
+
+class Container(NamedTuple):
+    """A dict with its keys in their order, a list, a tuple, or any other pytree node."""
+
+    kind: Any
+    names: tuple[Hashable, ...] | None
+    parts: tuple[Any, ...]
+
+
+Form = Constant | Numbers | Container
+
+
+def take_apart(label: str, value: Any, arrays: dict[str, Any], originals: dict[Numbers, Any]) -> Form:
+    """The form of ``value``. Its arrays go into ``arrays``, and the objects that they came from into ``originals``."""
+
+    def container(kind: Any, items: Any, named: bool = False) -> Container:
+        parts = {name: take_apart(f"{label}[{name!r}]", part, arrays, originals) for name, part in items}
+        return Container(kind, tuple(parts) if named else None, tuple(parts.values()))
+
+    if isinstance(value, int | str | None):
+        return Constant.of(value)
+    if is_pandas(value, "DataFrame"):
+        found = {name: _numbers(f"{label}[{name!r}]", column) for name, column in value.items()}
+        form = Numbers(label, columns=tuple((name, array is not None) for name, array in found.items()))
+        arrays.update(zip(form.keys, (array for array in found.values() if array is not None), strict=True))
+    elif (array := _numbers(label, value)) is not None:
+        form = Numbers(label, is_pandas(value, "Series"))
+        arrays[form.keys[0]] = array
+    elif isinstance(value, Mapping):
+        return container(dict, value.items(), named=True)
+    elif type(value) in (list, tuple):
+        return container(type(value), enumerate(value))
+    else:
+        children, structure = jax.tree.flatten(value, is_leaf=lambda part: part is not value)
+        leaf = len(children) == 1 and children[0] is value
+        return Constant.of(value) if leaf else container(structure, enumerate(children))
+    originals[form] = value
+    return form
+
+
+def _is_key(value: Any) -> bool:
+    return isinstance(value, jax.Array) and jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key)
+
+
+def _is_table_of_numbers(value: Any) -> bool:
+    if not isinstance(value, list) or not value:
+        return False
+    if all(isinstance(entry, int | float | np.number | np.bool_) for entry in value):
+        return True
+    return all(map(_is_table_of_numbers, value)) and len({np.shape(row) for row in value}) == 1
+
+
+def _numbers(label: str, value: Any) -> Any:
+    """A copy that the caller cannot change, with floats in float64; None for anything but numbers. NaN may stay."""
+    if is_tracer(value):
+        return value
+    if is_pandas(value, "Series"):
+        if value.dtype.kind not in "biuf":
+            return None
+        value = value.to_numpy(np.float64, na_value=np.nan) if value.hasnans else value.to_numpy()
+    known = isinstance(value, float) or hasattr(value, "__array__") or _is_table_of_numbers(value)
+    if not known or isinstance(value, type) or _is_key(value) or np.asarray(value).dtype.kind not in "biuf":
+        return None
+    array = as_array(label, value)
+    array = np.array(array, np.float64 if array.dtype.kind == "f" else None)
+    array.flags.writeable = False
+    return array
+
+
+def numbers_in(form: Form) -> list[Numbers]:
+    if isinstance(form, Container):
+        return [found for part in form.parts for found in numbers_in(part)]
+    return [form] if isinstance(form, Numbers) else []
+
+
+def put_together(form: Form, data: Mapping[str, Any], static: Mapping[Numbers, Constant], bare: bool) -> Any:
+    """The argument as the model sees it. With ``bare``, a series is a plain array."""
+    if isinstance(form, Constant):
+        return form.value
+    if isinstance(form, Container):
+        parts = [put_together(part, data, static, bare) for part in form.parts]
+        if form.names is not None:
+            return dict(zip(form.names, parts, strict=True))
+        return form.kind(parts) if isinstance(form.kind, type) else form.kind.unflatten(parts)
+    if form in static:
+        value = static[form].value
+        return value.copy() if hasattr(value, "copy") else value
+    plain = bare or (form.columns is None and not form.series)
+    arrays = (data[key] if plain else Column(data[key]) for key in form.keys)
+    if form.columns is None:
+        return next(arrays)
+    return Frame({name: next(arrays) if numeric else None for name, numeric in form.columns})

@@ -1,0 +1,238 @@
+"""Targets from NumPyro models."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+import inspect
+import threading
+import types
+from collections.abc import Callable, Collection, Hashable
+from typing import TYPE_CHECKING, Any
+
+import jax
+import numpy as np
+
+from jbayes._numerics.inputs import is_tracer
+from jbayes._numerics.precision import precision_scope, tracing
+from jbayes.errors import JbayesError, ModelError
+from jbayes.models._arguments import PREFIX, Constant, Form, Numbers, numbers_in, put_together, take_apart
+from jbayes.models._captured import Same, captured
+from jbayes.models._layout import Layout, check_data, layout_of
+from jbayes.models._program import Program, Values, Visitor, suggest
+from jbayes.models._sites import Sites
+from jbayes.models._target import Target
+
+if TYPE_CHECKING:
+    from jaxtyping import Array
+
+# NumPyro has one stack of handlers for all threads, and pieces of work are traced on several.
+_HANDLER_STACK = threading.RLock()
+
+
+def from_numpyro(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Target:
+    """The posterior of the NumPyro model ``fn(*args, **kwargs)``.
+
+    Arrays and floats among the arguments are traced, so new data of the same shape compile nothing. Python ints, bools,
+    strings and ``None`` are constants, and so is an array whose values the model needs concretely.
+
+    >>> import numpyro
+    >>> def model(x, y=None):
+    ...     slope = numpyro.sample("slope", dist.Normal(0.0, 1.0))
+    ...     numpyro.sample("y", dist.Normal(slope * x, 1.0), obs=y)
+    >>> jb.from_numpyro(model, np.array([1.0, 2.0]), y=np.array([0.5, 1.1]))
+    variable      role  shape
+    slope       latent     ()
+    y         observed   (2,)
+    """
+    if not callable(fn):
+        raise ModelError(f"from_numpyro needs the model function, then its arguments, not a {type(fn).__name__}.")
+    try:
+        inspect.signature(fn).bind(*args, **kwargs)
+    except TypeError as error:
+        raise ModelError(f"The arguments do not fit the model: {error}.") from None
+    names = [p.name for p in _parameters(fn) if p.kind != p.KEYWORD_ONLY][: len(args)]
+    names += [f"args[{index}]" for index in range(len(names), len(args))]
+    program = _NumPyro(fn if isinstance(fn, types.MethodType) else Same(fn), tuple(names))
+    bound, data = program.bind({}, {**dict(zip(names, args, strict=True)), **kwargs})
+    return Target(bound, data=data).condition()
+
+
+def _parameters(fn: Callable[..., Any]) -> list[inspect.Parameter]:
+    return [p for p in inspect.signature(fn).parameters.values() if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
+
+
+@dataclasses.dataclass(frozen=True)
+class _NumPyro(Program):
+    holder: Any
+    positional: tuple[str, ...]
+    arguments: tuple[tuple[str, Form], ...] = ()
+    environment: tuple[tuple[str, Hashable], ...] = ()
+    static: tuple[tuple[Numbers, Constant], ...] = ()
+    # Whether a pandas series arrives as a plain array, and whether jax.numpy works at once on what is concrete.
+    bare: bool = False
+    eager: bool = False
+    freed: frozenset[str] = frozenset()
+    layout: Layout | None = None
+
+    @property
+    def function(self) -> Callable[..., Any]:
+        return self.holder.value if isinstance(self.holder, Same) else self.holder
+
+    @property
+    def sites(self) -> Layout:
+        assert self.layout is not None
+        return self.layout
+
+    @property
+    def random_names(self) -> Collection[str]:
+        return self.sites.names
+
+    @property
+    def static_arrays(self) -> tuple[str, ...]:
+        return tuple(form.label for form, _ in self.static)
+
+    @property
+    def tied_names(self) -> Collection[str]:
+        return self.layout.tied if self.layout else ()
+
+    def run(self, data: Values, visit: Visitor) -> dict[str, Array]:
+        if self.layout is not None:
+            now = captured(self.function)
+            if changed := [name for name, content in self.environment if now.get(name) != content]:
+                raise ModelError(
+                    f"The model reads {changed[-1].strip()!r} from outside its arguments, and that has changed since "
+                    "from_numpyro was called. Pass it as an argument, or call from_numpyro again."
+                )
+        given = {name: put_together(form, data, dict(self.static), self.bare) for name, form in self.arguments}
+        positional = [given.pop(name) for name in self.positional]
+        with _HANDLER_STACK, jax.ensure_compile_time_eval() if self.eager else contextlib.nullcontext():
+            sites = Sites(visit, data, self.freed, self.tied_names)
+            with sites:
+                self.function(*positional, **given)
+        return sites.derived
+
+    def _argument_names(self) -> list[str]:
+        return list(dict.fromkeys([*dict(self.arguments), *(p.name for p in _parameters(self.function))]))
+
+    def check_names(self, given: Collection[str]) -> None:
+        known = [*self.sites.names, *self._argument_names()]
+        for name in given:
+            if name not in known:
+                raise ModelError(f"The model has no site or argument named {name!r}. {suggest(name, known)}")
+
+    def missing_inputs(self, given: Collection[str]) -> list[str]:
+        return []
+
+    def is_outcome(self, name: str, latent: Collection[str]) -> bool:
+        return self.sites.is_outcome(name, latent)
+
+    def without_observations(self, names: Collection[str]) -> Program:
+        return dataclasses.replace(self, freed=self.freed | frozenset(names))
+
+    def check_data(self, target: Target) -> None:
+        if not tracing():
+            check_data(target, self.sites)
+
+    def take_inputs(self, data: Values, values: Values) -> tuple[Program, dict[str, Any], Values]:
+        """A name that is both an argument and a latent site means the site, unless that argument is None."""
+        forms = dict(self.arguments)
+        defaults = {p.name: p.default for p in _parameters(self.function)}
+
+        def is_argument(name: str) -> bool:
+            unset = forms[name] == Constant.of(None) if name in forms else defaults.get(name) is None
+            return name in self._argument_names() and (unset or name not in self.sites.latent)
+
+        inputs = {name: value for name, value in values.items() if is_argument(name)}
+        if not inputs and self.freed <= set(self.sites.latent):
+            return self, dict(data), values
+        rest = {name: value for name, value in values.items() if name not in inputs}
+        return *self.bind({name: value for name, value in data.items() if name not in inputs}, inputs), rest
+
+    def bind(self, data: Values, inputs: Values) -> tuple[_NumPyro, dict[str, Any]]:
+        """The program and data with these arguments added or replaced."""
+        forms = dict(self.arguments)
+        stale = [numbers for name in inputs if name in forms for numbers in numbers_in(forms[name])]
+        stale_keys = {key for numbers in stale for key in numbers.keys}
+        arrays = {key: value for key, value in data.items() if key not in stale_keys}
+        kept = (numbers for form in forms.values() for numbers in numbers_in(form) if numbers.columns is None)
+        originals = {numbers: arrays[numbers.keys[0]] for numbers in kept if numbers.keys[0] in arrays}
+        forms.update({name: take_apart(name, value, arrays, originals) for name, value in inputs.items()})
+        static = tuple(pair for pair in self.static if pair[0] not in stale)
+        volatile = _notes(self.holder)["volatile"]
+        while True:
+            before = {name: content for name, content in captured(self.function).items() if name not in volatile}
+            draft = dataclasses.replace(
+                self, arguments=tuple(forms.items()), environment=tuple(before.items()), static=static, layout=None
+            )
+            with contextlib.nullcontext() if tracing() else precision_scope(np.float64):
+                program = _settle(draft, arrays, originals)
+            # What the model itself changes as it runs, such as a log or a cache, cannot be part of a key.
+            after = captured(self.function)
+            if not (changed := {name for name in before if after.get(name) != before[name]}):
+                return program, _without_static(arrays, program)
+            volatile |= changed
+
+
+@functools.lru_cache(maxsize=256)
+def _notes(holder: Any) -> dict[str, Any]:
+    """What was learnt about a model function, to save repeating the work."""
+    return {"volatile": set(), "choices": {}}
+
+
+def _without_static(arrays: Values, program: _NumPyro) -> dict[str, Any]:
+    static = {key for numbers, _ in program.static for key in numbers.keys}
+    return {key: value for key, value in arrays.items() if key not in static}
+
+
+def _settle(draft: _NumPyro, arrays: Values, originals: dict[Numbers, Any]) -> _NumPyro:
+    """The program with as few static arrays as let the model run, found by trial."""
+    errors: list[Exception] = []
+
+    def attempt(labels: Collection[Numbers], bare: bool, eager: bool) -> _NumPyro | None:
+        static = (*draft.static, *((numbers, Constant.of(originals[numbers])) for numbers in labels))
+        program = dataclasses.replace(draft, static=static, bare=bare, eager=eager)
+        traced = {key: value for key, value in _without_static(arrays, program).items() if key.startswith(PREFIX)}
+        try:
+            return dataclasses.replace(program, layout=layout_of(program, traced))
+        except Exception as error:
+            errors.append(error)
+            return None
+
+    choices = _notes(draft.holder)["choices"]
+    concrete = tuple(n for n in originals if not any(is_tracer(arrays[key]) for key in n.keys))
+    case = concrete, tuple(name for name, _ in draft.arguments), draft.freed
+    if case in choices and (program := attempt(*choices[case])):
+        return program
+    everything = [numbers for _, form in draft.arguments for numbers in numbers_in(form)]
+    manners = (False, True) if any(n.series or n.columns is not None for n in everything) else (False,)
+    errors.clear()
+    for labels, eager in (((), False), (concrete, False), (concrete, True)):
+        for bare in manners:
+            if program := attempt(labels, bare, eager):
+                for numbers in labels:
+                    fewer = tuple(other for other in labels if other != numbers)
+                    for manner in manners:
+                        if better := attempt(fewer, manner, eager):
+                            program, labels, bare = better, fewer, manner
+                            break
+                if labels or bare or eager:
+                    choices[case] = labels, bare, eager
+                return program
+    raise _explain(errors)
+
+
+def _explain(errors: list[Exception]) -> Exception:
+    """The error to show for a model that runs in no way. The later attempts had more that was concrete."""
+    if own := [error for error in errors if isinstance(error, JbayesError)]:
+        return own[0]
+    error = errors[-1]
+    remedy = (
+        "It needs the value of a latent variable, or of a traced argument. Use jax.numpy, and jnp.where for a branch."
+        if isinstance(error, jax.errors.JAXTypeError | jax.errors.JAXIndexError)
+        else "Check that the shapes of its arguments fit. To predict, give an observed argument as None or at its new size."
+    )
+    result = ModelError(f"The model failed with {type(error).__name__}: {str(error).partition(chr(10))[0]}\n{remedy}")
+    result.__cause__ = error
+    return result

@@ -1,0 +1,74 @@
+"""The NumPyro effect handler that turns a model's sites into visits."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection
+from typing import TYPE_CHECKING, Any
+
+import jax.numpy as jnp
+import numpyro.distributions as dist
+
+from jbayes._numerics.inputs import is_tracer
+from jbayes.errors import ModelError
+from jbayes.models._distributions import Padding, Weighted, base_support, bijection, kept_entries
+from jbayes.models._handler import Handler, Message, distribution_of, observation_of
+from jbayes.models._program import Values, Visitor
+from jbayes.models._scan import CHOSEN, Scan
+
+if TYPE_CHECKING:
+    from jaxtyping import Array
+
+
+class Sites(Handler):
+    """Visits the sites of a model.
+
+    A value in ``data`` replaces a site's own observation, and ``freed`` sites have theirs ignored. The observations of
+    ``tied`` sites depend on latent variables.
+    """
+
+    def __init__(self, visit: Visitor, data: Values, freed: Collection[str], tied: Collection[str]) -> None:
+        super().__init__()
+        self.visit, self.data, self.freed, self.tied = visit, data, freed, tied
+        self.derived: dict[str, Array] = {}
+
+    def observes(self, name: str, msg: Message) -> bool:
+        return msg["value"] is not None and not msg.get(CHOSEN) and name not in self.data and name not in self.freed
+
+    def deterministic(self, name: str, value: Array) -> None:
+        if name in self.data:
+            raise ModelError(f"{name} is a derived quantity, so it cannot be observed. Give it a distribution.")
+        self.derived[name] = value
+
+    def sample(self, msg: Message) -> None:
+        name, distribution = msg["name"], distribution_of(msg)
+        if isinstance(distribution, dist.Unit):
+            msg["value"] = self.visit(name, distribution)
+        elif self.observes(name, msg):
+            # Such a site is not its distribution's child in the usual sense, so it must not look like one.
+            shown = Weighted(distribution, 1.0) if name in self.tied else distribution
+            value = self.visit(name, shown, observation_of(msg, distribution))
+            if is_tracer(msg["value"]) and value.shape == msg["value"].shape:
+                msg["value"] = value
+        else:
+            msg["value"] = self.visit(name, distribution, msg["value"] if msg.get(CHOSEN) else None)
+            self.pad(name, distribution, msg["value"])
+
+    def pad(self, name: str, distribution: Any, value: Array) -> None:
+        """Give a proper density to the entries that ``obs_mask`` makes and never uses, which would drift for ever."""
+        if not name.endswith("_unobserved") or name.removesuffix("_unobserved") + "_observed" not in self.names:
+            return
+        support = base_support(distribution)
+        if support.is_discrete:
+            term = -math.log(2) * (1.0 + jnp.abs(value)).sum(tuple(range(-support.event_dim, 0)))
+        else:
+            transform = bijection(distribution)
+            free = transform.inv(value)
+            term = dist.Normal().log_prob(free).sum(tuple(range(-transform.domain.event_dim, 0)))
+            term -= transform.log_abs_det_jacobian(free, value)
+        kept = kept_entries(distribution)
+        kept = kept.all(tuple(range(-support.event_dim, 0))) if support.event_dim else kept
+        self.visit(f"the unused entries of {name}", Padding(jnp.where(kept, 0.0, term)))
+
+    def scan(self, msg: Message) -> None:
+        msg["value"] = Scan(msg, self.visit, self.observes).run()

@@ -1,0 +1,174 @@
+"""Discrete Markov chains, drawn whole by forward filtering and backward sampling."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import math
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jbayes._numerics import variates
+from jbayes._numerics.logs import log_product
+from jbayes.mcmc._kernel import Info, Schedule, Targets
+from jbayes.models import Target
+from jbayes.models._program import Values
+from jbayes.planner._folded import Folded
+from jbayes.planner._locality import Locality
+from jbayes.planner._nodes import Node, Point
+from jbayes.planner._potentials import FEW_STATES, Potentials, add_logs, at_states, largest, pick, usable
+from jbayes.planner._update import Update, each_chain
+
+if TYPE_CHECKING:
+    from jaxtyping import Array, Bool, Float, Int
+
+
+def time_axis(locality: Locality, terms: Sequence[Node]) -> int | None:
+    """The axis along which the entries that these terms join are neighbours, if there is one."""
+    shape, reaches = locality.source.shape, [locality[term] for term in terms]
+    if any(reach.is_wide or reach.high.max() >= locality.source.size for reach in reaches):
+        return None
+    pairs = np.concatenate([np.stack(reach)[:, reach.low < reach.high] for reach in reaches], axis=1)
+    gaps = np.diff(np.unravel_index(pairs, shape), axis=1)[:, 0]
+    axes = np.flatnonzero(gaps.any(1))
+    return int(axes[0]) if len(axes) == 1 and np.all(gaps[axes[0]] == 1) else None
+
+
+class Links:
+    """The log weights of each pair of states at each link between neighbours. Links that are alike share a table.
+
+    No entry of a term reads two times of one parity, so one run with a state at all even times and another at all odd
+    times gives that pair's weight at every link.
+    """
+
+    def __init__(self, locality: Locality, terms: Sequence[Node], states: range, axis: int) -> None:
+        shape = locality.source.shape
+        self.states, self.axis, self.shape = states, axis, shape
+        alternating = tuple(np.arange(length) % (2 if k == axis else 1) for k, length in enumerate(shape))
+        self._terms = [Folded(term, locality.source, alternating) for term in terms]
+        times, series = shape[axis], math.prod(shape) // shape[axis]
+        # An entry of a term belongs to the link that ends at the last time that it reads, or else to the first link.
+        place = np.argsort(self.by_time(np.arange(times * series).reshape(shape)), axis=None)
+        link_of = np.where(place < series, place, place - series)
+        links, entries, start = [], [], 1
+        for folded in self._terms:
+            high, count = locality[folded.root].high, math.prod(folded.shape)
+            numbers = np.arange(start, start + count).reshape(folded.shape)[np.ix_(*folded.places)]
+            links.append(link_of[high[high >= 0]])
+            entries.append(np.asarray(numbers)[high >= 0])
+            start += count
+        members = _members(np.concatenate(links), np.concatenate(entries), (times - 1) * series)
+        odd = np.repeat(np.arange(times - 1) % 2, series)
+        kinds, kind_of = np.unique(np.column_stack([odd, members]), axis=0, return_inverse=True)
+        self._odd, self._members, self.kinds = kinds[:, 0] == 1, kinds[:, 1:], kind_of.reshape(times - 1, series)
+        self.work = len(states) ** 2 * max(self._members.size, *(folded.work for folded in self._terms))
+
+    def by_time(self, array: Any) -> Any:
+        """An array of the variable's shape, and any further axes, as (time, series, ...)."""
+        rank = len(self.shape)
+        order = [self.axis, *(axis for axis in range(array.ndim) if axis != self.axis)]
+        return array.transpose(order).reshape(self.shape[self.axis], -1, *array.shape[rank:])
+
+    def from_time(self, array: Int[Array, "time series chain"]) -> Array:
+        others = [length for axis, length in enumerate(self.shape) if axis != self.axis]
+        return jnp.moveaxis(array.reshape(len(array), *others, -1), 0, self.axis)
+
+    def __call__(self, point: Point) -> Float[Array, "before after kind"]:
+        def at(even: Array, odd: Array) -> Array:
+            source = jnp.stack([even, odd]).reshape([2 if k == self.axis else 1 for k in range(len(self.shape))])
+            entries = jnp.concatenate([jnp.zeros(1), *(folded(point, source).ravel() for folded in self._terms)])
+            parts = entries[self._members.T]
+            return add_logs(list(parts)) if len(parts) <= FEW_STATES else parts.sum(0)
+
+        states = jnp.arange(self.states.start, self.states.stop)
+        tables = jax.vmap(jax.vmap(at, (None, 0)), (0, None))(states, states)
+        return jnp.where(self._odd, tables.swapaxes(0, 1), tables)
+
+
+def _members(groups: np.ndarray, entries: np.ndarray, count: int) -> np.ndarray:
+    """A row of entries for each of ``count`` groups, filled up with 0."""
+    order = np.argsort(groups, kind="stable")
+    groups = groups[order]
+    columns = np.arange(len(groups)) - np.searchsorted(groups, groups)
+    rows = np.zeros((count, columns.max() + 1), int)
+    rows[groups, columns] = entries[order]
+    return rows
+
+
+def _log_sum(logs: Float[Array, "state ..."]) -> Float[Array, "..."]:
+    top = jnp.maximum(largest(logs), jnp.finfo(logs.dtype).min)
+    weights = jnp.exp(logs - top)
+    return top + log_product(functools.reduce(jnp.add, list(weights)) if len(logs) <= FEW_STATES else weights.sum(0))
+
+
+def draw_paths(
+    key: Array,
+    own: Float[Array, "time state series chain"],
+    tables: Float[Array, "kind before after chain"],
+    kinds: np.ndarray,
+) -> tuple[Int[Array, "time series chain"], Bool[Array, "series chain"]]:
+    """Paths with weight exp(Σₜ own[t, zₜ] + Σₜ tables[kinds[t], zₜ, zₜ₊₁]), and whether any path was possible.
+
+    The filter runs in logs: with zero transitions, a state whose weight would underflow can be the only way on.
+    """
+    shared = np.all(kinds == kinds[:, :1])
+
+    def link(kind: Array) -> Float[Array, "before after #series chain"]:
+        return tables[kind[0]][:, :, None] if shared else jnp.moveaxis(tables[kind], 0, 2)
+
+    def forward(filtered: Array, step: tuple[Array, Array]) -> tuple[Array, Array]:
+        ahead = _log_sum(filtered[:, None] + link(step[0])) + step[1]
+        return ahead - jnp.maximum(largest(filtered), jnp.finfo(ahead.dtype).min), filtered
+
+    def backward(after: Array, step: tuple[Array, Array, Array]) -> tuple[Array, Array]:
+        kind, filtered, uniform = step
+        table = link(kind)
+        if len(table) <= FEW_STATES:
+            column = functools.reduce(lambda x, k: jnp.where(after == k, table[:, k], x), range(len(table)), table[:, 0])
+        else:
+            column = jnp.take_along_axis(table, after[None, None], 1, mode="clip")[:, 0]
+        before = pick(uniform, filtered + column)[0]
+        return before, before
+
+    uniforms = variates.uniform(key, (len(own), *own.shape[2:]))
+    final, filtered = lax.scan(forward, own[0], (kinds, own[1:]))
+    last, possible = pick(uniforms[-1], final)
+    earlier = lax.scan(backward, last, (kinds, filtered, uniforms[:-1]), reverse=True)[1]
+    return jnp.concatenate([earlier, last[None]]), possible
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Paths(Update):
+    """An exact draw of a Markov chain's whole path, or of a batch of independent ones."""
+
+    name: str
+    potentials: Potentials
+    links: Links
+
+    def _weights(self, point: Point) -> tuple[Float[Array, "time state series"], Float[Array, "kind before after"]]:
+        own = self.potentials(point).T.reshape(*self.links.shape, -1)
+        return self.links.by_time(own).swapaxes(1, 2), jnp.moveaxis(self.links(point), 2, 0)
+
+    def step_all(self, key: Array, targets: Targets, states: Values, tuning: None) -> tuple[Values, Info]:
+        old, (own, tables) = states[self.name], each_chain(self._weights, targets, states)
+        paths, possible = draw_paths(key, usable(own), usable(tables), self.links.kinds)
+        new = jnp.where(possible, paths + self.links.states.start, self.links.by_time(old)).astype(old.dtype)
+        return {self.name: self.links.from_time(new)}, Info(undefined=jnp.sum(~possible, 0))
+
+    def log_ratio(self, point: Point, values: Values) -> Array:
+        (own, tables), states = self._weights(point), self.links.states
+
+        def log_weight(value: Array) -> Array:
+            path = self.links.by_time(jnp.asarray(value))
+            joined = tables[self.links.kinds, path[:-1] - states.start, path[1:] - states.start]
+            return add_logs([at_states(own.swapaxes(0, 1), states, path).sum(), joined.sum()])
+
+        return log_weight(values[self.name]) - log_weight(point.inputs[self.name])
+
+    def schedule(self, target: Target) -> Schedule:
+        return Schedule(num_warmup=200, work=max(self.potentials.work, self.links.work))

@@ -1,0 +1,171 @@
+"""The exact draw of variables that are jointly linear-Gaussian."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import operator
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import jax
+import jax.numpy as jnp
+import numpyro.distributions as dist
+from numpyro.distributions import constraints
+
+from jbayes._numerics import variates
+from jbayes.mcmc._kernel import Info, Kernel, Schedule, Targets, choose
+from jbayes.models import Target
+from jbayes.models._program import Values
+from jbayes.planner._affine import linear_form
+from jbayes.planner._equations import Equations, Vector
+from jbayes.planner._factors import Factor, Layout, Summary, prove_gaussian
+from jbayes.planner._graph import Graph, Term
+from jbayes.planner._mixtures import MIXTURES, draw_precision, excess_over_gaussian, standardized
+from jbayes.planner._nodes import Point
+from jbayes.planner._update import Unproved, Update, each_chain
+
+if TYPE_CHECKING:
+    from jaxtyping import Array
+
+# Group effects with no more entries than this may be dense columns, and are then drawn jointly with any others.
+_FEW_GROUPS = 8
+# Beyond these, a factorisation or a dense design costs more than a gradient method does.
+_MOST_DENSE, _LARGEST_DESIGN = 300, 10**8
+
+
+def _terms(graph: Graph, names: Sequence[str]) -> list[Term]:
+    """The terms that must be Gaussian. A flat prior adds nothing."""
+    real = (constraints.real, constraints.real_vector)
+    flat = [n for n in names if graph.terms[n].kind is dist.ImproperUniform and graph.variables[n].support in real]
+    return [term for term in graph.touching(names) if term.name not in flat]
+
+
+def prove_jointly_gaussian(graph: Graph, names: Sequence[str]) -> None:
+    for term in _terms(graph, names):
+        prove_gaussian(term, names)
+    for name in names:
+        if not any(name in term.nodes["residual"].depends for term in _terms(graph, [name])):
+            raise Unproved(f"{name} has a flat prior and no children")
+        if graph.variables[name].size > _FEW_GROUPS and routes(graph, name) is None:
+            _require_affordable(graph, [name])
+
+
+def _require_affordable(graph: Graph, dense: Sequence[str]) -> None:
+    columns = sum(graph.variables[name].size for name in dense)
+    rows = max((term.nodes["residual"].size for term in _terms(graph, dense)), default=0)
+    if columns > _MOST_DENSE or rows * columns > _LARGEST_DESIGN:
+        raise Unproved(f"it is Gaussian, but {rows:,} rows by {columns:,} dense columns are too many to factorise")
+
+
+def routes(graph: Graph, name: str) -> dict[str, Any] | None:
+    """If no row of any term touches two entries of a variable, as for group effects, its route in each term."""
+    found = {
+        term.name: None if term.kind is dist.MultivariateNormal else linear_form(term.nodes["residual"], name).route
+        for term in _terms(graph, [name])
+        if name in term.nodes["residual"].depends
+    }
+    return None if None in found.values() or graph.variables[name].size < 2 else found
+
+
+def layouts(graph: Graph, names: Sequence[str]) -> list[Layout]:
+    """The dense variables together with each grouping in turn.
+
+    Effects that one index picks, such as an intercept and a slope, share a grouping. Drawing the dense variables anew
+    with each of several crossed groupings keeps the mixing from slowing with the number of groups (Papaspiliopoulos,
+    Roberts and Zanella, 2020).
+    """
+    sizes = {name: graph.variables[name].size for name in names}
+    groupings: list[tuple[list[str], dict[str, Any]]] = []
+    for name in sorted(names, key=lambda name: -sizes[name]):
+        if (own := routes(graph, name)) is None:
+            continue
+        for members, shared in groupings:
+            common = own.keys() & shared.keys()
+            if common and sizes[members[0]] == sizes[name] and all(own[term] == shared[term] for term in common):
+                members.append(name)
+                shared.update(own)
+                break
+        else:
+            if sizes[name] > _FEW_GROUPS or not groupings:
+                groupings.append(([name], own))
+    dense = [name for name in names if not any(name in members for members, _ in groupings)]
+    _require_affordable(graph, dense)
+
+    def shapes(chosen: Sequence[str]) -> dict[str, tuple[int, ...]]:
+        return {name: graph.variables[name].shape for name in names if name in chosen}
+
+    return [Layout(shapes(dense), shapes(members), sizes) for members, _ in groupings or [([], {})]]
+
+
+class System:
+    """A layout and the factors of its terms."""
+
+    def __init__(self, graph: Graph, layout: Layout) -> None:
+        self.layout = layout
+        terms = [t for t in _terms(graph, layout.names) if not t.nodes["residual"].depends.isdisjoint(layout.names)]
+        self.factors = [Factor(term, layout) for term in terms]
+        self.mixtures = [term for term in terms if term.kind in MIXTURES]
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Gaussian(Update):
+    """Draws the mixing precisions of any heavy-tailed terms, and then the block.
+
+    It solves for the change from the current values, so a large offset in the data costs no digits.
+    """
+
+    system: System
+    summaries: dict[str, Summary | None] = dataclasses.field(default_factory=dict)
+
+    def prepare(self, target: Target) -> Kernel:
+        summaries = {factor.term.name: factor.summarize(target.data) for factor in self.system.factors}
+        return Gaussian(self.system, summaries)
+
+    def equations(self, point: Point, precisions: Values) -> Equations:
+        parts = (
+            factor.equations(point, self.summaries.get(factor.term.name), precisions.get(factor.term.name, 1.0))
+            for factor in self.system.factors
+        )
+        return functools.reduce(Equations.plus, parts)
+
+    def draw_precisions(self, key: Array, targets: Targets, values: Values) -> dict[str, Array]:
+        return {
+            term.name: draw_precision(
+                variates.fold_in(key, index), term, *each_chain(functools.partial(standardized, term), targets, values)
+            )
+            for index, term in enumerate(self.system.mixtures)
+        }
+
+    def draw(self, key: Array, targets: Targets, values: Values, precisions: Values) -> tuple[Values, Array]:
+        """New values for the block among ``values``, and for which chains they are defined."""
+        layout, chains = self.system.layout, jax.tree.leaves(values)[0].shape[-1]
+        dense, vectors, groups = layout.counts
+        first, *rest = jax.lax.split(variates.normal(key, (dense + vectors * groups, chains)), [dense] + [groups] * vectors)
+
+        def change(point: Point, precisions: Values, noise: Vector) -> tuple[Values, Array]:
+            found = self.equations(point, precisions).solve(noise)[0]
+            return layout.values(found), jnp.isfinite(sum(part.sum() for part in jax.tree.leaves(found)))
+
+        changes, defined = each_chain(change, targets, values, precisions, Vector(first, tuple(rest)))
+        old = {name: values[name] for name in changes}
+        return {**values, **choose(defined, jax.tree.map(operator.add, old, changes), old)}, defined
+
+    def step_all(self, key: Array, targets: Targets, states: Values, tuning: None) -> tuple[Values, Info]:
+        mixing_key, key = variates.split(key)
+        values, defined = self.draw(key, targets, states, self.draw_precisions(mixing_key, targets, states))
+        return values, Info(defined, ~defined)
+
+    def log_ratio(self, point: Point, values: Values) -> Array:
+        layout = self.system.layout
+        others = {name: value for name, value in values.items() if name not in layout.names}
+        change = layout.vector({name: values[name] - point.inputs[name] for name in layout.names})
+        ratio = self.equations(point.replace(others), {}).at(change) - self.equations(point, {}).level
+        for term in self.system.mixtures:
+            ratio += excess_over_gaussian(term, point.replace(values)) - excess_over_gaussian(term, point)
+        return ratio
+
+    def schedule(self, target: Target) -> Schedule:
+        dense, vectors, groups = self.system.layout.counts
+        work = dense * (dense + vectors * groups) // 4 + sum(factor.work for factor in self.system.factors)
+        return Schedule(num_warmup=100 if self.system.mixtures else 50, work=work)
