@@ -101,7 +101,9 @@ def fill_hidden(distribution: Any, value: Array) -> Array:
     """``value`` with a point of the support in each entry that a mask hides, which may hold anything, even NaN."""
     if not is_masked(distribution):
         return value
-    return jnp.where(kept_entries(distribution), value, base_support(distribution).feasible_like(jnp.zeros(value.shape)))
+    return jnp.where(
+        kept_entries(distribution), value, base_support(distribution).feasible_like(jnp.zeros(value.shape))
+    )
 
 
 def bijection(distribution: Any) -> Any:

@@ -82,7 +82,9 @@ def run(target: Target, choose: Choice, keys: Mapping[str, Array] | None = None)
 
 def run_anywhere(target: Target) -> Trace:
     """Run the program at some point of the support, for what does not depend on the latent variables."""
-    return run(target, lambda _, distribution: base_support(distribution).feasible_like(jnp.zeros(distribution.shape())))
+    return run(
+        target, lambda _, distribution: base_support(distribution).feasible_like(jnp.zeros(distribution.shape()))
+    )
 
 
 def run_at(target: Target, values: Values) -> Trace:

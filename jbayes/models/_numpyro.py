@@ -108,7 +108,7 @@ class _NumPyro(Program):
         given = {name: put_together(form, data, dict(self.static), self.bare) for name, form in self.arguments}
         positional = [given.pop(name) for name in self.positional]
         with _HANDLER_STACK, jax.ensure_compile_time_eval() if self.eager else contextlib.nullcontext():
-            sites = Sites(visit, data, self.freed, self.tied_names)
+            sites = Sites(visit, data, self.freed, self.tied_names, self.eager)
             with sites:
                 self.function(*positional, **given)
         return sites.derived

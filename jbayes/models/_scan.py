@@ -178,7 +178,9 @@ class Scan:
             distribution = builders[name](arrays)
             values[name] = value = self.visit.choose(self.full_name(name), distribution)
             if value.shape != distribution.shape():
-                raise DataError(f"{name} has shape {value.shape}, but its scan makes {distribution.shape()}. Reshape it.")
+                raise DataError(
+                    f"{name} has shape {value.shape}, but its scan makes {distribution.shape()}. Reshape it."
+                )
         return values
 
     def simulate(self, keys: Values, values: Values) -> dict[str, Array]:

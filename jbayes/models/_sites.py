@@ -7,6 +7,7 @@ from collections.abc import Collection
 from typing import TYPE_CHECKING, Any
 
 import jax.numpy as jnp
+import numpy as np
 import numpyro.distributions as dist
 
 from jbayes._numerics.inputs import is_tracer
@@ -24,12 +25,14 @@ class Sites(Handler):
     """Visits the sites of a model.
 
     A value in ``data`` replaces a site's own observation, and ``freed`` sites have theirs ignored. The observations of
-    ``tied`` sites depend on latent variables.
+    ``tied`` sites depend on latent variables. With ``eager``, an observation that is concrete stays so.
     """
 
-    def __init__(self, visit: Visitor, data: Values, freed: Collection[str], tied: Collection[str]) -> None:
+    def __init__(
+        self, visit: Visitor, data: Values, freed: Collection[str], tied: Collection[str], eager: bool
+    ) -> None:
         super().__init__()
-        self.visit, self.data, self.freed, self.tied = visit, data, freed, tied
+        self.visit, self.data, self.freed, self.tied, self.eager = visit, data, freed, tied, eager
         self.derived: dict[str, Array] = {}
 
     def observes(self, name: str, msg: Message) -> bool:
@@ -48,7 +51,8 @@ class Sites(Handler):
             # Such a site is not its distribution's child in the usual sense, so it must not look like one.
             shown = Weighted(distribution, 1.0) if name in self.tied else distribution
             value = self.visit(name, shown, observation_of(msg, distribution))
-            if is_tracer(msg["value"]) and value.shape == msg["value"].shape:
+            # The model goes on with the visitor's copy, which shows what depends on this site.
+            if (is_tracer(msg["value"]) or not self.eager) and value.shape == np.shape(msg["value"]):
                 msg["value"] = value
         else:
             msg["value"] = self.visit(name, distribution, msg["value"] if msg.get(CHOSEN) else None)

@@ -69,7 +69,9 @@ def _scatter(key: Array, target: Target, reach: Array) -> tuple[dict[str, Array]
         return constrain(distribution, center + reach * jnp.where(spread > 0, spread, 1.0) * jitter)
 
     unmapped = (name for name in keys if target.variables[name].unconstrained_size is None)
-    trace = _evaluate.run(target, choose, {name: keys[name] for name in unmapped if not target.variables[name].improper})
+    trace = _evaluate.run(
+        target, choose, {name: keys[name] for name in unmapped if not target.variables[name].improper}
+    )
     return {name: trace.values[name] for name in target.latent}, trace.log_density()
 
 

@@ -13,7 +13,9 @@ def same_density():
     def check(model, values, *args, **kwargs):
         target = jb.from_numpyro(model, *args, **kwargs)
         with jax.enable_x64(True):
-            expected = float(jax.jit(lambda values: log_density(model, args, kwargs, values)[0])(values))
+            # NumPyro indexes with tracers, which a NumPy array does not take.
+            given = jax.tree.map(lambda x: jax.device_put(x) if isinstance(x, np.ndarray) else x, (args, kwargs))
+            expected = float(jax.jit(lambda values: log_density(model, *given, values)[0])(values))
         assert np.isfinite(expected)
         assert set(target.latent) == set(values)
         assert target.log_density(values) == pytest.approx(expected, rel=1e-12)

@@ -47,7 +47,9 @@ def test_many_features_at_once(same_density):
     def model(x, y, counts, weight):
         flat = sample("flat", dist.ImproperUniform(dist.constraints.positive, (), ()))
         cut = sample("cut", dist.TruncatedNormal(1.0, 2.0, low=-flat))
-        pair = sample("pair", dist.TransformedDistribution(dist.Normal(jnp.zeros(2)), dist.transforms.OrderedTransform()))
+        pair = sample(
+            "pair", dist.TransformedDistribution(dist.Normal(jnp.zeros(2)), dist.transforms.OrderedTransform())
+        )
         label = sample("label", dist.Categorical(jnp.array([0.25, 0.75])), sample_shape=(6,))
         with numpyro.plate("a", 2, dim=-2), numpyro.plate("b", 6):
             with handlers.scope(prefix="inner"), handlers.reparam(config={"u": LocScaleReparam(0)}):
@@ -218,7 +220,9 @@ def test_a_site_may_share_its_name_with_an_argument(same_density):
 
 @pytest.mark.parametrize("extra", [{}, {"y": None}])
 def test_prediction_at_new_inputs(extra):
-    predicted = jb.from_numpyro(line, X, Y).predict(KEY, {"w": [2.0, 3.0], "sd": [1e-9] * 2}, x=[1.0, 5.0, 7.0], **extra)
+    predicted = jb.from_numpyro(line, X, Y).predict(
+        KEY, {"w": [2.0, 3.0], "sd": [1e-9] * 2}, x=[1.0, 5.0, 7.0], **extra
+    )
     np.testing.assert_allclose(predicted["y"], [[2, 10, 14], [3, 15, 21]], atol=1e-7)
 
 

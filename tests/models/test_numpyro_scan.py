@@ -67,7 +67,7 @@ def window(y):
 @pytest.mark.quick
 def test_a_markov_chain_is_a_shift_with_its_real_distributions(same_density):
     values = {"means": np.array([-1.0, 1.0]), "z": STATES}
-    target = same_density(lambda y, moves: hmm(y, jnp.asarray(moves)), values, Y, MOVES)
+    target = same_density(hmm, values, Y, MOVES)
     assert "scan[" not in str(jax.make_jaxpr(joint)(target, values))
     with jax.enable_x64(True):
         found = run_at(target, values).distributions
