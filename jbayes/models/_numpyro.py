@@ -231,7 +231,7 @@ def _explain(errors: list[Exception]) -> Exception:
     remedy = (
         "It needs the value of a latent variable, or of a traced argument. Use jax.numpy, and jnp.where for a branch."
         if isinstance(error, jax.errors.JAXTypeError | jax.errors.JAXIndexError)
-        else "Check that the shapes of its arguments fit. To predict, give an observed argument as None or at its new size."
+        else "Check the shapes of its arguments. To predict, give an observed argument as None or at its new size."
     )
     result = ModelError(f"The model failed with {type(error).__name__}: {str(error).partition(chr(10))[0]}\n{remedy}")
     result.__cause__ = error

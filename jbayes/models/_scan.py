@@ -247,8 +247,14 @@ class Scan:
                 continue
             messages[name] = {
                 **msg,
-                **{"type": "sample", "fn": builder(arrays[name]), "scale": None, "is_observed": name not in values},
-                **{"args": (), "kwargs": {"rng_key": None, "sample_shape": ()}, "intermediates": [], "infer": {}},
+                "type": "sample",
+                "fn": builder(arrays[name]),
+                "scale": None,
+                "is_observed": name not in values,
+                "args": (),
+                "kwargs": {"rng_key": None, "sample_shape": ()},
+                "intermediates": [],
+                "infer": {},
                 CHOSEN: name in values,
             }
         return new, ys, messages

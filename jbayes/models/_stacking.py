@@ -27,8 +27,9 @@ Builder = Callable[[list["Array"]], Any]
 _PARAMETERS: dict[type, tuple[str, ...]] = {
     getattr(dist, name): tuple(getattr(dist, name).arg_constraints)
     for name in """BernoulliLogits BernoulliProbs Beta BetaBinomial BinomialLogits BinomialProbs CategoricalLogits
-    CategoricalProbs Cauchy Chi2 Dirichlet Exponential Gamma GammaPoisson GeometricLogits GeometricProbs Gumbel HalfCauchy
-    HalfNormal InverseGamma Laplace Logistic LogNormal Normal Pareto Poisson StudentT Uniform VonMises Weibull""".split()  # noqa: SIM905
+    CategoricalProbs Cauchy Chi2 Dirichlet Exponential Gamma GammaPoisson GeometricLogits GeometricProbs Gumbel
+    HalfCauchy HalfNormal InverseGamma Laplace Logistic LogNormal Normal Pareto Poisson StudentT Uniform VonMises
+    Weibull""".split()  # noqa: SIM905
 } | {dist.MultivariateNormal: ("loc", "scale_tril")}
 
 

@@ -133,7 +133,7 @@ FRAME = pd.DataFrame({"x": X, "y": Y, "site": list("abcabc")}, index=range(10, 1
 @pytest.mark.parametrize(
     ("model", "argument", "static"),
     [
-        (lambda d: line(*[column for column in d["columns"].values()]), {"columns": {"z": X, "a": list(Y)}}, ()),
+        (lambda d: line(*d["columns"].values()), {"columns": {"z": X, "a": list(Y)}}, ()),
         (lambda d: line(d[0], d[1][0]), (X, [Y, None, "text"]), ()),
         (lambda d: line(d["x"].values, d.y), FRAME, ()),
         (lambda d: line(jnp.asarray(d[["x", "y"]])[:, 0], d["y"].to_numpy()), FRAME, ()),
