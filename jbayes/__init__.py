@@ -2,12 +2,14 @@
 
 from jbayes import basis, circular, conjugate, diagnostics, errors, markov, mcmc, regression, validation
 from jbayes.models import Model, Target, flat, from_log_density, from_numpyro
+from jbayes.planner import Plan, plan
 from jbayes.sampling import Draws, sample
 from jbayes.validation import crosscheck
 
 __all__ = [
     "Draws",
     "Model",
+    "Plan",
     "Target",
     "basis",
     "circular",
@@ -20,6 +22,7 @@ __all__ = [
     "from_numpyro",
     "markov",
     "mcmc",
+    "plan",
     "regression",
     "sample",
     "validation",

@@ -61,8 +61,8 @@ class Linear:
     """How one variable v enters an affine node: as A (c ∘ v).
 
     ``route`` is not None if each row of A has at most one entry. c is the product of ``scales``, nodes with exponent ±1
-    that hold one number or one for each entry of v, and ``scaled`` are the nodes that apply them. A then depends on data
-    alone. Where other latent variables enter in any other way, ``scales`` is None, and A holds it all.
+    that hold one number or one for each entry of v, and ``scaled`` are the nodes that apply them. A then depends on
+    data alone. Where other latent variables enter in any other way, ``scales`` is None, and A holds it all.
     """
 
     route: Route | None

@@ -14,7 +14,6 @@ import numpy as np
 from jax import lax
 
 from jbayes._numerics import variates
-from jbayes._numerics.logs import log_product
 from jbayes.mcmc._kernel import Info, Schedule, Targets
 from jbayes.models import Target
 from jbayes.models._program import Values
@@ -103,7 +102,7 @@ def _members(groups: np.ndarray, entries: np.ndarray, count: int) -> np.ndarray:
 def _log_sum(logs: Float[Array, "state ..."]) -> Float[Array, "..."]:
     top = jnp.maximum(largest(logs), jnp.finfo(logs.dtype).min)
     weights = jnp.exp(logs - top)
-    return top + log_product(functools.reduce(jnp.add, list(weights)) if len(logs) <= FEW_STATES else weights.sum(0))
+    return top + jnp.log(functools.reduce(jnp.add, list(weights)) if len(logs) <= FEW_STATES else weights.sum(0))
 
 
 def draw_paths(
@@ -129,7 +128,9 @@ def draw_paths(
         kind, filtered, uniform = step
         table = link(kind)
         if len(table) <= FEW_STATES:
-            column = functools.reduce(lambda x, k: jnp.where(after == k, table[:, k], x), range(len(table)), table[:, 0])
+            column = functools.reduce(
+                lambda x, k: jnp.where(after == k, table[:, k], x), range(len(table)), table[:, 0]
+            )
         else:
             column = jnp.take_along_axis(table, after[None, None], 1, mode="clip")[:, 0]
         before = pick(uniform, filtered + column)[0]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
@@ -93,8 +93,8 @@ class Collapsed(Update):
     hyperparameters: Hyperparameters
     inner: Kernel
 
-    def prepare(self, target: Target) -> Kernel:
-        return dataclasses.replace(self, gaussian=self.gaussian.prepare(target))  # type: ignore[arg-type]
+    def summarized(self, summary_of: Callable[[Any], Any]) -> Collapsed:
+        return dataclasses.replace(self, gaussian=self.gaussian.summarized(summary_of))
 
     def _split(self, values: Values) -> tuple[Values, Values]:
         """The hyperparameters, and the block."""

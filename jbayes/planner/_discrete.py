@@ -64,7 +64,9 @@ def discrete_block(graph: Graph, name: str) -> Block:
         return block(WalkInTurn(locality, logs, True), "integer walk in pairs", "its counts have a fixed sum")
     states = states_of(dataclasses.replace(variable, support=support))
     if states is None or _are_too_many(states, graph.terms[name], max(node.size for node in logs)):
-        why = "it has no fixed, finite set of values" if states is None else f"{len(states):,} states are too many to try"
+        why = (
+            "it has no fixed, finite set of values" if states is None else f"{len(states):,} states are too many to try"
+        )
         if joining:
             reason = f"{why}, and {_obstacle(locality, joining)}"
             return block(WalkInTurn(locality, logs, False), "integer walk, entry by entry", reason)
@@ -79,7 +81,9 @@ def discrete_block(graph: Graph, name: str) -> Block:
         kernel = Paths(name, Potentials(locality, [node for node in logs if node not in pairs], states), links)
         along = f" along axis {axis}" if len(variable.shape) > 1 else ""
         return block(kernel, "forward filtering, backward sampling", f"{count}, and forms a Markov chain{along}")
-    return block(LabelsInTurn(name, logs, states), "enumeration, entry by entry", f"{count}, but {_obstacle(locality, joining)}")
+    return block(
+        LabelsInTurn(name, logs, states), "enumeration, entry by entry", f"{count}, but {_obstacle(locality, joining)}"
+    )
 
 
 def _are_too_many(states: range, prior: Term, size: int) -> bool:

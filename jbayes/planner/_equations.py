@@ -139,7 +139,7 @@ class Equations(NamedTuple):
         return value
 
     def solve(self, noise: Vector) -> tuple[Vector, Array]:
-        """δ drawn with this standard normal noise, and log ∫ p dδ up to a constant. NaN if Q is singular to rounding."""
+        """δ drawn with this standard normal noise, and log ∫ p dδ up to a constant. NaN if Q is nearly singular."""
         (dense, shifts), dense_dense = (self.shift.dense, list(self.shift.groups)), self.dense_dense
         cross, pairs = list(self.dense_group), tuple(map(dict, self.group_group))
         log_integral, sound = self.level, jnp.bool(True)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import jax
@@ -14,7 +14,7 @@ import numpyro.distributions as dist
 from numpyro.distributions import constraints
 
 from jbayes._numerics import variates
-from jbayes.mcmc._kernel import Info, Kernel, Schedule, Targets, choose
+from jbayes.mcmc._kernel import Info, Schedule, Targets, choose
 from jbayes.models import Target
 from jbayes.models._program import Values
 from jbayes.planner._affine import linear_form
@@ -118,9 +118,8 @@ class Gaussian(Update):
     system: System
     summaries: dict[str, Summary | None] = dataclasses.field(default_factory=dict)
 
-    def prepare(self, target: Target) -> Kernel:
-        summaries = {factor.term.name: factor.summarize(target.data) for factor in self.system.factors}
-        return Gaussian(self.system, summaries)
+    def summarized(self, summary_of: Callable[[Any], Any]) -> Gaussian:
+        return Gaussian(self.system, {factor.term.name: summary_of(factor) for factor in self.system.factors})
 
     def equations(self, point: Point, precisions: Values) -> Equations:
         parts = (
@@ -141,7 +140,9 @@ class Gaussian(Update):
         """New values for the block among ``values``, and for which chains they are defined."""
         layout, chains = self.system.layout, jax.tree.leaves(values)[0].shape[-1]
         dense, vectors, groups = layout.counts
-        first, *rest = jax.lax.split(variates.normal(key, (dense + vectors * groups, chains)), [dense] + [groups] * vectors)
+        first, *rest = jax.lax.split(
+            variates.normal(key, (dense + vectors * groups, chains)), [dense] + [groups] * vectors
+        )
 
         def change(point: Point, precisions: Values, noise: Vector) -> tuple[Values, Array]:
             found = self.equations(point, precisions).solve(noise)[0]

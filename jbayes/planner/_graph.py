@@ -4,16 +4,17 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Hashable, Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpyro.distributions as dist
 
+from jbayes._numerics.inputs import is_tracer
 from jbayes._numerics.precision import float_dtype
 from jbayes.models import Target
-from jbayes.models._distributions import unwrap
+from jbayes.models._distributions import base_support, log_prob, unwrap
 from jbayes.models._evaluate import run_at
 from jbayes.models._program import Values
 from jbayes.models._variables import Variable
@@ -21,12 +22,12 @@ from jbayes.planner._nodes import Node, flatten
 
 # The parameters of each distribution that the planner knows, with the number of axes that one of them takes.
 _PARAMETERS: dict[type, dict[str, int]] = {
-    **dict.fromkeys([dist.Normal, dist.LogNormal, dist.Laplace, dist.Cauchy], {"loc": 0, "scale": 0}),
-    **dict.fromkeys([dist.HalfNormal, dist.HalfCauchy], {"scale": 0}),
-    **dict.fromkeys([dist.Gamma, dist.InverseGamma, dist.Chi2], {"concentration": 0, "rate": 0}),
-    **dict.fromkeys([dist.Exponential, dist.Poisson], {"rate": 0}),
-    **dict.fromkeys([dist.BernoulliProbs, dist.GeometricProbs], {"probs": 0}),
-    **dict.fromkeys([dist.CategoricalProbs, dist.MultinomialProbs], {"probs": 1}),
+    **{kind: {"loc": 0, "scale": 0} for kind in (dist.Normal, dist.LogNormal, dist.Laplace, dist.Cauchy)},
+    **{kind: {"scale": 0} for kind in (dist.HalfNormal, dist.HalfCauchy)},
+    **{kind: {"concentration": 0, "rate": 0} for kind in (dist.Gamma, dist.InverseGamma, dist.Chi2)},
+    **{kind: {"rate": 0} for kind in (dist.Exponential, dist.Poisson)},
+    **{kind: {"probs": 0} for kind in (dist.BernoulliProbs, dist.GeometricProbs)},
+    **{kind: {"probs": 1} for kind in (dist.CategoricalProbs, dist.MultinomialProbs)},
     dist.StudentT: {"df": 0, "loc": 0, "scale": 0},
     dist.BinomialProbs: {"probs": 0, "total_count": 0},
     dist.Beta: {"concentration1": 0, "concentration0": 0},
@@ -44,13 +45,17 @@ class Term:
 
     ``kind`` is the exact type of the distribution inside any ``expand``, ``to_event`` and ``mask``. For a kind that the
     planner knows, ``nodes`` holds its parameters, its ``value``, any ``mask``, and the ``residual`` from any location,
-    all broadcast to one batch shape.
+    all broadcast to one batch shape. ``entries`` is the log density of that inner distribution, and ``parents`` are the
+    latent variables in its parameters. ``support`` is None unless it is constant.
     """
 
     name: str
     kind: type
     log_prob: Node
     nodes: Mapping[str, Node]
+    entries: Node
+    parents: frozenset[str]
+    support: Any
 
     def uses(self, name: str) -> set[str]:
         """Which of the nodes, apart from the residual, depend on a variable."""
@@ -67,6 +72,7 @@ class Graph:
     variables: Mapping[str, Variable]
     latent: tuple[str, ...]
     terms: Mapping[str, Term]
+    signature: Hashable
 
     def touching(self, names: Collection[str]) -> list[Term]:
         """The terms that change with these variables, their own included."""
@@ -76,23 +82,32 @@ class Graph:
         return [term for term in self.touching([name]) if term.name != name]
 
 
+def signature_of(target: Target) -> tuple[Any, ...]:
+    """All that a graph depends on."""
+    types = tuple((name, jax.typeof(leaf).shape, jax.typeof(leaf).dtype) for name, leaf in target.data.items())
+    return target.program, target.constants, types, float_dtype()
+
+
 def graph_of(target: Target) -> Graph:
-    types = jax.tree.map(lambda leaf: (jax.typeof(leaf).shape, jax.typeof(leaf).dtype), target.data)
-    return _graph(target.program, target.constants, tuple(types.items()), float_dtype())
+    return _graph(*signature_of(target))
 
 
 @functools.lru_cache(maxsize=256)
 def _graph(program: Any, constants: Any, types: tuple[Any, ...], dtype: Any) -> Graph:
-    data = {name: jax.ShapeDtypeStruct(*shape_and_type) for name, shape_and_type in types}
+    data = {name: jax.ShapeDtypeStruct(shape, kind) for name, shape, kind in types}
     found: dict[str, Any] = {}
 
-    def trace(inputs: Values) -> dict[str, dict[str, Any]]:
+    def trace(inputs: Values) -> dict[str, Any]:
         run = run_at(Target(program, constants, {name: inputs[name] for name in data}), inputs)
-        found.update({name: type(unwrap(run.distributions[name])) for name in run.log_probs})
-        return {
-            name: {"log_prob": log_prob, **_arrays(run.distributions[name], run.values.get(name))}
-            for name, log_prob in run.log_probs.items()
-        }
+        arrays = {}
+        for name, total in run.log_probs.items():
+            distribution, value = run.distributions[name], run.values.get(name)
+            base, support = unwrap(distribution), base_support(distribution)
+            found[name] = type(base), None if any(map(is_tracer, jax.tree.leaves(support))) else support
+            entries = total if base is distribution or value is None else log_prob(base, value)
+            parameters = list(filter(is_tracer, jax.tree.leaves(distribution)))
+            arrays[name] = total, _arrays(distribution, value), entries, parameters
+        return arrays
 
     def describe(data: Values) -> None:
         target = Target(program, constants, dict(data))
@@ -109,8 +124,12 @@ def _graph(program: Any, constants: Any, types: tuple[Any, ...], dtype: Any) -> 
     jaxpr, shapes = jax.make_jaxpr(trace, return_shape=True)(inputs)
     leaves = [Node("input", v.shape, v.dtype, frozenset({n} & {*latent}), n) for n, v in sorted(inputs.items())]
     nodes = jax.tree.unflatten(jax.tree.structure(shapes), flatten(jaxpr, leaves))
-    terms = {name: Term(name, kind, nodes[name].pop("log_prob"), nodes[name]) for name, kind in found.items()}
-    return Graph(variables, latent, terms)
+    terms = {}
+    for name, (kind, support) in found.items():
+        total, named, entries, parameters = nodes[name]
+        parents = frozenset().union(*(node.depends for node in parameters))
+        terms[name] = Term(name, kind, total, named, entries, parents, support)
+    return Graph(variables, latent, terms, (program, constants, types, dtype))
 
 
 def _arrays(distribution: Any, value: Any) -> dict[str, Any]:

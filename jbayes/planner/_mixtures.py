@@ -41,7 +41,9 @@ def draw_precision(key: Array, term: Term, t: Float[Array, "n chain"], dof: Floa
     (normal_key, uniform_key), size = variates.split(key), jnp.abs(t)
     half = variates.normal(normal_key, t.shape) ** 2 / 2
     inverse = size + half + jnp.sqrt(half * (half + 2 * size))
-    return jnp.where(variates.uniform(uniform_key, t.shape) * (inverse + size) < inverse, 1 / inverse, inverse / size**2)
+    return jnp.where(
+        variates.uniform(uniform_key, t.shape) * (inverse + size) < inverse, 1 / inverse, inverse / size**2
+    )
 
 
 def excess_over_gaussian(term: Term, point: Point) -> Array:

@@ -15,7 +15,7 @@ _EXPONENTS = {"sqrt": 0.5, "rsqrt": -0.5, "square": 2.0, "cbrt": 1 / 3, "abs": 1
 class Power:
     """Each entry of a node is c sᵖ, or c + p log s if ``logged``, where s is the entry that ``route`` picks.
 
-    c does not depend on the variable. ``bare`` says that the node holds the variable's entries and nothing else.
+    c does not depend on the variable. ``bare`` says that c and p are 1.
     """
 
     exponent: float
@@ -51,9 +51,8 @@ def _follow(node: Node, forms: dict[Node, Power]) -> Power | None:
     if (data := moved(node)) is not None:
         if not alike or any(form is not None and k not in data for k, form in enumerate(operands)):
             return None
-        bare = all(form.bare for form in given) and len(given) == len(data) and (node.op != "gather" or is_copy(node))
         route = moved_route(node, {x: forms[x].route for x in node.inputs if x in forms})
-        return Power(first.exponent, route, first.logged, bare)
+        return Power(first.exponent, route, first.logged, all(form.bare for form in given))
     if len({(form.route, form.logged) for form in given}) > 1:
         return None
     exponent = (_of_logs if first.logged else _of_powers)(node, [form and form.exponent for form in operands])

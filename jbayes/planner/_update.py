@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import abc
 import dataclasses
+import functools
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, Self, TypeVar
 
-import jax
-
-from jbayes.mcmc._kernel import Info, Kernel, Targets
+from jbayes.mcmc._kernel import Ensemble, Kernel, Targets
 from jbayes.models import Target
 from jbayes.models._program import Values
 from jbayes.planner._nodes import Point
@@ -34,11 +33,19 @@ class Block:
     reason: str
 
 
-class Update(Kernel):
+class Update(Ensemble):
     """A block of a sweep that works on a graph, for all chains at once. By default its state is its own values."""
 
-    @abc.abstractmethod
-    def step_all(self, key: Array, targets: Targets, states: Any, tuning: Any) -> tuple[Any, Info]: ...
+    def prepare(self, target: Target) -> Kernel:
+        return self.summarized(functools.cache(lambda source: source.summarize(target.data)))
+
+    def summarized(self, summary_of: Callable[[Any], Any]) -> Self:
+        """This update, holding the summaries of the data that it needs. The blocks of a plan share them."""
+        return self
+
+    def reachable(self, point: Point, values: Values) -> Values:
+        """Values that a step from ``point`` could give, made from any others."""
+        return values
 
     @abc.abstractmethod
     def log_ratio(self, point: Point, values: Values) -> Array:
@@ -46,10 +53,6 @@ class Update(Kernel):
 
         The planner compares it with the joint density, as a guard on its proofs.
         """
-
-    def step(self, key: Array, target: Target, state: Any, tuning: Any) -> tuple[Any, Info]:
-        one_chain = jax.tree.map(lambda leaf: leaf[..., None], state)
-        return jax.tree.map(lambda leaf: leaf[..., 0], self.step_all(key, Targets(target), one_chain, tuning))
 
 
 def each_chain(function: Callable[..., T], targets: Targets, values: Values, *arguments: Any) -> T:

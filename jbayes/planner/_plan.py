@@ -1,0 +1,170 @@
+"""``jb.plan``."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import textwrap
+import weakref
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from jbayes._numerics.precision import entry_point, float_dtype, tracing
+from jbayes.errors import ModelError
+from jbayes.mcmc import Kernel, gibbs, integer_walk
+from jbayes.mcmc._general import general_kernel
+from jbayes.mcmc._gibbs import _Gibbs
+from jbayes.mcmc._kernel import Adaptation, Ensemble, Info, Schedule, Targets
+from jbayes.models import Model, Target
+from jbayes.models._evaluate import observe
+from jbayes.models._program import Values, suggest
+from jbayes.planner._assign import Assignment, assign
+from jbayes.planner._graph import Graph, graph_of, signature_of
+from jbayes.planner._guard import failures
+from jbayes.planner._update import Block, Update
+
+if TYPE_CHECKING:
+    from jaxtyping import Array
+
+# The blocks of each assignment that has passed the guard, with a general kernel for what is left.
+_completed: weakref.WeakKeyDictionary[Assignment, list[Block]] = weakref.WeakKeyDictionary()
+
+
+@entry_point
+def plan(target: Target, *, replace: Mapping[Any, Any] | None = None, dtype: Any = None) -> Plan:
+    """The update that each latent variable gets, and why. It is the default kernel of ``jb.sample``.
+
+    Args:
+        target: The plan serves every target of the same model whose data have the same shapes and types.
+        replace: Your own blocks, as for :func:`jbayes.mcmc.gibbs`. The other variables are planned around them.
+        dtype: ``np.float32`` for a plan that samples in single precision.
+
+    >>> model = jb.Model(rate=dist.Gamma(2.0, 1.0), y=lambda rate: dist.Poisson(rate))
+    >>> target = model.condition(y=[3, 5, 4])
+    >>> jb.plan(target)
+    rate: exact Gamma draw of rate
+        its powers scale y ~ Poisson
+    >>> jb.plan(target, replace={"rate": jb.mcmc.hmc()}).blocks[0].update
+    'your own kernel'
+    """
+    require_latent(target, "plan")
+    graph, own = graph_of(target), [] if replace is None else _own_blocks(target, replace)
+    names = tuple(name for name in graph.latent if not any(name in block.names for block in own))
+    assignment = assign(graph, names)
+    if (blocks := _completed.get(assignment)) is None:
+        blocks = _complete(target, graph, assignment)
+        if not tracing():
+            _completed[assignment] = blocks
+    blocks = [*blocks, *own]
+    sweep = _Gibbs(tuple(block.names for block in blocks), tuple(block.kernel for block in blocks), False)
+    steps = tuple((block.names, block.update, block.reason) for block in blocks)
+    return Plan(sweep if len(blocks) > 1 else blocks[0].kernel, _Label(steps, graph.signature))
+
+
+def require_latent(target: Any, caller: str) -> None:
+    if not isinstance(target, Target):
+        hint = " Call model.condition(...) first." if isinstance(target, Model) else ""
+        raise ModelError(f"{caller} needs a Target, not a {type(target).__name__}.{hint}")
+    if not target.latent:
+        raise ModelError("The target has no latent variable to sample. Leave one unconditioned.")
+
+
+def _own_blocks(target: Target, replace: Mapping[Any, Any]) -> list[Block]:
+    if not isinstance(replace, Mapping):
+        raise ModelError('replace takes a dict of blocks, such as {"sigma": jb.mcmc.random_walk()}.')
+    if not replace:
+        return []
+    sweep: Any = gibbs(replace)
+    for name in (name for names in sweep.names for name in names if name not in target.latent):
+        raise ModelError(f"replace names {name!r}, which is not latent here. {suggest(name, target.latent)}")
+    return [Block(*block, "your own kernel", "") for block in zip(sweep.names, sweep.kernels, strict=True)]
+
+
+def _prepared(kernels: Sequence[Kernel], target: Target) -> tuple[Any, ...]:
+    summary_of = functools.cache(lambda source: source.summarize(target.data))
+    return tuple(k.summarized(summary_of) if isinstance(k, Update) else k.prepare(target) for k in kernels)
+
+
+def _complete(target: Target, graph: Graph, assignment: Assignment) -> list[Block]:
+    blocks, misses = list(assignment.blocks), dict(assignment.misses)
+    failed = [] if tracing() or not blocks else failures(target, blocks, _prepared([b.kernel for b in blocks], target))
+    left = {*assignment.left, *(name for block in failed for name in block.names)}
+    for block in failed:
+        blocks.remove(block)
+        misses[block.names[0]] = f"the {block.update} failed a numerical check against the joint density"
+    for name in sorted(name for name in left if graph.variables[name].discrete):
+        blocks.append(Block((name,), integer_walk(), "integer walk", misses.pop(name)))
+    if names := tuple(name for name in graph.latent if name in left and not graph.variables[name].discrete):
+        variables = {name: graph.variables[name] for name in graph.latent if name not in names}
+        given = observe(
+            target, {n: np.zeros(v.shape, int if v.discrete else float_dtype()) for n, v in variables.items()}
+        )
+        kernel, update = general_kernel(given, alone=not variables)
+        reason = "; ".join(dict.fromkeys(misses.values())) or "no exact update is known for its prior"
+        blocks.insert(
+            sum(not graph.variables[b.names[0]].discrete for b in blocks), Block(names, kernel, update, reason)
+        )
+    return blocks
+
+
+@dataclasses.dataclass(frozen=True)
+class _Label:
+    """What a plan prints, and the targets that it serves."""
+
+    steps: tuple[tuple[tuple[str, ...], str, str], ...]
+    signature: Any
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Plan(Ensemble):
+    """A sweep chosen by :func:`plan`. Print it, read its ``blocks``, or pass it to ``jb.sample`` as ``kernel=``."""
+
+    _sweep: Any
+    _label: _Label
+
+    @property
+    def blocks(self) -> tuple[Block, ...]:
+        """The steps in order, each with its ``names``, ``kernel``, ``update`` and ``reason``."""
+        steps = self._label.steps
+        kernels = self._sweep.kernels if len(steps) > 1 else [self._sweep]
+        return tuple(Block(names, kernel, *words) for (names, *words), kernel in zip(steps, kernels, strict=True))
+
+    def prepare(self, target: Target) -> Kernel:
+        self._check(target)
+        kernels = _prepared([block.kernel for block in self.blocks], target)
+        return Plan(dataclasses.replace(self._sweep, kernels=kernels) if len(kernels) > 1 else kernels[0], self._label)
+
+    def _check(self, target: Target) -> None:
+        if signature_of(target) != self._label.signature:
+            raise ModelError(
+                "This plan was made for another model, for data of other shapes or types, or for another dtype. "
+                "Call jb.plan on this target."
+            )
+
+    def init(self, target: Target, values: Values) -> Any:
+        return self._sweep.init(target, values)
+
+    def values(self, target: Target, state: Any) -> Values:
+        return self._sweep.values(target, state)
+
+    def step_all(self, key: Array, targets: Targets, states: Any, tuning: Any) -> tuple[Any, Info]:
+        return self._sweep.step_all(key, targets, states, tuning)
+
+    @property
+    def adaptation(self) -> Adaptation:
+        return self._sweep.adaptation
+
+    def schedule(self, target: Target) -> Schedule:
+        self._check(target)
+        return self._sweep.schedule(target)
+
+    def __repr__(self) -> str:
+        lines = []
+        for names, update, reason in self._label.steps:
+            lines.append(f"{', '.join(names)}: {update}")
+            lines += textwrap.wrap(reason, 100, initial_indent=" " * 4, subsequent_indent=" " * 4)
+        if static := self._label.signature[0].static_arrays:
+            lines.append(f"The model needs the values of {', '.join(static)}, so other values compile it again.")
+        return "\n".join(lines)
