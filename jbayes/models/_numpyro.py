@@ -28,7 +28,7 @@ if TYPE_CHECKING:
     from jaxtyping import Array
 
 # NumPyro has one stack of handlers for all threads, and pieces of work are traced on several.
-_HANDLER_STACK = threading.RLock()
+HANDLER_STACK = threading.RLock()
 
 
 def from_numpyro(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Target:
@@ -107,7 +107,7 @@ class _NumPyro(Program):
                 )
         given = {name: put_together(form, data, dict(self.static), self.bare) for name, form in self.arguments}
         positional = [given.pop(name) for name in self.positional]
-        with _HANDLER_STACK, jax.ensure_compile_time_eval() if self.eager else contextlib.nullcontext():
+        with HANDLER_STACK, jax.ensure_compile_time_eval() if self.eager else contextlib.nullcontext():
             sites = Sites(visit, data, self.freed, self.tied_names, self.eager)
             with sites:
                 self.function(*positional, **given)

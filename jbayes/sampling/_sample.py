@@ -15,11 +15,11 @@ from jbayes._numerics.inputs import as_count, warn
 from jbayes._numerics.pieces import require_memory
 from jbayes._numerics.precision import entry_point, float_dtype, tracing
 from jbayes.errors import ConvergenceWarning, DataError, ModelError
-from jbayes.mcmc._discrete import states_of
 from jbayes.mcmc._runner import Lengths, run_eagerly, run_traced
-from jbayes.models import Model, Target
+from jbayes.models import Target
 from jbayes.models._evaluate import working_bytes
 from jbayes.models._program import Values
+from jbayes.planner._plan import plan, require_latent
 from jbayes.sampling._draws import Draws, free_entries
 from jbayes.sampling._starts import chains_in, default_starts, given_starts, superchains_for
 
@@ -53,8 +53,8 @@ def sample(
 
     Args:
         key: A JAX random key. The same key and settings give the same draws on the same hardware.
-        target: From ``model.condition`` or ``jb.from_log_density``.
-        kernel: From ``jb.mcmc``. By default an adaptive random walk, with enumeration for discrete variables.
+        target: From ``model.condition``, ``jb.from_numpyro`` or ``jb.from_log_density``.
+        kernel: From ``jb.mcmc``. By default ``jb.plan(target)``.
         num_chains: By default 128, or as many as ``init`` has starts.
         num_warmup: Steps that tune the kernel and are thrown away. By default as many as suit the kernel.
         num_draws: Draws kept from each chain.
@@ -69,11 +69,7 @@ def sample(
     >>> draws["p"].shape, draws.converged, round(float(draws["p"].mean()), 1)
     ((128, 500), True, 0.7)
     """
-    if not isinstance(target, Target):
-        hint = "Call model.condition(...) first." if isinstance(target, Model) else "The key comes first, then it."
-        raise ModelError(f"sample needs a Target, not a {type(target).__name__}. {hint}")
-    if not target.latent:
-        raise ModelError("The target has no latent variable to sample. Leave one unconditioned.")
+    require_latent(target, "sample")
     if kernel is not None and not isinstance(kernel, mcmc.Kernel):
         raise ModelError(f"kernel must be a kernel, such as jb.mcmc.random_walk(), not {kernel!r:.60}.")
     if num_chains is None:
@@ -83,22 +79,8 @@ def sample(
         return default_starts(key, target, count, superchains) if init is None else given_starts(target, init, count)
 
     counts = dict(num_chains=num_chains, num_warmup=num_warmup, num_draws=num_draws, thin=thin)
-    kernel = kernel or _default_kernel(target)
+    kernel = plan(target, dtype=dtype) if kernel is None else kernel
     return run_chains(key, target, kernel, starter, **counts, progress=progress, nested=init is None)
-
-
-def _default_kernel(target: Target) -> mcmc.Kernel:
-    discrete = tuple(name for name in target.latent if target.variables[name].discrete)
-    continuous = tuple(name for name in target.latent if name not in discrete)
-    for name in discrete:
-        if states_of(target.variables[name]) is None:
-            raise ModelError(
-                f"{name} is discrete with no fixed, finite set of values, so it has no default kernel. Give it a block "
-                "of jb.mcmc.gibbs, with jb.mcmc.metropolis_hastings(...) or jb.mcmc.enumeration(num_states=...)."
-            )
-    if discrete and continuous:
-        return mcmc.gibbs({continuous: mcmc.random_walk(), discrete: mcmc.enumeration()})
-    return mcmc.enumeration() if discrete else mcmc.random_walk()
 
 
 def run_chains(

@@ -30,6 +30,9 @@ _SURE = 2.33
 _FENCE = 5.0
 # With this many chains, the variance of their means gives a standard error well enough, in linear time.
 _MANY_CHAINS = 128
+# A rare state has too few visits to tell its Monte Carlo error, so a discrete component's is at least this. Its shift
+# is measured in an sd of at least the second figure, and its spread has to be resolved only from an sd of 1 on.
+_LEAST_ERROR, _LEAST_SD = 0.004, 0.25
 
 
 @record
@@ -90,36 +93,46 @@ def _describe(x: Any, circular: Any) -> Float[np.ndarray, "component statistic"]
     return np.stack([mean, x.std((1, 2)), *_quantiles(x, _PROBABILITIES)[..., 0, 0]], axis=1)
 
 
-def _compare(ours: Any, theirs: Any, circular: Any, comparisons: int) -> Comparison:
+def _spread(x: Any, heavy: Any, discrete: Any) -> Any:
+    center = np.where(discrete, 0, np.where(heavy, _quantiles(x, 0.5), x.mean((1, 2), keepdims=True)))
+    return np.where(heavy, np.abs(x - center), (x - center) ** 2)
+
+
+def _compare(ours: Any, theirs: Any, circular: Any, discrete: Any, comparisons: int) -> Comparison:
     """Each statistic is compared as the mean of a function of the draws, whose landmarks come from ``theirs``.
 
     With a heavy tail the mean and sd have no usable standard error. Then values are clipped at the fences, and the mean
-    distance from the median stands for the sd.
+    distance from the median stands for the sd. A discrete component's spread is taken about a fixed point, as the
+    variance of a fair coin does not move to first order.
     """
     center = mean_direction(theirs[circular].transpose(1, 2, 0))[:, None, None]
     ours[circular], theirs[circular] = unwrap(ours[circular], center), unwrap(theirs[circular], center)
-    shown, constant = [_describe(x, circular) for x in (ours, theirs)], is_constant(theirs)
+    shown, constant = [_describe(x, circular) for x in (ours, theirs)], is_constant(theirs) & ~discrete
     matches = np.isclose(ours, theirs[:, :1, :1], rtol=1e-5, atol=1e-8).all((1, 2))
 
     low, median, high = _quantiles(theirs, (0.25, 0.5, 0.75))
-    ours, theirs = ((x - median) / np.where(high > low, high - low, 1) for x in (ours, theirs))
+    unit = np.where(high > low, high - low, 1)
+    ours, theirs = ((x - median) / unit for x in (ours, theirs))
     low, high = _quantiles(theirs, (0.25, 0.75)) + np.reshape([-_FENCE, _FENCE], (2, 1, 1, 1))
     heavy = ((theirs < low) | (theirs > high)).any((1, 2), keepdims=True)
     clipped = [np.where(heavy, np.clip(x, low, high), x) for x in (ours, theirs)]
-    spreads = [
-        np.where(heavy, np.abs(x - _quantiles(x, 0.5)), (x - x.mean((1, 2), keepdims=True)) ** 2) for x in clipped
-    ]
+    spreads = [_spread(x, heavy, discrete[:, None, None]) for x in clipped]
     # A higher quantile leaves fewer draws below the landmark, so the share above it has the right sign.
     above = (((x > mark).astype(float) for x in (ours, theirs)) for mark in _quantiles(theirs, _PROBABILITIES))
     found = [[(x.mean((1, 2)), x.var((1, 2)), _ess(x)) for x in pair] for pair in (clipped, spreads, *above)]
     (first, second), variances, sizes = np.transpose(found, (2, 1, 3, 0))
+    lengths = np.reshape([ours[0].size, theirs[0].size], (2, 1, 1))
+    sizes = np.where(discrete[:, None] & (variances == 0), lengths, sizes)
+    variances = np.where(discrete[:, None], variances.max(0), variances)
     # Chains that mix poorly may never have seen a tail, and then its own ESS looks large.
     least = sizes.min(2, keepdims=True)
     error, dof = _errors(variances, np.where(least < MIN_ESS, least, sizes))
+    error = np.where(discrete[:, None], np.hypot(error, _LEAST_ERROR), error)
 
     # Clipped values do not follow a shift or a change of scale, which shrinks the difference that one would make.
     inside = clipped[1] == theirs
-    shift = (np.abs(first - second) + _SURE * error)[:, 0] / (theirs.std((1, 2)) * inside.mean((1, 2)))
+    sd = np.maximum(theirs.std((1, 2)), discrete * _LEAST_SD / unit[:, 0, 0])
+    shift = (np.abs(first - second) + _SURE * error)[:, 0] / (sd * inside.mean((1, 2)))
     response = np.where(heavy[:, 0, 0], (spreads[1] * inside).mean((1, 2)) / second[:, 1], 2)
     scale = (np.abs(np.log(first / second)) + _SURE * error / second)[:, 1] / response
     return Comparison(
@@ -128,7 +141,7 @@ def _compare(ours: Any, theirs: Any, circular: Any, comparisons: int) -> Compari
         z=np.where(constant[:, None], np.where(matches, 0, np.inf)[:, None], (first - second) / error),
         limit=-stdtrit(dof, _FALSE_ALARM / (2 * comparisons)),
         shift=np.where(constant, 0, shift),
-        scale=np.where(constant, 0, scale),
+        scale=np.where(constant | (discrete & (shown[1][:, 1] < 1)), 0, scale),
         ess=least[0, :, 0],
         their_ess=np.where(constant, np.inf, least[1, :, 0]),
         heavy=heavy[:, 0, 0] & ~constant,
@@ -144,7 +157,7 @@ def compare(ours: Components, theirs: Components) -> Comparison:
         start, stop = index * size, min((index + 1) * size, count)
         with np.errstate(all="ignore"):
             pieces = ours.take(start, stop), theirs.take(start, stop)
-            return _compare(*pieces, theirs.circular[start:stop], count * len(STATISTICS))
+            return _compare(*pieces, theirs.circular[start:stop], theirs.discrete[start:stop], count * len(STATISTICS))
 
     with Workers() as workers:
         return join(workers.map(task, -(-count // size)))

@@ -20,6 +20,7 @@ from jbayes.models import Target
 from jbayes.models._variables import latent_arrays, leading_shape
 from jbayes.validation._compare import SCALE, SHIFT, STATISTICS, Comparison, compare, is_constant
 from jbayes.validation._nuts import Sampler
+from jbayes.validation._space import space_of
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -78,10 +79,7 @@ class Crosscheck:
 def _latent_draws(target: Target, draws: Mapping[str, ArrayLike]) -> dict[str, Any]:
     if not isinstance(target, Target):
         raise ModelError(f"target must be a Target, not {type(target).__name__}. Call model.condition(...) first.")
-    for name in target.latent:
-        if target.variables[name].discrete:
-            raise ModelError(f"{name} is discrete, so NUTS cannot sample it. Sum it out, or condition on it.")
-    if target.unconstrained.size == 0:
+    if not sum(target.variables[name].size for name in target.latent):
         raise ModelError("The target has no latent variable, so there is nothing to check.")
     arrays = latent_arrays(target, draws, "draws")
     leading = leading_shape(target, arrays)
@@ -90,17 +88,18 @@ def _latent_draws(target: Target, draws: Mapping[str, ArrayLike]) -> dict[str, A
             wanted = ", ".join(["chain", "draw", *map(str, target.variables[name].shape)])
             raise DataError(f"{name} has shape {array.shape}, but its draws must have shape ({wanted}). Reshape them.")
         require_finite(name, array)
-    return arrays
+    return {name: np.asarray(x, int) if target.variables[name].discrete else x for name, x in arrays.items()}
 
 
 def _faults_of_nuts(reference: Components, size: int) -> list[str]:
-    """Why NUTS has not converged. Components that a constraint fixes are passed over."""
+    """Why NUTS has not converged. Components that a constraint fixes, or all but fixes, are passed over."""
     x, names = reference.take(0, reference.count), reference.names()
     with np.errstate(invalid="ignore"):
         varying = np.flatnonzero(~is_constant(x) | ~np.isfinite(x).all((1, 2)))
-    if len(varying) < size:
+    if np.sum(~reference.discrete[varying]) < size:
         return ["NUTS does not move. Check that the log density has a finite gradient."]
-    return [f"NUTS has not converged. {reason}" for reason in check({names[k]: x[k] for k in varying}).reasons[:2]]
+    arrays = {names[k]: x[k].astype(int) if reference.discrete[k] else x[k] for k in varying}
+    return [f"NUTS has not converged. {reason}" for reason in check(arrays).reasons[:2]] if arrays else []
 
 
 def _differences(found: Comparison, names: list[str], excess: np.ndarray) -> list[str]:
@@ -167,6 +166,7 @@ def crosscheck(
     The verdict is "disagrees" if a mean, sd or quantile differs by more than Monte Carlo error allows, and "agrees" if
     none does and a shift of 0.2 sd and a 20% error in the sd are ruled out for every component. It is "inconclusive" if
     the draws are too few for that, or if NUTS diverges or does not converge. The keywords size the NUTS run.
+    Discrete variables are sampled between its steps by NumPyro's ``DiscreteHMCGibbs``.
 
     >>> target = jb.Model(p=dist.Beta(1.0, 1.0), y=lambda p: dist.Binomial(10, p)).condition(y=3)
     >>> exact = np.random.default_rng(0).beta(4, 8, size=(4, 1000))
@@ -184,11 +184,12 @@ def crosscheck(
     ours = Components(arrays, angles)
     require_memory(32 * lengths[0] * num_draws * ours.count, "The NUTS run", "Lower num_chains or num_draws.")
 
-    sampler, names = Sampler(key, target, arrays, *lengths, num_draws), ours.names()
+    space = space_of(target, arrays)
+    sampler, names = Sampler(key, space, arrays, *lengths, num_draws), ours.names()
     for acceptance, thin in _ATTEMPTS:
         values, divergences = sampler.sample(acceptance, thin)
         reference = Components({name: values[name] for name in arrays}, angles)
-        faults = _faults_of_nuts(reference, target.unconstrained.size)
+        faults = _faults_of_nuts(reference, space.dimension)
         if divergences > _DIVERGENT * reference.length * thin:
             faults.insert(
                 0,

@@ -82,3 +82,31 @@ def test_a_few_wild_draws_do_not_agree():
 def test_whole_turns_of_an_angle_do_not_count():
     assert verdicts(20, "normal", change=lambda x: x % (2 * np.pi), circular=["x"])["agrees"] >= 19
     assert verdicts(5, "normal", change=lambda x: x + 0.2, circular=["x"])["disagrees"] == 5
+
+
+def discrete_verdicts(repeats, ours, theirs, entries, rho=0.6):
+    found = collections.Counter()
+    for seed in range(repeats):
+        rng = np.random.default_rng(seed)
+        sides = ((ours, (4, 2000, entries), 0.2), (theirs, (12, 750, entries), rho))
+        a, b = (Components({"k": f(scipy.special.ndtr(chains(rng, shape, r))).astype(int)}) for f, shape, r in sides)
+        found[_judge(compare(a, b), a.names(), [], 0)[0]] += 1
+    return found
+
+
+def test_labels_from_fair_to_never_seen_agree():
+    def labels(u):
+        return (u < np.geomspace(1e-6, 0.5, 40)) * np.resize([1, 2], 40)
+
+    assert discrete_verdicts(20, labels, labels, 40)["agrees"] >= 19
+
+
+@pytest.mark.parametrize(("ours", "theirs"), [(0.6, 0.5), (0.05, 0.0), (0.0, 0.05), (0.0, 1.0)])
+def test_a_wrong_probability_is_rejected(ours, theirs):
+    assert discrete_verdicts(10, lambda u: u < ours, lambda u: u < theirs, 1)["disagrees"] == 10
+
+
+def test_counts_agree_and_a_wrong_spread_does_not():
+    poisson, narrower = scipy.stats.poisson(9).ppf, scipy.stats.binom(25, 0.36).ppf
+    assert discrete_verdicts(10, poisson, poisson, 1)["agrees"] >= 9
+    assert discrete_verdicts(10, narrower, poisson, 1)["disagrees"] == 10

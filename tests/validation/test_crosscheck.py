@@ -5,7 +5,10 @@ import numpyro.distributions as dist
 import pytest
 
 import jbayes as jb
-from jbayes.validation import _nuts
+from jbayes._numerics.lapack import may_block
+from jbayes._numerics.pieces import Workers
+from jbayes.validation import _chain
+from jbayes.validation._space import space_of
 from jbayes.validation._whitening import Whitening, fit_whitening
 
 KEY, SHAPE = jax.random.key(0), (4, 1000)
@@ -122,8 +125,6 @@ def test_bad_input():
     ]:
         with pytest.raises(jb.errors.DataError, match=message):
             jb.crosscheck(KEY, target, wrong)
-    with pytest.raises(jb.errors.ModelError, match="k is discrete"):
-        jb.crosscheck(KEY, jb.Model(k=dist.Poisson(1.0)).condition(), {"k": np.ones(SHAPE, int)})
     with pytest.raises(jb.errors.ModelError, match="condition"):
         jb.crosscheck(KEY, REGRESSION, draws)
     with pytest.raises(jb.errors.DataError, match="traced"):
@@ -144,9 +145,29 @@ def test_gradients_give_a_gaussians_covariance_from_any_points():
     np.testing.assert_allclose(found.T @ found, covariance, rtol=1e-5)
 
 
+def test_a_core_stays_free_for_large_batched_factorisations(monkeypatch):
+    """With such a call on every core, jaxlib deadlocks. So the check stops here before any chain runs."""
+    model = jb.Model(
+        noise=dist.Exponential(1.0),
+        y=lambda noise, K: dist.MultivariateNormal(0.0, K + noise * jnp.eye(30)),
+    )
+    target, blocking = model.condition(K=np.ones((40, 30, 30)), y=np.zeros((40, 30))), []
+
+    def prepare_for(workers, program):
+        if program.fun_name == "run_chain":
+            blocking.append(may_block(program.jaxpr.jaxpr))
+            raise StopIteration
+
+    monkeypatch.setattr(Workers, "prepare_for", prepare_for)
+    with pytest.raises(StopIteration):
+        jb.crosscheck(KEY, target, {"noise": np.random.default_rng(0).exponential(size=SHAPE)})
+    assert blocking == [True]
+
+
 def test_lowers_for_cuda(lowers_for_cuda):
     def chain(start, root):
         target, whitening = jb.Model(a=dist.VonMises(0.0, 1.0)).condition(), Whitening(start, root)
-        return _nuts.run_chain(jax.random.key(0), start, target, whitening, 0.8, 10, 1, num_warmup=20, num_draws=10)
+        space, lengths = space_of(target, {}), {"num_warmup": 20, "num_draws": 10}
+        return _chain.run_chain(jax.random.key(0), start, {}, space, whitening, 0.8, 10, 1, **lengths)
 
     lowers_for_cuda(chain, np.zeros(1), np.eye(1))
