@@ -22,8 +22,8 @@ T = TypeVar("T")
 
 _LARGEST_CALL = 190_000
 _FACTORIZATIONS = frozenset(
-    "cholesky eig eigh geqp3 geqrf hessenberg householder_product lu ormqr qr schur svd triangular_solve tridiagonal "
-    "tridiagonal_solve".split()
+    """cholesky eig eigh geqp3 geqrf hessenberg householder_product lu ormqr qr schur svd triangular_solve tridiagonal
+    tridiagonal_solve""".split()  # noqa: SIM905
 )
 
 
@@ -42,7 +42,7 @@ def may_block(jaxpr: Jaxpr) -> bool:
         if any(map(may_block, inner)):
             return True
         if equation.primitive.name in _FACTORIZATIONS:
-            arrays = [variable.aval for variable in equation.invars]
+            arrays: list[Any] = [variable.aval for variable in equation.invars]
             if any(math.prod(array.shape[:-2]) > 1 for array in arrays) and _work(arrays) > _LARGEST_CALL:
                 return True
     return False

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 
-def mean_direction(angles: Float[Array, "chain draw *shape"]) -> Float[Array, "*shape"]:
+def mean_direction(angles: Float[Array | np.ndarray, "chain draw *shape"]) -> Float[Array, "*shape"]:
     """atan2(Σ sin θ, Σ cos θ)."""
     xp = array_module()
     return xp.arctan2(xp.sin(angles).sum((0, 1)), xp.cos(angles).sum((0, 1)))

@@ -74,7 +74,7 @@ def typical(log_density: Float[Array, " chain"]) -> Array:
 class Moments(NamedTuple):
     """Sums of vectors, and of their outer products or only their squares."""
 
-    count: Array
+    count: Array  # type: ignore[assignment]
     first: Float[Array, " size"]
     second: Float[Array, "size *size"]
 

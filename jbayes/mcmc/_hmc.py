@@ -35,7 +35,8 @@ def hmc(*, dense: bool | None = None, target_acceptance: float = 0.8, max_steps:
     """Hamiltonian Monte Carlo on the unconstrained scale, with trajectories of random length.
 
     The step, the longest trajectory and the metric are learned from all chains during warm-up, and then frozen. All
-    chains take the same number of leapfrog steps, so none waits for another. ``draws.num_divergent`` counts divergences.
+    chains take the same number of leapfrog steps, so none waits for another. ``draws.num_divergent`` counts
+    divergences.
 
     Args:
         dense: Whether the metric holds correlations. By default it does in up to 100 dimensions.
@@ -134,7 +135,7 @@ class Hamiltonian(Ensemble):
         before, after, weights = frame.whiten(start[0]), frame.whiten(end[0]), tuning.emphasis[:, None]
         growth = jnp.sum(weights * (after**2 - before**2), axis=0)
         slope = jnp.where(chance > 0, chance * growth * jnp.sum(weights * after * final, axis=0) * count * step, 0)
-        states = State(*point, jnp.ones_like(blocked), chance, slope, blocked)
+        states = State(point[0], point[1], point[2], jnp.ones_like(blocked), chance, slope, blocked)
         return states, Info(info.accepted, info.undefined & blocked, divergent=divergent)
 
     @property

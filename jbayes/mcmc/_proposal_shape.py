@@ -37,7 +37,7 @@ class Proposal:
 class Statistics(NamedTuple):
     """Sums over steps and chains. The moments are of the positions, centred and whitened by the current proposal."""
 
-    count: Array
+    count: Array  # type: ignore[assignment]
     moves: Array
     log_scale: Array
     first: Float[Array, " size"]
@@ -109,7 +109,7 @@ class ShapeAdaptation(Adaptation):
 
 
 def _stretch(variances: Float[Array, " size"], share: Array) -> Float[Array, " size"]:
-    """How much longer the steps along each axis become, with tr(Σ⁻¹ proposal), and so the acceptance rate, unchanged."""
+    """How much longer the steps along each axis get, with tr(Σ⁻¹ proposal), and so the acceptance rate, unchanged."""
     floor = jnp.finfo(variances.dtype).eps ** 0.5 * variances.max()
     goal = jnp.maximum(variances, floor) ** share
     stretch = jnp.sqrt(goal * jnp.mean(1 / goal))

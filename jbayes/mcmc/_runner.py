@@ -54,7 +54,7 @@ class Lengths:
 
 
 class Carry(NamedTuple):
-    """All that a piece of chains needs to go on. ``accepted`` and ``undefined`` are sums over the steps after warm-up."""
+    """All that a piece of chains needs to go on. ``accepted`` and ``undefined`` are sums after warm-up."""
 
     key: Array
     steps: Array
@@ -88,7 +88,7 @@ def _step(kernel: Kernel, target: Target, carry: Carry) -> tuple[Carry, Info]:
 
 @jax.jit
 def _begin(key: Array, index: Array, kernel: Kernel, target: Target, starts: Values, first: Values) -> Carry:
-    """The carry of one piece. Every piece tunes from the same ``first`` start, so that their statistics can be added."""
+    """The carry of one piece. Every piece tunes from the same ``first`` start, so that their statistics add up."""
     states = Targets(target).map(kernel.init, jax.tree.map(lambda leaf: jnp.moveaxis(leaf, 0, -1), starts))
     count = len(jax.tree.leaves(starts)[0])
     tuning = kernel.adaptation.init(target, kernel.init(target, first), count)
@@ -219,7 +219,7 @@ class _Run:
         # The first piece begins alone, since only then is there a program to inspect.
         self.carries = workers.map(begin, 1)
         workers.prepare_for(_chunk.trace(*self._chunk_arguments(0, 1, 1, False)))
-        self.carries += workers.map(lambda index: begin(index) if index else None, -(-count // self.size))[1:]
+        self.carries = workers.map(lambda index: begin(index) if index else self.carries[0], -(-count // self.size))
 
     def _arguments(self, index: int) -> tuple[Kernel, Target]:
         return self.copies[self.workers.device(index)]

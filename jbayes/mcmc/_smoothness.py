@@ -56,7 +56,7 @@ def _stepwise(structure: Any, shapes: tuple[Any, ...], dtype: Any) -> tuple[str,
     values = {name: jax.ShapeDtypeStruct(target.variables[name].shape, dtype) for name in target.latent}
     trace = jax.make_jaxpr(lambda values, target: _evaluate.run_at(target, values).log_probs, return_shape=True)
     program, terms = trace(values, target)
-    own: list[Reach] = [(frozenset([name]),) * 2 for name in sorted(values)]  # type: ignore[misc]
+    own: list[Reach] = [(frozenset([name]),) * 2 for name in sorted(values)]
     reaches = _follow(program.jaxpr, own + [_NOTHING] * len(shapes))
     found = {
         name for term, (some, smooth) in zip(sorted(terms), reaches, strict=True) for name in some - smooth - {term}

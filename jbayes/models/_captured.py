@@ -61,7 +61,7 @@ def captured(root: Any) -> dict[str, Hashable]:
         found[name] = None
         found[name] = describe(value)
 
-    def describe(value: Any) -> Hashable:
+    def describe(value: Any) -> Any:
         if isinstance(value, int | float | complex | str | bytes | None):
             return type(value), repr(value)
         if _is_array(value):

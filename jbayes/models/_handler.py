@@ -71,8 +71,8 @@ class Handler(Messenger):
             raise ModelError(f"The site {name!r} needs a NumPyro distribution, not a {type(msg['fn']).__name__}.")
         elif type(unwrap(msg["fn"])) is dist.Delta and msg["value"] is None:
             point = distribution_of({**msg, "scale": None})
-            msg["value"] = jnp.broadcast_to(unwrap(point).v, point.shape())
-            self.deterministic(msg["name"], msg["value"])
+            msg["value"] = value = jnp.broadcast_to(unwrap(point).v, point.shape())
+            self.deterministic(msg["name"], value)
             self.sample({**msg, "name": f"the log density of {name}", "fn": dist.Unit(point.log_prob(msg["value"]))})
         else:
             self.sample(msg)

@@ -92,6 +92,7 @@ class Scan:
     def __init__(self, msg: Message, visit: Visitor, observes: Callable[[str, Message], bool]) -> None:
         self.body, init, xs, length, self.reverse = msg["args"]
         self.substitutions, self.visit, self.observes = msg["kwargs"]["substitute_stack"], visit, observes
+        self.structure: Any
         leaves, self.structure = jax.tree.flatten(init)
         self.init = [numbers("The carry of a scan", leaf) for leaf in leaves]
         self.xs = self.in_order(jax.tree.map(lambda leaf: numbers("An input of a scan", leaf), xs))
@@ -205,7 +206,7 @@ class Scan:
         size = len(self.init)
 
         def advance(*leaves: Array) -> list[Array]:
-            index, x, given = form.unflatten(leaves[size:])
+            index, x, given = jax.tree.unflatten(form, leaves[size:])
             return _like(self.step(list(leaves[:size]), index, x, lambda name, _: given[name])[0], self.init)
 
         sliced = Sliced(advance, *self.init, *_one_step(inputs))

@@ -97,7 +97,7 @@ def stack(distribution: Any, length: int, arrays: list[Array], rank: int | None 
     kept_bounds = [keep(bound, rank + len(event) - base.event_dim) for bound in bounds]
 
     def support(stacked: list[Array]) -> Any:
-        return form.unflatten([bound(stacked) for bound in kept_bounds]) if bounds else base
+        return jax.tree.unflatten(form, [bound(stacked) for bound in kept_bounds]) if bounds else base
 
     if kind is dist.ImproperUniform:
         return lambda stacked: dist.ImproperUniform(support(stacked), batch, event)
@@ -105,7 +105,7 @@ def stack(distribution: Any, length: int, arrays: list[Array], rank: int | None 
     kept_leaves = [keep(leaf) for leaf in leaves]
 
     def of_step(step: list[Array]) -> Any:
-        return structure.unflatten([leaf(step) for leaf in kept_leaves])
+        return jax.tree.unflatten(structure, [leaf(step) for leaf in kept_leaves])
 
     def whole(stacked: list[Array]) -> Any:
         extra = len(event) - base.event_dim

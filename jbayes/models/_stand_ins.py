@@ -112,5 +112,5 @@ class Frame(_Table):
         return len(self), len(self._columns)
 
     @property
-    def values(self) -> Any:  # type: ignore[override]
+    def values(self) -> Any:
         return jnp.stack([jnp.asarray(self[name]) for name in self], axis=1)

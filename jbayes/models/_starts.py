@@ -44,7 +44,7 @@ def dispersed_starts(key: Array, target: Target, count: int) -> tuple[dict[str, 
 
     variables = target.variables
     empty = {n: jnp.zeros((count, *variables[n].shape), int if variables[n].discrete else float) for n in target.latent}
-    carry = (jnp.int32(0), empty, jnp.zeros(count, bool))
+    carry: Any = (jnp.int32(0), empty, jnp.zeros(count, bool))
     return lax.while_loop(lambda carry: (carry[0] < _ATTEMPTS) & ~carry[2].all(), attempt, carry)[1:]
 
 

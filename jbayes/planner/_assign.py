@@ -135,7 +135,7 @@ class _Search:
         prior, support = self.graph.terms[name], self.graph.variables[name].support
         factors = [factor for system in self.systems for factor in system.factors]
         gaussian = [other for system in self.systems for other in system.layout.names]
-        rules = [
+        rules: list[tuple[bool, Callable[[Graph, str], Block]]] = [
             (has_proportion_prior(prior), proportion_block),
             (has_matrix_prior(prior), matrix_block),
             (

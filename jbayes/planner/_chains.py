@@ -137,9 +137,9 @@ def draw_paths(
         return before, before
 
     uniforms = variates.uniform(key, (len(own), *own.shape[2:]))
-    final, filtered = lax.scan(forward, own[0], (kinds, own[1:]))
+    final, filtered = lax.scan(forward, own[0], (jnp.asarray(kinds), own[1:]))
     last, possible = pick(uniforms[-1], final)
-    earlier = lax.scan(backward, last, (kinds, filtered, uniforms[:-1]), reverse=True)[1]
+    earlier = lax.scan(backward, last, (jnp.asarray(kinds), filtered, uniforms[:-1]), reverse=True)[1]
     return jnp.concatenate([earlier, last[None]]), possible
 
 

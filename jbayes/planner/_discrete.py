@@ -10,7 +10,6 @@ import jax
 import jax.numpy as jnp
 import numpyro.distributions as dist
 from jax import lax
-from numpyro.distributions import constraints
 
 from jbayes._numerics import variates
 from jbayes.mcmc._discrete import states_of
@@ -60,7 +59,7 @@ def discrete_block(graph: Graph, name: str) -> Block:
         return Block((name,), kernel, update, reason)
 
     support = graph.terms[name].support
-    if support is constraints.multinomial:
+    if graph.terms[name].kind in (dist.MultinomialProbs, dist.MultinomialLogits, dist.DirichletMultinomial):
         return block(WalkInTurn(locality, logs, True), "integer walk in pairs", "its counts have a fixed sum")
     states = states_of(dataclasses.replace(variable, support=support))
     if states is None or _are_too_many(states, graph.terms[name], max(node.size for node in logs)):

@@ -63,7 +63,8 @@ def _products(matrix: Float[Array, "d n"], weight: Any, vector: Float[Array, " n
 def compress(rows: Rows, owners: Owners | None) -> list[Rows]:
     """At most kG + D + 1 rows with the same sum of squares for any unknowns: a QR factorisation, group by group."""
     rest = rows.residual[None] if rows.dense is None else jnp.concatenate([rows.dense, rows.residual[None]])
-    groups, parts = list(rows.groups), []
+    groups: list[Any] = list(rows.groups)
+    parts = []
 
     def finish(matrix: Array, coefficients: list[Any]) -> Rows:
         return Rows(None if rows.dense is None else matrix[:-1], tuple(coefficients), matrix[-1])
@@ -72,7 +73,7 @@ def compress(rows: Rows, owners: Owners | None) -> list[Rows]:
         assert owners is not None
         norm = jnp.sqrt(owners.sum(groups[index] ** 2))
         unit, groups[index] = groups[index] * owners.take(jnp.where(norm > 0, 1 / norm, 0)), None
-        tops = [None if z is None else owners.sum(unit * z) for z in groups]
+        tops: list[Any] = [None if z is None else owners.sum(unit * z) for z in groups]
         groups = [None if z is None else z - unit * owners.take(top) for z, top in zip(groups, tops, strict=True)]
         top = owners.sum((unit * rest).T)
         rest, tops[index] = rest - unit * owners.take(top).T, norm

@@ -75,7 +75,7 @@ class Summary(NamedTuple):
     """All that a term needs of its data: a few rows at 0, the number of real ones, and the sum of their log scales."""
 
     rows: list[Rows]
-    count: Array
+    count: Array  # type: ignore[assignment]
     log_scale: Array
 
 
@@ -115,7 +115,7 @@ class Factor:
 
     def multiplier(self, point: Point) -> Any:
         """1 / (the product of the scalars)²."""
-        product = 1.0
+        product: Any = 1.0
         for node, exponent in self._scalars.items():
             value = point[node].reshape(())
             product *= (1 / (value * value)) if exponent == 1 else jnp.abs(value) ** (-2 * exponent)

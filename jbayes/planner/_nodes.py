@@ -8,6 +8,7 @@ import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import Literal
@@ -63,7 +64,7 @@ def flatten(program: Any, inputs: Sequence[Node], known: dict[Any, Any] | None =
     jaxpr, constants = getattr(program, "jaxpr", program), getattr(program, "consts", ())
 
     def constant(value: Any, aval: Any) -> Node:
-        key = (repr(value), aval.dtype) if isinstance(value, int | float | np.generic) else id(value)
+        key = id(value) if aval.shape or isinstance(value, jax.Array) else (repr(np.asarray(value).item()), aval.dtype)
         return known.setdefault(key, Node("constant", aval.shape, aval.dtype, frozenset(), value))
 
     def read(atom: Any) -> Node:

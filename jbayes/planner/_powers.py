@@ -55,7 +55,7 @@ def _follow(node: Node, forms: dict[Node, Power]) -> Power | None:
         return Power(first.exponent, route, first.logged, all(form.bare for form in given))
     if len({(form.route, form.logged) for form in given}) > 1:
         return None
-    exponent = (_of_logs if first.logged else _of_powers)(node, [form and form.exponent for form in operands])
+    exponent = (_of_logs if first.logged else _of_powers)(node, [form.exponent if form else None for form in operands])
     return None if exponent is None else Power(exponent, first.route, first.logged != (node.op in ("exp", "log")))
 
 

@@ -135,7 +135,7 @@ class Scales(FromShares):
     ) -> tuple[Array, Info]:
         old, keys, prior = states[self.name], variates.split(key, 4), self.prior
         assert prior is not None
-        proposal = {0.0: shape * self.exponent, self.exponent: sums[self.exponent]}
+        proposal: Statistics = {0.0: shape * self.exponent, self.exponent: sums[self.exponent]}
 
         def visit(log: Array, value: Array) -> tuple[Array, Array, Array]:
             values = {**states, self.name: value.reshape(old.shape)}

@@ -69,8 +69,8 @@ def profile(
 ) -> Callable[[Array], Array]:
     """The log evidence as a function of log t, up to a constant.
 
-    It is -(N log misfit + log det)/2 at the best β, and (N log β - β misfit - log det)/2 at any other. Here y is in units
-    of its own size, since the derivatives hold powers of the misfit, which would overflow.
+    It is -(N log misfit + log det)/2 at the best β, and (N log β - β misfit - log det)/2 at any other. Here y is in
+    units of its own size, since the derivatives hold powers of the misfit, which would overflow.
     """
     unit = lax.stop_gradient(jnp.where(response.total > 0, response.total / design.weight, 1))
 
@@ -168,7 +168,7 @@ def _bounds(design: Design, response: Response, alpha: Array | None) -> tuple[Ar
 
 
 def _highest_peak(values: Array) -> tuple[Array, Array]:
-    """The fractional index of the highest inner peak, by a parabola through each, and its height; -∞ if there is none."""
+    """The fractional index of the highest inner peak, by a parabola through each, and its height, or -∞ for none."""
     left, middle, right = values[:-2], values[1:-1], values[2:]
     is_peak = (middle > left) & (middle >= right)
     shift = jnp.where(is_peak, (right - left) / (2 * (2 * middle - left - right)), 0)

@@ -86,7 +86,7 @@ def fit(
     if optimizer is not None and not (hasattr(optimizer, "init") and hasattr(optimizer, "update")):
         raise DataError(f"optimizer must be an optax optimiser, such as optax.adam(0.1), not {optimizer!r:.60}.")
     problem = as_problem(x, y, weights, basis)
-    given = {n: None if v is None else as_positive(n, v) for n, v in (("alpha", alpha), ("beta", beta))}
+    given: dict[str, Any] = {n: None if v is None else as_positive(n, v) for n, v in (("alpha", alpha), ("beta", beta))}
     precisions = {name: (value, np.shape(value)) for name, value in given.items()}
     common_batch(data=problem.batch, **{name: shape for name, (_, shape) in precisions.items()})
     design, response = reduce(problem, intercept, standardize)
@@ -94,7 +94,8 @@ def fit(
         require_observations(problem, design)
     spectrum = {"design": (design, np.shape(design.weight)), "response": (response, problem.batch), **precisions}
     if tracing():
-        result, design = map_problems(_solve_differentiably, optimizer, standardize, **spectrum, **problem.arguments)
+        arguments: dict[str, Any] = {**spectrum, **problem.arguments}
+        result, design = map_problems(_solve_differentiably, optimizer, standardize, **arguments)
     else:
         result = map_problems(_solve, optimizer, item_bytes=1024 + 32 * design.scale.shape[-1], **spectrum)
         report(problem, result, _NOISELESS, "The optimiser", "Use the default one, or another learning rate.")
@@ -160,11 +161,12 @@ def _finish(
 ) -> Fit:
     coef, intercept = to_caller_units(design, response.offset, jnp.sum(design.rotation * given.mean, axis=-1))
     failed = jnp.isnan(response.residual + log_evidence + intercept) | ((design.dof <= 0) & optimum.noiseless)
-    numbers = coef, intercept, 1 / given.prior_variance, 1 / given.noise_variance, log_evidence, effective
+    numbers: Any = coef, intercept, 1 / given.prior_variance, 1 / given.noise_variance, log_evidence, effective
     numbers, posterior = jax.tree.map(
         lambda leaf: jnp.where(failed, jnp.nan, leaf), (numbers, _PlugIn(response.offset, given))
     )
-    return Fit(*numbers, optimum.converged & ~failed, ~optimum.noiseless & ~failed, posterior)
+    fields = [*numbers, optimum.converged & ~failed, ~optimum.noiseless & ~failed, posterior]
+    return Fit(*fields)
 
 
 def _solve(design: Design, response: Response, alpha: Array | None, beta: Array | None, optimizer: Any) -> Fit:

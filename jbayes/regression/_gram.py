@@ -1,6 +1,7 @@
 """The spectrum from the Gram matrix: the fast route, which halves the digits and so says where it is safe.
 
-These functions take leading batch axes, and run in NumPy on a CPU and under ``jit`` elsewhere. They have no derivatives.
+These functions take leading batch axes, and run in NumPy on a CPU and under ``jit`` elsewhere. They have no
+derivatives.
 """
 
 from __future__ import annotations

@@ -105,7 +105,7 @@ def _covariance(design: Design, posterior: Posterior) -> Float[Array, "m m"]:
 def _draw(key: Array, index: Array, design: Design, posterior: Posterior, num_draws: int) -> dict[str, Array]:
     keys = variates.split(variates.fold_in(key, index), 4)
     given, precisions = posterior.draw_members(keys[0], design, num_draws)
-    columns, directions = design.rotation.shape
+    directions = design.rotation.shape[1]
     rotated = given.mean + safe_sqrt(given.variance) * variates.normal(keys[1], (num_draws, directions))
     weights = rotated @ design.rotation.T
     if has_complement(design):

@@ -83,7 +83,9 @@ def as_problem(x: Any, y: Any, weights: Any, basis: Any) -> Problem:
 
 
 def _expand(problem: Problem, basis: Basis) -> Problem:
-    inputs, weights, spoilt = problem.design, problem.weights, np.False_
+    inputs: Any = problem.design
+    weights: Any = problem.weights
+    spoilt: Any = np.False_
     if problem.batch and not tracing():
         # A basis refuses bad data outright, so a batch's bad problems show it harmless data and get NaN afterwards.
         if inputs.ndim > 2 and (spoilt := ~np.isfinite(inputs).all((-2, -1), keepdims=True)).any():
@@ -91,7 +93,7 @@ def _expand(problem: Problem, basis: Basis) -> Problem:
         if weights is not None:
             weights = np.where(weights.any(-1, keepdims=True), weights, 1.0)
     basis = basis.learn(inputs, weights)
-    design = np.where(spoilt, np.nan, basis(inputs)) if spoilt.any() else basis(inputs)
+    design: Any = np.where(spoilt, np.nan, basis(inputs)) if spoilt.any() else basis(inputs)
     return dataclasses.replace(problem, design=design, basis=basis)
 
 
@@ -117,7 +119,8 @@ def new_design(
     """The design at new inputs, and where the basis extrapolates. With one input column, x may be a single number."""
     if labels and (given := _labels_of(x)) not in ((), labels):
         raise DataError(
-            f"x has the columns {list(given)!s:.200}, but the fit has {list(labels)!s:.200}. Select those, in that order."
+            f"x has the columns {list(given)!s:.200}, but the fit has {list(labels)!s:.200}. "
+            "Select those, in that order."
         )
     inputs = as_float("x", x)
     inputs = _as_rows(inputs.reshape(1) if inputs.ndim == 0 else inputs)

@@ -129,7 +129,7 @@ def scatter_in_blocks(problem: Problem) -> _gram.Scatter:
 
 
 def _on_one(function: Callable[..., Any], *options: bool, **arguments: Any) -> Any:
-    return map_arrays(function, *options, **{name: (value, ()) for name, value in arguments.items()})
+    return map_arrays(function, *options, item_bytes=None, **{name: (value, ()) for name, value in arguments.items()})
 
 
 def _summarize(summarize: Callable[..., Any], problem: Problem) -> Any:

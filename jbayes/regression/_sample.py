@@ -46,7 +46,8 @@ def target(
 ) -> Target:
     """The model of :func:`integrate`, for one problem, as a target for ``jb.sample`` and ``jb.crosscheck``.
 
-    Its latent variables are ``alpha``, ``beta``, ``coef`` and ``intercept``. The basis's columns are its input ``design``.
+    Its latent variables are ``alpha``, ``beta``, ``coef`` and ``intercept``. The basis's columns are its input
+    ``design``.
 
     >>> sorted(jb.regression.target(np.arange(4), [1.1, 2.9, 5.2, 6.8]).latent)
     ['alpha', 'beta', 'coef', 'intercept']
@@ -88,7 +89,7 @@ def sample(
         starts = _scatter(key, hierarchy.starts, int(groups[-1]) + 1)
         return {name: (value if tracing() else np.asarray(value))[groups] for name, value in starts.items()}
 
-    counts = dict(num_chains=num_chains, num_warmup=num_warmup, num_draws=num_draws, thin=thin)
+    counts: dict[str, Any] = dict(num_chains=num_chains, num_warmup=num_warmup, num_draws=num_draws, thin=thin)
     return run_chains(key, hierarchy, kernel, starter, **counts, progress=progress, reads_target=False)
 
 

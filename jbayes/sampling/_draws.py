@@ -33,8 +33,8 @@ class Draws(Mapping[str, Any]):
     """Posterior draws: a mapping from each name to an array shaped (chain, draw, ...).
 
     Derived quantities are computed from the latent variables each time that they are looked up.
-    ``acceptance_rate`` and ``num_undefined``, the count of proposals rejected for a NaN density, are per chain and leave
-    out warm-up. ``superchains`` gives the group of each chain, where groups of chains shared a start.
+    ``acceptance_rate`` and ``num_undefined``, the count of proposals rejected for a NaN density, are per chain and
+    leave out warm-up. ``superchains`` gives the group of each chain, where groups of chains shared a start.
     """
 
     _latent: dict[str, Any]
@@ -70,7 +70,7 @@ class Draws(Mapping[str, Any]):
         return self.convergence.converged
 
     def summary(self, *names: str) -> pd.DataFrame:
-        """A table of estimates, Monte Carlo errors, ESS and R-hat, with a row for each component of the named variables.
+        """A table of estimates, Monte Carlo errors, ESS and R-hat, with a row for each component of these variables.
 
         By default it covers the latent variables, and the derived ones with up to 20 components.
         """

@@ -78,7 +78,7 @@ def sample(
     def starter(key: Array, count: int, superchains: np.ndarray | None) -> dict[str, Any]:
         return default_starts(key, target, count, superchains) if init is None else given_starts(target, init, count)
 
-    counts = dict(num_chains=num_chains, num_warmup=num_warmup, num_draws=num_draws, thin=thin)
+    counts: dict[str, Any] = dict(num_chains=num_chains, num_warmup=num_warmup, num_draws=num_draws, thin=thin)
     kernel = plan(target, dtype=dtype) if kernel is None else kernel
     return run_chains(key, target, kernel, starter, **counts, progress=progress, nested=init is None)
 

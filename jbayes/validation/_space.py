@@ -110,7 +110,7 @@ def _require_free_entries(target: Target) -> None:
 
 
 def _range_of(support: Any, draws: np.ndarray) -> tuple[np.ndarray, int]:
-    """Each entry's lowest value, and how many to try: all of a fixed, finite support, or else twice the draws' range."""
+    """Each entry's lowest value, and how many to try: all of a fixed, finite support, or twice the draws' range."""
     if support is constraints.boolean:
         return np.zeros(draws.shape[2:], int), 2
     if isinstance(support, constraints.integer_interval):

@@ -96,9 +96,9 @@ add(
     "non-centred horseshoe",
     {"tau z": "integrated out", "local z": "Gamma"},
     tau=dist.HalfCauchy(0.3),
-    local=dist.HalfCauchy(np.ones(3)),
-    z=normal(3),
-    y=lambda z, tau, local, X: dist.Normal(X @ (z * local * tau), 1.0),
+    local=dist.HalfCauchy(np.ones(9)),
+    z=normal(9),
+    y=lambda z, tau, local, X: dist.Normal(jnp.hstack([X, X**2, X**3]) @ (z * local * tau), 1.0),
 )
 add(
     "rates",
@@ -111,7 +111,7 @@ add(
 add(
     "scales by group",
     {"s": "sufficient", "log_t": "sufficient"},
-    s=dist.Uniform(np.full(10, 0.1), 3.0),
+    s=dist.Uniform(0.1, 3.0).expand([10]),
     log_t=dist.Normal(0.0, 0.5),
     y=lambda s, log_t, g: dist.Normal(0.0, s[g] * jnp.exp(log_t / 2)),
 )
@@ -189,9 +189,15 @@ add(
 )
 
 
-def target_of(variables, seed=0):
-    """The model on data drawn from it. Its leaves are observed."""
+def prior_of(variables):
+    """The model at its inputs, and the names of its leaves."""
     used = {name for v in variables.values() if inspect.isfunction(v) for name in inspect.signature(v).parameters}
     prior = jb.Model(**variables).condition(**{name: INPUTS[name] for name in used & INPUTS.keys()})
+    return prior, [name for name in variables if name not in used]
+
+
+def target_of(variables, seed=0):
+    """The model on data drawn from it. Its leaves are observed."""
+    prior, leaves = prior_of(variables)
     drawn = prior.sample_prior(jax.random.key(seed), 1)
-    return prior.condition(**{name: drawn[name][0] for name in variables if name not in used})
+    return prior.condition(**{name: drawn[name][0] for name in leaves})

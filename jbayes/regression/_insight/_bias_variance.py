@@ -92,7 +92,7 @@ def bias_variance(
 
     def draw(index: np.ndarray) -> _DataSets:
         x_keys, y_keys, test_keys = _keys(key, index)
-        inputs = simulate_each("x(key)", x, (0,), x_keys) if callable(x) else fixed
+        inputs: Any = simulate_each("x(key)", x, (0,), x_keys) if callable(x) else fixed
         require_finite("x(key)", inputs)
         _require_like(points, inputs.shape[callable(x) :])
         if simulate is None:

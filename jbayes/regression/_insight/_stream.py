@@ -114,7 +114,7 @@ class Stream:
                 f"A stream merges with another stream, not with {type(other).__name__}. Use update for rows."
             )
         mine, theirs = jax.tree.leaves(self.basis), jax.tree.leaves(other.basis)
-        same = jax.tree.structure(self) == jax.tree.structure(other)
+        same = jax.tree.structure(self) == jax.tree.structure(other)  # type: ignore[operator]
         same = same and all(np.shape(a) == np.shape(b) for a, b in zip(mine, theirs, strict=True))
         xp = array_module()
         equal = same and xp.all(xp.array([xp.array_equal(a, b) for a, b in zip(mine, theirs, strict=True)]))
@@ -148,8 +148,8 @@ class Stream:
         """
         if optimizer is not None and not (hasattr(optimizer, "init") and hasattr(optimizer, "update")):
             raise DataError(f"optimizer must be an optax optimiser, such as optax.adam(0.1), not {optimizer!r:.60}.")
-        given = {n: None if v is None else as_positive(n, v) for n, v in (("alpha", alpha), ("beta", beta))}
-        precisions = {name: (value, np.shape(value)) for name, value in given.items()}
+        given: dict[str, Any] = {n: None if v is None else as_positive(n, v) for n, v in (("alpha", alpha), ("beta", beta))}
+        precisions: dict[str, Any] = {name: (value, np.shape(value)) for name, value in given.items()}
         has_prior = not (intercept or standardize or alpha is None or beta is None)
         options, (seen, batch) = (bool(intercept), bool(standardize), has_prior), self._argument
         if tracing():
