@@ -75,6 +75,7 @@ def assert_moments():
     """Assert that (chain, draw, ...) draws have this mean and sd, within 4 Monte Carlo errors that are not large."""
 
     def check(draws, mean, sd):
+        draws = np.asarray(draws)
         for found, error, expected in (
             (draws.mean((0, 1)), jb.diagnostics.mcse_mean(draws), mean),
             (draws.std((0, 1)), jb.diagnostics.mcse_sd(draws), sd),

@@ -7,6 +7,7 @@ import json
 import os
 import platform
 import re
+import statistics
 import subprocess
 import sys
 from importlib import metadata
@@ -46,6 +47,9 @@ def figure(value: float) -> str:
 def table(rows: list[dict[str, Any]]) -> str:
     lines = ["| | Work | jbayes | Peer | Ratio | Marks | Warm | Cold | Peak memory |", "|---" * 9 + "|"]
     for row in rows:
+        if "jbayes" not in row:
+            lines.append(f"| {row['name']} | {row['title']} | skipped: {row['skipped']} {'| ' * 6}|")
+            continue
         ours, unit = row["jbayes"], row["unit"]
         if "skipped" in row:
             peer, ratio = f"skipped: {row['skipped']}", ""
@@ -56,23 +60,27 @@ def table(rows: list[dict[str, Any]]) -> str:
         times = [f"{figure(1e3 * ours['warm_s'])} ms", f"{ours['cold_s']:.1f} s", f"{figure(ours['peak_mb'])} MB"]
         cells = [row["name"], row["title"], f"{figure(ours['rate'])} {unit}", peer, ratio, marks, *times]
         lines.append(f"| {' | '.join(cells)} |")
+    if ratios := [row["ratio"] for row in rows if row["name"].startswith("P") and "ratio" in row]:
+        mean = figure(statistics.geometric_mean(ratios))
+        lines.append(f"| P | Geometric mean of these {len(ratios)} | | | {mean}× | 5×, 10× | | | |")
     return "\n".join(lines)
 
 
 def main() -> int:
     parser = argparse.ArgumentParser("python -m bench", description=__doc__)
-    parser.add_argument("names", nargs="*", metavar="NAME", help=f"any of {', '.join(WORKLOADS)}; by default all")
+    parser.add_argument("names", nargs="*", metavar="NAME", help=f"any of {', '.join(WORKLOADS)}, or a letter for its kind")
     parser.add_argument("--out", type=Path, default=Path(__file__).parent / "results", help="folder for the results")
     parser.add_argument("--no-peers", action="store_true", help="time jbayes alone, and check no answer")
     parser.add_argument("--child", action="store_true", help=argparse.SUPPRESS)
     options = parser.parse_args()
-    if unknown := [name for name in options.names if name not in WORKLOADS]:
+    kinds = {name: name if name in options.names else name[0] for name in WORKLOADS}
+    if unknown := [name for name in options.names if name not in {*WORKLOADS, *(name[0] for name in WORKLOADS)}]:
         parser.error(f"there is no workload named {unknown[0]}")
     if options.child:
         print(json.dumps(run_workload(WORKLOADS[options.names[0]], not options.no_peers)))
         return 0
     rows, failed = [], []
-    for name in options.names or WORKLOADS:
+    for name in (name for name, kind in kinds.items() if kind in options.names or not options.names):
         print(f"{name}: {WORKLOADS[name].title}", file=sys.stderr)
         command = [sys.executable, "-m", "bench", name, "--child", *["--no-peers"] * options.no_peers]
         child = subprocess.run(command, stdout=subprocess.PIPE, text=True, cwd=Path(__file__).parents[1])

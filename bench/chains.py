@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
+import dataclasses
+import functools
 import os
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-import numpyro
 import numpyro.distributions as dist
 
 import jbayes as jb
-from bench import nuts
+from bench import nuts, plain_models, posteriors
 from bench.harness import Contest, Side, Workload
+from bench.problems import Problem
 
 
 def random_walk() -> Contest:
@@ -67,31 +70,57 @@ def random_walk() -> Contest:
     return Contest(Side(lambda: jb.sample(jax.random.key(0), target, **settings), steps), peers, check)
 
 
-def gaussian_regression() -> Contest:
-    from sklearn.datasets import load_diabetes
+def against_nuts(load: Callable[[], Problem], with_default: bool = False) -> Contest:
+    """A plain NumPyro model, of which jbayes is told nothing. Building the target is timed too."""
+    problem = load()
 
-    x, y = ((value - value.mean(0)) / value.std(0) for value in load_diabetes(return_X_y=True))
-
-    def model(x: Any, y: Any) -> None:
-        alpha, beta = (numpyro.sample(name, dist.Gamma(1.0, 1.0)) for name in ("alpha", "beta"))
-        coef = numpyro.sample("coef", dist.Normal(0.0, alpha**-0.5).expand([x.shape[1]]))
-        numpyro.sample("y", dist.Normal(x @ coef, beta**-0.5), obs=y)
-
-    def run() -> Any:
-        prior = dist.Gamma(1.0, 1.0)
-        return jb.regression.sample(jax.random.key(0), x, y, alpha_prior=prior, beta_prior=prior, intercept=False)
+    def check(ours: Any, theirs: Any) -> None:
+        assert ours.converged
+        problem.check(ours)
+        nuts.check_moments(ours, theirs)
 
     return Contest(
-        Side(run, nuts.smallest_ess),
-        lambda: nuts.best_nuts(model, x, y),
-        nuts.check_moments,
-        lambda: nuts.default_nuts(model, x, y),
+        Side(lambda: jb.sample(jax.random.key(0), problem.target()), nuts.smallest_ess),
+        lambda: nuts.best_nuts(problem.model, *problem.args),
+        check,
+        lambda: nuts.default_nuts(problem.model, *problem.args) if with_default else [],
     )
+
+
+def regression_sampler() -> Contest:
+    problem, prior = plain_models.load("G1"), dist.Gamma(1.0, 1.0)
+
+    def run() -> Any:
+        settings = dict(alpha_prior=prior, beta_prior=prior, intercept=False)
+        return jb.regression.sample(jax.random.key(0), *problem.args, **settings)
+
+    return dataclasses.replace(against_nuts(lambda: problem), ours=Side(run, nuts.smallest_ess))
+
+
+def cold_start() -> Contest:
+    """The peer's one default run counts as enough whatever its ESS, and finds JAX already started."""
+    contest = against_nuts(lambda: plain_models.load("G1"), with_default=True)
+
+    def peers() -> list[Side]:
+        return [dataclasses.replace(side, work=lambda _: 1) for side in contest.others()]
+
+    return Contest(Side(contest.ours.run, lambda draws: nuts.smallest_ess(draws) >= 4000, once=True), peers, contest.check)
+
+
+def _plain(name: str, with_default: bool = False) -> Callable[[], Contest]:
+    return functools.partial(against_nuts, functools.partial(plain_models.load, name), with_default)
 
 
 WORKLOADS = [
     Workload("M1", "Random-walk Metropolis, 1,024 chains, 10-d Gaussian", "steps/s", (3, 5), random_walk),
-    Workload(
-        "G1", "Regression with Gamma priors on both precisions, diabetes data", "ESS/s", (20, 35), gaussian_regression
+    Workload("G1", "Regression with Gamma priors on both precisions, diabetes", "ESS/s", (20, 35), _plain("G1", True)),
+    Workload("G1r", "The same through `jb.regression.sample`", "ESS/s", (20, 35), regression_sampler),
+    Workload("G2", "The same with a Laplace prior on the weights", "ESS/s", (10, 15), _plain("G2")),
+    Workload("G3", "Logistic regression, Pima", "ESS/s", (2, 4), _plain("G3")),
+    Workload("V", "Varying intercepts, 1,000 groups, 100,000 rows", "ESS/s", (10,), _plain("varying_intercepts")),
+    Workload("C", "G1 in a new process, to 4,000 ESS", "runs/s", (1, 1.5), cold_start),
+    *(
+        Workload(f"P{k}", name, "ESS/s", (0.5, 1), functools.partial(against_nuts, functools.partial(posteriors.load, name)))
+        for k, name in enumerate(posteriors.MODELS, 1)
     ),
 ]

@@ -9,8 +9,8 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-# Warm calls are repeated for about this long, and at least this often.
-_REPEAT_SECONDS, _LEAST_REPEATS = 1.5, 3
+# Warm calls are repeated for about this long, and at least this often unless they have already taken long.
+_REPEAT_SECONDS, _LEAST_REPEATS, _LONG_SECONDS = 1.5, 3, 20
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,7 +58,7 @@ def measure(side: Side) -> tuple[dict[str, Any], Any]:
     """The first call's time, the median of the later ones, and the rate of work; then the last result."""
     cold, result = timed(side.run)
     times: list[float] = []
-    while not side.once and (len(times) < _LEAST_REPEATS or sum(times) < _REPEAT_SECONDS):
+    while not side.once and sum(times) < (_LONG_SECONDS if len(times) < _LEAST_REPEATS else _REPEAT_SECONDS):
         del result
         seconds, result = timed(side.run)
         times.append(seconds)
@@ -81,9 +81,13 @@ def peak_megabytes() -> float:
 
 def run_workload(workload: Workload, with_peers: bool = True) -> dict[str, Any]:
     """Measure jbayes first, so that its cold time and peak memory are its own, then the peers."""
-    contest = workload.build()
+    row = {key: getattr(workload, key) for key in ("name", "title", "unit", "marks")}
+    try:
+        contest = workload.build()
+    except ModuleNotFoundError as error:
+        return row | {"skipped": f"{error.name} is missing"}
     ours, result = measure(contest.ours)
-    row = {key: getattr(workload, key) for key in ("name", "title", "unit", "marks")} | {"jbayes": ours}
+    row["jbayes"] = ours
     if not with_peers:
         return row | {"skipped": "peers left out"}
     try:

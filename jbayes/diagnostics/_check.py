@@ -33,6 +33,8 @@ class Convergence:
 
     converged: Bool[Array, "*batch"] | bool
     reasons: tuple[str, ...] = static(default=())
+    # About how many times longer a run would have to be. It is ∞ where length is not the fault.
+    _shortfall: float | None = None
 
     def __bool__(self) -> bool:
         return bool(self.converged)
@@ -124,7 +126,16 @@ def _check_eager(components: Components, superchains: Superchains | None) -> Con
         for whole, part in zip(jax.tree.leaves(figures), jax.tree.leaves(parts), strict=True):
             whole[exact] = part
     faults = _faults(components, found, figures, finite, nested)
-    return Convergence(bool(_converged(faults)), explain(components, faults, found, figures, exact, superchains))
+    reasons = explain(components, faults, found, figures, exact, superchains)
+    return Convergence(True) if _converged(faults) else Convergence(False, reasons, _shortfall(faults, figures))
+
+
+def _shortfall(faults: Faults, figures: Figures) -> float:
+    """R-hat² - 1 falls, and ESS grows, in proportion to the length."""
+    if faults.not_finite.any() or faults.regions.any() or faults.too_short:
+        return np.inf
+    excess = (figures.rhat[faults.rhat] ** 2 - 1) / (MAX_RHAT**2 - 1)
+    return float(np.max([1.0, *excess, *(MIN_ESS / figures.ess[faults.ess])]))
 
 
 @entry_point

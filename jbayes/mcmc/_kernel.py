@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from jaxtyping import Array
 
 T = TypeVar("T")
+_ARRAYS = (np.ndarray, jax.Array)
 
 
 class Info(NamedTuple):
@@ -130,20 +131,19 @@ class Kernel(abc.ABC):
 
 
 def _flatten(kernel: Kernel) -> tuple[list[Any], Any]:
-    leaves, structure = jax.tree.flatten(vars(kernel))
-    # An empty slot takes an array, so that JAX may fill it with placeholders too.
-    slots = tuple(() if _is_dynamic(leaf) else (leaf,) for leaf in leaves)
+    attributes = dict(vars(kernel))
+    # JAX also fills the slots of arrays with placeholders of its own, so a rebuilt kernel remembers which they are.
+    known_structure, known_slots = attributes.pop("_layout", (None, ()))
+    leaves, structure = jax.tree.flatten(attributes)
+    empty = {index for index, slot in enumerate(known_slots) if not slot and known_structure == structure}
+    slots = tuple(() if index in empty or isinstance(x, _ARRAYS) else (x,) for index, x in enumerate(leaves))
     return [leaf for leaf, slot in zip(leaves, slots, strict=True) if not slot], (structure, slots)
-
-
-def _is_dynamic(leaf: Any) -> bool:
-    return isinstance(leaf, np.ndarray | jax.Array | jax.ShapeDtypeStruct) or type(leaf) is object
 
 
 def _unflatten(cls: type[Kernel], layout: Any, arrays: Any) -> Kernel:
     (structure, slots), rest = layout, iter(arrays)
-    kernel = object.__new__(cls)
-    vars(kernel).update(jax.tree.unflatten(structure, [slot[0] if slot else next(rest) for slot in slots]))
+    kernel, leaves = object.__new__(cls), [slot[0] if slot else next(rest) for slot in slots]
+    vars(kernel).update(jax.tree.unflatten(structure, leaves), _layout=layout)
     return kernel
 
 

@@ -54,23 +54,23 @@ class Lengths:
 
 
 class Carry(NamedTuple):
-    """All that a piece of chains needs to go on. ``accepted`` and ``undefined`` are sums after warm-up."""
+    """All that a piece of chains needs to go on."""
 
     key: Array
     steps: Array
     states: Any
     tuning: Any
     statistics: Any
-    accepted: Array
-    undefined: Array
+    totals: Totals
 
 
-class Result(NamedTuple):
-    """Draws shaped (chain, draw, ...), and for each chain its acceptance rate and its count of undefined proposals."""
+class Totals(NamedTuple):
+    """For each chain, sums over the steps after warm-up."""
 
-    draws: dict[str, Any]
-    acceptance_rate: Any
-    num_undefined: Any
+    steps: Any
+    accepted: Any
+    undefined: Any
+    divergent: Any
 
 
 def _zeros_like(tree: Any, dtype: Any = None) -> Any:
@@ -92,7 +92,7 @@ def _begin(key: Array, index: Array, kernel: Kernel, target: Target, starts: Val
     states = Targets(target).map(kernel.init, jax.tree.map(lambda leaf: jnp.moveaxis(leaf, 0, -1), starts))
     count = len(jax.tree.leaves(starts)[0])
     tuning = kernel.adaptation.init(target, kernel.init(target, first), count)
-    carry = Carry(variates.fold_in(key, index), jnp.uint32(0), states, tuning, None, jnp.zeros(count), jnp.zeros(count))
+    carry = Carry(variates.fold_in(key, index), jnp.uint32(0), states, tuning, None, Totals(*jnp.zeros((4, count))))
     statistics = jax.eval_shape(
         lambda: kernel.adaptation.update(tuning, states, _step(kernel, target, carry)[1], jnp.zeros(()))[1]
     )
@@ -123,8 +123,9 @@ def _advance(
             return tuning, jax.tree.map(jnp.add, carry.statistics, statistics)
 
         tuning, statistics = lax.cond(carry.steps <= adapt_until, adapt, lambda: (carry.tuning, carry.statistics))
-        accepted, undefined = carry.accepted + keep * sums.accepted, carry.undefined + keep * sums.undefined
-        carry = carry._replace(tuning=tuning, statistics=statistics, accepted=accepted, undefined=undefined)
+        added = Totals(thin, sums.accepted, sums.undefined, sums.divergent)
+        totals = jax.tree.map(lambda total, part: total + keep * part, carry.totals, added)
+        carry = carry._replace(tuning=tuning, statistics=statistics, totals=totals)
         return carry, jax.tree.map(
             lambda buffer, new: lax.dynamic_update_index_in_dim(buffer, new, index, 1), state[1], values(carry)
         )
@@ -145,7 +146,7 @@ def _retune(kernel: Kernel, carry: Carry, statistics: Any, last: Array) -> Carry
 
 
 @functools.partial(jax.jit, static_argnums=4)
-def run_traced(key: Array, kernel: Kernel, target: Target, starts: Values, lengths: Lengths) -> Result:
+def run_traced(key: Array, kernel: Kernel, target: Target, starts: Values, lengths: Lengths) -> tuple[Values, Totals]:
     carry = _begin(key, 0, kernel, target, starts, jax.tree.map(lambda leaf: leaf[0], starts))
     windows, adapt_until = lengths.windows, sum(lengths.windows)
 
@@ -157,38 +158,14 @@ def run_traced(key: Array, kernel: Kernel, target: Target, starts: Values, lengt
 
     carry = lax.scan(window, carry, jnp.arange(len(windows) + 1))[0]
     carry, draws = _advance(kernel, target, carry, lengths.num_draws, lengths.thin, 0, 1.0, lengths.num_draws)
-    return Result(dict(draws), carry.accepted / (lengths.num_draws * lengths.thin), carry.undefined.astype(int))
+    return draws, carry.totals
 
 
-def run_eagerly(
-    key: Array,
-    kernel: Kernel,
-    target: Target,
-    starts: Values,
-    lengths: Lengths,
-    chain_bytes: int,
-    report: Callable[[int], Any],
-) -> Result:
-    """Run the chains in equal pieces on all cores and devices, calling ``report`` with each chunk's number of steps.
+class Run:
+    """Chains in equal pieces on all cores and devices. Spare chains fill the last piece, and their draws are dropped.
 
-    ``chain_bytes`` is the working memory of one chain.
+    ``chain_bytes`` is the working memory of one chain, and ``report`` is called with each chunk's number of steps.
     """
-    with Workers() as workers:
-        run = _Run(workers, key, kernel, target, starts, lengths, chain_bytes, report)
-        for number, length in enumerate(lengths.windows, 1):
-            run.advance(length, thin=1, keep=False)
-            run.retune(last=number == len(lengths.windows))
-        run.advance(lengths.num_warmup - sum(lengths.windows), thin=1, keep=False)
-        run.advance(lengths.num_draws, lengths.thin, keep=True)
-    count = len(jax.tree.leaves(starts)[0])
-    accepted, undefined = (
-        np.concatenate([getattr(c, name) for c in run.carries])[:count] for name in ("accepted", "undefined")
-    )
-    return Result(run.draws, accepted / (lengths.num_draws * lengths.thin), undefined.astype(int))
-
-
-class _Run:
-    """The pieces of an eager run. Spare chains fill the last piece, and their draws are dropped."""
 
     def __init__(
         self,
@@ -197,15 +174,13 @@ class _Run:
         kernel: Kernel,
         target: Target,
         starts: Values,
-        lengths: Lengths,
         chain_bytes: int,
         report: Callable[[int], Any],
     ) -> None:
-        count = len(jax.tree.leaves(starts)[0])
-        self.workers, self.report, self.adapt_until = workers, report, np.uint32(sum(lengths.windows))
+        self.count = count = len(jax.tree.leaves(starts)[0])
+        self.workers, self.report, self.starts, self.adapt_until = workers, report, starts, np.uint32(0)
         # A step makes a few arrays of the size of its input.
         self.size = piece_size(count, 8 * chain_bytes)
-        self.draws = {name: np.empty((count, lengths.num_draws, *v.shape[1:]), v.dtype) for name, v in starts.items()}
         row_bytes = self.size * sum(value[0].nbytes for value in starts.values())
         self.rows = int(np.clip((1 << (21 if on_cpu() else 27)) // max(row_bytes, 1), 1, 1024))
         self.copies = {device: jax.device_put((kernel, target), device) for device in set(workers.devices)}
@@ -221,6 +196,24 @@ class _Run:
         workers.prepare_for(_chunk.trace(*self._chunk_arguments(0, 1, 1, False)))
         self.carries = workers.map(lambda index: begin(index) if index else self.carries[0], -(-count // self.size))
 
+    def warm_up(self, lengths: Lengths) -> None:
+        windows = lengths.windows if jax.tree.leaves(self.carries[0].tuning) else []
+        self.adapt_until = np.uint32(sum(windows))
+        for number, length in enumerate(windows, 1):
+            self._advance(length, 1, {})
+            self._retune(last=number == len(windows))
+        self._advance(lengths.num_warmup - sum(windows), 1, {})
+
+    def draw(self, count: int, thin: int) -> dict[str, np.ndarray]:
+        """The next ``count`` draws, shaped (chain, draw, ...)."""
+        draws = {name: np.empty((self.count, count, *v.shape[1:]), v.dtype) for name, v in self.starts.items()}
+        self._advance(count, thin, draws)
+        return draws
+
+    @property
+    def totals(self) -> Totals:
+        return jax.tree.map(lambda *parts: np.concatenate(parts)[: self.count], *(c.totals for c in self.carries))
+
     def _arguments(self, index: int) -> tuple[Kernel, Target]:
         return self.copies[self.workers.device(index)]
 
@@ -228,24 +221,24 @@ class _Run:
         numbers = np.int32(rows), np.int32(thin), self.adapt_until, float_dtype().type(keep)
         return *self._arguments(index), self.carries[index], *numbers, self.rows
 
-    def advance(self, count: int, thin: int, keep: bool) -> None:
+    def _advance(self, count: int, thin: int, draws: Values) -> None:
         done = 0
         while done < count:
-            rows = min(count - done, max(1, int(self.steps_per_chunk / thin)), self.rows if keep else count)
+            rows = min(count - done, max(1, int(self.steps_per_chunk / thin)), self.rows if draws else count)
             began = time.perf_counter()
-            self.carries = self.workers.map(functools.partial(self._chunk, done, rows, thin, keep), len(self.carries))
+            self.carries = self.workers.map(functools.partial(self._chunk, done, rows, thin, draws), len(self.carries))
             self.steps_per_chunk = max(rows * thin * _CHUNK_SECONDS / (time.perf_counter() - began + 1e-5), 1)
             self.report(rows * thin)
             done += rows
 
-    def _chunk(self, done: int, rows: int, thin: int, keep: bool, index: int) -> Carry:
-        carry, buffers = _chunk(*self._chunk_arguments(index, rows, thin, keep))
-        for name, whole in self.draws.items() if keep else ():
+    def _chunk(self, done: int, rows: int, thin: int, draws: Values, index: int) -> Carry:
+        carry, buffers = _chunk(*self._chunk_arguments(index, rows, thin, bool(draws)))
+        for name, whole in draws.items():
             part = whole[index * self.size : (index + 1) * self.size, done : done + rows]
             part[...] = np.asarray(buffers[name])[: len(part), :rows]
         return carry
 
-    def retune(self, last: bool) -> None:
+    def _retune(self, last: bool) -> None:
         total = jax.tree.map(lambda *parts: np.sum(parts, axis=0), *(carry.statistics for carry in self.carries))
         if jax.tree.leaves(total):
             self.carries = [_retune(self._arguments(i)[0], c, total, np.bool(last)) for i, c in enumerate(self.carries)]

@@ -58,9 +58,10 @@ def _stepwise(structure: Any, shapes: tuple[Any, ...], dtype: Any) -> tuple[str,
     program, terms = trace(values, target)
     own: list[Reach] = [(frozenset([name]),) * 2 for name in sorted(values)]
     reaches = _follow(program.jaxpr, own + [_NOTHING] * len(shapes))
-    found = {
-        name for term, (some, smooth) in zip(sorted(terms), reaches, strict=True) for name in some - smooth - {term}
-    }
+    # A support that moves with other variables is followed smoothly by the map to the unconstrained scale.
+    moving = {name for name in target.latent if target.variables[name].support is None}
+    steps = (some - smooth - {term} for term, (some, smooth) in zip(sorted(terms), reaches, strict=True) if term not in moving)
+    found = frozenset[str]().union(*steps)
     return tuple(name for name in target.latent if name in found)
 
 

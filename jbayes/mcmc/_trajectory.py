@@ -65,7 +65,7 @@ class DynamicsAdaptation(Adaptation):
         size = len(state.position)
         frame = first_frame(state.position, jnp.ones(size), target.unconstrained.angles, self.dense)
         step, length = jnp.full((), math.log(0.3 * max(size, 1) ** -0.25)), jnp.full((), math.log(_GAUSSIAN_LENGTH))
-        limit = jnp.full((), min(2.0, self.max_steps))
+        limit = jnp.full((), min(2.0, float(self.max_steps)))
         return Dynamics(frame, jnp.full(num_chains, step), step, length, limit, jnp.ones(size), jnp.zeros(()))
 
     def update(self, tuning: Dynamics, states: Any, info: Info, progress: Array) -> tuple[Dynamics, Statistics]:

@@ -7,7 +7,6 @@ from collections.abc import Callable, Collection, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpyro.distributions as dist
 
 from jbayes._numerics import variates
@@ -65,8 +64,7 @@ class _Marginal(Program):
         gaussian = self.structure.unflatten(data[f"{_SUMMARY}{k}"] for k in range(self.structure.num_leaves))
         precisions = {name.removeprefix(_PRECISION): v for name, v in data.items() if name.startswith(_PRECISION)}
         point = Point({**data, **values})
-        equations = gaussian.equations(point, precisions)
-        log_integral = equations.solve(jax.tree.map(jnp.zeros_like, equations.shift))[1]
+        log_integral = gaussian.equations(point, precisions).log_integral()
         visit("the marginal density", dist.Unit(log_integral + self.hyperparameters.log_prior(point)))
         return {}
 

@@ -23,6 +23,8 @@ if TYPE_CHECKING:
 _FEW_COLUMNS = 4
 # A pivot that has lost all but this many roundings of its diagonal entry is not to be trusted.
 _LEAST_PIVOT = 200
+# Nor is a log integral whose rounding error may be larger than this.
+_MOST_ROUNDING = 0.02
 
 
 class Vector(NamedTuple):
@@ -139,6 +141,17 @@ class Equations(NamedTuple):
             value += u[i] @ (self.shift.groups[i] - w @ self.dense_group[i] - coupled)
         return value
 
+    def log_integral(self) -> Array:
+        """log ∫ p dδ up to a constant. NaN where rounding decides it, as when the peak is millions of sds away."""
+        (w, u), value = self.solve(jax.tree.map(jnp.zeros_like, self.shift))
+        size = jnp.abs(self.level) + w**2 @ self._diagonal + sum(x**2 @ self.group_group[i][i] for i, x in enumerate(u))
+        eps = jnp.finfo(value.dtype).eps
+        return jnp.where(eps * size < _MOST_ROUNDING + eps**0.5 * jnp.abs(value), value, jnp.nan)
+
+    @property
+    def _diagonal(self) -> Float[Array, " d"]:
+        return jnp.sum(self.dense_dense * jnp.eye(len(self.dense_dense)), 0)
+
     def solve(self, noise: Vector) -> tuple[Vector, Array]:
         """δ drawn with this standard normal noise, and log ∫ p dδ up to a constant. NaN if Q is nearly singular."""
         (dense, shifts), dense_dense = (self.shift.dense, list(self.shift.groups)), self.dense_dense
@@ -156,7 +169,7 @@ class Equations(NamedTuple):
                 shifts[j], cross[j] = shifts[j] - ratio * shifts[i], cross[j] - ratio * cross[i]
                 pairs[j].update({m: part - ratio * row[m] for m, part in pairs[j].items()})
         w, pivots, square = eliminate(dense_dense, dense, noise.dense)
-        sound &= jnp.all(pivots > tolerance * jnp.sum(self.dense_dense * jnp.eye(len(w)), 0))
+        sound &= jnp.all(pivots > tolerance * self._diagonal)
         log_integral += (square - jnp.log(pivots).sum()) / 2
         u: dict[int, Array] = {}
         for i, row in reversed(list(enumerate(pairs))):

@@ -24,7 +24,8 @@ from jbayes.regression._problem import as_problem
 from jbayes.regression._reduce import reduce
 from jbayes.regression._spectrum import Design, Response
 from jbayes.sampling import Draws
-from jbayes.sampling._sample import DEFAULT_CHAINS, DEFAULT_DRAWS, run_chains
+from jbayes.sampling._run import run_chains
+from jbayes.sampling._settings import Settings
 
 if TYPE_CHECKING:
     from jaxtyping import Array, ArrayLike, Float
@@ -67,9 +68,9 @@ def sample(
     intercept: bool = True,
     standardize: bool = True,
     weights: ArrayLike | None = None,
-    num_chains: int = DEFAULT_CHAINS,
+    num_chains: int | None = None,
     num_warmup: int | None = None,
-    num_draws: int = DEFAULT_DRAWS,
+    num_draws: int | None = None,
     thin: int | None = None,
     progress: bool | None = None,
     dtype: Any = None,
@@ -89,8 +90,8 @@ def sample(
         starts = _scatter(key, hierarchy.starts, int(groups[-1]) + 1)
         return {name: (value if tracing() else np.asarray(value))[groups] for name, value in starts.items()}
 
-    counts: dict[str, Any] = dict(num_chains=num_chains, num_warmup=num_warmup, num_draws=num_draws, thin=thin)
-    return run_chains(key, hierarchy, kernel, starter, **counts, progress=progress, reads_target=False)
+    settings = Settings(num_chains, num_warmup, num_draws, thin, None, None, progress)
+    return run_chains(key, hierarchy, kernel, starter, settings, reads_target=False)
 
 
 def _prepare(

@@ -33,8 +33,9 @@ class Draws(Mapping[str, Any]):
     """Posterior draws: a mapping from each name to an array shaped (chain, draw, ...).
 
     Derived quantities are computed from the latent variables each time that they are looked up.
-    ``acceptance_rate`` and ``num_undefined``, the count of proposals rejected for a NaN density, are per chain and
-    leave out warm-up. ``superchains`` gives the group of each chain, where groups of chains shared a start.
+    ``acceptance_rate``, ``num_undefined`` (proposals rejected for a NaN density) and ``num_divergent`` (of HMC's
+    trajectories) are per chain and leave out warm-up. ``superchains`` gives the group of each chain, where groups of
+    chains shared a start.
     """
 
     _latent: dict[str, Any]
@@ -42,6 +43,7 @@ class Draws(Mapping[str, Any]):
     convergence: diagnostics.Convergence
     acceptance_rate: Float[Array, " chain"]
     num_undefined: Int[Array, " chain"]
+    num_divergent: Int[Array, " chain"]
     superchains: Int[Array, " chain"] | None
     _names: tuple[str, ...] = static()
     _circular: tuple[str, ...] = static()

@@ -12,6 +12,10 @@ KEY = jax.random.key(0)
 GAUSSIAN = jb.Model(x=lambda mean, root: dist.MultivariateNormal(mean, scale_tril=root))
 
 
+def walk(target, **options):
+    return jb.sample(KEY, target, kernel=jb.mcmc.random_walk(), **options)
+
+
 @pytest.mark.parametrize(
     ("mean", "sds", "correlation"),
     [
@@ -23,7 +27,7 @@ GAUSSIAN = jb.Model(x=lambda mean, root: dist.MultivariateNormal(mean, scale_tri
 )
 def test_adapts_to_hard_gaussians(mean, sds, correlation, assert_moments):
     root = sds[:, None] * np.linalg.cholesky(correlation + (1 - correlation) * np.eye(4))
-    draws = jb.sample(KEY, GAUSSIAN.condition(mean=mean, root=root))
+    draws = walk(GAUSSIAN.condition(mean=mean, root=root))
     assert_moments(np.linalg.solve(root, (draws["x"] - mean)[..., None])[..., 0], 0, 1)
     assert draws.acceptance_rate.mean() == pytest.approx(0.285, abs=0.05)
     # The best random walk in four dimensions yields about 0.075 effective draws for each step.
@@ -33,13 +37,13 @@ def test_adapts_to_hard_gaussians(mean, sds, correlation, assert_moments):
 def test_one_chain_adapts_too(assert_moments):
     root = np.array([[100.0, 0.0], [0.99, 0.1]])
     target = GAUSSIAN.condition(mean=np.zeros(2), root=root)
-    draws = jb.sample(KEY, target, num_chains=1, num_warmup=5000, num_draws=20_000)
+    draws = walk(target, num_chains=1, num_warmup=5000, num_draws=20_000)
     assert_moments(draws["x"], 0, np.linalg.norm(root, axis=1))
 
 
 def test_many_dimensions_get_a_diagonal_proposal(assert_moments):
     sds = np.logspace(-2, 2, 120)
-    draws = jb.sample(KEY, jb.Model(x=lambda: dist.Normal(0.0, sds)).condition(), num_warmup=5000, num_draws=300)
+    draws = walk(jb.Model(x=lambda: dist.Normal(0.0, sds)).condition(), num_warmup=5000, num_draws=300)
     assert_moments((draws["x"] / sds).reshape(128, 300, 12, 10).sum(-1), 0, np.sqrt(10))
 
 
@@ -51,7 +55,7 @@ def test_constrained_variables_keep_their_priors(assert_moments):
         c=lambda: dist.Dirichlet(jnp.array([1.0, 2.0, 3.0])),
         d=lambda: dist.LKJCholesky(2, 2.0),
     )
-    draws = jb.sample(KEY, model.condition())
+    draws = walk(model.condition())
     shares = stats.dirichlet([1, 2, 3])
     assert_moments(draws["a"], 1.5, np.sqrt(3) / 2)
     assert_moments(draws["b"], 0.75, np.sqrt(1 - 0.75**2))
@@ -61,7 +65,7 @@ def test_constrained_variables_keep_their_priors(assert_moments):
 
 @pytest.mark.parametrize("concentration", [20.0, 1e-6])
 def test_an_angle_is_an_angle(concentration, assert_moments):
-    draws = jb.sample(KEY, jb.Model(t=dist.VonMises(np.pi, concentration)).condition())
+    draws = walk(jb.Model(t=dist.VonMises(np.pi, concentration)).condition())
     assert np.abs(draws["t"]).max() <= np.pi
     assert_moments(draws["t"] % (2 * np.pi), np.pi, stats.vonmises(concentration).std())
     if concentration > 1:

@@ -88,7 +88,7 @@ def test_starts_without_a_finite_density():
     with pytest.raises(InitializationError, match=r"chain 1 .* is nan at x = -0\.1.*init"):
         jb.sample(KEY, GAMMA, init={"x": [1.0, -0.1]})
     with pytest.raises(InitializationError, match="p is on the edge"):
-        jb.sample(KEY, jb.Model(p=dist.HalfNormal(1.0)).condition(), init={"p": 0.0})
+        jb.sample(KEY, jb.Model(p=dist.Uniform(0.0, 1.0)).condition(), init={"p": 0.0})
     model = jb.Model(mu=dist.Normal(0.0, 1.0), y=lambda mu, noise: dist.Normal(mu, noise))
     with pytest.raises(InitializationError, match="log density of y is nan"):
         jb.sample(KEY, model.condition(noise=-1.0, y=0.0))
@@ -154,8 +154,8 @@ def test_several_devices():
     code = """
 import jax, numpy as np, numpyro.distributions as dist, jbayes as jb
 from jbayes.mcmc import _runner
-used, chunk = set(), _runner._Run._chunk
-_runner._Run._chunk = lambda *arguments: (used.update((carry := chunk(*arguments)).accepted.devices()), carry)[1]
+used, chunk = set(), _runner.Run._chunk
+_runner.Run._chunk = lambda *arguments: (used.update((carry := chunk(*arguments)).totals.accepted.devices()), carry)[1]
 draws = jb.sample(jax.random.key(0), jb.Model(x=dist.Normal(1.0, 2.0)).condition(), num_chains=200)
 assert used == set(jax.devices()) and len(used) == 3
 assert draws.converged and abs(draws["x"].mean() - 1) < 4 * jb.diagnostics.mcse_mean(draws["x"])

@@ -48,7 +48,7 @@ def test_hidden_states_in_a_scan(no_compilation):
     with no_compilation():
         wrong = jb.crosscheck(KEY, target, exact_hidden_markov(np.full((2, 2), 0.5)))
     assert wrong.verdict == "disagrees"
-    assert "state[0]" in wrong.reasons[0]
+    assert "The mean of state[" in wrong.reasons[0]
 
 
 def test_counts_and_ranges_with_nothing_continuous():
