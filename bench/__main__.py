@@ -68,7 +68,9 @@ def table(rows: list[dict[str, Any]]) -> str:
 
 def main() -> int:
     parser = argparse.ArgumentParser("python -m bench", description=__doc__)
-    parser.add_argument("names", nargs="*", metavar="NAME", help=f"any of {', '.join(WORKLOADS)}, or a letter for its kind")
+    parser.add_argument(
+        "names", nargs="*", metavar="NAME", help=f"any of {', '.join(WORKLOADS)}, or a letter for its kind"
+    )
     parser.add_argument("--out", type=Path, default=Path(__file__).parent / "results", help="folder for the results")
     parser.add_argument("--no-peers", action="store_true", help="time jbayes alone, and check no answer")
     parser.add_argument("--child", action="store_true", help=argparse.SUPPRESS)

@@ -104,7 +104,9 @@ def cold_start() -> Contest:
     def peers() -> list[Side]:
         return [dataclasses.replace(side, work=lambda _: 1) for side in contest.others()]
 
-    return Contest(Side(contest.ours.run, lambda draws: nuts.smallest_ess(draws) >= 4000, once=True), peers, contest.check)
+    return Contest(
+        Side(contest.ours.run, lambda draws: nuts.smallest_ess(draws) >= 4000, once=True), peers, contest.check
+    )
 
 
 def _plain(name: str, with_default: bool = False) -> Callable[[], Contest]:
@@ -120,7 +122,9 @@ WORKLOADS = [
     Workload("V", "Varying intercepts, 1,000 groups, 100,000 rows", "ESS/s", (10,), _plain("varying_intercepts")),
     Workload("C", "G1 in a new process, to 4,000 ESS", "runs/s", (1, 1.5), cold_start),
     *(
-        Workload(f"P{k}", name, "ESS/s", (0.5, 1), functools.partial(against_nuts, functools.partial(posteriors.load, name)))
+        Workload(
+            f"P{k}", name, "ESS/s", (0.5, 1), functools.partial(against_nuts, functools.partial(posteriors.load, name))
+        )
         for k, name in enumerate(posteriors.MODELS, 1)
     ),
 ]

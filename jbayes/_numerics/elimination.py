@@ -12,7 +12,7 @@ from jax.scipy.linalg import solve_triangular
 if TYPE_CHECKING:
     from jaxtyping import Array, Float
 
-# Above this size LAPACK, one matrix at a time, beats a loop that is vectorised across chains.
+# Above this size LAPACK, one matrix at a time, beats code that is vectorised across chains.
 _LARGEST_VECTORIZED = 16
 
 
@@ -24,37 +24,31 @@ def eliminate(
         pivots = precision.ravel()
         return (shift + jnp.sqrt(pivots) * noise) / pivots, pivots, jnp.sum(shift**2 / pivots)
     if len(shift) <= _LARGEST_VECTORIZED:
-        return _gauss_jordan(precision, shift, noise)
+        return _written_out(precision, shift, noise)
     factor = lax.linalg.cholesky(precision, symmetrize_input=False)
     white = solve_triangular(factor, shift, lower=True)
     return solve_triangular(factor, white + noise, lower=True, trans="T"), jnp.diagonal(factor) ** 2, white @ white
 
 
 @custom_vmap
-def _gauss_jordan(precision: Array, shift: Array, noise: Array) -> tuple[Array, Array, Array]:
-    """Any axes of chains are last. A row's noise reaches only the rows above it, as in back substitution."""
-    rows = jnp.arange(len(shift)).reshape(-1, *[1] * (shift.ndim - 1))
-
-    def sweep(index: Array, carry: tuple[Array, ...]) -> tuple[Array, ...]:
-        matrix, right, pivots, square = carry
-        # Without the barrier these slices would fuse into the update, and the whole matrix would be copied for it.
-        row, column, top = lax.optimization_barrier((matrix[index], matrix[:, index], right[index]))
-        pivot = row[index]
-        multiples = jnp.where(rows == index, 0, column) / pivot
-        noisy = top + jnp.sqrt(pivot) * noise[index]
-        right = jnp.where(rows == index, noisy, right - multiples * jnp.where(rows < index, noisy, top))
-        pivots = jnp.where(rows == index, pivot, pivots)
-        return matrix - multiples[:, None] * row, right, pivots, square + top * top / pivot
-
-    carry = precision, shift, jnp.zeros_like(shift), jnp.zeros_like(shift[0])
-    _, right, pivots, square = lax.fori_loop(0, len(shift), sweep, carry)
-    return right / pivots, pivots, square
+def _written_out(precision: Array, shift: Array, noise: Array) -> tuple[Array, Array, Array]:
+    """Cholesky's method, written out. Any axes of chains are last. b is one more row, which ends as L⁻¹b."""
+    columns: list[Array] = []
+    for k in range(len(shift)):
+        column = jnp.concatenate([precision[k, k:], shift[k, None]])
+        for j, earlier in enumerate(columns):
+            column -= earlier[k - j :] * earlier[k - j]
+        columns.append(column / jnp.sqrt(column[0]))
+    draw: list[Array] = []
+    for k, column in reversed(list(enumerate(columns))):
+        draw.insert(0, (column[-1] + noise[k] - sum(column[j] * x for j, x in enumerate(draw, 1))) / column[0])
+    return jnp.stack(draw), jnp.stack([column[0] for column in columns]) ** 2, sum(c[-1] ** 2 for c in columns)
 
 
-@_gauss_jordan.def_vmap
+@_written_out.def_vmap
 def _chains_last(count: int, batched: list[bool], *arrays: Array) -> tuple[Any, Any]:
     last = [
         jnp.moveaxis(array, 0, -1) if flag else jnp.broadcast_to(array[..., None], (*array.shape, count))
         for array, flag in zip(arrays, batched, strict=True)
     ]
-    return tuple(jnp.moveaxis(result, -1, 0) for result in _gauss_jordan(*last)), (True, True, True)
+    return tuple(jnp.moveaxis(result, -1, 0) for result in _written_out(*last)), (True, True, True)

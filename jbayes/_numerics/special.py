@@ -84,7 +84,15 @@ def invert_cdf(
         return count + 1, new, low, high, 3 * reach, last, done
 
     far = jnp.full_like(start, jnp.inf)
-    state: Any = (jnp.int32(0), start, -far, far, jnp.broadcast_to(2 * width, far.shape), far, jnp.zeros(far.shape, bool))
+    state: Any = (
+        jnp.int32(0),
+        start,
+        -far,
+        far,
+        jnp.broadcast_to(2 * width, far.shape),
+        far,
+        jnp.zeros(far.shape, bool),
+    )
     root = lax.stop_gradient(lax.while_loop(lambda state: (state[0] < 200) & ~jnp.all(state[-1]), step, state)[1])
     # A last, motionless Newton step carries the derivative of the implicit function.
     return root + _implicit(cdf(root) - probability, lax.stop_gradient(density(root)))

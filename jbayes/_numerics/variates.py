@@ -66,7 +66,9 @@ def _words(key: Array, shape: Shape) -> tuple[Array, Array]:
 
 def fold_in(key: Array, index: ArrayLike) -> Array:
     """A new key for each ``index``."""
-    return _wrap(jnp.stack(_threefry(key, jnp.asarray(index).astype(np.uint32)), axis=-1))
+    words = jnp.stack(_threefry(key, jnp.asarray(index).astype(np.uint32)), axis=-1)
+    # XLA stores a quotient, and cannot see this 1. Otherwise each use of the key would derive it again.
+    return _wrap(lax.div(words, (words | 1) & 1))
 
 
 def split(key: Array, count: int = 2) -> Array:
@@ -89,7 +91,9 @@ def uniform(key: Array, shape: Shape = ()) -> Array:
 
 def normal(key: Array, shape: Shape = ()) -> Array:
     """Standard normal, with tails out to 8.3 (5.4 in float32)."""
-    return math.sqrt(2) * lax.erf_inv(_signed_unit(key, shape, float_dtype()))
+    scaled = lax.erf_inv(_signed_unit(key, shape, float_dtype()))
+    # XLA stores a quotient of two arrays, whereas it would run the generator again for each use of a product.
+    return scaled / (math.sqrt(0.5) + 0 * scaled)
 
 
 def proposal_noise(key: Array, shape: Shape) -> Array:

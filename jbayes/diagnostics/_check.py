@@ -131,11 +131,11 @@ def _check_eager(components: Components, superchains: Superchains | None) -> Con
 
 
 def _shortfall(faults: Faults, figures: Figures) -> float:
-    """R-hat² - 1 falls, and ESS grows, in proportion to the length."""
-    if faults.not_finite.any() or faults.regions.any() or faults.too_short:
+    """R-hat² - 1 falls, and ESS grows, in proportion to the length. Chains that have settled apart are far short."""
+    if faults.not_finite.any() or faults.too_short:
         return np.inf
     excess = (figures.rhat[faults.rhat] ** 2 - 1) / (MAX_RHAT**2 - 1)
-    return float(np.max([1.0, *excess, *(MIN_ESS / figures.ess[faults.ess])]))
+    return float(np.max([100.0 if faults.regions.any() else 1.0, *excess, *(MIN_ESS / figures.ess[faults.ess])]))
 
 
 @entry_point

@@ -156,7 +156,9 @@ class _EachBlock(Adaptation):
 
     def update(self, tuning: Any, states: State, info: Info, progress: Array) -> tuple[Any, Any]:
         blocks = zip(self.parts, tuning, states.blocks, info.parts, strict=True)
-        tunings, statistics = zip(*(part.update(own, state, i, progress) for part, own, state, i in blocks), strict=True)
+        tunings, statistics = zip(
+            *(part.update(own, state, i, progress) for part, own, state, i in blocks), strict=True
+        )
         return tunings, statistics
 
     def retune(self, tuning: Any, statistics: Any, last: Array) -> Any:

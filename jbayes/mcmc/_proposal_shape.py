@@ -57,8 +57,11 @@ class ShapeAdaptation(Adaptation):
 
     def init(self, target: Target, state: Any, num_chains: int) -> Proposal:
         size, angles = len(state.position), target.unconstrained.angles
+        log_scale = jnp.zeros(num_chains)
         if self.factor is None:
-            widths = _probe(lambda position: _unconstrained.log_density(target, position), state.position)
+            widths, slopes = _probe(lambda position: _unconstrained.log_density(target, position), state.position)
+            # On a steep slope half of all steps are accepted, however short, so they would be slow to grow.
+            log_scale += self.adapt * jnp.log(jnp.clip(slopes.max() / 4, 1, 1e4))
             factor = 2.38 / math.sqrt(size) * jnp.where(angles, jnp.minimum(widths, 2), widths)
         else:
             factor = jnp.asarray(as_float("scale", self.factor))
@@ -73,7 +76,7 @@ class ShapeAdaptation(Adaptation):
             factor = jnp.broadcast_to(factor, size)
             dense = self.adapt and (1 < size <= DENSE_LIMIT if self.dense is None else self.dense)
             factor, inverse = (jnp.diag(factor), jnp.diag(1 / factor)) if dense else (factor, 1 / factor)
-        return Proposal(jnp.zeros(num_chains), factor, inverse, state.position, tuple(angles.tolist()))
+        return Proposal(log_scale, factor, inverse, state.position, tuple(angles.tolist()))
 
     def update(self, tuning: Proposal, states: Any, info: Info, progress: Array) -> tuple[Proposal, Statistics | None]:
         """A Robbins-Monro step toward the best acceptance rate, which falls from 0.44 in one dimension to 0.234."""
@@ -116,17 +119,18 @@ def _stretch(variances: Float[Array, " size"], share: Array) -> Float[Array, " s
     return jnp.where((floor > 0) & jnp.isfinite(stretch).all(), stretch, 1)
 
 
-def _probe(log_density: Callable[[Array], Array], position: Float[Array, " size"]) -> Float[Array, " size"]:
-    """For each coordinate, the step whose second difference of the log density is about 1: a conditional sd."""
+def _probe(log_density: Callable[[Array], Array], position: Float[Array, " size"]) -> tuple[Array, Array]:
+    """For each coordinate, the step whose second difference is about 1, a conditional sd, and the slope over it."""
 
-    def width(index: Array) -> Array:
+    def width(index: Array) -> tuple[Array, Array]:
         offsets = jnp.array([-1.0, 0.0, 1.0])[:, None] * (jnp.arange(len(position)) == index)
 
-        def refine(_: Any, step: Array) -> Array:
-            values = lax.map(log_density, position + step * offsets)
+        def refine(_: Any, carry: tuple[Array, Array]) -> tuple[Array, Array]:
+            values = lax.map(log_density, position + carry[0] * offsets)
             bend = jnp.abs(values[0] - 2 * values[1] + values[2])
-            return step * jnp.where(jnp.isfinite(bend), jnp.clip(lax.rsqrt(bend), 1 / 30, 10), 0.25)
+            change = jnp.where(jnp.isfinite(bend), jnp.clip(lax.rsqrt(bend), 1 / 30, 10), 0.25)
+            return carry[0] * change, jnp.where(jnp.isfinite(bend), jnp.abs(values[2] - values[0]) / 2, 0)
 
-        return lax.fori_loop(0, 12, refine, jnp.ones((), position.dtype))
+        return lax.fori_loop(0, 12, refine, (jnp.ones((), position.dtype), jnp.zeros((), position.dtype)))
 
     return lax.map(width, jnp.arange(len(position)))

@@ -60,7 +60,11 @@ def _stepwise(structure: Any, shapes: tuple[Any, ...], dtype: Any) -> tuple[str,
     reaches = _follow(program.jaxpr, own + [_NOTHING] * len(shapes))
     # A support that moves with other variables is followed smoothly by the map to the unconstrained scale.
     moving = {name for name in target.latent if target.variables[name].support is None}
-    steps = (some - smooth - {term} for term, (some, smooth) in zip(sorted(terms), reaches, strict=True) if term not in moving)
+    steps = (
+        some - smooth - {term}
+        for term, (some, smooth) in zip(sorted(terms), reaches, strict=True)
+        if term not in moving
+    )
     found = frozenset[str]().union(*steps)
     return tuple(name for name in target.latent if name in found)
 

@@ -86,11 +86,13 @@ def compress(rows: Rows, owners: Owners | None) -> list[Rows]:
 class Equations(NamedTuple):
     """log p(x + δ) = ``level`` + bᵀδ - ½ δᵀQδ. The parts of Q are named by the unknowns that they join.
 
-    ``group_group[i][j]`` is kept for j ≥ i.
+    The dense unknowns' ``diagonal`` is kept apart and overrides that of ``dense_dense``, since most priors touch nothing
+    else. ``group_group[i][j]`` is kept for j ≥ i.
     """
 
     level: Float[Array, ""]
     shift: Vector
+    diagonal: Float[Array, " d"]
     dense_dense: Float[Array, "d d"]
     dense_group: tuple[Float[Array, "d g"], ...]
     group_group: tuple[dict[int, Float[Array, " g"]], ...]
@@ -101,6 +103,7 @@ class Equations(NamedTuple):
         return Equations(
             jnp.zeros(()),
             Vector(jnp.zeros(dense), (blank,) * vectors),
+            jnp.zeros(dense),
             jnp.zeros((dense, dense)),
             (jnp.zeros((dense, groups)),) * vectors,
             tuple(dict.fromkeys(range(i, vectors), blank) for i in range(vectors)),
@@ -122,7 +125,9 @@ class Equations(NamedTuple):
                 others = ((j, other) for j, other in enumerate(rows.groups) if j >= i and other is not None)
                 pairs[i].update({j: owners.sum(weight * z * other) for j, other in others})
         level = -jnp.sum(weight * rows.residual**2) / 2
-        return Equations(level, Vector(dense, tuple(shifts)), dense_dense, tuple(cross), pairs)
+        return Equations(
+            level, Vector(dense, tuple(shifts)), jnp.diagonal(dense_dense), dense_dense, tuple(cross), pairs
+        )
 
     def scaled(self, multiplier: Any, columns: Vector) -> Equations:
         """The equations with every weight times ``multiplier``, and each unknown's column times its entry."""
@@ -130,12 +135,12 @@ class Equations(NamedTuple):
         shift = jax.tree.map(operator.mul, self.shift, columns)
         cross = tuple(c[:, None] * part * scale for part, scale in zip(self.dense_group, u, strict=True))
         pairs = tuple({j: u[i] * part * u[j] for j, part in row.items()} for i, row in enumerate(self.group_group))
-        whole = Equations(self.level, shift, c[:, None] * self.dense_dense * c, cross, pairs)
+        whole = Equations(self.level, shift, c * c * self.diagonal, c[:, None] * self.dense_dense * c, cross, pairs)
         return jax.tree.map(lambda part: multiplier * part, whole)
 
     def at(self, change: Vector) -> Array:
         w, u = change
-        value = self.level + w @ (self.shift.dense - self.dense_dense @ w / 2)
+        value = self.level + w @ (self.shift.dense - self._matrix @ w / 2)
         for i, pairs in enumerate(self.group_group):
             coupled = sum(part * u[j] * (0.5 if j == i else 1) for j, part in pairs.items())
             value += u[i] @ (self.shift.groups[i] - w @ self.dense_group[i] - coupled)
@@ -144,17 +149,17 @@ class Equations(NamedTuple):
     def log_integral(self) -> Array:
         """log ∫ p dδ up to a constant. NaN where rounding decides it, as when the peak is millions of sds away."""
         (w, u), value = self.solve(jax.tree.map(jnp.zeros_like, self.shift))
-        size = jnp.abs(self.level) + w**2 @ self._diagonal + sum(x**2 @ self.group_group[i][i] for i, x in enumerate(u))
+        size = jnp.abs(self.level) + w**2 @ self.diagonal + sum(x**2 @ self.group_group[i][i] for i, x in enumerate(u))
         eps = jnp.finfo(value.dtype).eps
         return jnp.where(eps * size < _MOST_ROUNDING + eps**0.5 * jnp.abs(value), value, jnp.nan)
 
     @property
-    def _diagonal(self) -> Float[Array, " d"]:
-        return jnp.sum(self.dense_dense * jnp.eye(len(self.dense_dense)), 0)
+    def _matrix(self) -> Float[Array, "d d"]:
+        return jnp.where(jnp.eye(len(self.diagonal), dtype=bool), self.diagonal, self.dense_dense)
 
     def solve(self, noise: Vector) -> tuple[Vector, Array]:
         """δ drawn with this standard normal noise, and log ∫ p dδ up to a constant. NaN if Q is nearly singular."""
-        (dense, shifts), dense_dense = (self.shift.dense, list(self.shift.groups)), self.dense_dense
+        (dense, shifts), dense_dense = (self.shift.dense, list(self.shift.groups)), self._matrix
         cross, pairs = list(self.dense_group), tuple(map(dict, self.group_group))
         log_integral, sound = self.level, jnp.bool(True)
         tolerance = _LEAST_PIVOT * jnp.finfo(dense.dtype).eps
@@ -169,7 +174,7 @@ class Equations(NamedTuple):
                 shifts[j], cross[j] = shifts[j] - ratio * shifts[i], cross[j] - ratio * cross[i]
                 pairs[j].update({m: part - ratio * row[m] for m, part in pairs[j].items()})
         w, pivots, square = eliminate(dense_dense, dense, noise.dense)
-        sound &= jnp.all(pivots > tolerance * self._diagonal)
+        sound &= jnp.all(pivots > tolerance * self.diagonal)
         log_integral += (square - jnp.log(pivots).sum()) / 2
         u: dict[int, Array] = {}
         for i, row in reversed(list(enumerate(pairs))):

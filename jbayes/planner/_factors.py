@@ -184,8 +184,7 @@ class Factor:
         # As in most priors, each row touches one entry of one variable, so the term adds to the diagonal alone.
         (column, found), residual = self._picked(point, base, name), self._whiten(point, base, point[self.residual])
         diagonal, shift = (self.layout.vector({name: found.sum(precision * column * v)}) for v in (column, -residual))
-        square = diagonal.dense * jnp.eye(len(diagonal.dense))
-        return zeros._replace(level=-jnp.sum(precision * residual**2) / 2, shift=shift, dense_dense=square)
+        return zeros._replace(level=-jnp.sum(precision * residual**2) / 2, shift=shift, diagonal=diagonal.dense)
 
 
 @functools.partial(jax.jit, static_argnums=0)

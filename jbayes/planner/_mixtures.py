@@ -37,13 +37,11 @@ def draw_precision(key: Array, term: Term, t: Float[Array, "n chain"], dof: Floa
         return variates.gamma(key, (dof + 1) / 2, t.shape) / ((dof + t * t) / 2)
     if term.kind is not dist.Laplace:
         return -jnp.log(variates.uniform(key, t.shape)) / ((1 + t * t) / 2)
-    # An inverse Gaussian with mean 1/|t| and shape 1 (Michael, Schucany and Haas, 1976), in a form that holds at t = 0.
-    (normal_key, uniform_key), size = variates.split(key), jnp.abs(t)
-    half = variates.normal(normal_key, t.shape) ** 2 / 2
-    inverse = size + half + jnp.sqrt(half * (half + 2 * size))
-    return jnp.where(
-        variates.uniform(uniform_key, t.shape) * (inverse + size) < inverse, 1 / inverse, inverse / size**2
-    )
+    # An inverse Gaussian with mean 1/|t| and shape 1 (Michael, Schucany and Haas, 1976). The floor keeps t = 0 finite.
+    (normal_key, uniform_key), size = variates.split(key), jnp.maximum(jnp.abs(t), jnp.finfo(t.dtype).tiny ** 0.25)
+    half = variates.normal(normal_key, t.shape) ** 2 / (2 * size)
+    ratio = 1 + half + jnp.sqrt(half * (half + 2))
+    return jnp.where(variates.uniform(uniform_key, t.shape) * (ratio + 1) < ratio, 1 / ratio, ratio) / size
 
 
 def excess_over_gaussian(term: Term, point: Point) -> Array:

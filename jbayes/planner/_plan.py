@@ -23,6 +23,7 @@ from jbayes.models._program import Values, suggest
 from jbayes.planner._assign import Assignment, assign
 from jbayes.planner._graph import Graph, graph_of, signature_of
 from jbayes.planner._guard import failures
+from jbayes.planner._swaps import swap_block
 from jbayes.planner._update import Block, Update
 
 if TYPE_CHECKING:
@@ -106,7 +107,8 @@ def _complete(target: Target, graph: Graph, assignment: Assignment) -> list[Bloc
         blocks.insert(
             sum(not graph.variables[b.names[0]].discrete for b in blocks), Block(names, kernel, update, reason)
         )
-    return blocks
+    free = [name for name in graph.latent if any(name in block.names for block in blocks)]
+    return [*blocks, *filter(None, (swap_block(graph, name, free) for name in free if graph.variables[name].discrete))]
 
 
 @dataclasses.dataclass(frozen=True)

@@ -33,7 +33,7 @@ if TYPE_CHECKING:
 Starter = Callable[["Array", int, np.ndarray | None], dict[str, Any]]
 
 # Each further attempt: how many times longer than the first it is, and the largest shortfall that it is tried for.
-_ATTEMPTS = ((4, 1e4), (16, 8))
+_ATTEMPTS = ((4, sys.float_info.max), (16, 8))
 # A larger share of divergent steps is a sign of a region that the chains cannot enter.
 _MOST_DIVERGENT = 0.002
 

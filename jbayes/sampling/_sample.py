@@ -39,8 +39,8 @@ def sample(
 ) -> Draws:
     """Draw from the posterior with many chains on all cores and devices, and warn if they have not converged.
 
-    If you set neither ``num_warmup`` nor ``thin``, chains that only mix slowly go on with 4, and then 16, times as much
-    of both.
+    If you set neither ``num_warmup`` nor ``thin``, chains that have not converged go on with 4 times as much of both,
+    and then with 16 times if that is likely to do.
 
     Args:
         key: A JAX random key. The same key and settings give the same draws on the same hardware.

@@ -147,7 +147,7 @@ add(
 )
 add(
     "mixture",
-    {"mu": "Gaussian", "p": "Dirichlet", "v": "Gamma", "z": "enumeration"},
+    {"mu": "Gaussian", "p": "Dirichlet", "v": "Gamma", "z": "enumeration", "z mu p v": "swaps"},
     p=dist.Dirichlet(np.ones(3)),
     mu=dist.Normal(np.arange(3.0), 1.0),
     v=dist.InverseGamma(np.full(3, 3.0), 1.0),

@@ -148,7 +148,9 @@ class Stream:
         """
         if optimizer is not None and not (hasattr(optimizer, "init") and hasattr(optimizer, "update")):
             raise DataError(f"optimizer must be an optax optimiser, such as optax.adam(0.1), not {optimizer!r:.60}.")
-        given: dict[str, Any] = {n: None if v is None else as_positive(n, v) for n, v in (("alpha", alpha), ("beta", beta))}
+        given: dict[str, Any] = {
+            n: None if v is None else as_positive(n, v) for n, v in (("alpha", alpha), ("beta", beta))
+        }
         precisions: dict[str, Any] = {name: (value, np.shape(value)) for name, value in given.items()}
         has_prior = not (intercept or standardize or alpha is None or beta is None)
         options, (seen, batch) = (bool(intercept), bool(standardize), has_prior), self._argument
