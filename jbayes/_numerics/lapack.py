@@ -1,9 +1,10 @@
 """Batches of factorisations that cannot deadlock.
 
 On a CPU, jaxlib spreads a batched LAPACK call of 200,000 operations or more over XLA's thread pool, and blocks one of
-that pool's threads until it is done. As many such calls at once as there are threads leave nobody to do the work, and
-one piece per core makes just that many. Smaller calls stay on their own thread. So a program in which :func:`may_block`
-finds a large call runs one piece fewer at a time, and :func:`in_small_batches` keeps the calls of a hot path small.
+that pool's threads until it is done. As many such calls at once as there are threads leave nobody to do the work. One
+piece per core makes that many, and so does one program with a few independent factorisations. Smaller calls stay on
+their own thread. :func:`in_small_batches` keeps the calls of one function small, and :func:`unblocked` those of a whole
+program, such as one that holds a user's model.
 """
 
 from __future__ import annotations
@@ -16,7 +17,7 @@ from typing import Any, TypeVar
 import jax
 from jax import lax
 from jax.custom_batching import custom_vmap
-from jax.extend.core import Jaxpr, jaxprs_in_params
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, jaxpr_as_fun, jaxprs_in_params
 
 T = TypeVar("T")
 
@@ -32,20 +33,47 @@ def _work(arrays: Sequence[Any]) -> int:
     return 10 * sum(array.size for array in arrays) * max(min(array.shape[-2:]) for array in arrays if array.ndim >= 2)
 
 
-@functools.lru_cache(maxsize=256)
-def may_block(jaxpr: Jaxpr) -> bool:
-    """Whether a program, run on a CPU, makes a batched LAPACK call that is large enough to wait for the pool."""
-    for equation in jaxpr.eqns:
-        inner = list(jaxprs_in_params(equation.params))
-        if platforms := equation.params.get("branches_platforms"):
-            inner = [branch for branch, names in zip(inner, platforms, strict=True) if "cpu" in (names or ())] or inner
-        if any(map(may_block, inner)):
-            return True
-        if equation.primitive.name in _FACTORIZATIONS:
-            arrays: list[Any] = [variable.aval for variable in equation.invars]
-            if any(math.prod(array.shape[:-2]) > 1 for array in arrays) and _work(arrays) > _LARGEST_CALL:
-                return True
-    return False
+def unblocked(function: Callable[..., T]) -> Callable[..., T]:
+    """``function``, for ``jit``, with each large batched LAPACK call in it cut into small ones.
+
+    It changes the traced program, so it reaches calls that derivatives and ``vmap`` have made. Reverse-mode derivatives
+    cannot pass through a call that was cut.
+    """
+
+    @functools.wraps(function)
+    def wrapper(*arguments: Any, **options: Any) -> T:
+        program, shapes = jax.make_jaxpr(lambda: function(*arguments, **options), return_shape=True)()
+        return jax.tree.structure(shapes).unflatten(jaxpr_as_fun(_rewritten(program))())
+
+    return wrapper
+
+
+def _may_block(equation: JaxprEqn) -> bool:
+    if equation.primitive.name in _FACTORIZATIONS:
+        arrays: list[Any] = [variable.aval for variable in equation.invars]
+        return any(math.prod(array.shape[:-2]) > 1 for array in arrays) and _work(arrays) > _LARGEST_CALL
+    inner = list(jaxprs_in_params(equation.params))
+    if platforms := equation.params.get("branches_platforms"):
+        inner = [branch for branch, names in zip(inner, platforms, strict=True) if "cpu" in (names or ())] or inner
+    return any(_may_block(step) for jaxpr in inner for step in jaxpr.eqns)
+
+
+def _rewritten(program: Any) -> Any:
+    if isinstance(program, Jaxpr):
+        return program.replace(eqns=[_cut(equation) if _may_block(equation) else equation for equation in program.eqns])
+    return ClosedJaxpr(_rewritten(program.jaxpr), program.consts) if isinstance(program, ClosedJaxpr) else program
+
+
+def _cut(equation: JaxprEqn) -> JaxprEqn:
+    if equation.primitive.name not in _FACTORIZATIONS:
+        nested = {name: value for name, value in equation.params.items() if list(jaxprs_in_params({name: value}))}
+        return equation.replace(params={**equation.params, **jax.tree.map(_rewritten, nested)})
+    shapes: list[Any] = [variable.aval for variable in equation.invars]
+    call = in_small_batches(functools.partial(equation.primitive.bind, **equation.params))
+    for _ in range(max(shape.ndim for shape in shapes) - 2):
+        call = jax.vmap(call)
+    (cut,) = jax.make_jaxpr(jax.jit(call))(*shapes).eqns
+    return cut.replace(invars=equation.invars, outvars=equation.outvars)
 
 
 def in_small_batches(function: Callable[..., T]) -> Callable[..., T]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -11,7 +12,7 @@ from typing import Any, TypeVar
 import jax
 import numpy as np
 
-from jbayes._numerics.lapack import may_block
+from jbayes._numerics.lapack import unblocked
 from jbayes._numerics.precision import float_dtype, precision_scope, tracing
 from jbayes.errors import MemoryLimitError
 
@@ -70,12 +71,6 @@ class Workers:
     def device(self, index: int) -> Any:
         return self.devices[index % len(self.devices)]
 
-    def prepare_for(self, program: Any) -> None:
-        """Leave a core free from now on if this traced program could deadlock with one copy on each."""
-        if on_cpu() and may_block(program.jaxpr.jaxpr):
-            self._pool.shutdown()
-            self._pool = ThreadPoolExecutor(max(1, min(len(self.devices), _cores()) - 1))
-
     def map(self, task: Callable[[int], T], count: int) -> list[T]:
         """``[task(0), ..., task(count - 1)]``, each finished."""
 
@@ -95,16 +90,15 @@ def map_pieces(function: Callable[..., T], mapped: Sequence[Any], *shared: Any, 
     """
     if tracing():
         return function(*mapped, *shared)
-    count, size = _count_and_size(mapped, item_bytes)
+    function, (count, size) = _unblocked(function), _count_and_size(mapped, item_bytes)
     if size >= count:
         return jax.tree.map(np.array, function(*jax.tree.map(lambda leaf: leaf[:], tuple(mapped)), *shared))
 
     shapes = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct((size, *leaf.shape[1:]), leaf.dtype), tuple(mapped))
-    program = function.trace(*shapes, *shared)  # type: ignore[attr-defined]
-    result = jax.tree.map(lambda out: np.empty((count, *out.shape[1:]), out.dtype), program.out_info)
+    outputs = jax.eval_shape(function, *shapes, *shared)
+    result = jax.tree.map(lambda out: np.empty((count, *out.shape[1:]), out.dtype), outputs)
 
     with Workers() as workers:
-        workers.prepare_for(program)
         copies = {device: jax.device_put(shared, device) for device in set(workers.devices)}
 
         def task(index: int) -> None:
@@ -118,6 +112,11 @@ def map_pieces(function: Callable[..., T], mapped: Sequence[Any], *shared: Any, 
 
         workers.map(task, -(-count // size))
     return result
+
+
+@functools.lru_cache(maxsize=1024)
+def _unblocked(function: Callable[..., T]) -> Callable[..., T]:
+    return jax.jit(unblocked(function))
 
 
 def map_on_host(function: Callable[..., T], mapped: Sequence[Any], item_bytes: int | None = None) -> T:

@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from jaxtyping import Array
 
 T = TypeVar("T")
-_ARRAYS = (np.ndarray, jax.Array)
+_ARRAYS = (np.ndarray, np.floating, jax.Array)
 
 
 class Info(NamedTuple):

@@ -17,6 +17,7 @@ import numpy as np
 from jax import lax
 
 from jbayes._numerics import variates
+from jbayes._numerics.lapack import unblocked
 from jbayes._numerics.pieces import Workers, on_cpu, piece_size
 from jbayes._numerics.precision import float_dtype
 from jbayes.mcmc._kernel import Info, Kernel, Targets
@@ -87,6 +88,7 @@ def _step(kernel: Kernel, target: Target, carry: Carry) -> tuple[Carry, Info]:
 
 
 @jax.jit
+@unblocked
 def _begin(key: Array, index: Array, kernel: Kernel, target: Target, starts: Values, first: Values) -> Carry:
     """The carry of one piece. Every piece tunes from the same ``first`` start, so that their statistics add up."""
     states = Targets(target).map(kernel.init, jax.tree.map(lambda leaf: jnp.moveaxis(leaf, 0, -1), starts))
@@ -135,7 +137,7 @@ def _advance(
     return lax.fori_loop(0, count, row, (carry, buffers))
 
 
-_chunk = jax.jit(_advance, static_argnums=7)
+_chunk = jax.jit(unblocked(_advance), static_argnums=7)
 
 
 @jax.jit
@@ -146,6 +148,7 @@ def _retune(kernel: Kernel, carry: Carry, statistics: Any, last: Array) -> Carry
 
 
 @functools.partial(jax.jit, static_argnums=4)
+@unblocked
 def run_traced(key: Array, kernel: Kernel, target: Target, starts: Values, lengths: Lengths) -> tuple[Values, Totals]:
     carry = _begin(key, 0, kernel, target, starts, jax.tree.map(lambda leaf: leaf[0], starts))
     windows, adapt_until = lengths.windows, sum(lengths.windows)
@@ -191,10 +194,7 @@ class Run:
             piece, first = ({name: value[rows] for name, value in starts.items()} for rows in (chains, 0))
             return _begin(jax.device_put(key, workers.device(index)), index, *self._arguments(index), piece, first)
 
-        # The first piece begins alone, since only then is there a program to inspect.
-        self.carries = workers.map(begin, 1)
-        workers.prepare_for(_chunk.trace(*self._chunk_arguments(0, 1, 1, False)))
-        self.carries = workers.map(lambda index: begin(index) if index else self.carries[0], -(-count // self.size))
+        self.carries = workers.map(begin, -(-count // self.size))
 
     def warm_up(self, lengths: Lengths) -> None:
         windows = lengths.windows if jax.tree.leaves(self.carries[0].tuning) else []
@@ -217,10 +217,6 @@ class Run:
     def _arguments(self, index: int) -> tuple[Kernel, Target]:
         return self.copies[self.workers.device(index)]
 
-    def _chunk_arguments(self, index: int, rows: int, thin: int, keep: bool) -> tuple[Any, ...]:
-        numbers = np.int32(rows), np.int32(thin), self.adapt_until, float_dtype().type(keep)
-        return *self._arguments(index), self.carries[index], *numbers, self.rows
-
     def _advance(self, count: int, thin: int, draws: Values) -> None:
         done = 0
         while done < count:
@@ -232,7 +228,8 @@ class Run:
             done += rows
 
     def _chunk(self, done: int, rows: int, thin: int, draws: Values, index: int) -> Carry:
-        carry, buffers = _chunk(*self._chunk_arguments(index, rows, thin, bool(draws)))
+        numbers = np.int32(rows), np.int32(thin), self.adapt_until, float_dtype().type(bool(draws))
+        carry, buffers = _chunk(*self._arguments(index), self.carries[index], *numbers, self.rows)
         for name, whole in draws.items():
             part = whole[index * self.size : (index + 1) * self.size, done : done + rows]
             part[...] = np.asarray(buffers[name])[: len(part), :rows]

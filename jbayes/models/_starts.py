@@ -11,6 +11,7 @@ from jax import lax
 from numpyro.distributions import constraints
 
 from jbayes._numerics import variates
+from jbayes._numerics.lapack import unblocked
 from jbayes.models import _evaluate
 from jbayes.models._distributions import base_support, bijection, constrain, draw, unwrap
 from jbayes.models._program import Values
@@ -26,6 +27,7 @@ _WIDEST = 2.5
 
 
 @functools.partial(jax.jit, static_argnums=2)
+@unblocked
 def dispersed_starts(key: Array, target: Target, count: int) -> tuple[dict[str, Array], Array]:
     """``count`` starts, along a leading axis, and whether each has a finite density.
 

@@ -86,8 +86,8 @@ def compress(rows: Rows, owners: Owners | None) -> list[Rows]:
 class Equations(NamedTuple):
     """log p(x + δ) = ``level`` + bᵀδ - ½ δᵀQδ. The parts of Q are named by the unknowns that they join.
 
-    The dense unknowns' ``diagonal`` is kept apart and overrides that of ``dense_dense``, since most priors touch nothing
-    else. ``group_group[i][j]`` is kept for j ≥ i.
+    The dense unknowns' ``diagonal`` is kept apart and overrides that of ``dense_dense``, since most priors touch
+    nothing else. ``group_group[i][j]`` is kept for j ≥ i.
     """
 
     level: Float[Array, ""]

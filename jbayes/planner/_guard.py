@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jbayes._numerics.lapack import unblocked
 from jbayes._numerics.precision import float_dtype
 from jbayes.models import Target
 from jbayes.models._evaluate import run_at
@@ -38,6 +39,7 @@ def discrepancy(update: Update, target: Target, old: Values, new: Values) -> Arr
 
 # It runs once, so it is not worth optimising.
 @functools.partial(jax.jit, static_argnums=0, compiler_options={"xla_backend_optimization_level": 0})
+@unblocked
 def _discrepancies(names: tuple[tuple[str, ...], ...], updates: list[Update], target: Target, points: Values) -> Array:
     def one(old: Values, new: Values) -> Array:
         blocks = zip(updates, names, strict=True)

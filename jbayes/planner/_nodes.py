@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import Literal
 
+from jbayes._numerics.inputs import is_tracer
 from jbayes.models._program import Values
 
 # Primitives that only call another program, and the parameter that holds it.
@@ -105,9 +106,15 @@ def literal(node: Node) -> float | None:
         node.op == "convert_element_type" and jnp.issubdtype(node.dtype, jnp.floating)
     ):
         node = node.inputs[0]
-    if node.op == "constant" and node.size == 1 and isinstance(node.source, int | float | np.generic | np.ndarray):
-        return float(np.asarray(node.source).item())
-    return None
+    if (
+        node.op != "constant"
+        or not node.size
+        or is_tracer(node.source)
+        or jnp.issubdtype(node.dtype, jax.dtypes.extended)
+    ):
+        return None
+    entries = np.asarray(node.source).ravel()
+    return float(entries[0]) if np.isrealobj(entries) and np.all(entries == entries[0]) else None
 
 
 class Point:

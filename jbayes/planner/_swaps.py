@@ -1,4 +1,4 @@
-"""Swapping two components of a mixture or hidden Markov model, which frees a chain that has them the wrong way round."""
+"""Swapping two components of a mixture or hidden Markov model, to free a chain that has them the wrong way round."""
 
 from __future__ import annotations
 

@@ -13,6 +13,7 @@ import numpyro
 import numpyro.distributions as dist
 from numpyro.infer import NUTS, DiscreteHMCGibbs
 
+from jbayes._numerics.lapack import unblocked
 from jbayes._numerics.records import record
 from jbayes.models._numpyro import HANDLER_STACK
 from jbayes.models._program import Values
@@ -68,6 +69,7 @@ def _kernel(log_density: Callable[[Array, Values], Array], space: Space, accepta
 
 
 @functools.partial(jax.jit, static_argnames=("num_warmup", "num_draws"))
+@unblocked
 def run_chain(
     key: Array,
     start: Float[Array, " size"],

@@ -87,8 +87,6 @@ class Sampler:
                 key = jax.device_put(keys[chain], device)
                 return key, starts[chain], states, *shared[device], acceptance, count, thin
 
-            with jax.default_device(workers.device(0)):
-                workers.prepare_for(run_chain.trace(*arguments(0), **lengths))
             runs = workers.map(lambda chain: run_chain(*arguments(chain), **lengths), len(starts))
         run = jax.tree.map(lambda *leaves: np.stack(leaves), *runs)
         run = jax.tree.map(lambda x: x[:, :count] if x.ndim > 1 else x, run)

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 import scipy.stats
 
+from jbayes._numerics.lapack import unblocked
 from jbayes.mcmc._independence import Approximation
 from jbayes.mcmc._kernel import Targets
 from jbayes.models._evaluate import observe, run_at
@@ -28,7 +29,7 @@ def _with_jumps(tuning):
 
 
 def geweke(prior, leaves, make_kernel, retune=_with_jumps):
-    """The least p-value, corrected for the number of functions, and the least share of replicates in which one moved."""
+    """The least p-value, corrected for the number of functions, and the least share of replicates where one moved."""
     drawn = prior.sample_prior(jax.random.key(1), _REPLICATES + 1)
     first = prior.condition(**{name: drawn[name][0] for name in leaves})
     kernel = make_kernel(first)
@@ -50,6 +51,7 @@ def geweke(prior, leaves, make_kernel, retune=_with_jumps):
         return features(target, values), features(target, last)
 
     @jax.jit
+    @unblocked
     def run(drawn):
         # The tuning comes from a replicate that takes no part.
         prepared, rest = kernel.prepare(first), jax.tree.map(lambda x: x[1:], drawn)

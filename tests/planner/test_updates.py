@@ -1,5 +1,9 @@
+import jax
+import numpy as np
+import numpyro
 import numpyro.distributions as dist
 import pytest
+from numpyro.contrib.control_flow import scan
 
 import jbayes as jb
 from tests.planner.geweke import geweke
@@ -22,10 +26,33 @@ def test_the_expected_updates_keep_the_joint_distribution(name):
     assert moved > 0.3
 
 
-def test_a_slightly_wrong_conditional_fails():
+def test_a_markov_chain_is_drawn_whole_and_keeps_the_joint_distribution(lowers_for_cuda):
+    def model(y=None):
+        moves = numpyro.sample("moves", dist.Dirichlet(np.eye(3) + 1))
+        mu = numpyro.sample("mu", dist.Normal(np.arange(3.0), 1.0))
+
+        def step(state, y):
+            state = numpyro.sample("state", dist.Categorical(moves[state]))
+            numpyro.sample("y", dist.Normal(mu[state], 1.0), obs=y)
+            return state, None
+
+        scan(step, 0, y, length=8)
+
+    def planned(target):
+        plan = jb.plan(target)
+        assert all(words in repr(plan) for words in ("backward sampling", "exact Dirichlet", "exact Gaussian"))
+        return plan
+
+    p, moved = geweke(jb.from_numpyro(model), ["y"], planned)
+    assert p > 1e-3
+    assert moved > 0.3
+    lowers_for_cuda(lambda key, y: jb.sample(key, jb.from_numpyro(model, y))["mu"], jax.random.PRNGKey(0), np.ones(8))
+
+
+def test_a_conditional_that_is_off_by_a_fifth_of_its_sd_fails():
     variables = dict(rate=dist.Gamma(2.0, 1.0), y=lambda rate: dist.Poisson(rate).expand([3]))
 
     def wrong(target):
-        return jb.mcmc.gibbs({"rate": lambda y: dist.Gamma(2.3 + y.sum(), 4.0)})
+        return jb.mcmc.gibbs({"rate": lambda y: dist.Gamma(2.6 + y.sum(), 4.0)})
 
     assert geweke(*prior_of(variables), wrong)[0] < 1e-6

@@ -166,9 +166,11 @@ assert draws.converged and abs(draws["x"].mean() - 1) < 4 * jb.diagnostics.mcse_
 def test_factorisations_in_a_model_do_not_deadlock_the_cores():
     code = """
 import jax, numpy as np, numpyro.distributions as dist, jbayes as jb
-model = jb.Model(s=dist.LogNormal(), y=lambda s, k: dist.MultivariateNormal(0.0, k @ (k * s) + s * np.eye(30)))
-target = model.condition(k=np.eye(30), y=np.ones(30))
-assert jb.sample(jax.random.key(0), target, num_chains=256, num_warmup=100, num_draws=100).converged
+def child(c):
+    return lambda s, k: dist.MultivariateNormal(0.0, k * (1 + c * s) + s * np.eye(30))
+children = {f"y{c}": child(c) for c in range(4)}
+target = jb.Model(s=dist.LogNormal(), **children).condition(k=np.eye(30), **dict.fromkeys(children, np.ones(30)))
+assert jb.sample(jax.random.key(0), target, num_chains=32, num_warmup=100, num_draws=200).converged
 """
     run_python(code)
 

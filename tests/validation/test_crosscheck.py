@@ -5,8 +5,6 @@ import numpyro.distributions as dist
 import pytest
 
 import jbayes as jb
-from jbayes._numerics.lapack import may_block
-from jbayes._numerics.pieces import Workers
 from jbayes.validation import _chain
 from jbayes.validation._space import space_of
 from jbayes.validation._whitening import Whitening, fit_whitening
@@ -143,25 +141,6 @@ def test_gradients_give_a_gaussians_covariance_from_any_points():
     covariance, points = root.T @ root, 1e-3 * rng.standard_cauchy((50, 4))
     found = fit_whitening(np.zeros(4), points, points @ np.linalg.inv(covariance)).root
     np.testing.assert_allclose(found.T @ found, covariance, rtol=1e-5)
-
-
-def test_a_core_stays_free_for_large_batched_factorisations(monkeypatch):
-    """With such a call on every core, jaxlib deadlocks. So the check stops here before any chain runs."""
-    model = jb.Model(
-        noise=dist.Exponential(1.0),
-        y=lambda noise, K: dist.MultivariateNormal(0.0, K + noise * jnp.eye(30)),
-    )
-    target, blocking = model.condition(K=np.ones((40, 30, 30)), y=np.zeros((40, 30))), []
-
-    def prepare_for(workers, program):
-        if program.fun_name == "run_chain":
-            blocking.append(may_block(program.jaxpr.jaxpr))
-            raise StopIteration
-
-    monkeypatch.setattr(Workers, "prepare_for", prepare_for)
-    with pytest.raises(StopIteration):
-        jb.crosscheck(KEY, target, {"noise": np.random.default_rng(0).exponential(size=SHAPE)})
-    assert blocking == [True]
 
 
 def test_lowers_for_cuda(lowers_for_cuda):

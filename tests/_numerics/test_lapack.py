@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jbayes._numerics.lapack import in_small_batches
+from jbayes._numerics.lapack import in_small_batches, unblocked
 
 
 @pytest.mark.quick
@@ -21,3 +21,19 @@ def test_nested_batches_are_solved_in_calls_too_small_to_be_spread_over_the_pool
     ]
     assert batches
     assert max(np.prod([int(size) for size in batch.split("x") if size]) for batch in batches) * 20**3 < 200_000
+
+
+@pytest.mark.quick
+def test_calls_are_cut_inside_loops_and_derivatives():
+    def twice(matrices):
+        slope = jax.vmap(jax.grad(lambda a: jnp.linalg.solve(a, jnp.ones(20)).sum()))
+        return jax.lax.fori_loop(0, 2, lambda _, total: total + slope(matrices), jnp.zeros_like(matrices))
+
+    matrices = np.random.default_rng(0).normal(size=(60, 20, 20)) + 20 * np.eye(20)
+    inverse, program = np.linalg.inv(matrices), jax.jit(unblocked(twice))
+    with jax.enable_x64(True):
+        np.testing.assert_allclose(program(matrices), -2 * inverse.sum(1)[..., None] * inverse.sum(2)[:, None])
+        text = jax.export.export(program, platforms=["cpu"])(matrices).mlir_module()
+    calls = [line for line in text.splitlines() if "@lapack_" in line]
+    assert calls
+    assert not any("60x20x" in line for line in calls)

@@ -1,0 +1,120 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import numpyro.distributions as dist
+import pytest
+from scipy import stats
+
+import jbayes as jb
+from jbayes.errors import ConvergenceWarning, ModelError
+from jbayes.planner import _scale_shares
+from tests.planner.zoo import ZOO, prior_of, target_of
+
+KEY = jax.random.key(0)
+X = np.random.default_rng(0).normal(size=(30, 2))
+
+
+def updates(target, **options):
+    return {frozenset(block.names): block.update for block in jb.plan(target, **options).blocks}
+
+
+@pytest.mark.parametrize(
+    "mean",
+    [
+        lambda w, X: w[0] * X[:, 0] + X[:, 1] * w[1],
+        lambda w, X: jnp.einsum("nd,d", X, w),
+        lambda w, X: (X[:, :, None] * w.reshape(2, 1)).sum((1, 2)),
+        lambda w, X: jax.vmap(jax.jit(jnp.dot), (0, None))(X, w),
+    ],
+)
+def test_the_spelling_does_not_matter(mean, assert_moments):
+    y = X @ [1.0, -2.0]
+    model = jb.Model(w=dist.Normal(np.zeros(2), 1.0), mean=mean, y=lambda mean: dist.Normal(mean, 1.0))
+    target, covariance = model.condition(X=X, y=y), np.linalg.inv(np.eye(2) + X.T @ X)
+    assert "exact Gaussian draw\n    w is linear-Gaussian; y is summarised once" in repr(jb.plan(target))
+    assert_moments(jb.sample(KEY, target)["w"], covariance @ X.T @ y, np.sqrt(np.diag(covariance)))
+
+
+@pytest.mark.quick
+def test_a_product_is_not_jointly_gaussian_and_a_near_miss_is_explained():
+    model = jb.Model(a=dist.Normal(), b=dist.Normal(), y=lambda a, b, x: dist.Normal(a * b * x, 1.0))
+    assert "exact Gaussian" not in updates(model.condition(x=X[:, 0], y=X[:, 1])).get(frozenset("ab"), "")
+    model = jb.Model(a=dist.Normal(), y=lambda a: dist.Normal(a, 1 + a**2))
+    assert "a is also in the scale of y" in repr(jb.plan(model.condition(y=1.0)))
+
+
+def test_the_guard_catches_a_wrong_proof(monkeypatch, assert_moments):
+    wrong = (1, lambda at: (at("value") + 1, at("rate")))
+    monkeypatch.setitem(_scale_shares._TABLE, (dist.Poisson, "rate"), wrong)
+    target = jb.Model(rate=dist.Gamma(2.0, 1.0), y=lambda rate: dist.Poisson(rate)).condition(y=[3, 5, 4])
+    assert "failed a numerical check" in repr(jb.plan(target))
+    law = stats.gamma(14, scale=1 / 4)
+    assert_moments(jb.sample(KEY, target)["rate"], law.mean(), law.std())
+
+
+def test_replacing_a_block():
+    target = target_of(ZOO["regression"][0])
+    found = updates(target, replace={"b": jb.mcmc.random_walk()})
+    assert found[frozenset("b")] == "your own kernel"
+    assert any("w" in names and "exact Gaussian" in update for names, update in found.items())
+    with pytest.raises(ModelError, match="Did you mean 'beta'"):
+        jb.plan(target, replace={"betta": jb.mcmc.hmc()})
+    with pytest.raises(ModelError, match="dict of blocks"):
+        jb.plan(target, replace=jb.mcmc.hmc())
+
+
+def test_a_plan_refuses_a_target_that_it_was_not_proved_for():
+    model = jb.Model(mu=dist.Normal(), y=lambda mu: dist.Normal(mu, 1.0))
+    plan = jb.plan(model.condition(y=[1.0, 2.0]))
+    other = jb.Model(mu=dist.Normal(), y=lambda mu: dist.Normal(mu**2, 1.0))
+    for target in (model.condition(y=[1.0, 2.0, 3.0]), other.condition(y=[1.0, 2.0])):
+        with pytest.raises(ModelError, match="made for another model"):
+            jb.sample(KEY, target, kernel=plan)
+
+
+@pytest.mark.quick
+def test_new_data_compile_nothing(no_compilation):
+    prior, _ = prior_of(ZOO["centred groups"][0])
+    y = np.random.default_rng(0).normal(size=(2, 14))
+    jb.sample(KEY, prior.condition(y=y[0]), thin=2)
+    with no_compilation():
+        jb.sample(KEY, prior.condition(y=y[1], g=np.arange(14) % 10), thin=2)
+
+
+@pytest.mark.parametrize("name", ZOO)
+def test_lowers_for_cuda(name):
+    def run(key, target):
+        return jax.tree.leaves(jb.sample(key, target, num_chains=4, num_warmup=20, num_draws=2)._latent)
+
+    target = target_of(ZOO[name][0])
+    leaves, structure = jax.tree.flatten(target)
+    function = jax.jit(lambda key, *leaves: run(key, structure.unflatten(leaves)))
+    with jax.enable_x64():
+        module = jax.export.export(function, platforms=["cuda"])(jax.random.PRNGKey(0), *leaves).mlir_module()
+    assert "callback" not in module
+
+
+def test_the_modes_of_an_exchangeable_mixture_are_reported():
+    model = jb.Model(
+        mu=dist.Normal(np.zeros(2), 5.0),
+        z=dist.Bernoulli(0.5).expand([30]),
+        y=lambda mu, z: dist.Normal(mu[z], 1.0),
+    )
+    with pytest.warns(ConvergenceWarning, match="different regions|never moves"):
+        assert not jb.sample(KEY, model.condition(y=X[:, 0] + 4 * np.sign(X[:, 1]))).converged
+
+
+def test_the_centred_eight_schools_mix(assert_moments):
+    y, sd = np.array([28.0, 8, -3, 7, -1, 1, 18, 12]), np.array([15.0, 10, 16, 11, 9, 11, 10, 18])
+    model = jb.Model(
+        mu=dist.Normal(0.0, 5.0),
+        tau=dist.HalfCauchy(5.0),
+        theta=lambda mu, tau: dist.Normal(mu, tau).expand([8]),
+        y=lambda theta, sd: dist.Normal(theta, sd),
+    )
+    logs = np.linspace(-16, 7, 1000)
+    evidence = [stats.multivariate_normal(cov=25 + np.diag(sd**2 + tau**2)).pdf(y) for tau in np.exp(logs)]
+    weights = evidence * stats.halfcauchy(scale=5).pdf(np.exp(logs)) * np.exp(logs)
+    mean = np.average(logs, weights=weights)
+    draws = jb.sample(KEY, model.condition(y=y, sd=sd))
+    assert_moments(np.log(draws["tau"]), mean, np.sqrt(np.average((logs - mean) ** 2, weights=weights)))
