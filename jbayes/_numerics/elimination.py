@@ -42,7 +42,8 @@ def _written_out(precision: Array, shift: Array, noise: Array) -> tuple[Array, A
     draw: list[Array] = []
     for k, column in reversed(list(enumerate(columns))):
         draw.insert(0, (column[-1] + noise[k] - sum(column[j] * x for j, x in enumerate(draw, 1))) / column[0])
-    return jnp.stack(draw), jnp.stack([column[0] for column in columns]) ** 2, sum(c[-1] ** 2 for c in columns)
+    squares: Any = sum(column[-1] ** 2 for column in columns)
+    return jnp.stack(draw), jnp.stack([column[0] for column in columns]) ** 2, squares
 
 
 @_written_out.def_vmap

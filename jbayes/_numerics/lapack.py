@@ -43,7 +43,7 @@ def unblocked(function: Callable[..., T]) -> Callable[..., T]:
     @functools.wraps(function)
     def wrapper(*arguments: Any, **options: Any) -> T:
         program, shapes = jax.make_jaxpr(lambda: function(*arguments, **options), return_shape=True)()
-        return jax.tree.structure(shapes).unflatten(jaxpr_as_fun(_rewritten(program))())
+        return jax.tree.unflatten(jax.tree.structure(shapes), jaxpr_as_fun(_rewritten(program))())
 
     return wrapper
 

@@ -165,7 +165,7 @@ def _finish(
     numbers, posterior = jax.tree.map(
         lambda leaf: jnp.where(failed, jnp.nan, leaf), (numbers, _PlugIn(response.offset, given))
     )
-    fields = [*numbers, optimum.converged & ~failed, ~optimum.noiseless & ~failed, posterior]
+    fields: Any = [*numbers, optimum.converged & ~failed, ~optimum.noiseless & ~failed, posterior]
     return Fit(*fields)
 
 

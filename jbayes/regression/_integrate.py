@@ -227,5 +227,5 @@ def _solve(
     failed = ~jnp.isfinite(log_evidence) | (design.dof <= 0)
     numbers = coef, intercept, alpha_mean, beta_mean, log_evidence, effective, model, alpha_std, beta_std
     *means, model, alpha_std, beta_std = jax.tree.map(lambda leaf: jnp.where(failed, jnp.nan, leaf), numbers)
-    fields = [*means, accurate & identified & ~failed, identified & ~failed, model]
+    fields: Any = [*means, accurate & identified & ~failed, identified & ~failed, model]
     return IntegratedFit(*fields, alpha_std=alpha_std, beta_std=beta_std), accurate  # type: ignore[misc]

@@ -87,7 +87,7 @@ def run_chains(
     return draws
 
 
-def _judged(target: Target, superchains: np.ndarray | None, values: Values, totals: Totals) -> Draws:
+def _judged(target: Target, superchains: Any, values: Values, totals: Totals) -> Draws:
     free = free_entries(target, values)
     circular = tuple(name for name in free if target.variables[name].circular)
     names = tuple(name for name, variable in target.variables.items() if variable.role in ("latent", "derived"))

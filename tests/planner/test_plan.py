@@ -35,10 +35,18 @@ def test_the_spelling_does_not_matter(mean, assert_moments):
     assert_moments(jb.sample(KEY, target)["w"], covariance @ X.T @ y, np.sqrt(np.diag(covariance)))
 
 
+def test_a_product_is_not_jointly_gaussian(assert_moments):
+    model = jb.Model(a=dist.Normal(2.0, 0.5), b=dist.Normal(), y=lambda a, b: dist.Normal(a * b, 1.0))
+    a, b = np.meshgrid(np.linspace(-2, 6, 400), np.linspace(-6, 6, 400))
+    weights = stats.norm(2, 0.5).pdf(a) * stats.norm.pdf(b) * stats.norm(a * b).pdf(3)
+    draws = jb.sample(KEY, model.condition(y=3.0))
+    for found, grid in ((draws["a"], a), (draws["b"], b)):
+        mean = np.average(grid, weights=weights)
+        assert_moments(found, mean, np.sqrt(np.average((grid - mean) ** 2, weights=weights)))
+
+
 @pytest.mark.quick
-def test_a_product_is_not_jointly_gaussian_and_a_near_miss_is_explained():
-    model = jb.Model(a=dist.Normal(), b=dist.Normal(), y=lambda a, b, x: dist.Normal(a * b * x, 1.0))
-    assert "exact Gaussian" not in updates(model.condition(x=X[:, 0], y=X[:, 1])).get(frozenset("ab"), "")
+def test_a_near_miss_is_explained():
     model = jb.Model(a=dist.Normal(), y=lambda a: dist.Normal(a, 1 + a**2))
     assert "a is also in the scale of y" in repr(jb.plan(model.condition(y=1.0)))
 

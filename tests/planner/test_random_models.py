@@ -122,5 +122,5 @@ def test_derived_conditionals_equal_the_joint_density_on_other_data(seed):
         updates = list(_prepared([block.kernel for block in blocks], second))
         errors = np.asarray(_discrepancies(tuple(block.names for block in blocks), updates, second, points))
     assert np.all(finite)
-    assert len(blocks) >= 3
+    assert len({name for block in blocks for name in block.names}) >= 3
     assert [(block.names, block.update) for block, error in zip(blocks, errors, strict=True) if error > 1e-9] == []

@@ -27,26 +27,27 @@ def test_the_expected_updates_keep_the_joint_distribution(name):
 
 
 def test_a_markov_chain_is_drawn_whole_and_keeps_the_joint_distribution(lowers_for_cuda):
-    def model(y=None):
+    def model():
         moves = numpyro.sample("moves", dist.Dirichlet(np.eye(3) + 1))
         mu = numpyro.sample("mu", dist.Normal(np.arange(3.0), 1.0))
 
-        def step(state, y):
+        def step(state, _):
             state = numpyro.sample("state", dist.Categorical(moves[state]))
-            numpyro.sample("y", dist.Normal(mu[state], 1.0), obs=y)
+            numpyro.sample("y", dist.Normal(mu[state], 1.0))
             return state, None
 
-        scan(step, 0, y, length=8)
+        scan(step, 0, None, length=8)
 
     def planned(target):
         plan = jb.plan(target)
         assert all(words in repr(plan) for words in ("backward sampling", "exact Dirichlet", "exact Gaussian"))
         return plan
 
-    p, moved = geweke(jb.from_numpyro(model), ["y"], planned)
+    prior = jb.from_numpyro(model)
+    p, moved = geweke(prior, ["y"], planned)
     assert p > 1e-3
     assert moved > 0.3
-    lowers_for_cuda(lambda key, y: jb.sample(key, jb.from_numpyro(model, y))["mu"], jax.random.PRNGKey(0), np.ones(8))
+    lowers_for_cuda(lambda key, y: jb.sample(key, prior.condition(y=y))["mu"], jax.random.PRNGKey(0), np.ones(8))
 
 
 def test_a_conditional_that_is_off_by_a_fifth_of_its_sd_fails():
