@@ -43,6 +43,12 @@ def published(reference_dir):
 
 
 @pytest.fixture
+def compilations():
+    """A list that grows by one whenever XLA compiles."""
+    return _compilations
+
+
+@pytest.fixture
 def no_compilation():
     """A context manager that fails if XLA compiles anything inside it."""
 
@@ -84,3 +90,12 @@ def assert_moments():
             assert np.all(np.abs(found - expected) < 4 * error), (found, expected, error)
 
     return check
+
+
+@pytest.fixture(scope="session")
+def co2():
+    """Years and monthly means of CO2 at Mauna Loa before 1992 (Keeling and Whorf), as statsmodels ships them."""
+    from statsmodels.datasets import co2
+
+    monthly = co2.load_pandas().data["co2"].resample("MS").mean().dropna()[:"1991"]
+    return np.array(monthly.index.year + (monthly.index.month - 1) / 12), monthly.to_numpy()

@@ -14,11 +14,13 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-from bench import chains, point_estimates, regression
+from bench import chains, evidence, point_estimates, regression
 from bench.harness import run_workload
 
 WORKLOADS = {
-    workload.name: workload for module in (regression, point_estimates, chains) for workload in module.WORKLOADS
+    workload.name: workload
+    for module in (regression, point_estimates, chains, evidence)
+    for workload in module.WORKLOADS
 }
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -10,6 +11,7 @@ from typing import Any
 import jax
 import numpy as np
 from numpyro.infer import MCMC, NUTS
+from numpyro.infer.util import constrain_fn
 
 import jbayes as jb
 from bench.harness import Side
@@ -47,17 +49,19 @@ def best_nuts(model: Callable[..., None], *data: Any) -> list[Side]:
             ]
 
         @jax.jit
-        def chain(state: Any, data: Any) -> Any:
+        def chain(state: Any) -> Any:
             def step(state: Any, _: None) -> Any:
                 state = kernel.sample(state, data, {})
                 return state, state.z
 
             free = jax.lax.scan(step, state, length=_WARMUP + _DRAWS)[1]
-            return jax.vmap(kernel.postprocess_fn(data, {}))(jax.tree.map(lambda z: z[_WARMUP:], free))
+            # The kernel's own postprocess_fn misses a flat prior whose support moves, and so returns wrong values.
+            constrain = functools.partial(constrain_fn, model, data, {}, return_deterministic=True)
+            return jax.vmap(constrain)(jax.tree.map(lambda z: z[_WARMUP:], free))
 
         def one(state: Any) -> Any:
             with jax.enable_x64():
-                return jax.device_get(chain(state, data))
+                return jax.device_get(chain(state))
 
         def run() -> Any:
             with ThreadPoolExecutor(len(starts)) as pool:

@@ -1,6 +1,6 @@
 """Bayesian inference on JAX: exact where possible, thousands of vectorised chains elsewhere."""
 
-from jbayes import basis, circular, conjugate, diagnostics, errors, markov, mcmc, regression, validation
+from jbayes import basis, circular, conjugate, diagnostics, errors, evidence, gp, markov, mcmc, regression, validation
 from jbayes.models import Model, Target, flat, from_log_density, from_numpyro
 from jbayes.planner import Plan, plan
 from jbayes.sampling import Draws, sample
@@ -17,9 +17,11 @@ __all__ = [
     "crosscheck",
     "diagnostics",
     "errors",
+    "evidence",
     "flat",
     "from_log_density",
     "from_numpyro",
+    "gp",
     "markov",
     "mcmc",
     "plan",

@@ -8,6 +8,7 @@ __all__ = [
     "JbayesError",
     "JbayesWarning",
     "MemoryLimitError",
+    "ModelCheckWarning",
     "ModelError",
     "PrecisionWarning",
 ]
@@ -42,7 +43,11 @@ class ConvergenceWarning(JbayesWarning):
 
 
 class FitWarning(JbayesWarning):
-    """A fit is degenerate or is used beyond its data, or some problems of a batch could not be solved."""
+    """A fit is degenerate, or some problems of a batch could not be solved."""
+
+
+class ModelCheckWarning(JbayesWarning):
+    """The computation is right, but the model may not be: it fails a check, or is used far beyond its data."""
 
 
 class PrecisionWarning(JbayesWarning):

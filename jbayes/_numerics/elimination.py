@@ -25,6 +25,13 @@ def eliminate(
         return (shift + jnp.sqrt(pivots) * noise) / pivots, pivots, jnp.sum(shift**2 / pivots)
     if len(shift) <= _LARGEST_VECTORIZED:
         return _written_out(precision, shift, noise)
+    return eliminate_differentiably(precision, shift, noise)
+
+
+def eliminate_differentiably(precision: Array, shift: Array, noise: Array) -> tuple[Array, Array, Array]:
+    """:func:`eliminate`, with reverse-mode derivatives at any size."""
+    if len(shift) <= 1:
+        return eliminate(precision, shift, noise)
     factor = lax.linalg.cholesky(precision, symmetrize_input=False)
     white = solve_triangular(factor, shift, lower=True)
     return solve_triangular(factor, white + noise, lower=True, trans="T"), jnp.diagonal(factor) ** 2, white @ white

@@ -13,7 +13,7 @@ import numpy as np
 from scipy.special import softmax
 
 from jbayes import diagnostics, regression
-from jbayes.errors import JbayesWarning
+from jbayes.errors import JbayesWarning, ModelCheckWarning
 from jbayes.interop._designs import Design, Designs, build_designs
 from jbayes.interop._tables import Table
 from jbayes.sampling import Draws
@@ -73,10 +73,13 @@ def _rows(table: Table, data: Designs) -> dict[str, Any]:
 def _rank(data: Designs, notes: list[str]) -> tuple[list[dict[str, Any]], Design]:
     """p(formula | y) ∝ p(y | formula), with α and β integrated out and all formulas equally likely beforehand."""
     entries: list[dict[str, Any]] = []
-    for design, x in zip(data.designs, _of_one_width([design.x for design in data.designs]), strict=True):
-        with _noting(notes, f"For {design.formula!r}: "):
+    doubts: list[list[str]] = [[] for _ in data.designs]
+    for design, x, own in zip(data.designs, _of_one_width([d.x for d in data.designs]), doubts, strict=True):
+        with _noting(own, f"For {design.formula!r}: "):
             warnings.filterwarnings("ignore", "The noise is not identified")
+            warnings.filterwarnings("ignore", category=ModelCheckWarning)
             optimized = regression.fit(x, data.y, intercept=data.intercept)
+            warnings.filterwarnings("always", category=ModelCheckWarning)
             integrated = regression.integrate(x, data.y, intercept=data.intercept)
         if not (optimized.noise_identified and integrated.noise_identified):
             notes.append(f"Do not trust {design.formula!r}: {_NOISELESS}")
@@ -90,6 +93,8 @@ def _rank(data: Designs, notes: list[str]) -> tuple[list[dict[str, Any]], Design
         )
     evidences = np.array([entry["integrated_log_evidence"] for entry in entries])
     order, probabilities = np.argsort(-evidences, kind="stable"), softmax(evidences)
+    # A formula that loses is expected to leave a pattern in its residuals.
+    notes += (note for k, own in enumerate(doubts) for note in own if k == order[0] or "residuals" not in note)
     return [{**entries[k], "probability": float(probabilities[k])} for k in order], data.designs[order[0]]
 
 

@@ -82,6 +82,8 @@ class _Density(Program):
     declared: tuple[_Declaration, ...]
     inputs: tuple[str, ...]
 
+    states_priors = False
+
     @property
     def random_names(self) -> Collection[str]:
         return [variable.name for variable in self.declared]

@@ -46,6 +46,9 @@ class Visitor:
 class Program(abc.ABC):
     """The static part of a target. It is hashable, holds no data, and keys the compiled programs."""
 
+    # False where the flat distributions only declare supports, and any priors are hidden in a term of the density.
+    states_priors = True
+
     @property
     @abc.abstractmethod
     def random_names(self) -> Collection[str]:

@@ -157,7 +157,7 @@ class Equations(NamedTuple):
     def _matrix(self) -> Float[Array, "d d"]:
         return jnp.where(jnp.eye(len(self.diagonal), dtype=bool), self.diagonal, self.dense_dense)
 
-    def solve(self, noise: Vector) -> tuple[Vector, Array]:
+    def solve(self, noise: Vector, eliminate: Any = eliminate) -> tuple[Vector, Array]:
         """δ drawn with this standard normal noise, and log ∫ p dδ up to a constant. NaN if Q is nearly singular."""
         (dense, shifts), dense_dense = (self.shift.dense, list(self.shift.groups)), self._matrix
         cross, pairs = list(self.dense_group), tuple(map(dict, self.group_group))

@@ -1,5 +1,6 @@
 """Linear models on basis functions."""
 
+from jbayes.regression._candidates import compare_bases
 from jbayes.regression._fit import Fit, fit
 from jbayes.regression._insight import (
     Stream,
@@ -14,13 +15,16 @@ from jbayes.regression._insight import (
 from jbayes.regression._integrate import IntegratedFit, integrate
 from jbayes.regression._point import lad, least_squares, map_estimate
 from jbayes.regression._sample import sample, target
+from jbayes.regression._select import Selection, select
 
 __all__ = [
     "Fit",
     "IntegratedFit",
+    "Selection",
     "Stream",
     "bias_variance",
     "bootstrap_bias_variance",
+    "compare_bases",
     "equivalent_kernel",
     "evidence_parts",
     "fit",
@@ -30,6 +34,7 @@ __all__ = [
     "leave_one_out",
     "map_estimate",
     "sample",
+    "select",
     "smoother_matrix",
     "stream",
     "target",

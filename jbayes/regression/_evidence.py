@@ -189,7 +189,7 @@ def _climb(
     rounding = 8 * eps * dof * unit
     optimizer = scalar_newton(max_step=1 / unit) if optimizer is None else optimizer
     tolerance = jnp.where(active, eps**0.6 + rounding, jnp.inf)
-    point, slope = minimize(
+    point, slope, _ = minimize(
         lambda u: -function(start + unit * u), jnp.zeros_like(start), optimizer, tolerance, _MAX_STEPS
     )
     return start + unit * point, slope <= eps ** (1 / 3) + rounding

@@ -4,18 +4,22 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from typing import TYPE_CHECKING, Any
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jbayes._numerics.inputs import as_positive, describe_indices, require, warn
-from jbayes._numerics.precision import entry_point, tracing
+from jbayes._numerics.inputs import as_float, as_positive, describe_indices, require, warn
+from jbayes._numerics.optimize import as_optimizer, without_derivative
+from jbayes._numerics.pieces import require_memory
+from jbayes._numerics.precision import array_module, entry_point, to_numpy, tracing
 from jbayes._numerics.problems import common_batch, map_problems
 from jbayes._numerics.records import record
 from jbayes._numerics.rows import center_rows
+from jbayes.basis import Basis
 from jbayes.errors import ConvergenceWarning, DataError, FitWarning
 from jbayes.regression import _evidence
 from jbayes.regression._dense import solve_dense
@@ -23,13 +27,16 @@ from jbayes.regression._evidence import Optimum, Terms
 from jbayes.regression._posterior import Conditional, LinearResult, conditional, to_caller_units
 from jbayes.regression._problem import Problem, as_problem
 from jbayes.regression._reduce import reduce
+from jbayes.regression._relevance import Groups, as_groups, relevance
 from jbayes.regression._spectrum import Design, Response, scaled_rows, target_rows
+from jbayes.regression._tuning import as_tuned, tune_basis
+from jbayes.results._evidence import Fingerprint, checksum
+from jbayes.results._warnings import CHECKED_ROWS, warn_if_correlated
 
 if TYPE_CHECKING:
     from jaxtyping import Array, ArrayLike
 
-    from jbayes.basis import Basis
-
+R = TypeVar("R", bound=LinearResult)
 _NOISELESS = (
     "The noise is not identified{where}: the model can fit y exactly, so the evidence is highest at beta = inf and the "
     "bands hold no noise. Give beta, or use more rows or fewer columns."
@@ -48,7 +55,9 @@ class Fit(LinearResult):
     def _notes(self) -> list[str]:
         if not self.noise_identified:
             return [_NOISELESS.format(where="")]
-        return ["The evidence is highest at alpha = inf: x does not help to predict y."] * bool(np.isinf(self.alpha))
+        return ["The evidence is highest at alpha = inf: x does not help to predict y."] * bool(
+            np.isinf(self.alpha).all()
+        )
 
 
 @entry_point
@@ -61,6 +70,8 @@ def fit(
     beta: ArrayLike | None = None,
     intercept: bool = True,
     standardize: bool = True,
+    ard: bool | str | Sequence[Any] = False,
+    tune: str | Sequence[str] = (),
     weights: ArrayLike | None = None,
     optimizer: Any = None,
     dtype: Any = None,
@@ -75,33 +86,106 @@ def fit(
         beta: The precision of the noise, in y's units. Optimised unless given.
         intercept: Whether to add an intercept, which has a flat prior and is integrated out.
         standardize: Whether the prior sees each column divided by its sd. Results are in the caller's units either way.
+        ard: True for one α per weight. For one per group, a label for each column, or ``"terms"`` for each basis of a
+            sum. ``.alpha`` then has an entry for each column, which is infinite where that is pruned.
+        tune: Parameters of the basis to optimise too: ``"width"``, ``"centers"``, ``"period"``, or those of a
+            ``from_function``. They start from the basis's values, and ``.basis`` holds the result.
         weights: How many times each row counts, (..., N).
-        optimizer: Any optax optimiser. By default, Newton's method.
+        optimizer: Any optax optimiser. By default Newton's method, or with ``tune`` or groups L-BFGS.
         dtype: ``np.float32`` to compute in single precision.
 
     >>> fit = jb.regression.fit(np.arange(6), [1.1, 2.9, 5.2, 6.8, 9.1, 10.9])
     >>> fit.coef.round(2), fit.predict([2.5]).mean.round(2)
     (array([1.98]), array([6.]))
     """
-    if optimizer is not None and not (hasattr(optimizer, "init") and hasattr(optimizer, "update")):
-        raise DataError(f"optimizer must be an optax optimiser, such as optax.adam(0.1), not {optimizer!r:.60}.")
-    problem = as_problem(x, y, weights, basis)
+    problem, optimizer = as_problem(x, y, weights, basis), as_optimizer(optimizer)
+    groups, names = as_groups(ard, problem), as_tuned(tune, problem.basis)
+    settled: Any = None
+    if groups is not None and alpha is not None:
+        raise DataError("ard sets an alpha for each weight or group, so leave alpha out.")
+    if tracing() and (names or groups is not None):
+        arrays = as_float("x", x), problem.y, problem.weights, problem.basis, alpha, beta
+        x, y, weights, basis, alpha, beta = without_derivative(arrays, "fit has no derivative with ard or tune.")
+        problem = as_problem(x, y, weights, basis)
+    if names:
+        inputs, learned = as_problem(x, y, weights, None), cast(Basis, problem.basis)
+        arguments = {
+            "basis": (learned, learned.batch_shape),
+            **inputs.arguments,
+            **_as_precisions(problem, alpha, beta),
+        }
+        options = names, groups, bool(intercept), bool(standardize), optimizer
+        basis, settled = map_problems(tune_basis, *options, **arguments)
+        problem = as_problem(x, y, weights, basis if tracing() else to_numpy(basis))
+    result = fit_problem(problem, alpha, beta, intercept, standardize, optimizer, groups, settled)
+    check_residuals(problem, result)
+    return dataclasses.replace(result, _optimized=(*result._optimized, *names)) if names else result
+
+
+def _as_precisions(problem: Problem, alpha: Any, beta: Any) -> dict[str, Any]:
     given: dict[str, Any] = {n: None if v is None else as_positive(n, v) for n, v in (("alpha", alpha), ("beta", beta))}
-    precisions = {name: (value, np.shape(value)) for name, value in given.items()}
-    common_batch(data=problem.batch, **{name: shape for name, (_, shape) in precisions.items()})
+    common_batch(data=problem.batch, **{name: np.shape(value) for name, value in given.items()})
+    return {name: (value, np.shape(value)) for name, value in given.items()}
+
+
+def fit_problem(
+    problem: Problem,
+    alpha: Any,
+    beta: Any,
+    intercept: bool,
+    standardize: bool,
+    optimizer: Any = None,
+    groups: Groups | None = None,
+    settled: Any = None,
+) -> Fit:
+    """``settled`` says whether an earlier search, for the basis, converged."""
+    precisions = _as_precisions(problem, alpha, beta)
     design, response = reduce(problem, intercept, standardize)
     if beta is None:
         require_observations(problem, design)
     spectrum = {"design": (design, np.shape(design.weight)), "response": (response, problem.batch), **precisions}
-    if tracing():
+    columns = design.scale.shape[-1]
+    if groups:
+        require_memory(64 * columns**2, f"ard on {columns:,} columns", "Use fewer columns.")
+        result, design = map_problems(_solve_relevance, groups, optimizer, item_bytes=64 * columns**2, **spectrum)
+    elif tracing():
         arguments: dict[str, Any] = {**spectrum, **problem.arguments}
         result, design = map_problems(_solve_differentiably, optimizer, standardize, **arguments)
     else:
-        result = map_problems(_solve, optimizer, item_bytes=1024 + 32 * design.scale.shape[-1], **spectrum)
+        result = map_problems(_solve, optimizer, item_bytes=1024 + 32 * columns, **spectrum)
+    if settled is not None:
+        result = dataclasses.replace(result, converged=result.converged & settled)
+    if not tracing():
         report(problem, result, _NOISELESS, "The optimiser", "Use the default one, or another learning rate.")
-    return dataclasses.replace(
-        result, _design=design, basis=problem.basis, _num_inputs=problem.num_inputs, _labels=problem.labels
+    optimized = tuple(name for name, (value, _) in precisions.items() if value is None)
+    return described(result, problem, design, response, optimized)
+
+
+def described(result: R, problem: Problem, design: Design, response: Response, optimized: tuple[str, ...]) -> R:
+    """A solver's result, with what it needs in order to predict and to be compared."""
+    xp, weights = array_module(), problem.weights
+    count, offset, residual, projection = map(
+        xp.asarray, (design.weight, response.offset, response.residual, response.projection)
     )
+    with np.errstate(all="ignore"):
+        squares = residual + xp.einsum("...k,...k", projection, projection) + count * offset**2
+        numbers = count, checksum(problem.y if weights is None else weights * problem.y), xp.sqrt(squares)
+    shape = np.shape(result.log_evidence)
+    data = Fingerprint(*((xp.broadcast_to(number, shape) for number in numbers) if shape else numbers))
+    fields: Any = {"basis": problem.basis, "_num_inputs": problem.num_inputs, "_labels": problem.labels}
+    return dataclasses.replace(result, _design=design, _data=data, _optimized=optimized, **fields)
+
+
+def check_residuals(problem: Problem, result: LinearResult) -> None:
+    """Only a single fit is checked. For a batch, that would cost as much as fitting it."""
+    if tracing() or np.ndim(result.log_evidence) or not result.noise_identified:
+        return
+    rows = slice(CHECKED_ROWS)
+    residuals = problem.y[rows] - np.asarray(problem.design[rows]) @ np.asarray(result.coef) - float(result.intercept)
+    if problem.weights is not None:
+        residuals = (residuals * np.sqrt(problem.weights[rows]))[problem.weights[rows] > 0]
+    if len(residuals):
+        warn_if_correlated(residuals, 1 / float(result.beta))
 
 
 def require_observations(problem: Problem, design: Design) -> None:
@@ -170,12 +254,23 @@ def _finish(
 
 
 def _solve(design: Design, response: Response, alpha: Array | None, beta: Array | None, optimizer: Any) -> Fit:
-    optimum = _evidence.maximize(design, response, alpha, beta, optimizer)
+    return _fit_at(design, response, _evidence.maximize(design, response, alpha, beta, optimizer), alpha, beta)
+
+
+def _fit_at(design: Design, response: Response, optimum: Optimum, alpha: Array | None, beta: Array | None) -> Fit:
     ratio = jnp.exp(optimum.log_ratio)
     terms = _evidence.spectral_terms(design, response, ratio)
     *variances, log_evidence = _precisions(design, response, optimum, terms, alpha, beta)
     given = conditional(design, response, ratio, *variances)
     return _finish(design, response, optimum, given, log_evidence, _evidence.effective_parameters(design, ratio))
+
+
+def _solve_relevance(
+    design: Design, response: Response, alpha: None, beta: Array | None, groups: Groups, optimizer: Any
+) -> tuple[Fit, Design]:
+    design, response, optimum, ratios = relevance(design, response, beta, groups, optimizer)
+    result = _fit_at(design, response, optimum, alpha, beta)
+    return dataclasses.replace(result, alpha=jnp.where(ratios == 0, jnp.inf, result.alpha / ratios)), design
 
 
 def _solve_differentiably(

@@ -18,13 +18,13 @@ from jax import lax
 from jax.scipy.special import gammaln, logsumexp
 
 from jbayes._numerics import variates
+from jbayes._numerics.optimize import without_derivative
 from jbayes._numerics.precision import entry_point, tracing
 from jbayes._numerics.problems import common_batch, map_problems
 from jbayes._numerics.records import record, static
 from jbayes._numerics.special import log_rising
-from jbayes.errors import ModelError
 from jbayes.regression import _evidence
-from jbayes.regression._fit import report, require_observations
+from jbayes.regression._fit import check_residuals, described, report, require_observations
 from jbayes.regression._hyperpriors import Gamma, as_prior, with_defaults
 from jbayes.regression._posterior import Conditional, LinearResult, conditional, to_caller_units
 from jbayes.regression._problem import Problem, as_problem
@@ -57,6 +57,8 @@ class IntegratedFit(LinearResult):
     alpha_std: Float[Array, "*batch"] = dataclasses.field(kw_only=True)
     beta_std: Float[Array, "*batch"] = dataclasses.field(kw_only=True)
 
+    _method = "quadrature"
+
     def _notes(self) -> list[str]:
         return [] if self.noise_identified else [_NOISELESS.format(where="")]
 
@@ -86,9 +88,12 @@ def integrate(
     """
     problem = as_problem(x, y, weights, basis)
     if tracing():
-        design, weights = _constant((problem.design, problem.weights))
+        message = "regression.integrate has no derivative for x, the basis or the weights. regression.fit has."
+        design, weights = without_derivative((problem.design, problem.weights), message)
         problem = dataclasses.replace(problem, design=design, weights=weights)
-    return integrate_problem(problem, alpha_prior, beta_prior, intercept, standardize)
+    result = integrate_problem(problem, alpha_prior, beta_prior, intercept, standardize)
+    check_residuals(problem, result)
+    return result
 
 
 def integrate_problem(
@@ -106,19 +111,7 @@ def integrate_problem(
             break
     if not tracing():
         report(problem, result, _NOISELESS, "The quadrature", "Give alpha_prior a larger concentration.")
-    return dataclasses.replace(
-        result, _design=design, basis=problem.basis, _num_inputs=problem.num_inputs, _labels=problem.labels
-    )
-
-
-@jax.custom_jvp
-def _constant(value: Any) -> Any:
-    return value
-
-
-@_constant.defjvp
-def _refuse_derivative(primals: Any, tangents: Any) -> Any:
-    raise ModelError("regression.integrate has no derivative for x, the basis or the weights. regression.fit has.")
+    return described(result, problem, design, response, ())
 
 
 @record
@@ -228,4 +221,4 @@ def _solve(
     numbers = coef, intercept, alpha_mean, beta_mean, log_evidence, effective, model, alpha_std, beta_std
     *means, model, alpha_std, beta_std = jax.tree.map(lambda leaf: jnp.where(failed, jnp.nan, leaf), numbers)
     fields: Any = [*means, accurate & identified & ~failed, identified & ~failed, model]
-    return IntegratedFit(*fields, alpha_std=alpha_std, beta_std=beta_std), accurate  # type: ignore[misc]
+    return IntegratedFit(*fields, alpha_std=alpha_std, beta_std=beta_std), accurate

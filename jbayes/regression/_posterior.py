@@ -12,14 +12,15 @@ import numpy as np
 from jbayes._numerics import variates
 from jbayes._numerics.inputs import as_count
 from jbayes._numerics.pieces import require_memory
-from jbayes._numerics.precision import array_module, entry_point
+from jbayes._numerics.precision import array_module, entry_point, tracing
 from jbayes._numerics.problems import common_batch, map_problems
 from jbayes._numerics.records import format_table, record, static
 from jbayes._numerics.rows import safe_sqrt
 from jbayes.basis import Basis, identity
 from jbayes.regression._problem import input_names, new_design
 from jbayes.regression._spectrum import Design, Response
-from jbayes.results import Prediction
+from jbayes.results import Evidence, Prediction
+from jbayes.results._evidence import Fingerprint
 
 if TYPE_CHECKING:
     from jaxtyping import Array, ArrayLike, Bool, Float
@@ -134,14 +135,30 @@ class LinearResult:
     basis: Basis | None = None
     _num_inputs: int = static(default=0)
     _labels: tuple[str, ...] = static(default=())
+    _data: Fingerprint | None = None
+    _optimized: tuple[str, ...] = static(default=("alpha", "beta"))
+
+    _method = "exact"
+
+    @property
+    def evidence(self) -> Evidence:
+        """The evidence with its labels, as ``jb.evidence.compare`` reads it."""
+        sound = tracing() or np.all(self.converged | np.isnan(self.log_evidence))
+        reasons = () if sound else ("The fit did not converge, or its noise is not identified.",)
+        improper = ("intercept",) * self._design.intercept
+        labels = self._method, ("coef",), self._optimized, improper, reasons
+        return Evidence(self.log_evidence, np.float64(0), self._data, *labels)
 
     @property
     def _arguments(self) -> dict[str, Any]:
-        return {"design": (self._design, np.shape(self._design.weight)), "fit": (self._posterior, np.shape(self.alpha))}
+        return {
+            "design": (self._design, np.shape(self._design.weight)),
+            "fit": (self._posterior, np.shape(self.log_evidence)),
+        }
 
     def _require_memory(self, numbers: int, what: str, batch: tuple[int, ...] = ()) -> int:
         """Refuse a result of this many numbers per problem if it cannot fit; otherwise return its bytes per problem."""
-        problems = math.prod(common_batch(fit=np.shape(self.alpha), x=batch))
+        problems = math.prod(common_batch(fit=np.shape(self.log_evidence), x=batch))
         require_memory(8 * numbers * problems, what, "Ask for less, or work on fewer problems at a time.")
         return 8 * numbers
 
@@ -164,7 +181,7 @@ class LinearResult:
     @entry_point
     def sample(self, key: Array, num_draws: int = 1000) -> dict[str, Array]:
         """Independent posterior draws, shaped (*batch, draw, ...), of ``coef`` and whatever else is uncertain."""
-        num_draws, batch = as_count("num_draws", num_draws, 1), np.shape(self.alpha)
+        num_draws, batch = as_count("num_draws", num_draws, 1), np.shape(self.log_evidence)
         size = self._require_memory(num_draws * (self.coef.shape[-1] + 3), "The draws")
         index = np.arange(math.prod(batch), dtype=np.uint32).reshape(batch)
         arguments = {"key": (variates.as_key(key), ()), "index": (index, batch), **self._arguments}
@@ -192,9 +209,11 @@ class LinearResult:
         inputs = input_names(self._labels, self._num_inputs)
         names = (self.basis or identity()).names(inputs) if len(self.coef) else ()
         rows: list[Any] = [("intercept", self.intercept)] if self._design.intercept else []
-        scalars = ["alpha", "beta", "effective_parameters", "log_evidence", "converged"]
+        scalars = ["alpha", "beta", "effective_parameters", "log_evidence", "converged"][np.ndim(self.alpha) :]
+        columns = {"term": names, "mean": self.coef, **({"alpha": self.alpha} if np.ndim(self.alpha) else {})}
+        rows = [(*row, "")[: len(columns)] for row in rows]
         tables = (
-            format_table(["term", "mean"], [*rows, *zip(names, self.coef, strict=True)]),
+            format_table(list(columns), [*rows, *zip(*columns.values(), strict=True)]),
             format_table([kind, ""], [(name, getattr(self, name)) for name in scalars]),
         )
         return "\n\n".join([*tables, *self._notes()])

@@ -6,6 +6,7 @@ import dataclasses
 import functools
 from typing import TYPE_CHECKING, Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -13,7 +14,9 @@ from jbayes._numerics.inputs import as_float, describe_indices, require, require
 from jbayes._numerics.precision import array_module, tracing
 from jbayes._numerics.problems import Shape, common_batch
 from jbayes.basis import Basis, from_function
+from jbayes.basis._family import Family
 from jbayes.errors import DataError, FitWarning
+from jbayes.results._warnings import FAR, warn_if_far
 
 if TYPE_CHECKING:
     from jaxtyping import Array, Bool, Float
@@ -129,7 +132,17 @@ def new_design(
             f"x has shape {np.shape(x)}, but the fit has {num_inputs} input(s). Shape it (P, {num_inputs})."
         )
     require_finite("x", inputs)
-    return (inputs, None) if basis is None else (basis(inputs), basis.outside(inputs))
+    if basis is None:
+        return inputs, None
+    outside = basis.outside(inputs)
+    if not tracing() and outside.any():
+        warn_if_far(jax.tree.map(_widened, basis, is_leaf=lambda part: isinstance(part, Family)).outside(inputs))
+    return basis(inputs), outside
+
+
+def _widened(family: Family) -> Family:
+    margin = FAR * (family.high - family.low)
+    return dataclasses.replace(family, low=family.low - margin, high=family.high + margin)
 
 
 def column_scales(

@@ -1,5 +1,6 @@
 """Types that several parts of jbayes return."""
 
+from jbayes.results._evidence import Evidence
 from jbayes.results._prediction import Prediction
 
-__all__ = ["Prediction"]
+__all__ = ["Evidence", "Prediction"]

@@ -45,7 +45,7 @@ def leave_one_out(fit: Fit, x: ArrayLike, y: ArrayLike, weights: ArrayLike | Non
     problem = _fitted.as_training_problem(fit, x, y, weights)
     n, m = problem.design.shape[-2:]
     fit._require_memory(2 * n, "The predictions", problem.batch)
-    evidence = (fit.log_evidence, np.shape(fit.alpha))
+    evidence = (fit.log_evidence, np.shape(fit.log_evidence))
     prediction, same, alone = map_problems(
         _leave_one_out, eps, item_bytes=64 * n * (m + 1), **fit._arguments, log_evidence=evidence, **problem.arguments
     )

@@ -60,7 +60,7 @@ def evidence_parts(fit: Fit) -> EvidenceParts:
     log_evidence      -4.3061
     """
     fit, _ = _fitted.as_fit(fit)
-    batch = np.shape(fit.alpha)
+    batch = np.shape(fit.log_evidence)
     return map_problems(_parts, **fit._arguments, coef=(fit.coef, batch), log_evidence=(fit.log_evidence, batch))
 
 
@@ -76,7 +76,9 @@ def _log_narrowing(design: Design, given: Conditional) -> Array:
 
 def _parts(design: Design, posterior: Any, coef: Array, log_evidence: Array) -> EvidenceParts:
     given = posterior.given
-    penalty = jnp.sum((coef * design.scale) ** 2) / jnp.where(given.prior_variance == 0, 1, given.prior_variance)
+    penalty = jnp.sum((coef * jnp.where(jnp.isinf(design.scale), 0, design.scale)) ** 2) / jnp.where(
+        given.prior_variance == 0, 1, given.prior_variance
+    )
     width = LOG_2PI + jnp.log(given.noise_variance / design.weight) if design.intercept else jnp.zeros_like(penalty)
     occam = (width - penalty - _log_narrowing(design, given)) / 2
     return EvidenceParts(

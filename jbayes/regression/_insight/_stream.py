@@ -14,6 +14,7 @@ from jax import lax
 
 from jbayes._numerics.inputs import as_count, as_float, as_positive, require
 from jbayes._numerics.lapack import in_small_batches
+from jbayes._numerics.optimize import as_optimizer
 from jbayes._numerics.pieces import require_memory
 from jbayes._numerics.precision import array_module, entry_point, float_dtype, tracing
 from jbayes._numerics.problems import Shape, common_batch, map_problems
@@ -146,8 +147,7 @@ class Stream:
         >>> jb.regression.stream().fit(alpha=4.0, beta=1.0, intercept=False, standardize=False).covariance
         array([[0.25]])
         """
-        if optimizer is not None and not (hasattr(optimizer, "init") and hasattr(optimizer, "update")):
-            raise DataError(f"optimizer must be an optax optimiser, such as optax.adam(0.1), not {optimizer!r:.60}.")
+        as_optimizer(optimizer)
         given: dict[str, Any] = {
             n: None if v is None else as_positive(n, v) for n, v in (("alpha", alpha), ("beta", beta))
         }

@@ -1,0 +1,227 @@
+"""``jb.evidence.compute``."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+import numbers
+import warnings
+from collections.abc import Collection, Mapping
+from typing import TYPE_CHECKING, Any, Literal, get_args
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jbayes import diagnostics
+from jbayes._numerics import variates
+from jbayes._numerics.inputs import require_finite, warn
+from jbayes._numerics.lapack import unblocked
+from jbayes._numerics.precision import entry_point, tracing
+from jbayes.errors import ConvergenceWarning, DataError, ModelError
+from jbayes.evidence import _quadrature
+from jbayes.evidence._elimination import count_states
+from jbayes.evidence._estimate import Estimate
+from jbayes.evidence._importance import Proposal, by_bridge, by_importance
+from jbayes.evidence._modes import Modes, find_modes, smoothness_fault
+from jbayes.evidence._reduced import Reduced, data_of, reduce
+from jbayes.evidence._smc import by_tempering
+from jbayes.models import Model, Target
+from jbayes.models._evaluate import observe
+from jbayes.models._program import Values
+from jbayes.models._variables import latent_arrays, leading_shape
+from jbayes.results import Evidence
+from jbayes.sampling import Draws, sample
+
+if TYPE_CHECKING:
+    from jaxtyping import Array
+
+Method = Literal["exact", "quadrature", "importance", "bridge", "smc", "laplace"]
+
+# Modes are sought in up to this many dimensions, unless a method that needs them is asked for.
+_MODEST, MOST_LAPLACE = 40, 500
+_LEAST_DRAWS, _MOST_DRAWS, _LARGEST_SE = 256, 65_536, 0.5
+
+
+@entry_point
+def compute(
+    key: Array, target: Target, *, method: Method | None = None, draws: Values | None = None, tolerance: float = 0.005
+) -> Evidence:
+    """The log marginal likelihood of a target's observations, with its standard error. It warns if that is unreliable.
+
+    What the planner proves conjugate is integrated out exactly. What is left gets the first of these that passes its
+    own checks: quadrature in up to three dimensions, importance sampling about a single mode, bridge sampling from
+    converged chains, tempered sequential Monte Carlo.
+
+    Args:
+        key: A JAX random key.
+        target: Parameters that it is conditioned on stay fixed, and their priors do not count.
+        method: One of those by name, ``"exact"``, or ``"laplace"`` for the approximation at the highest mode.
+        draws: Posterior draws, shaped (chain, draw, ...), to fit the proposal to in place of new ones.
+        tolerance: The standard error to aim for. Effort is capped, so read ``se``.
+
+    >>> model = jb.Model(p=dist.Beta(1.0, 1.0), y=lambda p: dist.Binomial(9, p))
+    >>> result = jb.evidence.compute(jax.random.key(0), model.condition(y=6))
+    >>> result.method, round(float(np.exp(result.log_evidence)), 6)
+    ('exact', 0.1)
+    """
+    require_target(target, "evidence.compute")
+    if method is not None and method not in get_args(Method):
+        raise DataError(f"method must be one of {', '.join(map(repr, get_args(Method)))}, not {method!r:.60}.")
+    if not isinstance(tolerance, numbers.Real) or not 0 < float(tolerance) < math.inf:
+        raise DataError(f"tolerance must be a positive number, not {tolerance!r:.60}.")
+    if draws is not None and method not in (None, "importance", "bridge"):
+        raise DataError(f"method={method!r} has no use for draws. Leave one of the two out.")
+    result = evidence_of(variates.as_key(key), target, {}, (), method, draws, float(tolerance))
+    if result.reasons:
+        warn(" ".join(["The evidence is not reliable.", *result.reasons]), ConvergenceWarning)
+    return result
+
+
+def require_target(target: Any, caller: str) -> None:
+    if not isinstance(target, Target):
+        hint = " Call model.condition(...) first." if isinstance(target, Model) else ""
+        raise ModelError(f"{caller} needs a Target, not a {type(target).__name__}.{hint}")
+
+
+def evidence_of(
+    key: Array,
+    target: Target,
+    held: Values,
+    unscored: Collection[str],
+    method: Method | None = None,
+    draws: Values | None = None,
+    tolerance: float = 0.005,
+) -> Evidence:
+    reduced = reduce(target, held, unscored)
+    left = (*reduced.continuous, *reduced.discrete)
+    if not left:
+        found = Estimate(_whole(reduced), np.float64(0), "exact")
+        if not tracing() and not found.log_evidence < np.inf:
+            raise ModelError(
+                f"The integral over {', '.join(reduced.integrated) or 'nothing'} is not finite. Give each variable "
+                "that the data leave undetermined a proper prior, and check the parameters of the distributions."
+            )
+    elif tracing():
+        raise ModelError(f"Only an exact evidence can be traced, and {', '.join(left)} cannot be integrated exactly.")
+    elif count_states(reduced.graph, left) < math.inf and method in (None, "exact"):
+        found = _quadrature.by_summing(reduced)
+    else:
+        found, reduced = _estimate(key, reduced, unscored, method, draws, tolerance)
+        if found.method != "laplace" and not found.reasons and not found.se < _LARGEST_SE:
+            found = found._replace(reasons=(f"Its standard error is {found.se:.2g}.",))
+    return labelled(reduced, found)
+
+
+def labelled(reduced: Reduced, found: Estimate) -> Evidence:
+    target, scored = reduced.target, (name for name in reduced.graph.latent if name not in reduced.dropped)
+    improper = tuple(name for name in scored if target.variables[name].improper and target.program.states_priors)
+    return Evidence(*found[:2], data_of(target), found.method, reduced.integrated, (), improper, found.reasons)
+
+
+@jax.jit
+@unblocked
+def _whole(reduced: Reduced) -> Array:
+    return reduced.log_density(jnp.zeros(0), {})
+
+
+def _estimate(
+    key: Array, reduced: Reduced, unscored: Collection[str], method: Method | None, draws: Any, tolerance: float
+) -> tuple[Estimate, Reduced]:
+    """The ladder of methods. It also gives the reduction that the method used."""
+    keys, left = list(variates.split(key, 4)), ", ".join((*reduced.continuous, *reduced.discrete))
+    rng = np.random.default_rng(np.asarray(jax.random.key_data(keys[0])))
+    for name in reduced.continuous:
+        if reduced.graph.variables[name].unconstrained_size is None:
+            raise ModelError(f"NumPyro cannot map the support of {name} to real numbers. Condition on it.")
+    if method == "exact":
+        raise ModelError(f"{left} cannot be integrated out exactly. Leave method out.")
+
+    def tempered() -> tuple[Estimate, Reduced]:
+        kept = reduce(reduced.target, reduced.held, unscored, keep_prior=True)
+        return by_tempering(keys[1], kept, tolerance), kept
+
+    if method == "smc" or (method is None and reduced.discrete):
+        return tempered()
+    if reduced.discrete:
+        raise ModelError(f"method={method!r} needs continuous variables, but {left} is left. Use method='smc'.")
+    modes = Modes([], False)
+    if method in ("laplace", "quadrature"):
+        return _at_modes(keys[2], reduced, method, tolerance), reduced
+    few = reduced.size in _quadrature.NODES and method is None
+    if method != "bridge" and (few or draws is None) and reduced.size <= _MODEST and not smoothness_fault(reduced):
+        modes = find_modes(keys[2], reduced)
+    if few and modes.complete and (found := _quadrature.by_quadrature(reduced, modes.modes, tolerance)):
+        return found, reduced
+    if len(modes.modes) > 1 and method is None:
+        return tempered()
+    if modes.complete and len(modes.modes) == 1 and draws is None:
+        found = by_importance(rng, reduced, Proposal.of_root(modes.modes[0].position, modes.modes[0].root), tolerance)
+        if method or not found.reasons:
+            return found, reduced
+    vectors, centered, faults = _posterior_vectors(keys[3], reduced, draws)
+    # Without proper priors, chains that drift apart may mean that there is no finite integral to find.
+    improper = any(reduced.graph.variables[name].improper for name in reduced.continuous)
+    may_temper = method is None and not (improper and faults and reduced.target.program.states_priors)
+    if faults and may_temper:
+        return tempered()
+    if method == "importance":
+        found = by_importance(rng, centered, Proposal.fit(vectors.reshape(-1, reduced.size)), tolerance)
+    else:
+        found = by_bridge(rng, centered, vectors)
+    return tempered() if found.reasons and may_temper else (found._replace(reasons=(*faults, *found.reasons)), reduced)
+
+
+def _at_modes(key: Array, reduced: Reduced, method: str, tolerance: float) -> Estimate:
+    most = MOST_LAPLACE if method == "laplace" else max(_quadrature.NODES)
+    if fault := smoothness_fault(reduced) or (reduced.size > most and f"{reduced.size:,} dimensions are left"):
+        raise ModelError(f"method={method!r} needs a smooth density in up to {most} dimensions, but {fault}.")
+    modes, complete = find_modes(key, reduced)
+    if not modes:
+        raise ModelError(f"method={method!r} needs a mode with curvature, and none was found. Leave method out.")
+    if method == "laplace":
+        reasons = (f"The Laplace approximation is of one of {len(modes)} modes.",) if len(modes) > 1 else ()
+        return Estimate(modes[0].log_mass, np.float64(np.nan), "laplace", reasons)
+    found = _quadrature.by_quadrature(reduced, modes, math.inf) or Estimate(np.nan, np.nan, "quadrature")
+    sound = complete and found.se < tolerance
+    return found if sound else found._replace(reasons=("The quadrature did not settle, or may have missed a mode.",))
+
+
+def posterior_draws(key: Array, reduced: Reduced) -> Draws:
+    with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
+        return sample(key, observe(reduced.target, reduced.held), progress=False)
+
+
+def thinned(draws: Values, names: Collection[str], most: int) -> tuple[dict[str, Any], tuple[int, int]]:
+    """At most about so many draws along one leading axis, and the (chain, draw) shape that they came from."""
+    chains, length = draws[next(iter(names))].shape[:2]
+    kept = {name: draws[name][:, :: -(-chains * length // most)] for name in names}
+    shape = next(iter(kept.values())).shape[:2]
+    return {name: value.reshape(-1, *value.shape[2:]) for name, value in kept.items()}, shape
+
+
+def _posterior_vectors(key: Array, reduced: Reduced, draws: Any) -> tuple[np.ndarray, Reduced, tuple[str, ...]]:
+    """Draws as (chain, draw, size), the density with each angle's turn centred on them, and what is wrong with them."""
+    if draws is None:
+        draws = posterior_draws(key, reduced)
+    arrays = latent_arrays(observe(reduced.target, reduced.held), _as_mapping(draws), "draws", partial=True)
+    if missing := [name for name in reduced.continuous if name not in arrays]:
+        raise DataError(f"draws lacks {', '.join(missing)}. Give every latent variable.")
+    if len(shape := leading_shape(reduced.target, arrays)) != 2 or math.prod(shape) < _LEAST_DRAWS:
+        raise DataError(f"draws must lead with (chain, draw) and hold {_LEAST_DRAWS} or more, not {shape}.")
+    for name, value in arrays.items():
+        require_finite(name, value)
+    values, shape = thinned(arrays, reduced.continuous, _MOST_DRAWS)
+    vectors, angles = reduced.locate_all(values)[0], reduced.angles
+    center = np.where(angles, np.angle(np.exp(1j * np.where(angles, vectors, 0)).mean(0)), 0)
+    vectors = np.where(angles, center + (vectors - center + np.pi) % (2 * np.pi) - np.pi, vectors).reshape(*shape, -1)
+    if not np.isfinite(vectors).all():
+        raise DataError("Some draws lie outside the support or on its edge. Pass draws of this target.")
+    verdict = draws.convergence if isinstance(draws, Draws) else diagnostics.check({"draws": vectors})
+    faults = () if verdict.converged else ("The chains have not converged.", *verdict.reasons)
+    return vectors, dataclasses.replace(reduced, center=center.astype(vectors.dtype)), faults
+
+
+def _as_mapping(draws: Any) -> Mapping[str, Any]:
+    """A ``Draws`` would compute each derived quantity on being read."""
+    return draws._latent if isinstance(draws, Draws) else draws

@@ -1,0 +1,130 @@
+"""Importance and bridge sampling from a fitted proposal."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from typing import TYPE_CHECKING
+
+import numpy as np
+from scipy.linalg import solve_triangular
+from scipy.special import expit, gammaln
+
+from jbayes._numerics.precision import float_dtype
+from jbayes._numerics.special import LOG_2PI
+from jbayes.evidence._estimate import Estimate, defined, log_mean
+from jbayes.evidence._reduced import Reduced
+
+if TYPE_CHECKING:
+    from jaxtyping import Float
+
+_HEAVY_SHARE, _DOF = 0.15, 4
+_PILOT, _MOST_DRAWS = 2048, 2**18
+# Importance weights are trusted with this share of effective draws, and a tail index below that.
+_LEAST_EFFICIENCY, _HEAVIEST_TAIL = 0.15, 0.4
+_LEAST_OVERLAP = 100
+
+
+@dataclasses.dataclass(frozen=True)
+class Proposal:
+    """A normal distribution, with a share of Student-t that keeps the weights bounded. ``root`` is lower triangular."""
+
+    center: Float[np.ndarray, " size"]
+    root: Float[np.ndarray, "size size"]
+
+    @classmethod
+    def of_root(cls, center: np.ndarray, root: np.ndarray) -> Proposal:
+        return cls(center, np.linalg.qr(root.T).R.T)
+
+    @classmethod
+    def fit(cls, points: Float[np.ndarray, "n size"], weights: np.ndarray | None = None) -> Proposal:
+        """With few points for each dimension, the correlations are shrunk."""
+        weights = np.full(len(points), 1 / len(points)) if weights is None else weights / weights.sum()
+        center = weights @ points
+        rows = np.sqrt(weights)[:, None] * (points - center)
+        sds = np.maximum(np.linalg.norm(rows, axis=0), np.finfo(rows.dtype).tiny ** 0.25)
+        correlation, size = (rows / sds).T @ (rows / sds), len(center)
+        noise, signal = size * (size - 1) * (weights @ weights), np.sum((correlation - np.eye(size)) ** 2)
+        ridge = np.clip((noise / signal) ** 2 if signal else 1, 1e-12, 1) if size > 30 else 1e-12
+        return cls(center, sds[:, None] * np.linalg.cholesky((1 - ridge) * correlation + ridge * np.eye(size)))
+
+    def draw(self, rng: np.random.Generator, count: int) -> Float[np.ndarray, "count size"]:
+        stretch = np.where(rng.random(count) < _HEAVY_SHARE, np.sqrt(_DOF / rng.chisquare(_DOF, count)), 1)
+        white = stretch[:, None] * rng.standard_normal((count, len(self.center)))
+        return (self.center + white @ self.root.T).astype(float_dtype())
+
+    def log_density(self, points: Float[np.ndarray, "n size"]) -> Float[np.ndarray, " n"]:
+        size = len(self.center)
+        square = np.sum(solve_triangular(self.root, (points - self.center).T, lower=True) ** 2, axis=0)
+        constant = gammaln((_DOF + size) / 2) - gammaln(_DOF / 2) - size / 2 * np.log(_DOF * np.pi)
+        student = np.log(_HEAVY_SHARE) + constant - (_DOF + size) / 2 * np.log1p(square / _DOF)
+        normal = np.log1p(-_HEAVY_SHARE) - (square + size * LOG_2PI) / 2
+        return np.logaddexp(normal, student) - np.log(np.abs(np.diagonal(self.root))).sum()
+
+
+def _log_weights(reduced: Reduced, proposal: Proposal, points: np.ndarray) -> np.ndarray:
+    return defined(reduced.log_densities(points)) - proposal.log_density(points)
+
+
+def _efficiency(logs: np.ndarray) -> float:
+    """The share of draws that are effective."""
+    return float(np.nan_to_num(1 / (1 + len(logs) * log_mean(logs)[1] ** 2)))
+
+
+def _tail_index(logs: np.ndarray) -> float:
+    """Hill's estimate from the largest weights. Their variance is infinite from ½ on."""
+    top = np.sort(logs)[-int(2 * math.sqrt(len(logs))) :]
+    return float(np.mean(top[1:] - top[0])) if np.isfinite(top[0]) else math.inf
+
+
+def by_importance(rng: np.random.Generator, reduced: Reduced, proposal: Proposal, tolerance: float) -> Estimate:
+    """Pilot draws refit the proposal and set the number of fresh draws, so the choice does not bias the estimate."""
+    best = 0.0, proposal
+    for _ in range(4):
+        points = proposal.draw(rng, _PILOT)
+        efficiency = _efficiency(logs := _log_weights(reduced, proposal, points))
+        best = max(best, (efficiency, proposal), key=lambda pair: pair[0])
+        if efficiency > 0.8 or efficiency * _PILOT < 10 * reduced.size:
+            break
+        proposal = Proposal.fit(points, np.exp(logs - logs.max()))
+    efficiency, proposal = best
+    wanted = 1.3 * (1 / efficiency - 1) / tolerance**2 if efficiency > _LEAST_EFFICIENCY / 2 else 0
+    rounds = int(np.clip(wanted // _PILOT + 1, 2, _MOST_DRAWS // _PILOT))
+    logs = np.concatenate([_log_weights(reduced, proposal, proposal.draw(rng, _PILOT)) for _ in range(rounds)])
+    efficiency, tail = _efficiency(logs), _tail_index(logs)
+    if efficiency > _LEAST_EFFICIENCY and tail < _HEAVIEST_TAIL:
+        return Estimate(*log_mean(logs), "importance")
+    reason = (
+        f"The importance weights are too uneven to trust: {efficiency:.1%} of the draws are effective, and their tail "
+        f"index is {tail:.2f}. Use method='bridge' or 'smc'."
+    )
+    return Estimate(*log_mean(logs), "importance", (reason,))
+
+
+def by_bridge(rng: np.random.Generator, reduced: Reduced, draws: Float[np.ndarray, "chain draw size"]) -> Estimate:
+    """Meng and Wong's (1996) bridge. Half of the draws fit the proposal, and the other half meet it.
+
+    The error of that half comes from the spread between chains, or between long stretches of them.
+    """
+    chains, length, size = draws.shape
+    cuts = -(-64 // chains)
+    stretches = draws[:, : length // cuts * cuts].reshape(chains * cuts, length // cuts, size)
+    fitting, held_out = np.array_split(stretches, 2)
+    proposal, count = Proposal.fit(fitting.reshape(-1, size)), math.prod(held_out.shape[:2])
+    ours = _log_weights(reduced, proposal, proposal.draw(rng, count))
+    theirs = _log_weights(reduced, proposal, held_out.reshape(count, size))
+    value = np.median(theirs)
+    for _ in range(1000):
+        up, down = expit(ours - value), expit(value - theirs)
+        with np.errstate(all="ignore"):
+            change = np.log(up.mean() / down.mean())
+        value += change
+        if not abs(change) > 1e-9:
+            break
+    means = down.reshape(held_out.shape[:2]).mean(1)
+    with np.errstate(all="ignore"):
+        se = np.sqrt(up.var() / up.mean() ** 2 / count + means.var(ddof=1) / means.mean() ** 2 / len(means))
+    if up.sum() > _LEAST_OVERLAP and abs(change) < 1e-6:
+        return Estimate(value, se, "bridge")
+    reason = f"The posterior and its normal approximation share only {up.sum():.3g} draws. Use method='smc'."
+    return Estimate(value, se, "bridge", (reason,))

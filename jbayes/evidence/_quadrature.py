@@ -1,0 +1,73 @@
+"""Integrals over up to three dimensions, and sums over few states."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+from scipy import ndimage
+from scipy.special import logsumexp
+
+from jbayes.evidence._estimate import Estimate, defined
+from jbayes.evidence._modes import Mode
+from jbayes.evidence._reduced import Reduced
+from jbayes.mcmc._discrete import states_of
+
+# The nodes along each axis that are tried in turn, by the number of dimensions.
+NODES = {1: (257, 2049), 2: (45, 91, 255), 3: (41, 71)}
+# Nodes are even in t, where x = 2 sinh t sds. They reach this far, by the number of dimensions.
+_REACH = {1: 9.0, 2: 4.5, 3: 3.5}
+# A finer grid is tried unless the error is below this, or the grid would work through more bytes than that.
+_CLOSE, _MOST_WORK = 1e-6, 2e10
+
+
+def by_quadrature(reduced: Reduced, modes: Sequence[Mode], tolerance: float) -> Estimate | None:
+    """The trapezoid rule about each mode, or None if it does not settle. Its error is that on half the nodes.
+
+    The integrand is shared among the modes in proportion to a heavy-tailed density about each, so each grid sees one.
+    """
+    found = None
+    for nodes in NODES[reduced.size]:
+        if found and (found.se < _CLOSE or nodes**reduced.size * reduced.item_bytes > _MOST_WORK):
+            break
+        logs, errors = np.transpose([_about(reduced, modes, index, nodes) for index in range(len(modes))])
+        total = logsumexp(logs)
+        found = Estimate(total, np.exp(logs - total) @ errors, "quadrature")
+    return found if found and found.se < tolerance / 5 else None
+
+
+def _about(reduced: Reduced, modes: Sequence[Mode], index: int, nodes: int) -> tuple[float, float]:
+    size, mode = reduced.size, modes[index]
+    axis, step = np.linspace(-_REACH[size], _REACH[size], nodes, retstep=True)
+    t = np.stack(np.meshgrid(*[axis] * size, indexing="ij"), -1).reshape(-1, size)
+    points = (mode.position + 2 * np.sinh(t) @ mode.root.T).astype(mode.position.dtype)
+    densities = reduced.log_densities(points)
+    shares = [m.log_density - 8 * np.log1p(_square_distance(m, points) / 16) for m in modes]
+    logs = defined(densities) + shares[index] - logsumexp(shares, axis=0)
+    logs += np.log(2 * step * np.cosh(t)).sum(1) + np.linalg.slogdet(mode.root)[1]
+    total = logsumexp(logs)
+    weights = np.exp(logs - total).reshape([nodes] * size)
+    halves = (weights[(slice(first, None, 2),) * size].sum() * 2**size for first in (0, 1))
+    # What lies at the rim, or next to where the density is undefined, stands for what may lie beyond.
+    rim = ndimage.binary_dilation(~(densities < np.inf).reshape(weights.shape), border_value=1)
+    return total, max(abs(half - 1) for half in halves) + 100 * weights[rim].sum()
+
+
+def _square_distance(mode: Mode, points: np.ndarray) -> np.ndarray:
+    return np.sum(np.linalg.solve(mode.root, (points - mode.position).T) ** 2, axis=0)
+
+
+def by_summing(reduced: Reduced) -> Estimate:
+    """The sum over every state of the discrete variables, where nothing else is left."""
+    variables = {name: reduced.graph.variables[name] for name in reduced.discrete}
+    ranges = {name: states_of(variable) or range(0) for name, variable in variables.items()}
+    codes, states = np.arange(math.prod(len(ranges[n]) ** v.size for n, v in variables.items())), {}
+    for name, variable in variables.items():
+        base = len(ranges[name])
+        digits = codes[:, None] // base ** np.arange(variable.size) % base
+        states[name], codes = ranges[name].start + digits.reshape(-1, *variable.shape), codes // base**variable.size
+    logs = reduced.log_densities(np.zeros((len(codes), 0)), states)
+    unknown = np.count_nonzero(np.isnan(logs))
+    reasons = (f"The density is not defined at {unknown:,} states, which were left out.",) if unknown else ()
+    return Estimate(logsumexp(defined(logs)), np.float64(0), "exact", reasons)

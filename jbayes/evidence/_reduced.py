@@ -1,0 +1,174 @@
+"""A target's density with all that is conjugate integrated out."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import weakref
+from collections.abc import Collection
+from typing import TYPE_CHECKING, Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jbayes._numerics.pieces import map_pieces
+from jbayes._numerics.precision import float_dtype, tracing
+from jbayes._numerics.records import record, static
+from jbayes.evidence._elimination import eliminate
+from jbayes.evidence._integrals import Integral
+from jbayes.models import Target, _evaluate, _unconstrained
+from jbayes.models._distributions import kept_entries
+from jbayes.models._program import Values
+from jbayes.planner._graph import Graph, graph_of
+from jbayes.planner._guard import failures
+from jbayes.planner._nodes import Point
+from jbayes.planner._update import Block
+from jbayes.results._evidence import Fingerprint, fingerprint
+
+if TYPE_CHECKING:
+    from jaxtyping import Array, Float
+
+# Densities are evaluated this many at a time, so that any number of them shares one compiled program.
+_CHUNK = 2048
+_passed_guard: weakref.WeakSet[Integral] = weakref.WeakSet()
+
+
+@record
+class Reduced:
+    """What is left is one unconstrained vector of the ``continuous`` variables, and the ``discrete`` ones.
+
+    ``held`` are hyperparameters, which are not integrated over. The ``dropped`` terms are no part of the evidence. An
+    angle ranges over one turn about its entry of ``center``.
+    """
+
+    target: Target
+    integrals: tuple[Integral, ...]
+    held: dict[str, Any]
+    center: Any
+    graph: Graph = static()
+    continuous: tuple[str, ...] = static()
+    discrete: tuple[str, ...] = static()
+    dropped: frozenset[str] = static()
+
+    @property
+    def integrated(self) -> tuple[str, ...]:
+        return tuple(name for name in self.graph.latent if any(name in part.names for part in self.integrals))
+
+    @property
+    def size(self) -> int:
+        return sum(self.graph.variables[name].unconstrained_size or 0 for name in self.continuous)
+
+    @property
+    def angles(self) -> np.ndarray:
+        variables = [self.graph.variables[name] for name in self.continuous]
+        return np.array([v.circular for v in variables for _ in range(v.unconstrained_size or 0)], bool)
+
+    @property
+    def item_bytes(self) -> int:
+        return 4 * _evaluate.working_bytes(self.target)
+
+    def given(self, states: Values) -> Target:
+        """The target in which only the continuous variables that are left are latent."""
+        blanks = {name: value for integral in self.integrals for name, value in integral.blanks().items()}
+        return _evaluate.observe(self.target, {**blanks, **self.held, **states})
+
+    def locate(self, values: Values) -> tuple[Float[Array, " size"], dict[str, Array]]:
+        """The vector and the states at some values of the latent variables."""
+        states = {name: values[name] for name in self.discrete}
+        return _unconstrained.to_vector(self.given(states), values), states
+
+    def log_density(self, vector: Float[Array, " size"], states: Values) -> Array:
+        """NaN where it is not defined."""
+        trace, log_jacobian = _unconstrained._run(self.given(states), vector)
+        values = {name: trace.values[name] for name in self.graph.latent}
+        for integral in self.integrals:
+            # The integral does not depend on these values, so neither does its derivative.
+            values |= integral.typical(Point(lax.stop_gradient({**self.target.data, **values})))
+            values |= lax.stop_gradient({name: values[name] for name in integral.names})
+        skipped = self.dropped.union(*(integral.replaces for integral in self.integrals))
+        terms = _evaluate.run_at(self.target, values).log_probs
+        total = _evaluate.Trace(log_probs={n: term for n, term in terms.items() if n not in skipped}).log_density()
+        point = Point({**self.target.data, **values})
+        excess = sum(integral.excess(point) for integral in self.integrals) + log_jacobian
+        beyond = jnp.any(jnp.abs(vector - self.center)[self.angles] > np.pi)
+        return jnp.where(beyond | (total == -jnp.inf), -jnp.inf, total + excess)
+
+    def log_densities(self, vectors: Float[np.ndarray, "n size"], states: Values | None = None) -> np.ndarray:
+        return in_chunks(_log_densities, self, (vectors, dict(states or {})))
+
+    def locate_all(self, values: Values) -> tuple[Float[np.ndarray, "n size"], dict[str, np.ndarray]]:
+        return in_chunks(_locations, self, {name: values[name] for name in (*self.continuous, *self.discrete)})
+
+
+_log_densities = jax.jit(jax.vmap(lambda point, reduced: reduced.log_density(*point), (0, None)))
+_locations = jax.jit(jax.vmap(lambda values, reduced: reduced.locate(values), (0, None)))
+
+
+def in_chunks(function: Any, reduced: Reduced, arrays: Any) -> Any:
+    count = len(jax.tree.leaves(arrays)[0])
+    size = int(np.clip((1 << 26) // reduced.item_bytes, 64, _CHUNK))
+
+    def chunk(start: int) -> Any:
+        rows = np.minimum(np.arange(start, start + size), count - 1)
+        return map_pieces(function, [jax.tree.map(lambda x: x[rows], arrays)], reduced, item_bytes=reduced.item_bytes)
+
+    return jax.tree.map(lambda *parts: np.concatenate(parts)[:count], *map(chunk, range(0, count, size)))
+
+
+def reduce(
+    target: Target, held: Values | None = None, unscored: Collection[str] = (), keep_prior: bool = False
+) -> Reduced:
+    """``held`` are latent variables that stay at given values. The priors of the ``unscored`` ones are dropped."""
+    graph, held = graph_of(target), dict(held or {})
+    names = free = tuple(name for name in graph.latent if name not in held)
+    while failed := _fail_guard(target, integrals := eliminate(graph, free, keep_prior)):
+        free = tuple(name for name in free if name not in failed)
+    left = [name for name in names if not any(name in integral.names for integral in integrals)]
+    discrete = tuple(name for name in left if graph.variables[name].discrete)
+    fixed = [name for name, variable in graph.variables.items() if variable.role == "fixed"]
+    reduced = Reduced(
+        target,
+        _summarized(target, integrals) if left or held else integrals,
+        held,
+        None,
+        graph,
+        tuple(name for name in left if name not in discrete),
+        discrete,
+        frozenset([*fixed, *unscored]),
+    )
+    return dataclasses.replace(reduced, center=np.zeros(reduced.size, float_dtype()))
+
+
+def _summarized(target: Target, integrals: tuple[Integral, ...]) -> tuple[Integral, ...]:
+    summary_of = functools.cache(lambda source: source.summarize(target.data))
+    return tuple(dataclasses.replace(part, update=part.update.summarized(summary_of)) for part in integrals)
+
+
+def _fail_guard(target: Target, integrals: tuple[Integral, ...]) -> set[str]:
+    """The variables whose conditionals disagree with the joint density."""
+    if tracing() or all(integral in _passed_guard for integral in integrals):
+        return set()
+    blocks = [Block(integral.names, integral.update, "", "") for integral in integrals]
+    failed = failures(target, blocks, [integral.update for integral in _summarized(target, integrals)])
+    if not failed:
+        _passed_guard.update(integrals)
+    return {name for block in failed for name in block.names}
+
+
+def data_of(target: Target) -> Fingerprint | None:
+    """None where a model has its data in a factor or a bare log density, so that they cannot be told from inputs."""
+    tied = target.program.tied_names
+    names = tuple(name for name, v in target.variables.items() if v.role == "observed" and name not in tied)
+    return _fingerprint(target, names) if names else None
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def _fingerprint(target: Target, names: tuple[str, ...]) -> Fingerprint:
+    trace, parts = _evaluate.run_anywhere(target), []
+    for name in names:
+        value = trace.values[name].astype(float)
+        kept = jnp.broadcast_to(kept_entries(trace.distributions[name]), value.shape)
+        parts.append(fingerprint(jnp.where(kept, value, 0).ravel(), kept.astype(float).ravel()))
+    return jax.tree.map(lambda *numbers: sum(numbers), *parts)

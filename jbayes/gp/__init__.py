@@ -1,0 +1,6 @@
+"""Exact Gaussian process regression."""
+
+from jbayes.gp._fit import Fit, fit
+from jbayes.gp._kernels import Kernel, features, linear, matern, periodic, rbf
+
+__all__ = ["Fit", "Kernel", "features", "fit", "linear", "matern", "periodic", "rbf"]

@@ -1,0 +1,261 @@
+"""``jb.gp.fit``, and what follows from it."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.scipy.linalg import solve_triangular
+
+from jbayes._numerics import variates
+from jbayes._numerics.inputs import as_count, as_float, require, require_finite, warn
+from jbayes._numerics.optimize import LBFGS, as_optimizer, without_derivative
+from jbayes._numerics.pieces import Workers, require_memory
+from jbayes._numerics.precision import array_module, entry_point, tracing
+from jbayes._numerics.records import format_table, record, static
+from jbayes._numerics.rows import safe_sqrt
+from jbayes.errors import ConvergenceWarning, DataError, FitWarning
+from jbayes.gp import _algebra
+from jbayes.gp._kernels import Kernel, as_inputs, map_parts, parts, rbf, require_inputs
+from jbayes.gp._search import Found, covariance_of, free_slots, search
+from jbayes.models._program import suggest
+from jbayes.regression._problem import _labels_of, new_design
+from jbayes.results import Evidence, Prediction
+from jbayes.results._evidence import Fingerprint, fingerprint
+from jbayes.results._warnings import CHECKED_ROWS, FAR, warn_if_correlated, warn_if_far
+
+if TYPE_CHECKING:
+    from jaxtyping import Array, ArrayLike, Float
+
+_MOST_ROWS, _POINTS = 10_000, 1024
+
+
+@record
+class Fit:
+    """A Gaussian process at fixed hyperparameters. Its bands are plug-in: they leave out the uncertainty of those.
+
+    ``kernel`` holds their values. ``jitter`` is what had to be added to ``noise_variance`` to factorise the covariance.
+    ``start_evidences`` is the log evidence that each start reached.
+    """
+
+    kernel: Kernel
+    noise_variance: Array
+    intercept: Array
+    log_evidence: Array
+    converged: Array
+    noise_identified: Array
+    jitter: Array
+    start_evidences: Float[Array, " start"]
+    _x: Float[Array, "n d"]
+    _solved: _algebra.Solved
+    _data: Fingerprint
+    _has_intercept: bool = static()
+    _optimized: tuple[str, ...] = static()
+    _labels: tuple[str, ...] = static()
+
+    @property
+    def evidence(self) -> Evidence:
+        """The evidence with its labels, as ``jb.evidence.compare`` reads it."""
+        reasons = () if tracing() or np.all(self.noise_identified) else ("The noise is not identified.",)
+        improper = ("intercept",) * self._has_intercept
+        return Evidence(self.log_evidence, np.float64(0), self._data, "exact", (), self._optimized, improper, reasons)
+
+    def _rows(self, x: ArrayLike) -> Array:
+        rows = new_design(x, None, self._x.shape[-1], self._labels)[0]
+        if rows.ndim != 2 or self._x.ndim != 2:
+            raise DataError("A GP predicts for one fit, at x shaped (P,) or (P, D). For a batch, use jax.vmap.")
+        return rows
+
+    @entry_point
+    def predict(self, x: ArrayLike) -> Prediction:
+        """The predictive distribution at each row of ``x``. ``extrapolated`` flags those beyond the training range."""
+        rows, xp = self._rows(x), array_module()
+        chunks = [_predict(self, rows[start : start + _POINTS]) for start in range(0, max(len(rows), 1), _POINTS)]
+        mean, std = (xp.concatenate(column) for column in zip(*chunks, strict=True))
+        low, high = self._x.min(0), self._x.max(0)
+        beyond = xp.maximum(low - rows, rows - high)
+        if not tracing():
+            warn_if_far((beyond > FAR * (high - low)).any(1))
+        found = Prediction.single(mean, std, xp.sqrt(self.noise_variance)[None], xp.full(1, np.inf))
+        return Prediction(
+            found.location, found.latent_scale, found.noise_scale, found.dof, found.weight[None], (beyond > 0).any(1)
+        )
+
+    @entry_point
+    def sample_curves(self, key: Array, x: ArrayLike, num_draws: int = 100) -> Float[Array, "draw point"]:
+        """Posterior draws of the whole curve at the rows of ``x``, without the noise."""
+        rows, count = self._rows(x), as_count("num_draws", num_draws, 1)
+        require_memory(8 * len(rows) * (4 * len(rows) + 2 * count), "The curves", "Ask for fewer points.")
+        return _curves(variates.as_key(key), self, rows, count)
+
+    def __repr__(self) -> str:
+        if not isinstance(self.log_evidence, np.floating):
+            return f"gp.Fit(rows={np.shape(self._x)[-2:-1]})"
+        names = ["noise_variance", *["jitter"] * bool(self.jitter), *["intercept"] * self._has_intercept]
+        rows = [(name, getattr(self, name)) for name in (*names, "log_evidence", "converged")]
+        return f"{self.kernel!r}\n{format_table(['gp.Fit', ''], rows)}"
+
+
+@jax.jit
+def _predict(fit: Fit, rows: Array) -> tuple[Array, Array]:
+    mean, white, rest = _algebra.conditional(fit._solved, fit.kernel._between(fit._x, rows, True))
+    return mean, safe_sqrt(jnp.maximum(fit.kernel._between(rows, rows, False) - jnp.sum(white**2, 0) + rest**2, 0))
+
+
+@functools.partial(jax.jit, static_argnums=3)
+def _curves(key: Array, fit: Fit, rows: Array, count: int) -> Array:
+    mean, white, rest = _algebra.conditional(fit._solved, fit.kernel._between(fit._x, rows, True))
+    variances, axes = jnp.linalg.eigh(fit.kernel._between(rows, rows, True) - white.T @ white + rest * rest[:, None])
+    return mean + (variates.normal(key, (count, len(rows))) * jnp.sqrt(jnp.maximum(variances, 0))) @ axes.T
+
+
+@entry_point
+def fit(
+    x: ArrayLike,
+    y: ArrayLike,
+    kernel: Kernel | None = None,
+    *,
+    noise_variance: ArrayLike | None = None,
+    intercept: bool = True,
+    tune: str | Sequence[str] = (),
+    num_starts: int = 5,
+    optimizer: Any = None,
+    dtype: Any = None,
+) -> Fit:
+    """Fit y = intercept + f(x) + noise, with f ~ GP(0, kernel). What is not given is set to maximise the evidence.
+
+    Args:
+        x: Inputs, (N,) or (N, D), with up to 10,000 rows.
+        y: Targets, (N,).
+        kernel: From ``jb.gp``. By default ``rbf()``.
+        noise_variance: In y's units squared. 0 interpolates.
+        intercept: Whether to add an intercept, which has a flat prior and is integrated out.
+        tune: Names of given parameters to optimise too, such as ``"period"``. The first start is at their values.
+        num_starts: The starts span the length scales, from the range of the data down to their spacing.
+        optimizer: Any optax optimiser. By default L-BFGS.
+        dtype: ``np.float32`` to compute in single precision.
+
+    >>> fit = jb.gp.fit([0.0], [1.0], jb.gp.rbf(1.0, 1.0), noise_variance=0.25, intercept=False)
+    >>> fit.predict([0.0])
+    point  mean      std  latent_std
+    0       0.8  0.67082     0.44721
+    """
+    rows, targets, kernel, intercept = (
+        as_inputs(x),
+        as_float("y", y),
+        rbf() if kernel is None else kernel,
+        bool(intercept),
+    )
+    noise = None if noise_variance is None else as_float("noise_variance", noise_variance)
+    names = (tune,) if isinstance(tune, str) else tuple(tune)
+    _check(rows, targets, kernel, noise, names)
+    slots, optimizer = free_slots(kernel, noise, names), as_optimizer(optimizer) or LBFGS
+    count = as_count("num_starts", num_starts, 1)
+    if slots and len(targets) < 2 + intercept:
+        raise DataError(f"{len(targets)} row(s) cannot tell the hyperparameters. Give more rows, or give those.")
+    kernel = _learned(jax.tree.map(lambda leaf: as_float("kernel", leaf), kernel), rows)
+    if slots:
+        found = _search_all(count, (kernel, noise, rows, targets), slots, intercept, optimizer)
+        heights = array_module().nan_to_num(found.log_evidence, nan=-np.inf, neginf=-np.inf)
+        best = jax.tree.map(lambda leaf: leaf[heights.argmax()], found)
+    else:
+        best = Found(kernel, noise, None, np.True_, np.False_)
+    solved, value, jitter, residuals = _finish(best.kernel, best.noise_variance, rows, targets, intercept)
+    result = Fit(
+        best.kernel,
+        best.noise_variance,
+        solved.intercept,
+        value,
+        best.converged & ~best.noiseless,
+        ~best.noiseless,
+        jitter,
+        heights if slots else value[None],
+        rows if tracing() else rows.copy(),
+        solved,
+        fingerprint(targets, array_module().ones_like(targets)),
+        intercept,
+        tuple(dict.fromkeys(name for _, name in slots)),
+        _labels_of(x),
+    )
+    if not tracing():
+        _report(result, np.asarray(residuals))
+    return result
+
+
+def _check(x: Array, y: Array, kernel: Any, noise: Any, tune: tuple[str, ...]) -> None:
+    if not isinstance(kernel, Kernel):
+        raise DataError(f"kernel must come from jb.gp, such as jb.gp.rbf(), not {kernel!r:.60}.")
+    if y.shape != x.shape[:1] or not x.size:
+        raise DataError(f"y has shape {y.shape} and x {x.shape}. x needs a row for each y, and y must be flat.")
+    if len(y) > _MOST_ROWS:
+        raise DataError(f"An exact GP takes {_MOST_ROWS:,} rows, not {len(y):,}. Use jb.regression.fit with a basis.")
+    require_memory(6 * y.dtype.itemsize * len(y) ** 2, "The covariance and its derivatives", "Use fewer rows.")
+    require_finite("y", y)
+    require_inputs(kernel, x.shape[1])
+    if noise is not None:
+        if noise.ndim:
+            raise DataError(f"noise_variance must be one number, not an array of shape {noise.shape}.")
+        require("noise_variance", noise, (noise >= 0) & (noise < np.inf), "it must be finite and not negative.")
+    known = {"noise_variance", *(name for part in parts(kernel) for name in part.parameters)}
+    for name in (name for name in tune if name not in known):
+        raise DataError(f"tune names {name!r}, which is no hyperparameter here. {suggest(str(name), sorted(known))}")
+
+
+@jax.jit
+def _learned(kernel: Kernel, x: Array) -> Kernel:
+    return map_parts(lambda part: part.learn(part.select(x)), kernel)
+
+
+def _search_all(count: int, arrays: tuple[Any, ...], *options: Any) -> Found:
+    """Starts run one to a core and not under ``vmap``, where each would wait for the slowest."""
+    if tracing():
+        arrays = without_derivative(arrays, "gp.fit has derivatives only where every hyperparameter is given.")
+        return lax.map(lambda index: search(index, count, *arrays, *options), jnp.arange(count))
+    arrays = jax.device_get(arrays)
+    with Workers() as workers:
+        found = workers.map(lambda index: search(index, count, *arrays, *options), count)
+    return jax.tree.map(lambda *leaves: np.stack(leaves), *found)
+
+
+@functools.partial(jax.jit, static_argnums=4)
+def _finish(kernel: Kernel, noise: Array, x: Array, y: Array, intercept: bool) -> tuple[Any, Array, Array, Array]:
+    """The solution with the least jitter that it needs, its evidence, that jitter, and the residuals."""
+    matrix, eye = covariance_of(kernel, x, noise), jnp.eye(len(y), dtype=y.dtype)
+    fixed = lax.stop_gradient(matrix)
+    least = 8 * jnp.finfo(y.dtype).eps * len(y) ** 0.5 * jnp.diagonal(fixed).max()
+
+    def fails(jitter: Array) -> Array:
+        """A pivot that is mere rounding is as bad as a negative one."""
+        pivots = jnp.diagonal(lax.linalg.cholesky(fixed + jitter * eye, symmetrize_input=False)) ** 2
+        return ~(pivots.min() > 4 * least) & (jitter < 1e6 * least)
+
+    jitter = lax.cond(
+        noise > 64 * least * len(y) ** 0.5,
+        lambda: jnp.zeros_like(least),
+        lambda: lax.while_loop(fails, lambda jitter: jnp.maximum(10 * jitter, 10 * least), jnp.zeros_like(least)),
+    )
+    solved = _algebra.solve(matrix + jitter * eye, y, intercept)
+    residuals = noise * solve_triangular(solved.factor, solved.white, lower=True, trans="T")
+    return solved, solved.log_evidence, jitter, residuals
+
+
+def _report(fit: Fit, residuals: np.ndarray) -> None:
+    if not np.isfinite(fit.log_evidence):
+        raise DataError("The covariance is zero or too extreme to factorise. Check the kernel, and rescale x and y.")
+    if not fit.noise_identified:
+        warn("The noise is not identified: the curve fits y exactly. Give noise_variance.", FitWarning)
+    elif not fit.converged:
+        warn("The optimiser did not converge. Use the default one, or give some hyperparameters.", ConvergenceWarning)
+    elif fit.jitter:
+        warn(
+            f"The covariance is singular to rounding, so a jitter of {fit.jitter:.3g} was added to noise_variance. The "
+            "evidence depends on it. Give a larger noise_variance.",
+            FitWarning,
+        )
+    else:
+        warn_if_correlated(residuals[:CHECKED_ROWS], float(fit.noise_variance))

@@ -1,0 +1,224 @@
+"""``jb.regression.select``."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from typing import TYPE_CHECKING, Any
+
+import jax
+import numpy as np
+from scipy.special import gammaln, logit
+
+from jbayes import diagnostics
+from jbayes._numerics import variates
+from jbayes._numerics.inputs import as_count, as_positive, as_probability, require_finite, warn
+from jbayes._numerics.pieces import map_pieces
+from jbayes._numerics.precision import entry_point, tracing
+from jbayes._numerics.records import format_table
+from jbayes.basis import Basis, identity
+from jbayes.errors import ConvergenceWarning, DataError
+from jbayes.regression._problem import as_problem, input_names, new_design
+from jbayes.regression._subsets import BLOCK, Moments, Prior, advance_chains, enumerate_subsets
+from jbayes.results import Evidence, Prediction
+from jbayes.results._evidence import Fingerprint, fingerprint
+
+if TYPE_CHECKING:
+    from jaxtyping import Array, ArrayLike, Bool, Float
+
+_MOST_ENUMERATED, _MOST_COLUMNS = 20, 1000
+_CHAINS, _MEMBERS, _LISTED = 64, 1024, 100
+
+
+@dataclasses.dataclass(frozen=True)
+class _Data:
+    """The means, the norms about them, and the Gram matrix of the normalised columns and, last, y."""
+
+    rows: int
+    mean: Float[np.ndarray, " m+1"]
+    norm: Float[np.ndarray, " m+1"]
+    gram: Float[np.ndarray, "m+1 m+1"]
+    fingerprint: Fingerprint
+    basis: Basis | None
+    num_inputs: int
+    labels: tuple[str, ...]
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Selection:
+    """The posterior over which columns matter. ``coef``, ``intercept`` and ``covariance`` are averaged over subsets.
+
+    ``subsets`` are the 100 most probable, as rows of flags, with their ``probabilities``. From Gibbs chains those are
+    shares of the draws, ``inclusion_se`` is the Monte Carlo error, and ``log_evidence`` is NaN.
+    """
+
+    inclusion: Float[np.ndarray, " m"]
+    inclusion_se: Float[np.ndarray, " m"]
+    coef: Float[np.ndarray, " m"]
+    intercept: float
+    covariance: Float[np.ndarray, "m m"]
+    subsets: Bool[np.ndarray, "subset m"]
+    probabilities: Float[np.ndarray, " subset"]
+    log_evidence: float
+    method: str
+    converged: bool
+    _data: _Data
+    _g: float
+    _members: tuple[np.ndarray, np.ndarray]
+
+    @property
+    def evidence(self) -> Evidence:
+        """The evidence of the whole average, under p(σ²) = 1/σ², for ``jb.evidence.compare``."""
+        data, improper = self._data.fingerprint, ("intercept", "noise_variance")
+        return Evidence(np.float64(self.log_evidence), np.float64(0), data, "exact", improper=improper)
+
+    @entry_point
+    def predict(self, x: ArrayLike) -> Prediction:
+        """The mixture over up to 1,024 subsets, which are picked at even steps through the posterior."""
+        data, shrink = self._data, self._g / (1 + self._g)
+        rows, outside = new_design(x, data.basis, data.num_inputs, data.labels)
+        rows, members = (np.asarray(rows) - data.mean[:-1]) / data.norm[:-1], []
+        for inside in self._members[0]:
+            inverse, own = np.linalg.inv(data.gram[:-1, :-1][inside][:, inside]), rows[..., inside]
+            cross = data.gram[-1, :-1][inside]
+            noise = (1 - shrink * cross @ inverse @ cross) / (data.rows - 1)
+            curve = noise * (1 / data.rows + shrink * np.sum(own @ inverse * own, -1))
+            members.append(np.broadcast_arrays(shrink * own @ inverse @ cross, np.sqrt(curve), np.sqrt(noise)))
+        location, latent, noise = data.norm[-1] * np.stack(members, -1)
+        mixture: Any = np.full((1, 1), data.rows - 1.0), self._members[1][None], outside
+        return Prediction(data.mean[-1] + location, latent, noise, *mixture)
+
+    def __repr__(self) -> str:
+        inputs = input_names(self._data.labels, self._data.num_inputs)
+        names = (self._data.basis or identity()).names(inputs)
+        rows = zip(names, self.inclusion, self.coef, np.sqrt(np.diagonal(self.covariance)), strict=True)
+        table = format_table(["term", "inclusion", "mean", "sd"], sorted(rows, key=lambda row: -row[1]))
+        return f"{table}\nBy {self.method}." + " The chains have not converged." * (not self.converged)
+
+
+@entry_point
+def select(
+    x: ArrayLike,
+    y: ArrayLike,
+    *,
+    basis: Basis | None = None,
+    g: float | None = None,
+    prior_inclusion: ArrayLike = 0.5,
+    key: Array | None = None,
+    num_draws: int = 500,
+) -> Selection:
+    """Which columns matter: a subset's weights are N(0, gσ²(ΦᵀΦ)⁻¹), with a flat intercept and p(σ²) ∝ 1/σ².
+
+    Up to 20 columns, every subset is enumerated. Up to 1,000, there are 64 Gibbs chains. A subset whose columns depend
+    on each other has no such prior, and gets probability 0.
+
+    Args:
+        x: Inputs, (N,) or (N, D).
+        y: Targets, (N,).
+        basis: Features of x to select among. By default its columns.
+        g: By default N.
+        prior_inclusion: The prior probability of each column, or of all. At ½, all subsets are equally likely.
+        key: For the chains. By default ``jax.random.key(0)``.
+        num_draws: The sweeps that each chain keeps, after a quarter as many.
+
+    >>> x = np.random.default_rng(0).normal(size=(50, 4))
+    >>> (jb.regression.select(x[:, :3], x[:, 0] + x[:, 3]).inclusion > 0.5).tolist()
+    [True, False, False]
+    """
+    if tracing():
+        raise DataError("regression.select cannot be traced. Call it outside jit, vmap and grad.")
+    data = _summarize(x, y, basis)
+    size, chances = len(data.gram) - 1, as_probability("prior_inclusion", prior_inclusion)
+    g = as_positive("g", data.rows if g is None else g)
+    if np.ndim(g) or chances.shape not in ((), (size,)):
+        raise DataError(f"g must be one number, and prior_inclusion one number or one for each of {size} columns.")
+    prior = Prior(np.float64(data.rows - 1), g, np.broadcast_to(logit(chances), size))
+    count = as_count("num_draws", num_draws, 1)
+    if size <= _MOST_ENUMERATED:
+        moments, weights, log_factor = jax.device_get(enumerate_subsets(data.gram, prior))
+        error, method, converged = np.zeros(size), "enumeration", True
+
+        def flags(numbers: np.ndarray) -> np.ndarray:
+            return (numbers[:, None] >> np.arange(size) & 1).astype(bool)
+    else:
+        states, moments, error, converged = _by_chains(jax.random.key(0) if key is None else key, data, prior, count)
+        packed, counts = np.unique(np.packbits(states.reshape(-1, size), axis=1), axis=0, return_counts=True)
+        weights, method, log_factor = counts / counts.sum(), "gibbs", np.nan
+
+        def flags(numbers: np.ndarray) -> np.ndarray:
+            return np.unpackbits(packed[numbers], axis=1, count=size).astype(bool)
+
+    top = np.argpartition(weights, -min(_LISTED, len(weights)))[-_LISTED:]
+    top = top[np.argsort(-weights[top])]
+    if len(weights) <= _MEMBERS:
+        picked, shares = np.flatnonzero(weights), weights[weights > 0]
+    else:
+        marks = np.searchsorted(np.cumsum(weights), (np.arange(_MEMBERS) + 0.5) / _MEMBERS)
+        picked, shares = np.unique(marks, return_counts=True)
+    shrink, units, half = g / (1 + g), data.norm[-1] / data.norm[:-1], prior.dof / 2
+    coef = shrink * moments.first * units
+    covariance = shrink**2 * (moments.second - np.outer(moments.first, moments.first)) + shrink * moments.spread
+    empty = gammaln(half) - half * (math.log(math.pi) + 2 * math.log(data.norm[-1])) - math.log(data.rows) / 2
+    return Selection(
+        np.minimum(moments.inclusion, 1),
+        error,
+        coef,
+        data.mean[-1] - data.mean[:-1] @ coef,
+        (covariance + covariance.T) / 2 * units * units[:, None],
+        flags(top),
+        weights[top],
+        empty + log_factor,
+        method,
+        converged,
+        data,
+        float(g),
+        (flags(picked), shares / shares.sum()),
+    )
+
+
+def _summarize(x: Any, y: Any, basis: Any) -> _Data:
+    problem = as_problem(x, y, None, basis)
+    if problem.batch:
+        raise DataError(f"select takes one problem, not a batch of shape {problem.batch}. Loop over them.")
+    count, size = problem.design.shape
+    if not 1 <= size <= _MOST_COLUMNS or count < 4:
+        raise DataError(f"select needs 4 or more rows and 1 to {_MOST_COLUMNS:,} columns, not {count:,} and {size:,}.")
+    require_finite("x", problem.design)
+    require_finite("y", problem.y)
+    rows = np.column_stack([problem.design, problem.y])
+    mean = rows[0] + (rows - rows[0]).mean(0)
+    unit = np.abs(rows - mean).max(0)
+    varies = unit > 4 * np.finfo(rows.dtype).eps * np.abs(mean)
+    if not varies[-1]:
+        raise DataError("y is constant, so no column can explain anything, and the noise is not identified.")
+    rows = np.where(varies, rows - mean, 0) / np.where(varies, unit, 1)
+    norm = np.where(varies, np.linalg.norm(rows, axis=0), 1)
+    data = fingerprint(problem.y, np.ones(count))
+    gram = rows.T @ rows / norm / norm[:, None]
+    return _Data(
+        count, mean, norm * np.where(varies, unit, 1), gram, data, problem.basis, problem.num_inputs, problem.labels
+    )
+
+
+def _by_chains(key: Any, data: _Data, prior: Prior, count: int) -> tuple[np.ndarray, Moments, np.ndarray, bool]:
+    """The states, shaped (chain, draw, column), the moments, the errors of the inclusions, and the verdict."""
+    key, size, blocks = variates.as_key(key), len(data.gram) - 1, -(-count // BLOCK)
+    # The starts range from empty to half full.
+    fullness = np.linspace(0, min(0.5, data.rows / (2 * size)), _CHAINS)[:, None]
+    inside = np.asarray(variates.uniform(variates.fold_in(key, 2**31), (_CHAINS, size))) < fullness
+    kept, sums_by_chain = [], None
+    for block in range(-max(blocks // 4, 1), blocks):
+        indices = np.arange(_CHAINS, dtype=np.uint32) + np.uint32(_CHAINS * (block + blocks + 1))
+        states, logs, sums = map_pieces(advance_chains, [indices, inside], key, data.gram, prior, item_bytes=1 << 17)
+        inside = states[:, -1]
+        if block >= 0:
+            kept.append((states, logs))
+            sums_by_chain = sums if sums_by_chain is None else jax.tree.map(np.add, sums_by_chain, sums)
+    means: Any = jax.tree.map(lambda total: total / (blocks * BLOCK), sums_by_chain)
+    states, logs = (np.concatenate(part, 1) for part in zip(*kept, strict=True))
+    verdict = diagnostics.check({"column": states.astype(np.int8), "log posterior": logs})
+    error = np.std(means.inclusion, axis=0, ddof=1) / math.sqrt(_CHAINS)
+    converged = bool(verdict.converged or np.all(states == states[0, 0]))
+    if not converged:
+        warn(" ".join(["The chains have not converged.", *verdict.reasons, "Raise num_draws."]), ConvergenceWarning)
+    return states, jax.tree.map(lambda mean: mean.mean(0), means), error, converged

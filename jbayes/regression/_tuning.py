@@ -1,0 +1,110 @@
+"""Parameters of a basis, set by the gradient of the evidence together with α and β."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.flatten_util import ravel_pytree
+
+from jbayes._numerics.rows import center_rows
+from jbayes.basis import Basis
+from jbayes.errors import DataError
+from jbayes.models._program import suggest
+from jbayes.regression import _evidence
+from jbayes.regression._relevance import Groups, ascend, group_means, stacked_terms
+from jbayes.regression._spectrum import Design, scaled_rows, target_rows
+
+if TYPE_CHECKING:
+    from jaxtyping import Array
+
+# The evidence has many peaks in these, so each is first scanned: up to this factor either way, at so many points.
+_SCANS = {"width": (8.0, 33), "period": (1.5, 1025)}
+
+
+def _names(basis: Basis) -> list[str | None]:
+    """For each leaf, the name by which it can be tuned."""
+
+    def name(last: Any) -> str | None:
+        if isinstance(last, jax.tree_util.DictKey):
+            return str(last.key)
+        return last.name if getattr(last, "name", None) in (*_SCANS, "centers") else None
+
+    return [name(path[-1]) for path, _ in jax.tree.leaves_with_path(basis)]
+
+
+def as_tuned(tune: str | Sequence[str], basis: Basis | None) -> tuple[str, ...]:
+    names = (tune,) if isinstance(tune, str) else tuple(tune)
+    known = [] if basis is None else list(dict.fromkeys(filter(None, _names(basis))))
+    for name in names:
+        if name not in known:
+            raise DataError(f"tune names {name!r}, which is no parameter of the basis. {suggest(str(name), known)}")
+    return names
+
+
+def tune_basis(
+    basis: Basis,
+    x: Array,
+    y: Array,
+    weights: Any,
+    alpha: Any,
+    beta: Any,
+    names: tuple[str, ...],
+    groups: Groups | None,
+    intercept: bool,
+    standardize: bool,
+    optimizer: Any,
+) -> tuple[Basis, Array]:
+    """The basis at the peak of the evidence, and whether that was reached."""
+    (leaves, structure), labels = jax.tree.flatten(basis), _names(basis)
+    chosen = {index: label for index, label in enumerate(labels) if label in names}
+    centered = center_rows(y[:, None], weights)
+    targets, blank = target_rows(centered, intercept), jnp.zeros(0)
+    design = Design(centered[0], blank, blank, blank, blank, intercept)
+
+    def moved(index: int, change: Array) -> Array:
+        """Changes have no units: they are in the log of a width or period, in widths for a centre, or relative."""
+        leaf = leaves[index]
+        if chosen[index] in _SCANS:
+            return leaf * jnp.exp(change)
+        if chosen[index] == "centers" and labels[index + 1 : index + 2] == ["width"]:
+            return leaf + change * leaves[index + 1]
+        return leaf + 0.3 * change * jnp.where(leaf == 0, 1, jnp.abs(leaf))
+
+    def basis_at(changes: dict[int, Array]) -> Basis:
+        return jax.tree.unflatten(
+            structure, [moved(k, changes[k]) if k in changes else v for k, v in enumerate(leaves)]
+        )
+
+    def rows_at(changes: dict[int, Array]) -> Array:
+        return scaled_rows(center_rows(basis_at(changes)._evaluate(x), weights), intercept, standardize)[0]
+
+    changes = {index: jnp.zeros_like(leaves[index]) for index in chosen}
+    squares = jnp.sum(rows_at(changes) ** 2, axis=0)
+    groups = groups or (0,) * len(squares)
+    size = group_means(groups, squares)
+    first = 10 * design.weight / jnp.where(size > 0, size, 1)
+
+    def log_evidence(changes: dict[int, Array], logs: Array) -> Array:
+        ratios = first * jnp.exp(logs) if alpha is None or beta is None else jnp.full_like(logs, beta / alpha)
+        terms = stacked_terms(rows_at(changes), targets, ratios[np.array(groups)])
+        return _evidence.log_evidence(design, terms, _evidence.noise_precision(design, terms, ratios[0], alpha, beta))
+
+    logs = jnp.zeros_like(first)
+    for index in (index for index, label in chosen.items() if label in _SCANS):
+        reach, count = _SCANS[str(chosen[index])]
+        grid = math.log(reach) * jnp.linspace(-1, 1, count)
+        heights = lax.map(lambda change, k=index: log_evidence(changes | {k: changes[k] + change}, logs), grid)
+        changes[index] += grid[jnp.argmax(jnp.where(jnp.isnan(heights), -jnp.inf, heights))]
+    start, unravel = ravel_pytree((changes, logs))
+    # A period is known far better than the rest, so each coordinate is measured in its own sds.
+    slope = jax.grad(lambda point: log_evidence(*unravel(point)))
+    bends = lax.map(lambda step: step @ (slope(start + 1e-5 * step) - slope(start)) / 1e-5, jnp.eye(len(start)))
+    unit = lax.rsqrt(jnp.fmax(jnp.abs(bends), 1))
+    peak, converged = ascend(lambda u: log_evidence(*unravel(start + unit * u)), 0 * start, optimizer, design.dof)
+    return basis_at(unravel(start + unit * peak)[0]), converged
