@@ -93,7 +93,7 @@ def evidence_of(
     draws: Values | None = None,
     tolerance: float = 0.005,
 ) -> Evidence:
-    reduced = reduce(target, held, unscored)
+    reduced = reduce(target, held, unscored, may_sum=method in (None, "exact"))
     left = (*reduced.continuous, *reduced.discrete)
     if not left:
         found = Estimate(_whole(reduced), np.float64(0), "exact")
@@ -160,9 +160,9 @@ def _estimate(
         if method or not found.reasons:
             return found, reduced
     vectors, centered, faults = _posterior_vectors(keys[3], reduced, draws)
-    # Without proper priors, chains that drift apart may mean that there is no finite integral to find.
+    # Without proper priors, a failure here may mean that there is no finite integral to find.
     improper = any(reduced.graph.variables[name].improper for name in reduced.continuous)
-    may_temper = method is None and not (improper and faults and reduced.target.program.states_priors)
+    may_temper = method is None and not (improper and reduced.target.program.states_priors)
     if faults and may_temper:
         return tempered()
     if method == "importance":

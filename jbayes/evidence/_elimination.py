@@ -19,7 +19,7 @@ from jbayes.planner._matrices import has_matrix_prior, matrix_block
 from jbayes.planner._mixtures import MIXTURES
 from jbayes.planner._picks import EVERYWHERE
 from jbayes.planner._proportions import has_proportion_prior, proportion_block
-from jbayes.planner._scales import is_positive, scale_block
+from jbayes.planner._scales import Scales, is_positive, scale_block
 from jbayes.planner._update import Block, Unproved
 
 # Discrete variables that are all that is left are summed over, up to this many joint states.
@@ -36,10 +36,11 @@ def count_states(graph: Graph, names: Collection[str]) -> float:
 
 
 @functools.lru_cache(maxsize=256)
-def eliminate(graph: Graph, names: tuple[str, ...], keep_prior: bool) -> tuple[Integral, ...]:
+def eliminate(graph: Graph, names: tuple[str, ...], keep_prior: bool, may_sum: bool) -> tuple[Integral, ...]:
     """The integrals over some of ``names`` that leave the least to do.
 
-    With ``keep_prior``, no parent of a variable that is left goes, so the prior of what is left stays known.
+    With ``keep_prior``, no parent of a variable that is left goes, so the prior of what is left stays known. Without
+    ``may_sum``, leaving a few discrete states is no better than leaving many.
     """
     by_size = sorted(names, key=lambda name: -graph.variables[name].size)
     discrete = [name for name in by_size if graph.variables[name].discrete]
@@ -50,7 +51,7 @@ def eliminate(graph: Graph, names: tuple[str, ...], keep_prior: bool) -> tuple[I
     def cost(integrals: tuple[Integral, ...]) -> tuple[int, int]:
         left = _left(names, integrals)
         sampled = any(name in discrete for name in left)
-        rank = 0 if count_states(graph, left) < math.inf else 1 + sampled
+        rank = 0 if not left or (may_sum and count_states(graph, left) < math.inf) else 1 + sampled
         return rank, sum(graph.variables[name].unconstrained_size or graph.variables[name].size for name in left)
 
     return min((_settled(graph, names, list(dict.fromkeys(order)), keep_prior) for order in orders), key=cost)
@@ -120,7 +121,7 @@ def _one_layout(graph: Graph, names: list[str]) -> Layout:
     return Layout(dense, first.grouped, first.sizes)
 
 
-def _single(graph: Graph, name: str, factors: Sequence[object] = ()) -> Block | None:
+def _single(graph: Graph, name: str) -> Block | None:
     prior = graph.terms[name]
     with contextlib.suppress(Unproved):
         if graph.variables[name].discrete:
@@ -130,7 +131,7 @@ def _single(graph: Graph, name: str, factors: Sequence[object] = ()) -> Block | 
         if has_matrix_prior(prior):
             return matrix_block(graph, name)
         if is_positive(graph.variables[name].support):
-            return scale_block(graph, name, factors, ())  # type: ignore[arg-type]
+            return scale_block(graph, name, (), ())
     return None
 
 
@@ -138,11 +139,10 @@ def _shared_scale(graph: Graph, system: System, name: str) -> Integral | None:
     """The Gaussian-Gamma case: one number scales every term of the block, so it stays Gamma once the block is gone."""
     if graph.variables[name].size != 1 or not is_positive(graph.variables[name].support):
         return None
-    if (block := _single(graph, name, system.factors)) is None or not hasattr(block.kernel, "exponent"):
+    if (block := _single(graph, name)) is None or not isinstance(block.kernel, Scales):
         return None
-    terms = {factor.term.name: factor for factor in system.factors}
-    shares = [share for share in block.kernel.shares if share.term.name in terms]  # type: ignore[attr-defined]
-    # A share from a summary exists only where the number scales the whole term.
-    whole = all(share.source is not share or share.power.route == EVERYWHERE for share in shares)
+    terms = [factor.term for factor in system.factors]
+    shares = [share for share in block.kernel.shares if share.term in terms]
+    whole = all(share.power.route == EVERYWHERE for share in shares)
     spent = sum(system.layout.sizes[other] for other in system.layout.names)
     return _integral(graph, block, spent) if whole and len(shares) == len(terms) else None

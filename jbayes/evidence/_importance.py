@@ -118,7 +118,7 @@ def by_bridge(rng: np.random.Generator, reduced: Reduced, draws: Float[np.ndarra
         up, down = expit(ours - value), expit(value - theirs)
         with np.errstate(all="ignore"):
             change = np.log(up.mean() / down.mean())
-        value += change
+            value += change
         if not abs(change) > 1e-9:
             break
     means = down.reshape(held_out.shape[:2]).mean(1)

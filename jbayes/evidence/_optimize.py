@@ -39,6 +39,7 @@ if TYPE_CHECKING:
 _MAX_STEPS, _RESTARTS = 5000, 4
 # An optimum is reached when a Newton step would gain less than this, and is flat if an sd there is above that.
 _LAST_GAIN, _FLAT = 1e-7, 30.0
+_SCAN = np.arange(-70.0, 71.0, 2.0)
 _KINKED = (dist.Laplace, dist.AsymmetricLaplace)
 
 
@@ -245,6 +246,17 @@ def _inspect(objective: _Objective, position: np.ndarray) -> tuple[Any, np.ndarr
     return value, curvature, root, np.sum((gradient @ root) ** 2) / 2 if bends[0] > -1e-3 else np.inf
 
 
+def _off_plateau(objective: _Objective, position: np.ndarray) -> np.ndarray:
+    """A scale that starts many powers of ten too small has no gradient. So each flat coordinate is scanned."""
+    height, curvature = _inspect(objective, position)[:2]
+    for step in np.eye(len(position), dtype=position.dtype)[np.abs(np.diagonal(curvature)) < _FLAT**-2]:
+        trials = position + _SCAN[:, None].astype(position.dtype) * step
+        heights = np.nan_to_num([_slope(objective, trial)[0] for trial in trials], nan=-np.inf, posinf=-np.inf)
+        if heights.max() > height + 1e-3:
+            position, height = trials[heights.argmax()], heights.max()
+    return position
+
+
 def _climb_all(objective: _Objective, starts: Any, optimizer: Any) -> tuple[Any, Any, Any, tuple[str, ...]]:
     """The distinct optima, their heights, the curvature at the best, and what is wrong.
 
@@ -254,6 +266,7 @@ def _climb_all(objective: _Objective, starts: Any, optimizer: Any) -> tuple[Any,
     size = objective.reduced.item_bytes * (1 + objective.reduced.size)
     for _ in range(_RESTARTS):
         positions = map_pieces(_ascent(optimizer), [(positions, roots)], objective, item_bytes=size)
+        positions = np.array([_off_plateau(objective, position) for position in positions])
         heights, curvatures, roots, gains = map(
             np.array, zip(*(_inspect(objective, p) for p in positions), strict=True)
         )

@@ -118,12 +118,16 @@ def in_chunks(function: Any, reduced: Reduced, arrays: Any) -> Any:
 
 
 def reduce(
-    target: Target, held: Values | None = None, unscored: Collection[str] = (), keep_prior: bool = False
+    target: Target,
+    held: Values | None = None,
+    unscored: Collection[str] = (),
+    keep_prior: bool = False,
+    may_sum: bool = False,
 ) -> Reduced:
     """``held`` are latent variables that stay at given values. The priors of the ``unscored`` ones are dropped."""
     graph, held = graph_of(target), dict(held or {})
     names = free = tuple(name for name in graph.latent if name not in held)
-    while failed := _fail_guard(target, integrals := eliminate(graph, free, keep_prior)):
+    while failed := _fail_guard(target, integrals := eliminate(graph, free, keep_prior, may_sum)):
         free = tuple(name for name in free if name not in failed)
     left = [name for name in names if not any(name in integral.names for integral in integrals)]
     discrete = tuple(name for name in left if graph.variables[name].discrete)

@@ -46,6 +46,7 @@ _EFFICIENCY = 0.7
 _FEW_DIMENSIONS = 8
 # If the populations' log estimates have a larger sd, a few of them decide the mean, and its error is not known.
 _WIDEST_SPREAD = 0.7
+_INTEGERS = constraints.integer_greater_than(-(2**31) + 1)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -64,9 +65,7 @@ class _Tempered(Program):
         point = {_VECTOR: visit(_VECTOR, flat(reduced.size))} if reduced.size else {}
         for name in self.discrete:
             variable = reduced.graph.variables[name]
-            point[name] = visit(
-                name, flat(variable.shape, variable.support if _is_few(variable) else constraints.integer)
-            )
+            point[name] = visit(name, flat(variable.shape, variable.support if _is_few(variable) else _INTEGERS))
         reference, gain = _logs(reduced, point)
         visit("the tempered density", Unit(jnp.where(gain > -jnp.inf, reference + data[_POWER] * gain, -jnp.inf)))
         return {}
@@ -203,6 +202,7 @@ def by_tempering(key: Array, reduced: Reduced, tolerance: float) -> Estimate:
     """``reduced`` must keep its prior."""
     (kernel, moves), real = _kernel(reduced), float_dtype().type
     path: list[Any] = []
+    faults: list[str] = []
 
     def advance(key: Array, population: _Population, tuning: Any, powers: tuple[float, float], adapts: bool) -> Any:
         return _advance(key, kernel, reduced, population, tuning, tuple(map(real, powers)), moves, adapts)
@@ -220,6 +220,11 @@ def by_tempering(key: Array, reduced: Reduced, tolerance: float) -> Estimate:
                 own, population, tuning, frozen = advance(own, population, tuning, step, True)
             path.append((powers, jax.device_get(frozen)))
             power = powers[1]
+        before = np.asarray(population.gains)
+        for _ in range(12):
+            own, population, tuning, _ = advance(own, population, tuning, (1.0, 1.0), True)
+        if abs(np.mean(population.gains) - before.mean()) > 0.5 + before.std() / 2:
+            faults.append("The particles still drift at the posterior, which may be improper.")
         return None
 
     def follow(first: int, index: int) -> Array:
@@ -238,7 +243,6 @@ def by_tempering(key: Array, reduced: Reduced, tolerance: float) -> Estimate:
             logs = np.r_[logs, more]
     logs = np.nan_to_num(logs, nan=-np.inf, neginf=-np.inf)
     spread = logs.std() if np.isfinite(logs).all() else np.inf
-    reason = (
-        f"The log estimates of the tempered populations have an sd of {spread:.2g}, so the error may be far larger."
-    )
-    return Estimate(*log_mean(logs), "smc", () if spread < _WIDEST_SPREAD else (reason,))
+    if not spread < _WIDEST_SPREAD:
+        faults.append(f"The populations' log estimates have an sd of {spread:.2g}, so the error may be far larger.")
+    return Estimate(*log_mean(logs), "smc", tuple(faults))

@@ -141,6 +141,11 @@ def log_prob(distribution: Any, value: Array) -> Array:
     if type(distribution) is dist.VonMises:
         # NumPyro's form cancels at high concentrations.
         result = von_mises_log_density(value, distribution.loc, distribution.concentration)
+    elif type(distribution) is dist.Beta:
+        # One that was built outside the precision scope works from a float32 copy of its parameters.
+        result = dist.Beta(distribution.concentration1, distribution.concentration0, validate_args=False).log_prob(
+            value
+        )
     else:
         result = distribution.log_prob(value)
     for name, constraint in distribution.arg_constraints.items():

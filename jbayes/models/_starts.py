@@ -79,7 +79,8 @@ def _scatter(key: Array, target: Target, reach: Array) -> tuple[dict[str, Array]
 
 def _prior(distribution: Any) -> tuple[Any, Any]:
     """The prior's rough centre and spread on the unconstrained scale. Either is NaN where the prior does not tell."""
-    base, support = unwrap(distribution), base_support(distribution)
+    # With Python numbers, a moment that does not exist would raise ZeroDivisionError.
+    base, support = jax.tree.map(jnp.asarray, unwrap(distribution)), base_support(distribution)
     if support.event_dim > 0:
         return 0.0, 1.0
     try:

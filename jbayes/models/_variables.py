@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 import math
@@ -16,7 +17,7 @@ import numpyro.distributions as dist
 from numpyro.distributions import constraints
 
 from jbayes._numerics.inputs import as_array, as_float, is_tracer, require, require_finite
-from jbayes._numerics.precision import precision_scope
+from jbayes._numerics.precision import precision_scope, tracing
 from jbayes.errors import DataError, ModelError
 from jbayes.models import _distributions
 from jbayes.models._dependence import traced
@@ -97,7 +98,8 @@ def _describe(program: Program, constants: tuple[Any, ...], shapes: tuple[Any, .
         for name, value in program.run({**dict(constants), **data}, Visitor(choose, record)).items():
             found[name] = Variable("derived", value.shape, discrete=not jnp.issubdtype(value.dtype, jnp.floating))
 
-    jax.eval_shape(run, {name: jax.ShapeDtypeStruct(shape, dtype) for name, shape, dtype in shapes}, False)
+    with contextlib.nullcontext() if tracing() else precision_scope(np.float64):
+        jax.eval_shape(run, {name: jax.ShapeDtypeStruct(shape, dtype) for name, shape, dtype in shapes}, False)
     latent = [name for name, variable in found.items() if variable.role == "latent"]
     for name, variable in found.items():
         if variable.role == "observed" and not program.is_outcome(name, latent):

@@ -51,7 +51,7 @@ def test_errors_add_and_optimised_evidences_are_marked():
 
 def test_the_average_has_the_quantiles_of_the_mixture(results):
     comparison = jb.evidence.compare(
-        {name: results[name] for name in ("line", "parabola")}, {"line": 50, "parabola": 1}
+        {name: results[name] for name in ("line", "parabola")}, {"line": 1e5, "parabola": 1}
     )
     inputs, weights = {"line": [3.0], "parabola": [[3.0, 9.0]]}, list(comparison.probabilities.values())
     assert min(weights) > 0.02

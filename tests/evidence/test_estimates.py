@@ -167,16 +167,17 @@ def test_a_mixture_counts_both_orders_of_its_components():
     logs = special.betaln(counts + 1, 13 - counts) + stats.norm.logpdf(y).sum()
     for side in (labels, 1 - labels):
         logs += (side @ y) ** 2 / (side.sum(1) + 1 / 9) / 2 - np.log1p(9 * side.sum(1)) / 2
-    result = jb.evidence.compute(KEY, model.condition(y=y))
-    assert result.integrated == ("z",)
-    assert result.log_evidence == pytest.approx(special.logsumexp(logs), abs=max(4 * result.se, 1e-6))
+    for method, rest in ((None, "exact"), ("quadrature", "quadrature")):
+        result = jb.evidence.compute(KEY, model.condition(y=y), method=method)
+        assert (result.method, result.log_evidence) == (rest, pytest.approx(special.logsumexp(logs), abs=1e-5))
     close(jb.evidence.compute(KEY, model.condition(y=y), method="smc"), special.logsumexp(logs), "smc")
 
 
-def test_an_improper_posterior_is_not_given_a_trusted_evidence():
+@pytest.mark.parametrize("method", [None, "smc"])
+def test_an_improper_posterior_is_not_given_a_trusted_evidence(method):
     model = jb.Model(a=jb.flat(), b=jb.flat(), y=lambda a, b: dist.Logistic(a + b, 1.0))
     with pytest.warns(ConvergenceWarning, match="not reliable"):
-        assert not jb.evidence.compute(KEY, model.condition(y=[0.0, 1.0])).reliable
+        assert not jb.evidence.compute(KEY, model.condition(y=[0.0, 1.0]), method=method).reliable
 
 
 @pytest.mark.parametrize(

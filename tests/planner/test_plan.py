@@ -60,6 +60,20 @@ def test_the_guard_catches_a_wrong_proof(monkeypatch, assert_moments):
     assert_moments(jb.sample(KEY, target)["rate"], law.mean(), law.std())
 
 
+@pytest.mark.parametrize(
+    ("prior", "child"),
+    [
+        (dist.Beta(0.1, 70.3), lambda t: dist.Bernoulli(t)),
+        (dist.InverseGamma(0.1, 70.3), lambda t: dist.Normal(0.0, t**0.5)),
+        (dist.HalfCauchy(0.1), lambda t: dist.Normal(0.0, t)),
+        (dist.Chi2(0.1), lambda t: dist.Poisson(t)),
+        (dist.StudentT(3.1, 0.1, 0.7), lambda t: dist.Normal(t, 1.0)),
+    ],
+)
+def test_parameters_that_float32_would_round_pass_the_guard(prior, child):
+    assert "exact" in jb.plan(jb.Model(t=prior, y=child).condition(y=1)).blocks[0].update
+
+
 def test_replacing_a_block():
     target = target_of(ZOO["regression"][0])
     found = updates(target, replace={"b": jb.mcmc.random_walk()})

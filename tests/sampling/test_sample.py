@@ -186,3 +186,9 @@ assert not {"pandas", "matplotlib", "sklearn", "xarray", "arviz"} & set(sys.modu
 jax.config.update("jax_num_cpu_devices", 2)  # Fails once a backend exists.
 """
     run_python(code)
+
+
+def test_a_prior_with_no_variance(assert_moments):
+    model = jb.Model(v=lambda: dist.InverseGamma(2.0, 1.0), y=lambda v: dist.Normal(0.0, jnp.sqrt(v)))
+    law = stats.invgamma(12, scale=11)
+    assert_moments(jb.sample(KEY, model.condition(y=np.ones(20)))["v"], law.mean(), law.std())
