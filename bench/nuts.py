@@ -38,7 +38,11 @@ def check_moments(ours: Mapping[str, Any], theirs: Mapping[str, Any]) -> None:
 
 
 def best_nuts(model: Callable[..., None], *data: Any) -> list[Side]:
-    """NUTS with each kind of mass matrix: float64, one compiled program, and one chain on each core."""
+    """NUTS with each kind of mass matrix: float64, one compiled program, and one chain on each core.
+
+    Warm-up cannot estimate a dense matrix with more rows than it has draws. Such a model is timed once, without.
+    """
+    large = jb.from_numpyro(model, *data).unconstrained.size > _WARMUP
 
     def side(dense: bool) -> Side:
         kernel = NUTS(model, dense_mass=dense)
@@ -59,17 +63,20 @@ def best_nuts(model: Callable[..., None], *data: Any) -> list[Side]:
             constrain = functools.partial(constrain_fn, model, data, {}, return_deterministic=True)
             return jax.vmap(constrain)(jax.tree.map(lambda z: z[_WARMUP:], free))
 
+        with jax.enable_x64():
+            compiled = chain.lower(starts[0]).compile()
+
         def one(state: Any) -> Any:
             with jax.enable_x64():
-                return jax.device_get(chain(state))
+                return jax.device_get(compiled(state))
 
         def run() -> Any:
             with ThreadPoolExecutor(len(starts)) as pool:
                 return jax.tree.map(lambda *chains: np.stack(chains), *pool.map(one, starts))
 
-        return Side(run, smallest_ess, f"NUTS, {'dense' if dense else 'diagonal'} mass")
+        return Side(run, smallest_ess, f"NUTS, {'dense' if dense else 'diagonal'} mass", once=large)
 
-    return [side(True), side(False)]
+    return [side(False)] if large else [side(True), side(False)]
 
 
 def default_nuts(model: Callable[..., None], *data: Any) -> list[Side]:

@@ -54,6 +54,8 @@ def to_numpy(tree: T) -> T:
     """Turn the JAX arrays of a pytree into NumPy arrays, and those with no axes into NumPy scalars."""
 
     def convert(leaf: Any) -> Any:
+        if isinstance(leaf, np.generic):
+            return leaf
         if not isinstance(leaf, np.ndarray):
             # The dtype of a random key is not a NumPy one.
             if not (isinstance(leaf, jax.Array) and isinstance(leaf.dtype, np.dtype)):

@@ -11,15 +11,14 @@ from typing import TYPE_CHECKING, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.scipy.linalg import solve_triangular
+from jax.scipy.linalg import cho_solve, solve_triangular
 
 from jbayes._numerics.special import LOG_2PI
 
 if TYPE_CHECKING:
     from jaxtyping import Array, Float
 
-# A triangle up to this size is inverted whole.
-_LEAF = 160
+_STRIPS, _NARROWEST = 6, 128
 
 
 class Solved(NamedTuple):
@@ -43,17 +42,18 @@ def solve(covariance: Float[Array, "n n"], y: Float[Array, " n"], intercept: boo
     return Solved(factor, white, ones, origin + shift * std, std, value + jnp.log(std) if intercept else value)
 
 
-def _invert(factor: Float[Array, "n n"]) -> tuple[Array, Array]:
-    """L⁻¹ and (LLᵀ)⁻¹, by halves, which skips most of the zeros that whole products would multiply."""
-    if (size := len(factor)) <= _LEAF:
-        inverse = solve_triangular(factor, jnp.eye(size, dtype=factor.dtype), lower=True)
-        return inverse, inverse.T @ inverse
-    half = size // 2
-    (top, top_square), (bottom, bottom_square) = _invert(factor[:half, :half]), _invert(factor[half:, half:])
-    corner = -bottom @ (factor[half:, :half] @ top)
-    cross = bottom.T @ corner
-    inverse = jnp.block([[top, jnp.zeros_like(corner.T)], [corner, bottom]])
-    return inverse, jnp.block([[top_square + corner.T @ corner, cross.T], [cross, bottom_square]])
+def _folded_inverse(factor: Float[Array, "n n"]) -> Float[Array, "n n"]:
+    """(LLᵀ)⁻¹ with its lower triangle added to the upper, which has the same product with any symmetric matrix.
+
+    A strip of columns needs only the part of L from its own diagonal on, which saves three fifths of the work.
+    """
+    size, strips = len(factor), []
+    width = max(-(-size // _STRIPS), _NARROWEST)
+    for start in range(0, size, width):
+        unit = jnp.eye(size - start, min(width, size - start), dtype=factor.dtype)
+        strip = cho_solve((factor[start:, start:], True), unit).T
+        strips.append(jnp.pad(2 * jnp.triu(strip) - unit.T * strip, [(0, 0), (start, 0)]))
+    return jnp.concatenate(strips)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(2,))
@@ -66,7 +66,7 @@ def log_evidence(covariance: Float[Array, "n n"], y: Float[Array, " n"], interce
 def _tangent(intercept: bool, primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, Array]:
     found = solve(*primals, intercept)
     a, b = solve_triangular(found.factor, jnp.stack([found.white, found.ones], 1), lower=True, trans="T").T
-    slope = (a * a[:, None] + b * b[:, None] - _invert(found.factor)[1]) / 2
+    slope = (a * a[:, None] + b * b[:, None] - _folded_inverse(found.factor)) / 2
     return found.log_evidence, jnp.sum(slope * tangents[0]) - a @ tangents[1]
 
 

@@ -98,8 +98,11 @@ def _describe(program: Program, constants: tuple[Any, ...], shapes: tuple[Any, .
         for name, value in program.run({**dict(constants), **data}, Visitor(choose, record)).items():
             found[name] = Variable("derived", value.shape, discrete=not jnp.issubdtype(value.dtype, jnp.floating))
 
-    with contextlib.nullcontext() if tracing() else precision_scope(np.float64):
-        jax.eval_shape(run, {name: jax.ShapeDtypeStruct(shape, dtype) for name, shape, dtype in shapes}, False)
+    # An eager call will run the model in float64, and JAX warns of an array that it meets in both precisions.
+    wide = {} if tracing() else {np.dtype(np.float32): np.float64, np.dtype(np.int32): np.int64}
+    with precision_scope(np.float64) if wide else contextlib.nullcontext():
+        data = {name: jax.ShapeDtypeStruct(shape, wide.get(dtype, dtype)) for name, shape, dtype in shapes}
+        jax.eval_shape(run, data, False)
     latent = [name for name, variable in found.items() if variable.role == "latent"]
     for name, variable in found.items():
         if variable.role == "observed" and not program.is_outcome(name, latent):

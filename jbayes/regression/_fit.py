@@ -156,6 +156,7 @@ def fit_problem(
     if settled is not None:
         result = dataclasses.replace(result, converged=result.converged & settled)
     if not tracing():
+        result = to_numpy(result)
         report(problem, result, _NOISELESS, "The optimiser", "Use the default one, or another learning rate.")
     optimized = tuple(name for name, (value, _) in precisions.items() if value is None)
     return described(result, problem, design, response, optimized)
@@ -178,14 +179,13 @@ def described(result: R, problem: Problem, design: Design, response: Response, o
 
 def check_residuals(problem: Problem, result: LinearResult) -> None:
     """Only a single fit is checked. For a batch, that would cost as much as fitting it."""
-    if tracing() or np.ndim(result.log_evidence) or not result.noise_identified:
+    if tracing() or result.log_evidence.ndim or not result.noise_identified:
         return
     rows = slice(CHECKED_ROWS)
     residuals = problem.y[rows] - np.asarray(problem.design[rows]) @ np.asarray(result.coef) - float(result.intercept)
     if problem.weights is not None:
         residuals = (residuals * np.sqrt(problem.weights[rows]))[problem.weights[rows] > 0]
-    if len(residuals):
-        warn_if_correlated(residuals, 1 / float(result.beta))
+    warn_if_correlated(residuals, 1 / float(result.beta))
 
 
 def require_observations(problem: Problem, design: Design) -> None:

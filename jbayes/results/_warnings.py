@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 import numpy as np
 
 from jbayes._numerics.inputs import warn
@@ -17,11 +19,13 @@ FAR = 0.1
 
 def warn_if_correlated(residuals: np.ndarray, noise_variance: float) -> None:
     """``residuals`` are in the order of the rows. Those far below the assumed noise do no harm."""
-    if not noise_variance > 0 or not np.mean((scaled := residuals / np.sqrt(noise_variance)) ** 2) > 0.25:
+    if not noise_variance > 0:
         return
-    scaled /= np.abs(scaled).max()
-    correlation = scaled[1:] @ scaled[:-1] / (scaled @ scaled)
-    if correlation > max(_CORRELATED, _SIGNIFICANT / np.sqrt(len(scaled))):
+    scaled = residuals / math.sqrt(noise_variance)
+    if not (squares := scaled @ scaled) > len(scaled) / 4:
+        return
+    correlation = scaled[1:] @ scaled[:-1] / squares
+    if correlation > max(_CORRELATED, _SIGNIFICANT / math.sqrt(len(scaled))):
         warn(
             f"The residuals of neighbouring rows are correlated: {correlation:.2f} at lag 1. The model takes them as "
             "independent, so its bands are too narrow and its evidence misleads. Model what is missing, with a richer "
