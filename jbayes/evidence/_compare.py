@@ -41,9 +41,9 @@ class Comparison:
 
     @property
     def best(self) -> Any:
-        """The name of the most probable model."""
-        names = np.fromiter(self.probabilities, object)
-        return names[np.argmax(list(self.probabilities.values()), axis=0)]
+        """The name of the most probable model, or None for a problem of a batch that could not be fitted."""
+        names, table = np.fromiter([*self.probabilities, None], object), np.array(list(self.probabilities.values()))
+        return names[np.where(np.isnan(table).any(0), -1, table.argmax(0))[()]]
 
     @property
     def optimistic(self) -> tuple[Any, ...]:

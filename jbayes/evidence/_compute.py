@@ -32,6 +32,7 @@ from jbayes.models._program import Values
 from jbayes.models._variables import latent_arrays, leading_shape
 from jbayes.results import Evidence
 from jbayes.sampling import Draws, sample
+from jbayes.sampling._run import _MOST_DIVERGENT
 
 if TYPE_CHECKING:
     from jaxtyping import Array
@@ -211,6 +212,7 @@ def _posterior_vectors(key: Array, reduced: Reduced, draws: Any) -> tuple[np.nda
         raise DataError(f"draws must lead with (chain, draw) and hold {_LEAST_DRAWS} or more, not {shape}.")
     for name, value in arrays.items():
         require_finite(name, value)
+    num_draws = math.prod(shape)
     values, shape = thinned(arrays, reduced.continuous, _MOST_DRAWS)
     vectors, angles = reduced.locate_all(values)[0], reduced.angles
     center = np.where(angles, np.angle(np.exp(1j * np.where(angles, vectors, 0)).mean(0)), 0)
@@ -219,6 +221,8 @@ def _posterior_vectors(key: Array, reduced: Reduced, draws: Any) -> tuple[np.nda
         raise DataError("Some draws lie outside the support or on its edge. Pass draws of this target.")
     verdict = draws.convergence if isinstance(draws, Draws) else diagnostics.check({"draws": vectors})
     faults = () if verdict.converged else ("The chains have not converged.", *verdict.reasons)
+    if isinstance(draws, Draws) and draws.num_divergent.sum() > _MOST_DIVERGENT * num_draws:
+        faults += ("HMC diverged, so the draws may miss a narrow part of the posterior.",)
     return vectors, dataclasses.replace(reduced, center=center.astype(vectors.dtype)), faults
 
 

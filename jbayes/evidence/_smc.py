@@ -157,7 +157,7 @@ def _advance(
 
     It gives the next key, the population, the tuning to go on with, and that tuning frozen.
     """
-    key, next_key = variates.split(variates.fold_in(key, 2**31))
+    key, next_key = variates.split(variates.fold_in(key, 2**31 - 1))
     targets, adaptation = Targets(_tempered(reduced, powers[1])), kernel.adaptation
     logs = jnp.where(population.gains > -jnp.inf, (powers[1] - powers[0]) * population.gains, -jnp.inf)
     total = logsumexp(logs)

@@ -59,7 +59,7 @@ def _starts(kernel: Kernel, noise: Any, x: Array, spread: Array, index: Array, c
             if given is not None and jnp.shape(given) != guess.shape:
                 guess = jnp.broadcast_to(guess.mean(), jnp.shape(given))
             values[k, name] = guess if given is None else jnp.where(index == 0, given, guess)
-    guess = spread * 0.3 * 0.01 ** rough[0]
+    guess = spread * 0.3 * 3e-4 ** rough[0]
     return values | {NOISE: guess if noise is None else jnp.where((index == 0) & (noise > 0), noise, guess)}
 
 

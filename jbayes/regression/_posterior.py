@@ -172,7 +172,7 @@ class LinearResult:
     @entry_point
     def predict(self, x: ArrayLike) -> Prediction:
         """The predictive distribution at each row of ``x``, which is shaped (P,) or (..., P, D)."""
-        rows, outside = new_design(x, self.basis, self._num_inputs, self._labels)
+        rows, outside = new_design(x, self.basis, self._num_inputs, self._labels, warns=True)
         size = self._require_memory(2 * rows.shape[-2] * self._posterior.size, "The predictions", rows.shape[:-2])
         arguments = {**self._arguments, "x": (rows, rows.shape[:-2])}
         found = map_problems(_predict, item_bytes=size + 16 * math.prod(rows.shape[-2:]), **arguments)
@@ -190,7 +190,7 @@ class LinearResult:
     @entry_point
     def sample_curves(self, key: Array, x: ArrayLike, num_draws: int = 100) -> Float[Array, "*batch draw point"]:
         """Posterior draws of the whole curve at the rows of ``x``, without the noise."""
-        rows, _ = new_design(x, self.basis, self._num_inputs, self._labels)
+        rows, _ = new_design(x, self.basis, self._num_inputs, self._labels, warns=True)
         self._require_memory(as_count("num_draws", num_draws, 1) * rows.shape[-2], "The curves", rows.shape[:-2])
         draws = self.sample(key, num_draws)
         curves = draws["coef"] @ array_module().swapaxes(rows, -1, -2)

@@ -117,7 +117,7 @@ def _as_rows(x: Any) -> Float[Array, "*batch n d"]:
 
 
 def new_design(
-    x: Any, basis: Basis | None, num_inputs: int, labels: tuple[str, ...] = ()
+    x: Any, basis: Basis | None, num_inputs: int, labels: tuple[str, ...] = (), *, warns: bool = False
 ) -> tuple[Float[Array, "*b p m"], Bool[Array, "*b p"] | None]:
     """The design at new inputs, and where the basis extrapolates. With one input column, x may be a single number."""
     if labels and (given := _labels_of(x)) not in ((), labels):
@@ -135,7 +135,7 @@ def new_design(
     if basis is None:
         return inputs, None
     outside = basis.outside(inputs)
-    if not tracing() and outside.any():
+    if warns and not tracing() and outside.any():
         warn_if_far(jax.tree.map(_widened, basis, is_leaf=lambda part: isinstance(part, Family)).outside(inputs))
     return basis(inputs), outside
 

@@ -76,7 +76,7 @@ class Selection:
     def predict(self, x: ArrayLike) -> Prediction:
         """The mixture over up to 1,024 subsets, which are picked at even steps through the posterior."""
         data, shrink = self._data, self._g / (1 + self._g)
-        rows, outside = new_design(x, data.basis, data.num_inputs, data.labels)
+        rows, outside = new_design(x, data.basis, data.num_inputs, data.labels, warns=True)
         rows, members = (np.asarray(rows) - data.mean[:-1]) / data.norm[:-1], []
         for inside in self._members[0]:
             inverse, own = np.linalg.inv(data.gram[:-1, :-1][inside][:, inside]), rows[..., inside]

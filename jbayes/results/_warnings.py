@@ -19,9 +19,9 @@ FAR = 0.1
 
 def warn_if_correlated(residuals: np.ndarray, noise_variance: float) -> None:
     """``residuals`` are in the order of the rows. Those far below the assumed noise do no harm."""
-    if not noise_variance > 0:
+    if not (len(residuals) and noise_variance > 0):
         return
-    scaled = residuals / math.sqrt(noise_variance)
+    scaled = (residuals - residuals.sum() / len(residuals)) / math.sqrt(noise_variance)
     if not (squares := scaled @ scaled) > len(scaled) / 4:
         return
     correlation = scaled[1:] @ scaled[:-1] / squares

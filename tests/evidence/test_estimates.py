@@ -9,7 +9,10 @@ from scipy import integrate, special, stats
 
 import jbayes as jb
 from bench import plain_models
+from jbayes._numerics import variates
 from jbayes.errors import ConvergenceWarning, DataError, ModelError
+from jbayes.evidence import _modes, _smc
+from jbayes.evidence._reduced import reduce
 
 KEY = jax.random.key(0)
 
@@ -195,3 +198,16 @@ def test_an_improper_posterior_is_not_given_a_trusted_evidence(method):
 def test_bad_arguments(arguments, error, message):
     with pytest.raises(error, match=message):
         jb.evidence.compute(KEY, skewed(5)[0], **arguments)
+
+
+def test_lowers_for_cuda(lowers_for_cuda):
+    target = skewed(5)[0]
+
+    def everything(key, y):
+        reduced, key = reduce(target.condition(y=y)), variates.as_key(key)
+        mode = _modes._climb_all(_modes.candidates(key, reduced)[:2], reduced)
+        kernel, population = jb.mcmc.independence(), _smc._begin(key, reduced)
+        tuning = _smc._first_tuning(kernel, reduced, population)
+        return mode, _smc._advance(key, kernel, reduced, population, tuning, (0.0, 0.5), 2, True)[1:]
+
+    lowers_for_cuda(everything, jax.random.PRNGKey(0), np.arange(5))

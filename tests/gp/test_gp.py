@@ -96,8 +96,7 @@ def test_the_gradient_at_coincident_points(lowers_for_cuda):
 
 
 def test_several_starts_find_the_better_optimum_for_co2(co2):
-    with pytest.warns(ModelCheckWarning, match="lag 1"):
-        fit = gp.fit(*co2)
+    fit = gp.fit(*co2)
     assert fit.log_evidence - fit.start_evidences.min() > 340
     assert fit.kernel.length_scale < 1
     with pytest.warns(ModelCheckWarning, match="lag 1"):

@@ -49,7 +49,7 @@ def test_the_default_kernel_takes_discrete_and_continuous_variables(assert_momen
 
 def test_a_support_that_depends_on_data(assert_moments):
     target = jb.Model(k=lambda n: dist.Binomial(n, 0.5)).condition(n=np.array(4))
-    with pytest.raises(ModelError, match=r"k is discrete.*num_states"):
+    with pytest.raises(ModelError, match=r"k has no fixed, finite set.*num_states"):
         jb.sample(KEY, target, kernel=jb.mcmc.enumeration())
     assert_moments(jb.sample(KEY, target, kernel=jb.mcmc.enumeration(num_states=9))["k"], 2, 1)
 

@@ -105,8 +105,8 @@ def test_bishop_evidences(published):
 def test_units_and_origin_do_not_matter(basis, y_unit, x_unit, origin):
     base, moved = fit(D_X, D_Y, basis=basis), fit(D_X * x_unit + origin, D_Y * y_unit, basis=basis)
     assert moved.log_evidence == pytest.approx(base.log_evidence - 5 * np.log(y_unit), abs=1e-8)
-    expected = np.multiply(base.predict([2.5, 7]).interval(), y_unit)
-    np.testing.assert_allclose(moved.predict(np.array([2.5, 7]) * x_unit + origin).interval(), expected, rtol=1e-8)
+    expected = np.multiply(base.predict([2.5, 5.4]).interval(), y_unit)
+    np.testing.assert_allclose(moved.predict(np.array([2.5, 5.4]) * x_unit + origin).interval(), expected, rtol=1e-8)
 
 
 def test_evidence_keeps_its_constants():
@@ -268,7 +268,8 @@ def test_bad_input(changes, message):
 
 
 def test_extrapolation_is_flagged_and_widens_the_bands():
-    prediction = fit(D_X, D_Y, basis=jb.basis.bspline(4)).predict([2.5, 50])
+    with pytest.warns(jb.errors.ModelCheckWarning, match="1 of 2 points lie beyond"):
+        prediction = fit(D_X, D_Y, basis=jb.basis.bspline(4)).predict([2.5, 50])
     np.testing.assert_array_equal(prediction.extrapolated, [False, True])
     assert prediction.latent_std[1] > 10 * prediction.latent_std[0]
 

@@ -65,7 +65,7 @@ def test_a_relevance_vector_machine_is_sparse():
 def test_groups_share_a_precision():
     t = rng.uniform(0, 5, 80)
     y, basis = (
-        30 * t + 0.5 * np.sin(2 * np.pi * t) + rng.normal(0, 0.3, 80),
+        30 * (t - 2.5) + 0.5 * np.sin(2 * np.pi * t) + rng.normal(0, 0.3, 80),
         jb.basis.polynomial(2) + jb.basis.fourier(2, period=1.0),
     )
     fit, design = jb.regression.fit(t, y, basis=basis, ard="terms", **TEXTBOOK), basis(t)

@@ -1,12 +1,14 @@
 import itertools
 
+import jax
 import numpy as np
 import pytest
 from scipy import integrate, special, stats
 
 import jbayes as jb
+from jbayes._numerics.variates import as_key
 from jbayes.errors import DataError
-from jbayes.regression import _select
+from jbayes.regression import _select, _subsets
 
 rng = np.random.default_rng(0)
 X = rng.normal(size=(40, 6)) @ (np.eye(6) + 0.4) * [1, 1e3, 1e-3, 1, 1, 1] + 5
@@ -100,3 +102,11 @@ def test_dependent_and_constant_columns():
 def test_bad_input(x, y, options, message):
     with pytest.raises(DataError, match=message):
         jb.regression.select(x, y, **options)
+
+
+def test_lowers_for_cuda(lowers_for_cuda):
+    def both(key, gram):
+        prior, chains = _subsets.Prior(39.0, 40.0, 0 * gram[0, 1:]), (np.arange(2), np.zeros((2, 5), bool))
+        return _subsets.enumerate_subsets(gram, prior), _subsets.advance_chains(*chains, as_key(key), gram, prior)
+
+    lowers_for_cuda(both, jax.random.PRNGKey(0), np.corrcoef(X.T))

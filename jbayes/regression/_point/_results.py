@@ -10,7 +10,7 @@ from jbayes._numerics.inputs import describe_indices, warn
 from jbayes._numerics.precision import array_module, entry_point, tracing
 from jbayes._numerics.problems import common_batch
 from jbayes._numerics.records import format_cell, format_table, record, static
-from jbayes.errors import FitWarning
+from jbayes.errors import ModelCheckWarning
 from jbayes.regression._problem import new_design
 
 if TYPE_CHECKING:
@@ -52,7 +52,7 @@ class PointEstimate:
         common_batch(fit=self.coef.shape[: self.coef.ndim - 1 - self._path_axes], x=design.shape[:-2])
         if outside is not None and not tracing() and outside.any():
             rows = describe_indices(np.asarray(outside))
-            warn(f"Rows {rows} of x lie beyond the range of the basis, so the curve is extrapolated there.", FitWarning)
+            warn(f"Rows {rows} of x lie beyond the range of the basis, so the curve extrapolates.", ModelCheckWarning)
         xp = array_module()
         design = design[..., None, :, :] if self._path_axes else design
         return xp.matmul(design, self.coef[..., None])[..., 0] + xp.asarray(self.intercept)[..., None]

@@ -96,7 +96,8 @@ def test_a_basis_must_have_learned():
             stream(basis=basis)
     basis = jb.basis.gaussian(COLUMNS).learn(x)
     state = stream(basis=basis).update(x, y + 20 * x)
-    found, expected = state.fit().predict(x + 0.5), fit(x, y + 20 * x, basis=basis).predict(x + 0.5)
+    with pytest.warns(jb.errors.ModelCheckWarning, match="beyond the training range"):
+        found, expected = state.fit().predict(x + 0.5), fit(x, y + 20 * x, basis=basis).predict(x + 0.5)
     np.testing.assert_allclose([found.mean, found.std], [expected.mean, expected.std], 1e-7)
     np.testing.assert_array_equal(found.extrapolated, x > 0.5)
     assert state.merge(state).weight == 2 * ROWS

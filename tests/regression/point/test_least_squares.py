@@ -98,7 +98,7 @@ def test_a_constant_target_predicts_itself_and_says_that_the_noise_is_not_identi
 def test_a_basis_expands_x_and_warns_beyond_its_range():
     fit = least_squares(X, Y, basis=jb.basis.polynomial(1))
     np.testing.assert_allclose(fit.predict([0.5, 4]), np.polyval(np.polyfit(X, Y, 1), [0.5, 4]), rtol=1e-13)
-    with pytest.warns(FitWarning, match="Rows 1 of x lie beyond"):
+    with pytest.warns(jb.errors.ModelCheckWarning, match="Rows 1 of x lie beyond"):
         fit.predict([2, 50])
 
 
