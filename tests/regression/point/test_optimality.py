@@ -165,7 +165,10 @@ def test_lad_agrees_with_scikit_learn():
 def test_the_automatic_lasso_path_agrees_with_scikit_learn():
     x, y = datasets.load_diabetes(return_X_y=True)
     fit = map_estimate(x, y, prior="laplace", intercept=False, standardize=False)
-    alphas, expected, _ = linear_model.lasso_path(x, y, alphas=50, tol=1e-14, max_iter=100_000)
+    alphas = linear_model.lasso_path(x, y, alphas=50)[0]
+    # Coordinate descent stops about 1e-6 short. LARS gives the corners of the path exactly.
+    corners, _, coefs = linear_model.lars_path(x, y, method="lasso")
+    expected = np.array([np.interp(alphas, corners[::-1], coef[::-1]) for coef in coefs])
     np.testing.assert_allclose(fit.penalty / len(y), alphas, rtol=1e-12)
     np.testing.assert_allclose(fit.coef, expected.T, atol=1e-7)
     np.testing.assert_array_equal(fit.coef == 0, np.abs(expected.T) < 1e-10)
