@@ -15,7 +15,7 @@ import numpy as np
 
 from jbayes import diagnostics
 from jbayes._numerics import variates
-from jbayes._numerics.inputs import require_finite, warn
+from jbayes._numerics.inputs import label, require_finite, warn
 from jbayes._numerics.lapack import unblocked
 from jbayes._numerics.precision import entry_point, tracing
 from jbayes.errors import ConvergenceWarning, DataError, ModelError
@@ -116,7 +116,9 @@ def evidence_of(
 
 def labelled(reduced: Reduced, found: Estimate) -> Evidence:
     target, scored = reduced.target, (name for name in reduced.graph.latent if name not in reduced.dropped)
-    improper = tuple(name for name in scored if target.variables[name].improper and target.program.states_priors)
+    flat = [name for name in scored if target.variables[name].improper and target.program.states_priors]
+    # Flat priors on different numbers of entries do not cancel either, so the shape is part of the label.
+    improper = tuple(label(name, target.variables[name].shape) for name in flat)
     return Evidence(*found[:2], data_of(target), found.method, reduced.integrated, (), improper, found.reasons)
 
 

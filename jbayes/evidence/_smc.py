@@ -31,7 +31,7 @@ from jbayes.mcmc._discrete import states_of
 from jbayes.mcmc._kernel import Targets
 from jbayes.mcmc._smoothness import gradient_fault, stepwise
 from jbayes.models import Target, flat
-from jbayes.models._program import Program, Values, Visitor
+from jbayes.models._program import Internal, Values, Visitor
 from jbayes.planner._potentials import FEW_STATES, usable
 
 if TYPE_CHECKING:
@@ -50,7 +50,7 @@ _INTEGERS = constraints.integer_greater_than(-(2**31) + 1)
 
 
 @dataclasses.dataclass(frozen=True)
-class _Tempered(Program):
+class _Tempered(Internal):
     """reference^(1 - power) · density^power. ``structure`` is that of the reduced target."""
 
     structure: Any
@@ -69,15 +69,6 @@ class _Tempered(Program):
         reference, gain = _logs(reduced, point)
         visit("the tempered density", Unit(jnp.where(gain > -jnp.inf, reference + data[_POWER] * gain, -jnp.inf)))
         return {}
-
-    def check_names(self, given: Collection[str]) -> None:
-        return
-
-    def missing_inputs(self, given: Collection[str]) -> list[str]:
-        return []
-
-    def is_outcome(self, name: str, latent: Collection[str]) -> bool:
-        return False
 
 
 def _is_few(variable: Any) -> bool:

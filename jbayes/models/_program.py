@@ -96,6 +96,19 @@ class Program(abc.ABC):
         """Raise an error if an observation that the program works out is impossible."""
 
 
+class Internal(Program):
+    """A density that jbayes makes for its own kernels. No user conditions it, so it has nothing to check."""
+
+    def check_names(self, given: Collection[str]) -> None:
+        return
+
+    def missing_inputs(self, given: Collection[str]) -> list[str]:
+        return []
+
+    def is_outcome(self, name: str, latent: Collection[str]) -> bool:
+        return False
+
+
 def suggest(name: str, known: Collection[str]) -> str:
     """A sentence that helps with an unknown name."""
     close = difflib.get_close_matches(name, list(known), n=1)

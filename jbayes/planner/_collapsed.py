@@ -12,7 +12,7 @@ import numpyro.distributions as dist
 from jbayes._numerics import variates
 from jbayes.mcmc._kernel import Adaptation, Info, Kernel, Schedule, Targets, choose
 from jbayes.models import Target, flat
-from jbayes.models._program import Program, Values, Visitor
+from jbayes.models._program import Internal, Values, Visitor
 from jbayes.planner._gaussian import Gaussian, System
 from jbayes.planner._graph import Graph
 from jbayes.planner._nodes import Point
@@ -49,7 +49,7 @@ _MATRICES = ("scale_tril", "covariance_matrix", "precision_matrix")
 
 
 @dataclasses.dataclass(frozen=True)
-class _Marginal(Program):
+class _Marginal(Internal):
     """The density of the hyperparameters, given all but the block. ``structure`` is that of the block's kernel."""
 
     hyperparameters: Hyperparameters
@@ -67,15 +67,6 @@ class _Marginal(Program):
         log_integral = gaussian.equations(point, precisions).log_integral()
         visit("the marginal density", dist.Unit(log_integral + self.hyperparameters.log_prior(point)))
         return {}
-
-    def check_names(self, given: Collection[str]) -> None:
-        return
-
-    def missing_inputs(self, given: Collection[str]) -> list[str]:
-        return []
-
-    def is_outcome(self, name: str, latent: Collection[str]) -> bool:
-        return False
 
 
 class State(NamedTuple):

@@ -52,7 +52,8 @@ class Evidence:
     ``method`` is ``"exact"``, ``"quadrature"``, an estimate by ``"importance"``, ``"bridge"`` or ``"smc"``, or the
     approximation ``"laplace"``, whose ``se`` is unknown and so NaN. ``integrated`` names the variables that were
     integrated out exactly. ``optimized`` names those that were set to maximise the evidence, which makes it optimistic.
-    ``improper`` names those with a flat prior of density 1. ``reasons`` says why it is not ``reliable``.
+    ``improper`` names those with a flat prior of density 1, each with its shape. ``reasons`` says why it is not
+    ``reliable``.
     """
 
     log_evidence: Any

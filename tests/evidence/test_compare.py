@@ -88,6 +88,13 @@ def test_false_comparisons_are_refused(results, other, message):
         jb.evidence.compare({"cube": results["cube"], "other": other()})
 
 
+def test_flat_priors_of_one_name_and_two_sizes_do_not_match():
+    model = jb.Model(w=lambda X: jb.flat(X.shape[1]), y=lambda w, X: dist.Normal(X @ w, 1.0))
+    results = {size: jb.evidence.compute(KEY, model.condition(X=np.vander(X, size), y=Y)) for size in (2, 3)}
+    with pytest.raises(DataError, match=r"w\[2\] has a flat prior in only one"):
+        jb.evidence.compare(results)
+
+
 def test_sensitivity_shows_lindleys_paradox():
     model = jb.Model(mu=lambda scale: dist.Normal(0.0, scale), y=lambda mu: dist.Normal(mu, 1.0))
 

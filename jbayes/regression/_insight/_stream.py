@@ -169,7 +169,10 @@ class Stream:
             spectrum = {"design": (design, batch), "response": (response, batch), **precisions}
             result = map_problems(_fit._solve, optimizer, item_bytes=1024 + 32 * root.shape[-1], **spectrum)
             _fit.report(problem, result, _fit._NOISELESS, "The optimiser", "Use the default one, or another rate.")
-        return dataclasses.replace(result, _design=design, basis=self.basis, _num_inputs=self.num_inputs)
+        optimized = tuple(name for name, value in given.items() if value is None)
+        return dataclasses.replace(
+            result, _design=design, basis=self.basis, _num_inputs=self.num_inputs, _optimized=optimized
+        )
 
     def __repr__(self) -> str:
         size = (
