@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -11,23 +10,20 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
-from jax import lax
 
 from jbayes._numerics import variates
 from jbayes._numerics.inputs import as_count, warn
-from jbayes._numerics.lapack import unblocked
-from jbayes._numerics.optimize import LBFGS, as_optimizer, minimize
-from jbayes._numerics.pieces import map_pieces
+from jbayes._numerics.optimize import LBFGS, as_optimizer
 from jbayes._numerics.precision import entry_point, float_dtype, tracing
 from jbayes._numerics.records import record, static
-from jbayes._numerics.special import LOG_2PI
 from jbayes.errors import ConvergenceWarning, DataError, FitWarning, ModelError
+from jbayes.evidence._ascent import FLAT, Objective, climb_all
 from jbayes.evidence._compute import MOST_LAPLACE, evidence_of, labelled, require_target
 from jbayes.evidence._estimate import Estimate
 from jbayes.evidence._from_draws import climb_by_draws
-from jbayes.evidence._modes import candidates, climb, smoothness_fault
+from jbayes.evidence._modes import candidates, smoothness_fault
 from jbayes.evidence._reduced import Reduced, reduce
-from jbayes.models import Target, _evaluate, _unconstrained
+from jbayes.models import Target, _evaluate
 from jbayes.models._program import suggest
 from jbayes.models._starts import dispersed_starts
 from jbayes.planner._graph import graph_of
@@ -36,10 +32,6 @@ from jbayes.results import Evidence
 if TYPE_CHECKING:
     from jaxtyping import Array, Float
 
-_MAX_STEPS, _RESTARTS = 5000, 4
-# An optimum is reached when a Newton step would gain less than this, and is flat if an sd there is above that.
-_LAST_GAIN, _FLAT = 1e-7, 30.0
-_SCAN = np.arange(-70.0, 71.0, 2.0)
 _KINKED = (dist.Laplace, dist.AsymmetricLaplace)
 
 
@@ -121,9 +113,7 @@ def optimize(
         positions, heights = position[None], np.zeros(1)
     else:
         inner = np.asarray(candidates(keys[1], reduced))[0] if reduced.size else np.zeros(0, float_dtype())
-        positions, heights, curvature, reasons = _climb_all(
-            _Objective(reduced, space, inner), starts[:count], optimizer
-        )
+        positions, heights, curvature, reasons = climb_all(Objective(reduced, space, inner), starts[:count], optimizer)
     optima = [space.unconstrained.to_values(position) for position in positions]
     if gradients == "draws":
         evidence = evidence_of(keys[2], target, optima[0], names)
@@ -183,116 +173,11 @@ def _log_prior(space: Target, values: dict[str, Any]) -> Any:
     return sum(np.sum(terms[name]) for name in values)
 
 
-@record
-class _Objective:
-    """The log evidence as a function of the unconstrained hyperparameters. Modes are sought from ``inner``."""
-
-    reduced: Reduced
-    space: Target
-    inner: Any
-
-    def __call__(self, position: Array) -> Array:
-        reduced = dataclasses.replace(self.reduced, held=_unconstrained.to_values(self.space, position))
-        if not reduced.size:
-            return reduced.log_density(self.inner, {})
-        fixed = lax.stop_gradient(reduced)
-        mode = climb(lambda vector: fixed.log_density(vector, {}), self.inner)
-
-        def white(offset: Array) -> Array:
-            return reduced.log_density(mode.position + mode.root @ offset, {})
-
-        # One Newton step from the mode stays there, and has the mode's derivative.
-        offset = jax.grad(white)(jnp.zeros(reduced.size))
-        log_det = jnp.linalg.slogdet(-jax.hessian(white)(offset))[1] - 2 * jnp.linalg.slogdet(mode.root)[1]
-        return jnp.where(mode.found, white(offset) + (reduced.size * LOG_2PI - log_det) / 2, jnp.nan)
-
-
-@functools.cache
-def _ascent(optimizer: Any) -> Any:
-    def one(frame: tuple[Array, Array], objective: _Objective) -> Array:
-        start, root = frame
-        tolerance = jnp.finfo(start.dtype).eps ** 0.4
-        white = minimize(lambda u: -objective(start + root @ u), 0 * start, optimizer, tolerance, _MAX_STEPS)[0]
-        return start + root @ white
-
-    return jax.jit(jax.vmap(one, (0, None)))
-
-
-@jax.jit
-@unblocked
-def _slope(objective: _Objective, position: Array) -> tuple[Array, Array]:
-    return jax.value_and_grad(objective)(position)
-
-
-def _inspect(objective: _Objective, position: np.ndarray) -> tuple[Any, np.ndarray, np.ndarray, Any]:
-    """The value, the curvature, a root of its absolute inverse, and what a Newton step would gain.
-
-    The curvature comes from differences of the gradient, first over a guessed step and then over a part of an sd.
-    """
-    value, gradient = jax.device_get(_slope(objective, position))
-    widest = 1 + np.abs(position)
-    units = widest
-    for share in (1e-6, 1e-4):
-        steps = np.diag(share * units)
-        rises = [np.subtract(*(_slope(objective, position + side * step)[1] for side in (-1, 1))) for step in steps]
-        curvature = np.array(rises) / (2 * share * units[:, None])
-        with np.errstate(all="ignore"):
-            units = np.fmin(np.abs(np.diagonal(curvature)) ** -0.5, 100 * widest)
-    curvature = (curvature + curvature.T) / 2
-    if not np.isfinite(value + curvature.sum()):
-        return -np.inf, curvature, np.eye(len(position)), np.inf
-    bends, axes = np.linalg.eigh(curvature * units * units[:, None])
-    root = units[:, None] * axes / np.sqrt(np.maximum(np.abs(bends), 1e-4))
-    return value, curvature, root, np.sum((gradient @ root) ** 2) / 2 if bends[0] > -1e-3 else np.inf
-
-
-def _off_plateau(objective: _Objective, position: np.ndarray) -> np.ndarray:
-    """A scale that starts many powers of ten too small has no gradient. So each flat coordinate is scanned."""
-    height, curvature = _inspect(objective, position)[:2]
-    for step in np.eye(len(position), dtype=position.dtype)[np.abs(np.diagonal(curvature)) < _FLAT**-2]:
-        trials = position + _SCAN[:, None].astype(position.dtype) * step
-        heights = np.nan_to_num([_slope(objective, trial)[0] for trial in trials], nan=-np.inf, posinf=-np.inf)
-        if heights.max() > height + 1e-3:
-            position, height = trials[heights.argmax()], heights.max()
-    return position
-
-
-def _climb_all(objective: _Objective, starts: Any, optimizer: Any) -> tuple[Any, Any, Any, tuple[str, ...]]:
-    """The distinct optima, their heights, the curvature at the best, and what is wrong.
-
-    Starts that stop short go on in coordinates whitened by the curvature there, so units do not hold them back.
-    """
-    positions, roots = starts, np.stack([np.eye(starts.shape[1])] * len(starts))
-    size = objective.reduced.item_bytes * (1 + objective.reduced.size)
-    for _ in range(_RESTARTS):
-        positions = map_pieces(_ascent(optimizer), [(positions, roots)], objective, item_bytes=size)
-        positions = np.array([_off_plateau(objective, position) for position in positions])
-        heights, curvatures, roots, gains = map(
-            np.array, zip(*(_inspect(objective, p) for p in positions), strict=True)
-        )
-        reached = gains < _LAST_GAIN + 100 * np.finfo(positions.dtype).eps * np.abs(heights)
-        if np.all(reached | (heights == -np.inf)):
-            break
-    if not np.isfinite(heights).any():
-        raise ModelError(
-            "The evidence is not finite at any start. Give each variable that the data leave undetermined a proper "
-            "prior, or try gradients='draws'."
-        )
-    order = np.argsort(-heights - 1e-5 * reached)
-    kept = [order[0]]
-    for index in (index for index in order[1:] if reached[index]):
-        gaps = [(heights[k] - heights[index], positions[index] - positions[k], curvatures[k]) for k in kept]
-        if all(drop > 1e-4 or gap @ curvature @ gap > 1 for drop, gap, curvature in gaps):
-            kept.append(index)
-    reasons = () if reached[order[0]] else ("The optimiser did not converge. The evidence may grow without bound.",)
-    return positions[kept], heights[kept], curvatures[order[0]], reasons
-
-
 def _warn_if_flat(space: Target, curvature: np.ndarray) -> None:
     """A constrained variable whose unconstrained value runs off lies at the edge of its support."""
     variables = space.variables
     owners = [name for name in space.latent for _ in range(variables[name].unconstrained_size or 0)]
-    bounded = (name for name, bend in zip(owners, np.diagonal(curvature), strict=True) if bend < _FLAT**-2)
+    bounded = (name for name, bend in zip(owners, np.diagonal(curvature), strict=True) if bend < FLAT**-2)
     if names := dict.fromkeys(name for name in bounded if variables[name].support is not dist.constraints.real):
         warn(
             f"The evidence is flat in {', '.join(names)} at the optimum, which lies at the edge of the support or is "
