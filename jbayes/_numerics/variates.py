@@ -39,6 +39,11 @@ def as_key(key: Any) -> Array:
     raise DataError(f"key must be one JAX random key, such as jax.random.key(0), not {key!r:.60}.")
 
 
+def host_generator(key: Any) -> np.random.Generator:
+    """A NumPy generator that a key decides, for draws that are made outside a compiled program."""
+    return np.random.default_rng(np.asarray(jax.random.key_data(as_key(key))))
+
+
 def _wrap(words: Array) -> Array:
     return jax.random.wrap_key_data(words, impl="threefry2x32")
 

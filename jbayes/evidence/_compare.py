@@ -8,7 +8,6 @@ import math
 from collections.abc import Callable, Hashable, Mapping
 from typing import TYPE_CHECKING, Any
 
-import jax
 import numpy as np
 from scipy.special import softmax
 
@@ -101,7 +100,7 @@ class Comparison:
         arrays = [as_array(f"draws[{name!r}]", draws[name]) for name in self._weighty(draws)]
         if np.ndim(self.best) or len({a.shape[2:] for a in arrays}) > 1 or min(a.ndim for a in arrays) < 2:
             raise DataError("pool takes draws shaped (chain, draw, ...) of one quantity, for one data set.")
-        rng = np.random.default_rng(np.asarray(jax.random.key_data(variates.as_key(key))))
+        rng = variates.host_generator(key)
         weights = np.array([self.probabilities[name] for name in self._weighty()], np.float64)
         counts = rng.multinomial(as_count("num_draws", num_draws, 1), weights / weights.sum())
         rows = (a.reshape(math.prod(a.shape[:2]), *a.shape[2:]) for a in arrays)

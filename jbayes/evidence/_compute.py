@@ -26,10 +26,11 @@ from jbayes.evidence._importance import Proposal, by_bridge, by_importance
 from jbayes.evidence._modes import Modes, find_modes, smoothness_fault
 from jbayes.evidence._reduced import Reduced, data_of, reduce
 from jbayes.evidence._smc import by_tempering
-from jbayes.models import Model, Target
+from jbayes.models import Target
 from jbayes.models._evaluate import observe
 from jbayes.models._program import Values
 from jbayes.models._variables import latent_arrays, leading_shape
+from jbayes.planner._plan import require_target
 from jbayes.results import Evidence
 from jbayes.sampling import Draws, sample
 from jbayes.sampling._run import _MOST_DIVERGENT
@@ -77,12 +78,6 @@ def compute(
     if result.reasons:
         warn(" ".join(["The evidence is not reliable.", *result.reasons]), ConvergenceWarning)
     return result
-
-
-def require_target(target: Any, caller: str) -> None:
-    if not isinstance(target, Target):
-        hint = " Call model.condition(...) first." if isinstance(target, Model) else ""
-        raise ModelError(f"{caller} needs a Target, not a {type(target).__name__}.{hint}")
 
 
 def evidence_of(
@@ -133,7 +128,7 @@ def _estimate(
 ) -> tuple[Estimate, Reduced]:
     """The ladder of methods. It also gives the reduction that the method used."""
     keys, left = list(variates.split(key, 4)), ", ".join((*reduced.continuous, *reduced.discrete))
-    rng = np.random.default_rng(np.asarray(jax.random.key_data(keys[0])))
+    rng = variates.host_generator(keys[0])
     for name in reduced.continuous:
         if reduced.graph.variables[name].unconstrained_size is None:
             raise ModelError(f"NumPyro cannot map the support of {name} to real numbers. Condition on it.")

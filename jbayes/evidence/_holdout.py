@@ -7,7 +7,6 @@ import warnings
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
-import jax
 import numpy as np
 from scipy.special import bdtr
 
@@ -76,7 +75,7 @@ def check_holdout(
     x, y, folds = *_as_data(x, y), as_count("folds", folds, 2)
     if folds > len(y):
         raise DataError(f"{folds} folds need at least as many rows, not {len(y)}.")
-    order = np.random.default_rng(np.asarray(jax.random.key_data(variates.as_key(key)))).permutation(len(y))
+    order = variates.host_generator(key).permutation(len(y))
     splits = [(np.setdiff1d(order, part), np.sort(part)) for part in np.array_split(order, folds)]
     return _check(fit, x, y, splits, level, "held-out")
 

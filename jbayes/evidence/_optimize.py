@@ -18,7 +18,7 @@ from jbayes._numerics.precision import entry_point, float_dtype, tracing
 from jbayes._numerics.records import record, static
 from jbayes.errors import ConvergenceWarning, DataError, FitWarning, ModelError
 from jbayes.evidence._ascent import FLAT, Objective, climb_all
-from jbayes.evidence._compute import MOST_LAPLACE, evidence_of, labelled, require_target
+from jbayes.evidence._compute import MOST_LAPLACE, evidence_of, labelled
 from jbayes.evidence._estimate import Estimate
 from jbayes.evidence._from_draws import climb_by_draws
 from jbayes.evidence._modes import candidates, smoothness_fault
@@ -27,6 +27,7 @@ from jbayes.models import Target, _evaluate
 from jbayes.models._program import suggest
 from jbayes.models._starts import dispersed_starts
 from jbayes.planner._graph import graph_of
+from jbayes.planner._plan import require_target
 from jbayes.results import Evidence
 
 if TYPE_CHECKING:

@@ -64,10 +64,14 @@ def plan(target: Target, *, replace: Mapping[Any, Any] | None = None, dtype: Any
     return Plan(sweep if len(blocks) > 1 else blocks[0].kernel, _Label(steps, graph.signature))
 
 
-def require_latent(target: Any, caller: str) -> None:
+def require_target(target: Any, caller: str) -> None:
     if not isinstance(target, Target):
         hint = " Call model.condition(...) first." if isinstance(target, Model) else ""
         raise ModelError(f"{caller} needs a Target, not a {type(target).__name__}.{hint}")
+
+
+def require_latent(target: Any, caller: str) -> None:
+    require_target(target, caller)
     if not target.latent:
         raise ModelError("The target has no latent variable to sample. Leave one unconditioned.")
 
