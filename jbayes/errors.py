@@ -11,6 +11,7 @@ __all__ = [
     "ModelCheckWarning",
     "ModelError",
     "PrecisionWarning",
+    "StorageError",
 ]
 
 
@@ -34,6 +35,10 @@ class MemoryLimitError(JbayesError, MemoryError):
     """The result would not fit in memory, so the work was not started."""
 
 
+class StorageError(JbayesError, OSError):
+    """A saved result or a checkpoint cannot be written, is damaged, or belongs to something else."""
+
+
 class JbayesWarning(UserWarning):
     """Base of all warnings."""
 
@@ -51,4 +56,4 @@ class ModelCheckWarning(JbayesWarning):
 
 
 class PrecisionWarning(JbayesWarning):
-    """Digits were lost before jbayes saw the numbers."""
+    """Digits were lost before jbayes saw the numbers, or float32 has too few."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import os
+import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from types import TracebackType
@@ -14,13 +15,14 @@ import numpy as np
 
 from jbayes._numerics.lapack import unblocked
 from jbayes._numerics.precision import float_dtype, precision_scope, tracing
-from jbayes.errors import MemoryLimitError
 
 T = TypeVar("T")
 
 # A CPU piece should stay in cache; an accelerator wants as much as it can hold.
 _CPU_PIECE_BYTES = 4 << 20
 _ACCELERATOR_PIECE_BYTES = 1 << 30
+# The ``device`` of a worker thread. The other lanes are busy, so whatever it starts stays on its own.
+_worker = threading.local()
 
 
 def on_cpu() -> bool:
@@ -29,6 +31,8 @@ def on_cpu() -> bool:
 
 def lanes() -> list[Any]:
     """The device of each worker thread. A lone CPU device runs one program per core, so it is listed that often."""
+    if hasattr(_worker, "device"):
+        return [_worker.device]
     devices = jax.local_devices()
     if len(devices) > 1 or not on_cpu():
         return list(devices)
@@ -39,12 +43,17 @@ def _cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def piece_size(count: int, item_bytes: int, least: int = 1) -> int:
+def piece_bytes() -> int:
+    return _CPU_PIECE_BYTES if on_cpu() else _ACCELERATOR_PIECE_BYTES
+
+
+def piece_size(count: int, item_bytes: int, least: int = 1, budget: float = np.inf) -> int:
     """How many of ``count`` items go in a piece, so that pieces are small, even, and the same number per lane.
 
-    Work is not cut into pieces of fewer than ``least`` items merely to occupy more lanes.
+    Work is not cut into pieces of fewer than ``least`` items merely to occupy more lanes. The pieces that run at once
+    take about ``budget`` bytes at most.
     """
-    largest = max(1, (_CPU_PIECE_BYTES if on_cpu() else _ACCELERATOR_PIECE_BYTES) // max(item_bytes, 1))
+    largest = max(1, int(min(piece_bytes(), budget / len(lanes()))) // max(item_bytes, 1))
     if count <= min(least, largest):
         return max(count, 1)
     width = max(1, min(len(lanes()), count // min(least, largest)))
@@ -55,10 +64,13 @@ def piece_size(count: int, item_bytes: int, least: int = 1) -> int:
 
 
 class Workers:
-    """Threads that run pieces in the creating thread's precision. Piece ``i`` always meets the same device."""
+    """Threads that run pieces in the creating thread's precision. Piece ``i`` always meets the same device.
 
-    def __init__(self) -> None:
-        self.devices = lanes()
+    With ``alone``, the creating thread runs them all.
+    """
+
+    def __init__(self, alone: bool = False) -> None:
+        self.devices = lanes()[: 1 if alone else None]
         self._dtype = float_dtype()
         self._pool = ThreadPoolExecutor(len(self.devices))
 
@@ -78,7 +90,13 @@ class Workers:
             with precision_scope(self._dtype), jax.default_device(self.device(index)):
                 return jax.block_until_ready(task(index))
 
-        return [run(0)] if count == 1 else list(self._pool.map(run, range(count)))
+        def in_lane(index: int) -> T:
+            _worker.device = self.device(index)
+            return run(index)
+
+        if count == 1 or len(self.devices) == 1:
+            return [run(index) for index in range(count)]
+        return list(self._pool.map(in_lane, range(count)))
 
 
 def map_pieces(function: Callable[..., T], mapped: Sequence[Any], *shared: Any, item_bytes: int | None = None) -> T:
@@ -140,17 +158,3 @@ def _count_and_size(mapped: Sequence[Any], item_bytes: int | None) -> tuple[int,
     item_bytes = item_bytes or sum(leaf.nbytes for leaf in leaves) // max(count, 1)
     # Starting threads costs about as much as working through this many bytes.
     return count, piece_size(count, item_bytes, least=max(1, (1 << 18) // max(item_bytes, 1))) if count > 1 else 1
-
-
-def memory_limit() -> float:
-    """The most bytes that one result may take: half of the machine's memory, which leaves room to work with it."""
-    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") / 2 if hasattr(os, "sysconf") else np.inf
-
-
-def require_memory(size: float, what: str, remedy: str) -> None:
-    """Refuse a result of ``size`` bytes if it is over :func:`memory_limit`."""
-    if size > memory_limit():
-        raise MemoryLimitError(
-            f"{what} would take {size / 1e9:,.1f} GB, over the limit of {memory_limit() / 1e9:,.1f} GB "
-            f"(half of this machine's memory). {remedy}"
-        )

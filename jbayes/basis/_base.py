@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jbayes._numerics.inputs import as_count, as_float, require, require_finite
-from jbayes._numerics.pieces import require_memory
+from jbayes._numerics.memory import require_memory
 from jbayes._numerics.precision import entry_point, tracing
 from jbayes._numerics.problems import common_batch, map_problems
 from jbayes._numerics.records import record, static

@@ -13,7 +13,7 @@ from jax import lax
 
 from jbayes._numerics import variates
 from jbayes._numerics.inputs import as_count, as_float, require_finite
-from jbayes._numerics.pieces import require_memory
+from jbayes._numerics.memory import require_memory
 from jbayes._numerics.problems import map_problems
 
 if TYPE_CHECKING:

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jbayes._numerics.inputs import as_float, describe_indices, warn
-from jbayes._numerics.pieces import memory_limit, require_memory
+from jbayes._numerics.memory import memory_limit, require_memory
 from jbayes._numerics.precision import array_module, float_dtype, tracing
 from jbayes._numerics.problems import Shape, common_batch, map_problems
 from jbayes.errors import DataError, FitWarning

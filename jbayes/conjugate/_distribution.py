@@ -13,7 +13,7 @@ import numpy as np
 
 from jbayes._numerics import variates
 from jbayes._numerics.inputs import as_count, as_probability, label, require_finite
-from jbayes._numerics.pieces import require_memory
+from jbayes._numerics.memory import require_memory
 from jbayes._numerics.precision import array_module, entry_point
 from jbayes._numerics.records import format_cell, format_table
 from jbayes.conjugate._batched import Batched, Operand, apply, operand

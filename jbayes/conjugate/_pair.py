@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import inspect
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jbayes._numerics.chunks import fold_chunks
 from jbayes._numerics.inputs import require
 from jbayes._numerics.precision import array_module, entry_point, to_numpy, tracing
 from jbayes._numerics.records import format_cell
@@ -108,6 +109,21 @@ class Conjugate(Distribution):
                 # A problem that had failed before was reported then.
                 self._report(failed & self.valid & (given is None or given.valid), operands)
         return posterior
+
+    def update_from(self, chunks: Iterable[Any]) -> Self:
+        """The posterior, given chunks of data of which none is kept.
+
+        A chunk is what :meth:`update` takes: its only argument, a tuple of its arguments, or a dict of them.
+
+        >>> float(jb.conjugate.GammaPoisson(1.0, 1.0).update_from(np.arange(k) for k in (2, 3, 4)).mean)
+        1.1
+        """
+
+        def add(total: Any, *data: Any, **named: Any) -> Any:
+            return total + self.statistics(*data, **named)
+
+        total: Any = fold_chunks(add, 0, chunks)
+        return self.update(total) if isinstance(total, Statistics) else self
 
     def _given_statistics(self, data: tuple[Any, ...], named: dict[str, Any], weights: Any) -> Statistics | None:
         if not data or not isinstance(data[0], Statistics):

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 
 from jbayes._numerics import variates
 from jbayes._numerics.inputs import as_count, as_float, as_positive, require_finite
-from jbayes._numerics.pieces import require_memory
+from jbayes._numerics.memory import require_memory
 from jbayes._numerics.precision import entry_point
 from jbayes._numerics.records import record
 from jbayes._numerics.rows import safe_sqrt

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+import functools
+import operator
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import jax
@@ -10,7 +12,7 @@ import numpy as np
 
 from jbayes._numerics.precision import array_module, entry_point, tracing
 from jbayes._numerics.records import record, static
-from jbayes.diagnostics._components import Components
+from jbayes.diagnostics._components import Components, in_groups
 from jbayes.diagnostics._figures import MAX_RHAT, MIN_ESS, Figures, exact_figures, has_ess, has_rhat, rank_fully
 from jbayes.diagnostics._reasons import Faults, explain
 from jbayes.diagnostics._screen import Screen, screen
@@ -25,11 +27,15 @@ _SMALL_INPUT = 1 << 15
 _SMALL_COMPONENT = 2000
 # Thinning leaves at least these many draws: few enough to be cheap, and enough for a good run to pass clearly.
 _THINNED_CHAIN, _THINNED_SUPERCHAIN, _THINNED_COMPONENT = 32, 800, 1 << 13
+_EXPLAINED = 3
 
 
 @record
 class Convergence:
-    """Whether chains have converged, and if not, why: sentences with the worst fault first."""
+    """Whether chains have converged, and if not, why: sentences with the worst fault first.
+
+    For a batch, ``converged`` has a flag for each data set, and the reasons are those of the first few that failed.
+    """
 
     converged: Bool[Array, "*batch"] | bool
     reasons: tuple[str, ...] = static(default=())
@@ -37,9 +43,12 @@ class Convergence:
     _shortfall: float | None = None
 
     def __bool__(self) -> bool:
-        return bool(self.converged)
+        return bool(np.all(self.converged))
 
     def __repr__(self) -> str:
+        if isinstance(self.converged, np.ndarray) and self.converged.ndim == 1:
+            count = f"{np.count_nonzero(self.converged):,} of {len(self.converged):,} data sets have converged."
+            return "\n".join([count, *(f"- {reason}" for reason in self.reasons)])
         if not isinstance(self.converged, bool | np.bool_):
             return f"Convergence(converged={self.converged!r})"
         if self.converged:
@@ -49,7 +58,7 @@ class Convergence:
 
 def _faults(components: Components, found: Screen, figures: Figures, finite: Any, nested: bool) -> Faults:
     chains, draws = components.num_chains, components.num_draws
-    still = (found.move_rate == 0).all() if draws > 1 else ~found.varies.any()
+    still = components.of_set(components.by_set(found.move_rate == 0 if draws > 1 else ~found.varies).all(1))
     frozen = finite & ((found.frozen.count > 0) | (still & (components.length > 1)))
     judged = finite & found.varies & ~(frozen & (found.move_rate == 0))
     rhat = judged & (figures.rhat > MAX_RHAT)
@@ -65,13 +74,16 @@ def _faults(components: Components, found: Screen, figures: Figures, finite: Any
     )
 
 
-def _converged(faults: Faults) -> Any:
-    xp = array_module()
-    return ~xp.stack([xp.any(flags) for flags in jax.tree.leaves(faults)]).any()
+def _converged(components: Components, faults: Faults) -> Any:
+    """For each data set."""
+    return ~components.by_set(functools.reduce(operator.or_, jax.tree.leaves(faults))).any(1)
 
 
 def _is_small(components: Components) -> bool:
-    return components.length < _SMALL_COMPONENT or components.length * components.count <= _SMALL_INPUT
+    return (
+        components.length < _SMALL_COMPONENT
+        or components.length * components.count <= _SMALL_INPUT * components.num_sets
+    )
 
 
 @jax.jit
@@ -87,7 +99,7 @@ def _check_traced(arrays: list[Array], superchains: Superchains | None) -> Conve
     else:
         figures = jax.lax.cond(found.fails.any() | found.passes.all(), lambda: found.estimates, exact)
     finite = xp.isfinite(x).all((1, 2))
-    return Convergence(_converged(_faults(components, found, figures, finite, superchains is not None)))
+    return Convergence(_converged(components, _faults(components, found, figures, finite, superchains is not None))[0])
 
 
 def _passes_thinned(components: Components, superchains: Superchains | None) -> bool:
@@ -102,45 +114,84 @@ def _passes_thinned(components: Components, superchains: Superchains | None) -> 
     return bool((found.passes & ~doubtful).all()) and components.surely_finite()
 
 
-def _check_eager(components: Components, superchains: Superchains | None) -> Convergence:
-    if _passes_thinned(components, superchains):
-        return Convergence(True)
+def _examine(
+    components: Components, superchains: Superchains | None, exactly: bool
+) -> tuple[Faults, Screen, Figures, Any]:
+    """The faults, what they rest on, and which components' figures are exact."""
     found, nested = screen(components, superchains), superchains is not None
     finite = np.array(found.readable)
     if not finite.all():
         # Overflow in the pass looks the same as a value that is not finite.
         finite[~finite] = components.map(lambda x: np.isfinite(x).all((1, 2)), np.flatnonzero(~finite).tolist())
 
-    def blank(where: Any) -> Figures:
-        return jax.tree.map(lambda figure: np.where(where, np.nan, figure).astype(float), found.estimates)
-
-    small = _is_small(components)
-    exact = finite & np.asarray(found.varies) & (small | ~(found.passes | found.fails))
-    figures = blank(exact)
-    if not small and not _converged(_faults(components, found, figures, finite, nested)):
-        # The verdict stands whatever the doubtful components would show.
-        exact[:] = False
+    exactly = exactly or _is_small(components)
+    exact = finite & np.asarray(found.varies) & (exactly | ~(found.passes | found.fails))
+    figures = jax.tree.map(lambda figure: np.where(exact, np.nan, figure).astype(float), found.estimates)
+    if not exactly:
+        # A failure stands whatever the doubtful components would show.
+        exact &= components.of_set(_converged(components, _faults(components, found, figures, finite, nested)))
     if exact.any():
-        chosen = np.flatnonzero(exact).tolist()
+        chosen = None if exact.all() else np.flatnonzero(exact).tolist()
         parts = components.map(lambda x: exact_figures(rank_fully(x, superchains), superchains), chosen)
         for whole, part in zip(jax.tree.leaves(figures), jax.tree.leaves(parts), strict=True):
             whole[exact] = part
-    faults = _faults(components, found, figures, finite, nested)
+    return _faults(components, found, figures, finite, nested), found, figures, exact
+
+
+def _check_eager(components: Components, superchains: Superchains | None) -> Convergence:
+    if _passes_thinned(components, superchains):
+        return Convergence(True)
+    faults, found, figures, exact = _examine(components, superchains, False)
+    if _converged(components, faults)[0]:
+        return Convergence(True)
     reasons = explain(components, faults, found, figures, exact, superchains)
-    return Convergence(True) if _converged(faults) else Convergence(False, reasons, _shortfall(faults, figures))
+    return Convergence(False, reasons, float(_shortfall(components, faults, figures)[0]))
 
 
-def _shortfall(faults: Faults, figures: Figures) -> float:
+def _shortfall(components: Components, faults: Faults, figures: Figures) -> np.ndarray:
     """R-hat² - 1 falls, and ESS grows, in proportion to the length. Chains that have settled apart are far short."""
-    if faults.not_finite.any() or faults.too_short:
-        return np.inf
-    excess = (figures.rhat[faults.rhat] ** 2 - 1) / (MAX_RHAT**2 - 1)
-    return float(np.max([100.0 if faults.regions.any() else 1.0, *excess, *(MIN_ESS / figures.ess[faults.ess])]))
+    with np.errstate(all="ignore"):
+        needs = (
+            np.where(faults.not_finite | faults.too_short, np.inf, 1.0),
+            np.where(faults.regions, 100.0, 1.0),
+            np.where(faults.rhat, (figures.rhat**2 - 1) / (MAX_RHAT**2 - 1), 1.0),
+            np.where(faults.ess, MIN_ESS / figures.ess, 1.0),
+        )
+    return components.by_set(np.max(needs, axis=0)).max(1)
+
+
+def check_each(
+    arrays: Mapping[str, Any], superchains: Any, circular: Iterable[str], exactly: bool = False
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """For each data set: whether it has converged, its shortfall, and its least ESS, which is exact on request."""
+
+    def judge(components: Components) -> tuple[Any, Any, Any]:
+        groups = None if superchains is None else as_superchains(superchains, components.num_chains)
+        faults, found, figures, _ = _examine(components, groups, exactly)
+        ess = components.by_set(np.where(found.varies, figures.ess, np.inf)).min(1)
+        return _converged(components, faults), _shortfall(components, faults, figures), ess
+
+    return in_groups(arrays, circular, judge)
+
+
+def explained(converged: Any, reasons_of: Callable[[int], Sequence[str]]) -> Convergence:
+    """The verdict on a batch, with the reasons of the first few data sets that have not converged."""
+    failed = np.flatnonzero(~converged)[:_EXPLAINED].tolist()
+    return Convergence(converged, tuple(f"Data set {k}: {' '.join(reasons_of(k)[:2])}" for k in failed))
+
+
+def is_batch(arrays: Any, batched: bool | None) -> bool:
+    """The draws of a batch say themselves that they are."""
+    return bool(getattr(arrays, "batched", False) if batched is None else batched)
 
 
 @entry_point
 def check(
-    arrays: Mapping[str, ArrayLike], superchains: int | ArrayLike | None = None, *, circular: Iterable[str] = ()
+    arrays: Mapping[str, ArrayLike],
+    superchains: int | ArrayLike | None = None,
+    *,
+    circular: Iterable[str] = (),
+    batched: bool | None = None,
 ) -> Convergence:
     """Whether the chains behind a mapping of (chain, draw, ...) arrays have converged, and the reasons if not.
 
@@ -150,7 +201,8 @@ def check(
 
     ``superchains``, a number of contiguous groups or one integer per chain, selects nested R-hat, which suits many
     short chains. The chains of a superchain must share one start. ``circular`` names angles in radians. Under a trace,
-    ``converged`` is traced and there are no reasons.
+    ``converged`` is traced and there are no reasons. With ``batched``, which is the default for the draws of a batch,
+    the arrays have an axis of data sets in front, and so has ``converged``.
 
     >>> x = np.random.default_rng(0).normal(size=(4, 1000))
     >>> jb.diagnostics.check({"x": x}).converged
@@ -160,6 +212,13 @@ def check(
     Not converged.
     - Chain 2 is frozen: it never moves in x, ...
     """
+    if is_batch(arrays, batched):
+        arrays, circular = dict(arrays), [circular] if isinstance(circular, str) else list(circular)
+        one = functools.partial(check, superchains=superchains, circular=circular)
+        if tracing():
+            return jax.vmap(one)(arrays)
+        converged = check_each(arrays, superchains, circular)[0]
+        return explained(converged, lambda k: one({name: np.asarray(x)[k] for name, x in arrays.items()}).reasons)
     components = Components(arrays, circular)
     groups = None if superchains is None else as_superchains(superchains, components.num_chains)
     if tracing():

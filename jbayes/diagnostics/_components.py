@@ -20,6 +20,8 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
+_GROUP_BYTES = 1 << 23
+
 
 def mean_direction(angles: Float[Array | np.ndarray, "chain draw *shape"]) -> Float[Array, "*shape"]:
     """atan2(Σ sin θ, Σ cos θ)."""
@@ -44,9 +46,12 @@ def as_draws(name: str, value: Any) -> Any:
 
 
 class Components:
-    """The scalar components of several (chain, draw, ...) arrays, in order. Angles are unwrapped about their mean."""
+    """The scalar components of several (chain, draw, ...) arrays, in order. Angles are unwrapped about their mean.
 
-    def __init__(self, arrays: Mapping[str, Any], circular: Iterable[str] = ()) -> None:
+    With ``num_sets`` above 1, each array's third axis runs over that many separate data sets.
+    """
+
+    def __init__(self, arrays: Mapping[str, Any], circular: Iterable[str] = (), num_sets: int = 1) -> None:
         if not isinstance(arrays, Mapping) or not arrays:
             raise DataError(f"arrays must map names to (chain, draw, ...) arrays, but it is {arrays!r:.60}.")
         self.arrays = {name: as_draws(name, arrays[name]) for name in arrays}
@@ -68,7 +73,7 @@ class Components:
                 self.arrays[name] = unwrap(radians, array_module().nan_to_num(center))
 
         sizes = [math.prod(array.shape[2:]) for array in self.arrays.values()]
-        self.count = sum(sizes)
+        self.count, self.num_sets = sum(sizes), num_sets
         if not self.count:
             raise DataError(f"The arrays {list(self.arrays)} hold no numbers.")
         self.discrete = np.repeat([array.dtype.kind != "f" for array in self.arrays.values()], sizes)
@@ -80,6 +85,17 @@ class Components:
     def length(self) -> int:
         """The number of values of each component."""
         return self.num_chains * self.num_draws
+
+    def by_set(self, values: Any) -> Any:
+        """Something of each component, shaped (data set, component of that data set, ...)."""
+        xp = array_module()
+        parts = xp.split(values, self._starts[1:-1].tolist())
+        return xp.concatenate([x.reshape(self.num_sets, len(x) // self.num_sets, *x.shape[1:]) for x in parts], axis=1)
+
+    def of_set(self, values: Any) -> Any:
+        """For each component, the entry of ``values`` for its data set."""
+        sizes = np.diff(self._starts) // self.num_sets
+        return values[np.concatenate([np.repeat(np.arange(self.num_sets), size) for size in sizes])]
 
     def name(self, component: int) -> str:
         which = int(np.searchsorted(self._starts, component, side="right")) - 1
@@ -141,3 +157,25 @@ class Components:
 def join(parts: Sequence[T], axis: int = 0) -> T:
     """Concatenate like pytrees of NumPy arrays."""
     return parts[0] if len(parts) == 1 else jax.tree.map(lambda *leaves: np.concatenate(leaves, axis), *parts)
+
+
+def in_groups(arrays: Mapping[str, Any], circular: Iterable[str], function: Callable[[Components], T]) -> T:
+    """``function`` of the components of groups of data sets, joined. The arrays are (data set, chain, draw, ...)."""
+    if not isinstance(arrays, Mapping) or not arrays:
+        raise DataError(f"arrays must map names to (data set, chain, draw, ...) arrays, but it is {arrays!r:.60}.")
+    arrays = {name: as_array(name, arrays[name]) for name in arrays}
+    angles = [circular] if isinstance(circular, str) else list(circular)
+    if len({x.shape[:3] for x in arrays.values()}) > 1 or any(x.ndim < 3 or not len(x) for x in arrays.values()):
+        shapes = ", ".join(f"{name} has {array.shape}" for name, array in arrays.items())
+        raise DataError(f"The arrays of a batch must lead with the same (data set, chain, draw), but {shapes}.")
+    count = len(next(iter(arrays.values())))
+    size = max(1, _GROUP_BYTES * count // max(sum(array.nbytes for array in arrays.values()), 1))
+
+    def task(index: int) -> T:
+        parts = {name: array[index * size : (index + 1) * size] for name, array in arrays.items()}
+        moved = {name: np.ascontiguousarray(np.moveaxis(part, (1, 2), (-2, -1))) for name, part in parts.items()}
+        views = {name: np.moveaxis(part, (-2, -1), (0, 1)) for name, part in moved.items()}
+        return function(Components(views, angles, min(size, count - index * size)))
+
+    with Workers() as workers:
+        return join(workers.map(task, -(-count // size)))

@@ -93,7 +93,7 @@ def _regions(means: Float[Array, "component chain 2"], variances: Array) -> tupl
     return (v - d) / (v + w), apart, w / d
 
 
-def _batch_ess(batches: Float[Array, "component chain half batch"], variance: Array) -> tuple[Array, Array]:
+def batch_ess(batches: Float[Array, "component chain half batch"], variance: Array) -> tuple[Array, Array]:
     """ESS = variance of a draw / variance of the overall mean, by batch means, and a lower figure.
 
     The lower one counts offsets between half-chains twice, as the sum of autocorrelations does.
@@ -125,8 +125,8 @@ def _estimate(
     location, spread = (rhat_of_moments(*pair, n, superchains) if comparable else missing for pair in moments)
     bulk = tail = least = xp.full_like(missing, xp.inf)
     if sums.tails:
-        bulk, least = _batch_ess(sums.location, sums.square.mean(axes) - sums.location.mean(axes) ** 2)
-        lower, upper = (_batch_ess(side, side.mean(axes) * (1 - side.mean(axes))) for side in sums.tails)
+        bulk, least = batch_ess(sums.location, sums.square.mean(axes) - sums.location.mean(axes) ** 2)
+        lower, upper = (batch_ess(side, side.mean(axes) * (1 - side.mean(axes))) for side in sums.tails)
         tail, least = xp.minimum(lower[0], upper[0]), xp.minimum(least, xp.minimum(lower[1], upper[1]))
     figures = Figures(location, spread, bulk, tail)
 
@@ -153,7 +153,7 @@ def _screen_group(components: Components, start: int, stop: int, superchains: Su
     readable = xp.isfinite(mean_square + sums.nearest.sum(1))
     move_rate = sums.moves.mean(1) / max(draws - 1, 1)
     varies = (move_rate > 0) | (mean_square > 0)
-    implausible = math.log(_FALSE_ALARM / (chains * components.count))
+    implausible = math.log(_FALSE_ALARM / (chains * components.count // components.num_sets))
 
     separation = drift = xp.zeros(stop - start, move_rate.dtype)
     astray = xp.zeros(stop - start, bool)

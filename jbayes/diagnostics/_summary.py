@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from jbayes._numerics.inputs import warn
+from jbayes._numerics.inputs import label, warn
 from jbayes._numerics.precision import entry_point, tracing
 from jbayes.diagnostics import _formulas as formulas
-from jbayes.diagnostics._components import Components, mean_direction
+from jbayes.diagnostics._check import is_batch
+from jbayes.diagnostics._components import Components, in_groups, mean_direction
 from jbayes.diagnostics._figures import exact_figures, has_ess, is_short, rank_fully
 from jbayes.diagnostics._ranks import quantile
 from jbayes.diagnostics._superchains import Superchains, as_superchains
@@ -20,7 +21,7 @@ if TYPE_CHECKING:
     import pandas as pd
     from jaxtyping import ArrayLike
 
-_COLUMNS = ["mean", "sd", "q5", "median", "q95", "mcse_mean", "mcse_sd", "ess_bulk", "ess_tail", "rhat"]
+COLUMNS = ["mean", "sd", "q5", "median", "q95", "mcse_mean", "mcse_sd", "ess_bulk", "ess_tail", "rhat"]
 
 
 def _rows(x: Any, superchains: Superchains | None) -> tuple[np.ndarray, np.ndarray]:
@@ -48,15 +49,41 @@ def _direction(x: Any) -> np.ndarray:
     return np.stack([center, error / np.cos(turn).mean((1, 2))], axis=1)
 
 
+def _table(components: Components, superchains: Any) -> tuple[np.ndarray, np.ndarray]:
+    """The rows, shaped (data set, component, column), and which of them are of finite draws."""
+    groups = None if superchains is None else as_superchains(superchains, components.num_chains)
+    rows, finite = components.map(lambda piece: _rows(piece, groups))
+    if components.circular.any():
+        angles = np.flatnonzero(components.circular).tolist()
+        rows[np.ix_(angles, [COLUMNS.index("mean"), COLUMNS.index("mcse_mean")])] = components.map(_direction, angles)
+    return components.by_set(np.where(finite[:, None], rows, np.nan)), components.by_set(finite)
+
+
+def row_labels(shapes: Mapping[str, tuple[int, ...]], data_sets: Sequence[Any] | None) -> pd.Index:
+    import pandas as pd
+
+    names = [label(name, index) for name, shape in shapes.items() for index in np.ndindex(shape)]
+    if data_sets is None:
+        return pd.Index(names)
+    return pd.MultiIndex.from_product(
+        [pd.Index(data_sets, tupleize_cols=False), names], names=["data set", "component"]
+    )
+
+
 @entry_point
 def summary(
-    arrays: Mapping[str, ArrayLike], superchains: int | ArrayLike | None = None, circular: Iterable[str] = ()
+    arrays: Mapping[str, ArrayLike],
+    superchains: int | ArrayLike | None = None,
+    circular: Iterable[str] = (),
+    *,
+    batched: bool | None = None,
 ) -> pd.DataFrame:
     """Estimates, their Monte Carlo errors, ESS and R-hat, with a row for each component of (chain, draw, ...) arrays.
 
     With ``superchains``, the R-hat is :func:`nested_rhat` with ``drift=True``. With fewer than 10 draws in a chain, ESS
     comes from the variance between chains. The variables named in ``circular`` are angles in radians: ``mean`` is the
-    mean direction, and the other columns describe the draws unwrapped to within π of it.
+    mean direction, and the other columns describe the draws unwrapped to within π of it. ``batched`` is as for
+    :func:`check`. The rows are then indexed by data set and component, and are NaN where the draws are.
 
     >>> w = np.random.default_rng(0).normal([0.0, 5.0], size=(4, 1000, 2))
     >>> jb.diagnostics.summary({"w": w})[["median", "sd", "rhat"]].round(1).abs()
@@ -68,13 +95,15 @@ def summary(
 
     if tracing():
         raise DataError("summary returns a pandas table, so it cannot be traced. Use check, rhat or ess_bulk there.")
+    if is_batch(arrays, batched):
+        given = dict(arrays) if isinstance(arrays, Mapping) else arrays
+        rows = in_groups(given, circular, lambda components: _table(components, superchains)[0])
+        labels = getattr(arrays, "labels", range(len(rows)))
+        index = row_labels({name: np.shape(array)[3:] for name, array in given.items()}, labels)
+        return pd.DataFrame(rows.reshape(-1, len(COLUMNS)), index=index, columns=COLUMNS)
     components = Components(arrays, circular)
-    groups = None if superchains is None else as_superchains(superchains, components.num_chains)
-    rows, finite = components.map(lambda piece: _rows(piece, groups))
-    if components.circular.any():
-        angles = np.flatnonzero(components.circular).tolist()
-        rows[np.ix_(angles, [_COLUMNS.index("mean"), _COLUMNS.index("mcse_mean")])] = components.map(_direction, angles)
-    table = pd.DataFrame(np.where(finite[:, None], rows, np.nan), index=components.names(), columns=_COLUMNS)
+    (rows,), (finite,) = _table(components, superchains)
+    table = pd.DataFrame(rows, index=components.names(), columns=COLUMNS)
     if not finite.all():
         bad = table.index[~finite]
         others = f" and {len(bad) - 1} more" if len(bad) > 1 else ""

@@ -12,12 +12,12 @@ import numpy as np
 from jax import lax
 
 from jbayes._numerics.lapack import unblocked
+from jbayes._numerics.newton import climb
 from jbayes._numerics.optimize import minimize
 from jbayes._numerics.pieces import map_pieces
 from jbayes._numerics.records import record
 from jbayes._numerics.special import LOG_2PI
 from jbayes.errors import ModelError
-from jbayes.evidence._modes import climb
 from jbayes.evidence._reduced import Reduced
 from jbayes.models import Target, _unconstrained
 
@@ -93,15 +93,16 @@ def _inspect(objective: Objective, position: np.ndarray) -> tuple[Any, np.ndarra
     return value, curvature, root, np.sum((gradient @ root) ** 2) / 2 if bends[0] > -1e-3 else np.inf
 
 
-def _off_plateau(objective: Objective, position: np.ndarray) -> np.ndarray:
-    """A scale that starts many powers of ten too small has no gradient. So each flat coordinate is scanned."""
-    height, curvature = _inspect(objective, position)[:2]
+def _off_plateau(objective: Objective, start: np.ndarray) -> tuple[Any, ...]:
+    """A position and its inspection. Each flat coordinate is scanned, as a scale far too small has no gradient."""
+    position, found = start, _inspect(objective, start)
+    height, curvature = found[:2]
     for step in np.eye(len(position), dtype=position.dtype)[np.abs(np.diagonal(curvature)) < FLAT**-2]:
         trials = position + _SCAN[:, None].astype(position.dtype) * step
         heights = np.nan_to_num([_slope(objective, trial)[0] for trial in trials], nan=-np.inf, posinf=-np.inf)
         if heights.max() > height + 1e-3:
             position, height = trials[heights.argmax()], heights.max()
-    return position
+    return position, *(found if position is start else _inspect(objective, position))
 
 
 def climb_all(objective: Objective, starts: Any, optimizer: Any) -> tuple[Any, Any, Any, tuple[str, ...]]:
@@ -113,10 +114,8 @@ def climb_all(objective: Objective, starts: Any, optimizer: Any) -> tuple[Any, A
     size = objective.reduced.item_bytes * (1 + objective.reduced.size)
     for _ in range(_RESTARTS):
         positions = map_pieces(_ascent(optimizer), [(positions, roots)], objective, item_bytes=size)
-        positions = np.array([_off_plateau(objective, position) for position in positions])
-        heights, curvatures, roots, gains = map(
-            np.array, zip(*(_inspect(objective, p) for p in positions), strict=True)
-        )
+        inspected = (_off_plateau(objective, position) for position in positions)
+        positions, heights, curvatures, roots, gains = map(np.array, zip(*inspected, strict=True))
         reached = gains < _LAST_GAIN + 100 * np.finfo(positions.dtype).eps * np.abs(heights)
         if np.all(reached | (heights == -np.inf)):
             break

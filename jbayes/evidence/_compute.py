@@ -5,7 +5,6 @@ from __future__ import annotations
 import dataclasses
 import math
 import numbers
-import warnings
 from collections.abc import Collection, Mapping
 from typing import TYPE_CHECKING, Any, Literal, get_args
 
@@ -15,25 +14,29 @@ import numpy as np
 
 from jbayes import diagnostics
 from jbayes._numerics import variates
-from jbayes._numerics.inputs import label, require_finite, warn
+from jbayes._numerics.inputs import require_finite, warn
 from jbayes._numerics.lapack import unblocked
 from jbayes._numerics.precision import entry_point, tracing
 from jbayes.errors import ConvergenceWarning, DataError, ModelError
 from jbayes.evidence import _quadrature
+from jbayes.evidence._batch import exact_evidences, for_each, gathered
 from jbayes.evidence._elimination import count_states
 from jbayes.evidence._estimate import Estimate
 from jbayes.evidence._importance import Proposal, by_bridge, by_importance
 from jbayes.evidence._modes import Modes, find_modes, smoothness_fault
-from jbayes.evidence._reduced import Reduced, data_of, reduce
+from jbayes.evidence._reduced import NOT_FINITE, Reduced, labelled, reduce
 from jbayes.evidence._smc import by_tempering
-from jbayes.models import Target
+from jbayes.models import Batch, Target
+from jbayes.models._batch import member_of
+from jbayes.models._blanks import trimmed
 from jbayes.models._evaluate import observe
 from jbayes.models._program import Values
 from jbayes.models._variables import latent_arrays, leading_shape
 from jbayes.planner._plan import require_target
 from jbayes.results import Evidence
-from jbayes.sampling import Draws, sample
-from jbayes.sampling._run import _MOST_DIVERGENT
+from jbayes.sampling import Draws
+from jbayes.sampling._sample import sample_quietly
+from jbayes.sampling._verdict import diverged
 
 if TYPE_CHECKING:
     from jaxtyping import Array
@@ -47,7 +50,13 @@ _LEAST_DRAWS, _MOST_DRAWS, _LARGEST_SE = 256, 65_536, 0.5
 
 @entry_point
 def compute(
-    key: Array, target: Target, *, method: Method | None = None, draws: Values | None = None, tolerance: float = 0.005
+    key: Array,
+    target: Target | Batch,
+    *,
+    method: Method | None = None,
+    draws: Values | None = None,
+    tolerance: float = 0.005,
+    distributed: bool = True,
 ) -> Evidence:
     """The log marginal likelihood of a target's observations, with its standard error. It warns if that is unreliable.
 
@@ -57,27 +66,46 @@ def compute(
 
     Args:
         key: A JAX random key.
-        target: Parameters that it is conditioned on stay fixed, and their priors do not count.
+        target: Parameters that it is conditioned on stay fixed, and their priors do not count. Each data set of a
+            batch gets its own method and verdict.
         method: One of those by name, ``"exact"``, or ``"laplace"`` for the approximation at the highest mode.
         draws: Posterior draws, shaped (chain, draw, ...), to fit the proposal to in place of new ones.
         tolerance: The standard error to aim for. Effort is capped, so read ``se``.
+        distributed: Whether processes that ``jax.distributed`` has joined share the data sets of a batch.
 
     >>> model = jb.Model(p=dist.Beta(1.0, 1.0), y=lambda p: dist.Binomial(9, p))
     >>> result = jb.evidence.compute(jax.random.key(0), model.condition(y=6))
     >>> result.method, round(float(np.exp(result.log_evidence)), 6)
     ('exact', 0.1)
     """
-    require_target(target, "evidence.compute")
+    require_target(member_of(target), "evidence.compute")
     if method is not None and method not in get_args(Method):
         raise DataError(f"method must be one of {', '.join(map(repr, get_args(Method)))}, not {method!r:.60}.")
     if not isinstance(tolerance, numbers.Real) or not 0 < float(tolerance) < math.inf:
         raise DataError(f"tolerance must be a positive number, not {tolerance!r:.60}.")
     if draws is not None and method not in (None, "importance", "bridge"):
         raise DataError(f"method={method!r} has no use for draws. Leave one of the two out.")
+    if isinstance(target, Batch):
+        return _of_batch(variates.as_key(key), target, method, draws, float(tolerance), distributed)
     result = evidence_of(variates.as_key(key), target, {}, (), method, draws, float(tolerance))
     if result.reasons:
         warn(" ".join(["The evidence is not reliable.", *result.reasons]), ConvergenceWarning)
     return result
+
+
+def _of_batch(
+    key: Array, batch: Batch, method: Method | None, draws: Any, tolerance: float, distributed: bool
+) -> Evidence:
+    if (exact := exact_evidences(batch)) is not None:
+        return exact
+    arrays = None if draws is None else batch._latent(draws, partial=True)
+
+    def one(key: Array, index: int, target: Target) -> dict[str, Any]:
+        own: Any = arrays and {name: trimmed(target, name, array[index]) for name, array in arrays.items()}
+        own = draws.at(index) if isinstance(draws, Draws) else own
+        return vars(evidence_of(key, target, {}, (), method, own, tolerance))
+
+    return Evidence(**gathered(batch, for_each(key, batch, distributed, one), "evidence"))
 
 
 def evidence_of(
@@ -94,10 +122,7 @@ def evidence_of(
     if not left:
         found = Estimate(_whole(reduced), np.float64(0), "exact")
         if not tracing() and not found.log_evidence < np.inf:
-            raise ModelError(
-                f"The integral over {', '.join(reduced.integrated) or 'nothing'} is not finite. Give each variable "
-                "that the data leave undetermined a proper prior, and check the parameters of the distributions."
-            )
+            raise ModelError(NOT_FINITE.format(", ".join(reduced.integrated) or "nothing"))
     elif tracing():
         raise ModelError(f"Only an exact evidence can be traced, and {', '.join(left)} cannot be integrated exactly.")
     elif count_states(reduced.graph, left) < math.inf and method in (None, "exact"):
@@ -107,14 +132,6 @@ def evidence_of(
         if found.method != "laplace" and not found.reasons and not found.se < _LARGEST_SE:
             found = found._replace(reasons=(f"Its standard error is {found.se:.2g}.",))
     return labelled(reduced, found)
-
-
-def labelled(reduced: Reduced, found: Estimate) -> Evidence:
-    target, scored = reduced.target, (name for name in reduced.graph.latent if name not in reduced.dropped)
-    flat = [name for name in scored if target.variables[name].improper and target.program.states_priors]
-    # Flat priors on different numbers of entries do not cancel either, so the shape is part of the label.
-    improper = tuple(label(name, target.variables[name].shape) for name in flat)
-    return Evidence(*found[:2], data_of(target), found.method, reduced.integrated, (), improper, found.reasons)
 
 
 @jax.jit
@@ -186,8 +203,7 @@ def _at_modes(key: Array, reduced: Reduced, method: str, tolerance: float) -> Es
 
 
 def posterior_draws(key: Array, reduced: Reduced) -> Draws:
-    with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
-        return sample(key, observe(reduced.target, reduced.held), progress=False)
+    return sample_quietly(key, observe(reduced.target, reduced.held))
 
 
 def thinned(draws: Values, names: Collection[str], most: int) -> tuple[dict[str, Any], tuple[int, int]]:
@@ -209,7 +225,6 @@ def _posterior_vectors(key: Array, reduced: Reduced, draws: Any) -> tuple[np.nda
         raise DataError(f"draws must lead with (chain, draw) and hold {_LEAST_DRAWS} or more, not {shape}.")
     for name, value in arrays.items():
         require_finite(name, value)
-    num_draws = math.prod(shape)
     values, shape = thinned(arrays, reduced.continuous, _MOST_DRAWS)
     vectors, angles = reduced.locate_all(values)[0], reduced.angles
     center = np.where(angles, np.angle(np.exp(1j * np.where(angles, vectors, 0)).mean(0)), 0)
@@ -218,11 +233,11 @@ def _posterior_vectors(key: Array, reduced: Reduced, draws: Any) -> tuple[np.nda
         raise DataError("Some draws lie outside the support or on its edge. Pass draws of this target.")
     verdict = draws.convergence if isinstance(draws, Draws) else diagnostics.check({"draws": vectors})
     faults = () if verdict.converged else ("The chains have not converged.", *verdict.reasons)
-    if isinstance(draws, Draws) and draws.num_divergent.sum() > _MOST_DIVERGENT * num_draws:
+    if isinstance(draws, Draws) and diverged(draws):
         faults += ("HMC diverged, so the draws may miss a narrow part of the posterior.",)
     return vectors, dataclasses.replace(reduced, center=center.astype(vectors.dtype)), faults
 
 
 def _as_mapping(draws: Any) -> Mapping[str, Any]:
     """A ``Draws`` would compute each derived quantity on being read."""
-    return draws._latent if isinstance(draws, Draws) else draws
+    return draws._stored if isinstance(draws, Draws) else draws

@@ -2,18 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
 from jbayes._numerics import variates
 from jbayes._numerics.lapack import unblocked
+from jbayes._numerics.newton import Mode, climb
 from jbayes._numerics.pieces import map_pieces
-from jbayes._numerics.special import LOG_2PI
 from jbayes.evidence._reduced import Reduced
 from jbayes.evidence._reference import draw_reference
 from jbayes.mcmc._smoothness import gradient_fault, stepwise
@@ -23,50 +21,9 @@ from jbayes.models._starts import dispersed_starts
 if TYPE_CHECKING:
     from jaxtyping import Array, Float
 
-_CANDIDATES, _STARTS, _MAX_STEPS = 256, 32, 150
+_CANDIDATES, _STARTS = 256, 32
 # A mode that is this many nats below the best in mass does not count.
 _NEGLIGIBLE = 12.0
-
-
-class Mode(NamedTuple):
-    """``root`` is R, where RRᵀ is the inverse of the curvature, and ``log_mass`` is Laplace's approximation."""
-
-    position: Any
-    log_density: Any
-    root: Any
-    log_mass: Any
-    found: Any
-
-
-def climb(function: Callable[[Array], Array], start: Float[Array, " size"]) -> Mode:
-    """Newton's method on the absolute curvature, with shorter steps after a failure. No unit affects it."""
-    eps, size = jnp.finfo(start.dtype).eps, len(start)
-
-    def slope(position: Array) -> tuple[Array, tuple[Array, Array]]:
-        value, gradient = jax.value_and_grad(function)(position)
-        return gradient, (value, gradient)
-
-    def step(carry: tuple[Any, ...]) -> tuple[Any, ...]:
-        count, length, direction, _, mode = carry
-        position = mode.position + length * direction
-        hessian, (value, gradient) = jax.jacfwd(slope, has_aux=True)(position)
-        finite = jnp.isfinite(value + gradient.sum() + hessian.sum())
-        unit = lax.rsqrt(jnp.where(finite & (jnp.diagonal(hessian) != 0), jnp.abs(jnp.diagonal(hessian)), 1))
-        bends, axes = jnp.linalg.eigh(jnp.where(finite, -hessian * unit * unit[:, None], jnp.eye(size)))
-        sizes = jnp.maximum(jnp.abs(bends), eps**0.75)
-        root = unit[:, None] * axes * lax.rsqrt(sizes)
-        white = gradient @ root
-        done = white @ white < eps**0.75 + 16 * eps * jnp.abs(value)
-        log_mass = value + jnp.log(unit).sum() + (size * LOG_2PI - jnp.log(sizes).sum()) / 2
-        new = Mode(position, value, root, log_mass, done & (bends[0] > eps**0.75))
-        better = finite & (value >= mode.log_density - 16 * eps * jnp.abs(value))
-        accepted = jnp.where(count == 0, 1.0, jnp.minimum(4 * length, 1)), root @ white, done, new
-        rejected = length / 4, direction, (count == 0) | (length < eps), mode
-        return count + 1, *jax.tree.map(lambda a, b: jnp.where(better, a, b), accepted, rejected)
-
-    low, no = jnp.full((), -jnp.inf, start.dtype), jnp.zeros((), bool)
-    carry = 0, jnp.ones((), start.dtype), jnp.zeros_like(start), no, Mode(start, low, jnp.eye(size), low, no)
-    return lax.while_loop(lambda carry: (carry[0] < _MAX_STEPS) & ~carry[3], step, carry)[4]
 
 
 def smoothness_fault(reduced: Reduced) -> str | None:

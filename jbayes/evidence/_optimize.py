@@ -18,22 +18,23 @@ from jbayes._numerics.precision import entry_point, float_dtype, tracing
 from jbayes._numerics.records import record, static
 from jbayes.errors import ConvergenceWarning, DataError, FitWarning, ModelError
 from jbayes.evidence._ascent import FLAT, Objective, climb_all
-from jbayes.evidence._compute import MOST_LAPLACE, evidence_of, labelled
+from jbayes.evidence._batch import for_each, gathered, stacked
+from jbayes.evidence._compute import MOST_LAPLACE, evidence_of
 from jbayes.evidence._estimate import Estimate
 from jbayes.evidence._from_draws import climb_by_draws
 from jbayes.evidence._modes import candidates, smoothness_fault
-from jbayes.evidence._reduced import Reduced, reduce
-from jbayes.models import Target, _evaluate
+from jbayes.evidence._reduced import Reduced, labelled, reduce
+from jbayes.models import Batch, Target, _evaluate
+from jbayes.models._batch import member_of
 from jbayes.models._program import suggest
 from jbayes.models._starts import dispersed_starts
 from jbayes.planner._graph import graph_of
 from jbayes.planner._plan import require_target
+from jbayes.planner._shortcut import KINKED
 from jbayes.results import Evidence
 
 if TYPE_CHECKING:
     from jaxtyping import Array, Float
-
-_KINKED = (dist.Laplace, dist.AsymmetricLaplace)
 
 
 @record
@@ -43,12 +44,13 @@ class Optimum(Evidence):
     ``curvature`` is minus the Hessian of the log evidence in the unconstrained ``values``, flattened parents first.
     ``optima`` lists the distinct optima that the starts led to, best first, as pairs of values and log evidence.
     ``gradients`` says what was followed: the ``"exact"`` evidence, its ``"laplace"`` approximation, or ``"draws"``.
+    For a batch, the values, the curvature, ``optima`` and ``converged`` have an entry for each data set.
     """
 
     values: dict[str, Any] = dataclasses.field(kw_only=True)
     curvature: Float[Array, "size size"] = dataclasses.field(kw_only=True)
-    optima: tuple[tuple[dict[str, Any], Any], ...] = dataclasses.field(kw_only=True)
-    converged: bool = static(kw_only=True)
+    optima: tuple[Any, ...] = dataclasses.field(kw_only=True)
+    converged: Any = dataclasses.field(kw_only=True)
     gradients: str = static(kw_only=True)
 
     def _rows(self) -> list[tuple[str, Any]]:
@@ -61,13 +63,14 @@ class Optimum(Evidence):
 @entry_point
 def optimize(
     key: Array,
-    target: Target,
+    target: Target | Batch,
     over: str | Sequence[str],
     *,
     optimizer: Any = None,
     hyperprior: bool = False,
     num_starts: int = 8,
     gradients: Literal["laplace", "draws"] | None = None,
+    distributed: bool = True,
 ) -> Optimum:
     """Empirical Bayes: the values of the variables ``over`` that maximise the evidence, with the rest integrated out.
 
@@ -76,12 +79,14 @@ def optimize(
 
     Args:
         key: A JAX random key.
-        target: The priors of the variables ``over`` give their supports and the starts. ``jb.flat`` will do.
+        target: The priors of the variables ``over`` give their supports and the starts. ``jb.flat`` will do. Each
+            data set of a batch gets its own optimum.
         over: Their names.
         optimizer: Any optax optimiser. By default L-BFGS.
         hyperprior: Whether to maximise the evidence times their prior density. ``log_evidence`` never includes that.
         num_starts: How many dispersed starts to climb from. Gradients from draws use one.
         gradients: ``"laplace"`` or ``"draws"``, to choose between those two.
+        distributed: Whether processes that ``jax.distributed`` has joined share the data sets of a batch.
 
     >>> model = jb.Model(
     ...     sd=jb.flat(support=dist.constraints.positive),
@@ -92,14 +97,38 @@ def optimize(
     >>> round(float(result.values["sd"]), 4), result.method, result.converged
     (4.0, 'exact', True)
     """
-    require_target(target, "evidence.optimize")
+    require_target(member_of(target), "evidence.optimize")
     if tracing():
         raise ModelError("evidence.optimize cannot be traced. Call it outside jit, vmap and grad.")
     if gradients not in (None, "laplace", "draws"):
         raise DataError(f"gradients must be 'laplace' or 'draws', not {gradients!r:.60}.")
     optimizer, count = as_optimizer(optimizer) or LBFGS, as_count("num_starts", num_starts, 1)
-    target, names = _freed(target, [over] if isinstance(over, str) else list(over))
-    keys = list(variates.split(variates.as_key(key), 4))
+    key, options = (
+        variates.as_key(key),
+        ([over] if isinstance(over, str) else list(over), optimizer, hyperprior, count, gradients),
+    )
+    if not isinstance(target, Batch):
+        fields = _optimum(key, target, *options)
+        if fields["reasons"]:
+            warn(" ".join(["The optimum is not reliable.", *fields["reasons"]]), ConvergenceWarning)
+        _warn_if_flat(fields.pop("flat"), "")
+        return Optimum(**fields)
+
+    _freed(member_of(target), options[0])
+    results, size = for_each(key, target, distributed, lambda key, _, own: _optimum(key, own, *options)), len(target)
+    fields = stacked(size, results, lambda own: {name: own[name] for name in ("values", "curvature", "converged")})
+    fields |= gathered(target, results, "optimum")
+    flat = np.array([bool(index in results and results[index]["flat"]) for index in range(size)])
+    _warn_if_flat([name for own in results.values() for name in own["flat"]], f" for {target._describe(flat)}")
+    optima = tuple(results[index]["optima"] if index in results else () for index in range(size))
+    return Optimum(**fields, optima=optima, gradients=results[min(results)]["gradients"])
+
+
+def _optimum(
+    key: Array, target: Target, over: list[str], optimizer: Any, hyperprior: bool, count: int, gradients: Any
+) -> dict[str, Any]:
+    """The fields of an ``Optimum``, and under ``"flat"`` the variables in which a reliable one is flat."""
+    (target, names), keys = _freed(target, over), list(variates.split(key, 4))
     drawn, finite = jax.device_get(dispersed_starts(keys[0], target, max(count, 16)))
     if not finite.any():
         raise ModelError("No start with a finite density was found. Check the data and the model's parameters.")
@@ -124,15 +153,16 @@ def optimize(
         se = np.float64(0 if gradients == "exact" else np.nan)
         unscored = dataclasses.replace(reduced, dropped=reduced.dropped | {*names})
         evidence = labelled(unscored, Estimate(heights[0], se, gradients))
-    if reasons or evidence.reasons:
-        warn(" ".join(["The optimum is not reliable.", *reasons, *evidence.reasons]), ConvergenceWarning)
-    else:
-        _warn_if_flat(space, curvature)
-    fields: Any = vars(evidence) | {"optimized": names, "reasons": (*reasons, *evidence.reasons)}
-    found = tuple(zip(optima, heights, strict=True))
-    return Optimum(
-        **fields, values=optima[0], curvature=curvature, optima=found, converged=not reasons, gradients=gradients
-    )
+    return vars(evidence) | {
+        "optimized": names,
+        "reasons": (*reasons, *evidence.reasons),
+        "values": optima[0],
+        "curvature": curvature,
+        "optima": tuple(zip(optima, heights, strict=True)),
+        "converged": not reasons,
+        "gradients": gradients,
+        "flat": [] if reasons or evidence.reasons else _flat_in(space, curvature),
+    }
 
 
 def _freed(target: Target, over: list[str]) -> tuple[Target, tuple[str, ...]]:
@@ -164,7 +194,7 @@ def _choose(reduced: Reduced, asked: str | None) -> Any:
     fault = smoothness_fault(reduced) or (reduced.size > MOST_LAPLACE and f"{reduced.size:,} dimensions are left")
     if asked == "laplace" and fault:
         raise ModelError(f"The Laplace approximation cannot be used: {fault}. Use gradients='draws'.")
-    terms = [term for term in reduced.graph.touching(reduced.continuous) if term.kind in _KINKED]
+    terms = [term for term in reduced.graph.touching(reduced.continuous) if term.kind in KINKED]
     kinked = any(not term.nodes or term.nodes["residual"].depends & {*reduced.continuous} for term in terms)
     return asked or ("draws" if fault or kinked else "laplace")
 
@@ -174,14 +204,18 @@ def _log_prior(space: Target, values: dict[str, Any]) -> Any:
     return sum(np.sum(terms[name]) for name in values)
 
 
-def _warn_if_flat(space: Target, curvature: np.ndarray) -> None:
+def _flat_in(space: Target, curvature: np.ndarray) -> list[str]:
     """A constrained variable whose unconstrained value runs off lies at the edge of its support."""
     variables = space.variables
     owners = [name for name in space.latent for _ in range(variables[name].unconstrained_size or 0)]
     bounded = (name for name, bend in zip(owners, np.diagonal(curvature), strict=True) if bend < FLAT**-2)
-    if names := dict.fromkeys(name for name in bounded if variables[name].support is not dist.constraints.real):
+    return [name for name in bounded if variables[name].support is not dist.constraints.real]
+
+
+def _warn_if_flat(names: list[str], where: str) -> None:
+    if names:
         warn(
-            f"The evidence is flat in {', '.join(names)} at the optimum, which lies at the edge of the support or is "
-            "not identified. The value stands for that limit.",
+            f"The evidence is flat in {', '.join(dict.fromkeys(names))} at the optimum{where}, which lies at the edge "
+            "of the support or is not identified. The value stands for that limit.",
             FitWarning,
         )

@@ -9,8 +9,8 @@ import numpy as np
 from scipy import ndimage
 from scipy.special import logsumexp
 
+from jbayes._numerics.newton import Mode
 from jbayes.evidence._estimate import Estimate, defined
-from jbayes.evidence._modes import Mode
 from jbayes.evidence._reduced import Reduced
 from jbayes.mcmc._discrete import states_of
 

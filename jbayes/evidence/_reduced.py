@@ -13,10 +13,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jbayes._numerics.inputs import label
 from jbayes._numerics.pieces import map_pieces
 from jbayes._numerics.precision import float_dtype, tracing
 from jbayes._numerics.records import record, static
 from jbayes.evidence._elimination import eliminate
+from jbayes.evidence._estimate import Estimate
 from jbayes.evidence._integrals import Integral
 from jbayes.models import Target, _evaluate, _unconstrained
 from jbayes.models._distributions import kept_entries
@@ -25,6 +27,7 @@ from jbayes.planner._graph import Graph, graph_of
 from jbayes.planner._guard import failures
 from jbayes.planner._nodes import Point
 from jbayes.planner._update import Block
+from jbayes.results import Evidence
 from jbayes.results._evidence import Fingerprint, fingerprint
 
 if TYPE_CHECKING:
@@ -32,6 +35,10 @@ if TYPE_CHECKING:
 
 # Densities are evaluated this many at a time, so that any number of them shares one compiled program.
 _CHUNK = 2048
+NOT_FINITE = (
+    "The integral over {} is not finite. Give each variable that the data leave undetermined a proper prior, and check "
+    "the parameters of the distributions."
+)
 _passed_guard: weakref.WeakSet[Integral] = weakref.WeakSet()
 
 
@@ -159,6 +166,14 @@ def _fail_guard(target: Target, integrals: tuple[Integral, ...]) -> set[str]:
     if not failed:
         _passed_guard.update(integrals)
     return {name for block in failed for name in block.names}
+
+
+def labelled(reduced: Reduced, found: Estimate) -> Evidence:
+    target, scored = reduced.target, (name for name in reduced.graph.latent if name not in reduced.dropped)
+    flat = [name for name in scored if target.variables[name].improper and target.program.states_priors]
+    # Flat priors on different numbers of entries do not cancel either, so the shape is part of the label.
+    improper = tuple(label(name, target.variables[name].shape) for name in flat)
+    return Evidence(*found[:2], data_of(target), found.method, reduced.integrated, (), improper, found.reasons)
 
 
 def data_of(target: Target) -> Fingerprint | None:

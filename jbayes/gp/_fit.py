@@ -14,8 +14,9 @@ from jax.scipy.linalg import solve_triangular
 
 from jbayes._numerics import variates
 from jbayes._numerics.inputs import as_count, as_float, require, require_finite, warn
+from jbayes._numerics.memory import require_memory
 from jbayes._numerics.optimize import LBFGS, as_optimizer, without_derivative
-from jbayes._numerics.pieces import Workers, require_memory
+from jbayes._numerics.pieces import Workers
 from jbayes._numerics.precision import array_module, entry_point, tracing
 from jbayes._numerics.records import format_table, record, static
 from jbayes._numerics.rows import safe_sqrt

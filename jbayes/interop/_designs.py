@@ -15,7 +15,7 @@ import numpy as np
 import pandas as pd
 from formulaic.errors import FormulaicError
 
-from jbayes._numerics.pieces import require_memory
+from jbayes._numerics.memory import require_memory
 from jbayes.errors import DataError, ModelError
 from jbayes.interop._columns import Column, quoted
 from jbayes.interop._formulas import FUNCTIONS, Formula, parse_formula, placeholders

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jbayes._numerics.inputs import as_count
-from jbayes._numerics.pieces import require_memory
+from jbayes._numerics.memory import require_memory
 from jbayes._numerics.precision import entry_point, float_dtype
 from jbayes._numerics.problems import common_batch, map_problems
 from jbayes.errors import DataError

@@ -14,7 +14,8 @@ from jax import lax
 
 from jbayes._numerics import variates
 from jbayes._numerics.inputs import as_array, as_count, require
-from jbayes._numerics.pieces import map_pieces, require_memory
+from jbayes._numerics.memory import require_memory
+from jbayes._numerics.pieces import map_pieces
 from jbayes._numerics.precision import array_module, entry_point
 from jbayes.errors import DataError
 from jbayes.markov._inputs import as_stochastic, normalize_rows

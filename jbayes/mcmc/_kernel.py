@@ -105,6 +105,10 @@ class Kernel(abc.ABC):
         """This kernel, holding whatever it computes from the data once for a run. It sees the whole target."""
         return self
 
+    def _sees(self, target: Target) -> Target:
+        """What the steps get of the target. Data that ``prepare`` has summarised for good can stay where they are."""
+        return target
+
     def init(self, target: Target, values: Values) -> Any:
         """The state of a chain at these values of the latent variables. By default, the values themselves."""
         return values

@@ -1,241 +1,145 @@
-"""Running chains: a host loop over one compiled chunk, or under a caller's trace, loops inside the program.
-
-A step's key depends on the piece and the step's number alone, so how a run is cut into chunks changes no draw.
-"""
+"""The host loop over one compiled chunk, which serves progress, checkpoints and Ctrl-C."""
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 import time
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
-from jbayes._numerics import variates
-from jbayes._numerics.lapack import unblocked
-from jbayes._numerics.pieces import Workers, on_cpu, piece_size
+from jbayes._numerics.hosts import Hosts
+from jbayes._numerics.pieces import Workers, on_cpu
 from jbayes._numerics.precision import float_dtype
-from jbayes.mcmc._kernel import Info, Kernel, Targets
-from jbayes.models import Target
-from jbayes.models._program import Values
-
-if TYPE_CHECKING:
-    from jaxtyping import Array
+from jbayes.mcmc import _programs
+from jbayes.mcmc._programs import Carry, Lengths, Piece, Stretch, Totals
+from jbayes.mcmc._record import Record
 
 # A chunk grows until it takes about this long, which keeps progress and Ctrl-C prompt.
 _CHUNK_SECONDS = 0.1
 
 
-@dataclasses.dataclass(frozen=True)
-class Lengths:
-    num_warmup: int
-    num_draws: int
-    thin: int
-
-    @property
-    def total(self) -> int:
-        return self.num_warmup + self.num_draws * self.thin
-
-    @property
-    def windows(self) -> list[int]:
-        """The adaptation windows, short at first and ever longer. They fill four fifths of warm-up.
-
-        In the last fifth the tuning is frozen, so that the chains forget that it ever changed.
-        """
-        left, length, windows = self.num_warmup * 4 // 5, 5.0, []
-        while left > 0:
-            windows.append(int(length) if left > 2 * length else left)
-            left, length = left - windows[-1], 1.25 * length
-        return windows
-
-
-class Carry(NamedTuple):
-    """All that a piece of chains needs to go on."""
-
-    key: Array
-    steps: Array
-    states: Any
-    tuning: Any
-    statistics: Any
-    totals: Totals
-
-
-class Totals(NamedTuple):
-    """For each chain, sums over the steps after warm-up."""
-
-    steps: Any
-    accepted: Any
-    undefined: Any
-    divergent: Any
-
-
-def _zeros_like(tree: Any, dtype: Any = None) -> Any:
-    return jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, dtype or leaf.dtype), tree)
-
-
-def _step(kernel: Kernel, target: Target, carry: Carry) -> tuple[Carry, Info]:
-    states, info = kernel.step_all(
-        variates.fold_in(carry.key, carry.steps), Targets(target), carry.states, carry.tuning
-    )
-    return carry._replace(states=states, steps=carry.steps + 1), jax.tree.map(
-        lambda leaf: jnp.asarray(leaf, float), info
-    )
-
-
-@jax.jit
-@unblocked
-def _begin(key: Array, index: Array, kernel: Kernel, target: Target, starts: Values, first: Values) -> Carry:
-    """The carry of one piece. Every piece tunes from the same ``first`` start, so that their statistics add up."""
-    states = Targets(target).map(kernel.init, jax.tree.map(lambda leaf: jnp.moveaxis(leaf, 0, -1), starts))
-    count = len(jax.tree.leaves(starts)[0])
-    tuning = kernel.adaptation.init(target, kernel.init(target, first), count)
-    carry = Carry(variates.fold_in(key, index), jnp.uint32(0), states, tuning, None, Totals(*jnp.zeros((4, count))))
-    statistics = jax.eval_shape(
-        lambda: kernel.adaptation.update(tuning, states, _step(kernel, target, carry)[1], jnp.zeros(()))[1]
-    )
-    # A weakly typed leaf would come back from the first chunk strongly typed, and compile it again.
-    strong = jax.tree.map(lambda leaf: lax.convert_element_type(leaf, leaf.dtype), (states, tuning))
-    return carry._replace(states=strong[0], tuning=strong[1], statistics=_zeros_like(statistics))
-
-
-def _advance(
-    kernel: Kernel, target: Target, carry: Carry, count: Any, thin: Any, adapt_until: Any, keep: Any, rows: int
-) -> tuple[Carry, Values]:
-    """Take ``count`` times ``thin`` steps, and record every ``thin``-th in the first ``count`` of ``rows`` rows."""
-    blank = _zeros_like(jax.eval_shape(_step, kernel, target, carry)[1])
-
-    def values(carry: Carry) -> Values:
-        return jax.vmap(kernel.values, (None, -1))(target, carry.states)
-
-    def step(_: Any, state: tuple[Carry, Info]) -> tuple[Carry, Info]:
-        carry, info = _step(kernel, target, state[0])
-        return carry, jax.tree.map(jnp.add, state[1], info)
-
-    def row(index: Array, state: tuple[Carry, Values]) -> tuple[Carry, Values]:
-        carry, sums = lax.fori_loop(0, thin, step, (state[0], blank))
-
-        def adapt() -> tuple[Any, Any]:
-            info, progress = jax.tree.map(lambda leaf: leaf / thin, sums), carry.steps.astype(float) / adapt_until
-            tuning, statistics = kernel.adaptation.update(carry.tuning, carry.states, info, progress)
-            return tuning, jax.tree.map(jnp.add, carry.statistics, statistics)
-
-        tuning, statistics = lax.cond(carry.steps <= adapt_until, adapt, lambda: (carry.tuning, carry.statistics))
-        added = Totals(thin, sums.accepted, sums.undefined, sums.divergent)
-        totals = jax.tree.map(lambda total, part: total + keep * part, carry.totals, added)
-        carry = carry._replace(tuning=tuning, statistics=statistics, totals=totals)
-        return carry, jax.tree.map(
-            lambda buffer, new: lax.dynamic_update_index_in_dim(buffer, new, index, 1), state[1], values(carry)
-        )
-
-    shapes = jax.eval_shape(values, carry)
-    buffers = jax.tree.map(lambda leaf: jnp.zeros((leaf.shape[0], rows, *leaf.shape[1:]), leaf.dtype), shapes)
-    return lax.fori_loop(0, count, row, (carry, buffers))
-
-
-_chunk = jax.jit(unblocked(_advance), static_argnums=7)
-
-
-@jax.jit
-def _retune(kernel: Kernel, carry: Carry, statistics: Any, last: Array) -> Carry:
-    return carry._replace(
-        tuning=kernel.adaptation.retune(carry.tuning, statistics, last), statistics=_zeros_like(statistics)
-    )
-
-
-@functools.partial(jax.jit, static_argnums=4)
-@unblocked
-def run_traced(key: Array, kernel: Kernel, target: Target, starts: Values, lengths: Lengths) -> tuple[Values, Totals]:
-    carry = _begin(key, 0, kernel, target, starts, jax.tree.map(lambda leaf: leaf[0], starts))
-    windows, adapt_until = lengths.windows, sum(lengths.windows)
-
-    def window(carry: Carry, index: Array) -> tuple[Carry, None]:
-        length = jnp.array([*windows, lengths.num_warmup - adapt_until])[index]
-        carry = _advance(kernel, target, carry, length, 1, adapt_until, 0.0, 1)[0]
-        retuned = functools.partial(_retune, kernel, carry, carry.statistics, index == len(windows) - 1)
-        return lax.cond(index < len(windows), retuned, lambda: carry), None
-
-    carry = lax.scan(window, carry, jnp.arange(len(windows) + 1))[0]
-    carry, draws = _advance(kernel, target, carry, lengths.num_draws, lengths.thin, 0, 1.0, lengths.num_draws)
-    return draws, carry.totals
+def buffer_bytes() -> int:
+    """The most draws that a piece holds on its device, unless a single draw is larger."""
+    return 1 << (21 if on_cpu() else 27)
 
 
 class Run:
-    """Chains in equal pieces on all cores and devices. Spare chains fill the last piece, and their draws are dropped.
+    """Pieces of ``size`` items in lockstep, on all cores, devices and ``hosts``.
 
-    ``chain_bytes`` is the working memory of one chain, and ``report`` is called with each chunk's number of steps.
+    An item is a chain of one target, or a data set with all its chains. Spare items fill the last piece, and their
+    draws are dropped. ``begin(i, device)`` makes piece ``i``. Its steps are numbered from ``first_step``.
     """
 
     def __init__(
         self,
         workers: Workers,
-        key: Array,
-        kernel: Kernel,
-        target: Target,
-        starts: Values,
-        chain_bytes: int,
-        report: Callable[[int], Any],
+        hosts: Hosts,
+        size: int,
+        begin: Callable[[int, Any], tuple[Piece, Carry]],
+        record: Record,
+        lengths: Lengths,
+        first_step: int = 0,
     ) -> None:
-        self.count = count = len(jax.tree.leaves(starts)[0])
-        self.workers, self.report, self.starts, self.adapt_until = workers, report, starts, np.uint32(0)
-        # A step makes a few arrays of the size of its input.
-        self.size = piece_size(count, 8 * chain_bytes)
-        row_bytes = self.size * sum(value[0].nbytes for value in starts.values())
-        self.rows = int(np.clip((1 << (21 if on_cpu() else 27)) // max(row_bytes, 1), 1, 1024))
-        self.copies = {device: jax.device_put((kernel, target), device) for device in set(workers.devices)}
-        self.steps_per_chunk = 16.0
+        self.workers, self.hosts, self.size, self.record = workers, hosts, size, record
+        self.lengths, self.first_step, self.done = lengths, first_step, 0
+        self.count = -(-record.leading[0] // size)
+        self.own = range(hosts.rank, self.count, hosts.count)
+        # A process with no piece of its own makes one all the same, to learn the structure of a carry.
+        begun = workers.map(lambda k: begin((self.own or [0])[k], workers.device(k)), len(self.own) or 1)
+        self.pieces = [piece for piece, _ in begun]
+        self.carries = [begun[0][1]] * self.count
+        for index, (_, carry) in zip(self.own, begun, strict=False):
+            self.carries[index] = carry
+        self.window_ends = np.cumsum(lengths.windows if jax.tree.leaves(begun[0][1].tuning) else [], dtype=int).tolist()
+        self.rows = int(np.clip(buffer_bytes() // max(size * record.row_bytes // record.leading[0], 1), 1, 1024))
+        self._steps_per_chunk, self._shared = 32.0, 0
 
-        def begin(index: int) -> Carry:
-            chains = np.arange(index * self.size, (index + 1) * self.size) % count
-            piece, first = ({name: value[rows] for name, value in starts.items()} for rows in (chains, 0))
-            return _begin(jax.device_put(key, workers.device(index)), index, *self._arguments(index), piece, first)
-
-        self.carries = workers.map(begin, -(-count // self.size))
-
-    def warm_up(self, lengths: Lengths) -> None:
-        windows = lengths.windows if jax.tree.leaves(self.carries[0].tuning) else []
-        self.adapt_until = np.uint32(sum(windows))
-        for number, length in enumerate(windows, 1):
-            self._advance(length, 1, {})
-            self._retune(last=number == len(windows))
-        self._advance(lengths.num_warmup - sum(windows), 1, {})
-
-    def draw(self, count: int, thin: int) -> dict[str, np.ndarray]:
-        """The next ``count`` draws, shaped (chain, draw, ...)."""
-        draws = {name: np.empty((self.count, count, *v.shape[1:]), v.dtype) for name, v in self.starts.items()}
-        self._advance(count, thin, draws)
-        return draws
+    @property
+    def drawn(self) -> int:
+        """How many draws of each chain have been recorded."""
+        return max(self.done - self.lengths.num_warmup, 0) // self.lengths.thin
 
     @property
     def totals(self) -> Totals:
-        return jax.tree.map(lambda *parts: np.concatenate(parts)[: self.count], *(c.totals for c in self.carries))
+        parts = (carry.totals for carry in self.carries)
+        return jax.tree.map(lambda *arrays: np.concatenate(arrays)[: self.record.leading[0]], *parts)
 
-    def _arguments(self, index: int) -> tuple[Kernel, Target]:
-        return self.copies[self.workers.device(index)]
+    def advance(self, signals: Callable[[], Sequence[bool]]) -> list[bool]:
+        """Take one chunk of steps, and end an adaptation window if it is due. Return what any host then ``signals``."""
+        warm = self.done >= self.lengths.num_warmup
+        thin = self.lengths.thin if warm else 1
+        end = next(end for end in (*self.window_ends, self.lengths.num_warmup, self.lengths.total) if end > self.done)
+        count = min((end - self.done) // thin, max(1, int(self._steps_per_chunk / thin)), self.rows if warm else end)
+        numbers = self.first_step + self.done, count, thin, max(self.window_ends, default=0)
+        stretch, began = Stretch(*map(np.int32, numbers), float_dtype().type(warm)), time.perf_counter()  # type: ignore[call-arg]
+        self._update(functools.partial(self._chunk, stretch))
+        seconds, *flags = np.max(self.hosts.gather([time.perf_counter() - began, *signals()]), axis=0)
+        self._steps_per_chunk = max(count * thin * _CHUNK_SECONDS / (seconds + 1e-5), 1)
+        self.done += count * thin
+        if self.done in self.window_ends and jax.tree.leaves(self.carries[0].statistics):
+            self._retune(np.bool(self.done == self.window_ends[-1]))
+        return [bool(flag) for flag in flags]
 
-    def _advance(self, count: int, thin: int, draws: Values) -> None:
-        done = 0
-        while done < count:
-            rows = min(count - done, max(1, int(self.steps_per_chunk / thin)), self.rows if draws else count)
-            began = time.perf_counter()
-            self.carries = self.workers.map(functools.partial(self._chunk, done, rows, thin, draws), len(self.carries))
-            self.steps_per_chunk = max(rows * thin * _CHUNK_SECONDS / (time.perf_counter() - began + 1e-5), 1)
-            self.report(rows * thin)
-            done += rows
+    def _update(self, task: Callable[[Piece, int], Carry]) -> None:
+        carries = self.workers.map(lambda k: task(self.pieces[k], self.own[k]), len(self.own))
+        self.carries[self.hosts.rank :: self.hosts.count] = carries
 
-    def _chunk(self, done: int, rows: int, thin: int, draws: Values, index: int) -> Carry:
-        numbers = np.int32(rows), np.int32(thin), self.adapt_until, float_dtype().type(bool(draws))
-        carry, buffers = _chunk(*self._arguments(index), self.carries[index], *numbers, self.rows)
-        for name, whole in draws.items():
-            part = whole[index * self.size : (index + 1) * self.size, done : done + rows]
-            part[...] = np.asarray(buffers[name])[: len(part), :rows]
+    def _items(self, index: int) -> slice:
+        return slice(index * self.size, (index + 1) * self.size)
+
+    def _chunk(self, stretch: Stretch, piece: Piece, index: int) -> Carry:
+        carry, buffers = _programs.chunk(piece, self.carries[index], stretch, self.rows, self.record.derived)
+        if stretch.kept:
+            self.record.take(self._items(index), self.drawn, int(stretch.count), buffers)
         return carry
 
-    def _retune(self, last: bool) -> None:
-        total = jax.tree.map(lambda *parts: np.sum(parts, axis=0), *(carry.statistics for carry in self.carries))
-        if jax.tree.leaves(total):
-            self.carries = [_retune(self._arguments(i)[0], c, total, np.bool(last)) for i, c in enumerate(self.carries)]
+    def _retune(self, last: Any) -> None:
+        """The chains of one target pool their statistics, and each data set of a batch keeps its own."""
+        total = None
+        if self.pieces[0].each is None:
+            structure: Any = jax.tree.structure(self.carries[0].statistics)
+            own = [(index, jax.tree.leaves(self.carries[index].statistics)) for index in self.own]
+            parts = sorted((pair for pairs in self.hosts.gather(own) for pair in pairs), key=lambda pair: pair[0])
+            total = structure.unflatten([np.sum(leaves, axis=0) for leaves in zip(*dict(parts).values(), strict=True)])
+
+        def retune(piece: Piece, index: int) -> Carry:
+            carry = self.carries[index]
+            return _programs.retune(piece, carry, carry.statistics if total is None else total, last)
+
+        self._update(retune)
+
+    def leaves(self) -> list[np.ndarray]:
+        """The arrays of the carries, with a leading axis of pieces."""
+        return [np.stack(parts) for parts in zip(*map(jax.tree.leaves, self.carries), strict=True)]
+
+    def set_leaves(self, leaves: Sequence[np.ndarray]) -> None:
+        structure: Any = jax.tree.structure(self.carries[0])
+        self.carries = [structure.unflatten([leaf[index] for leaf in leaves]) for index in range(self.count)]
+        for k, index in enumerate(self.own):
+            self.carries[index] = jax.device_put(self.carries[index], self.workers.device(k))
+
+    def share(self) -> None:
+        """Give every host the carries and the new draws of all pieces."""
+        if self.hosts.count == 1:
+            return
+        structure: Any = jax.tree.structure(self.carries[0])
+        views = [self.record.views(self._items(index), self._shared, self.drawn) for index in range(self.count)]
+        own = [(index, jax.tree.leaves(self.carries[index]), views[index]) for index in self.own]
+        for index, leaves, arrays in (part for parts in self.hosts.gather(own) for part in parts):
+            if index not in self.own:
+                self.carries[index] = structure.unflatten(leaves)
+                jax.tree.map(np.copyto, views[index], arrays)
+        self._shared = self.drawn
+
+    def snapshot(self, first: int) -> dict[str, Any]:
+        """The state, with the draws from ``first`` on. Snapshots that leave no gap :meth:`restore` a run."""
+        arrays = self.record.views(slice(None), first, self.drawn)
+        return {"steps": self.done, "first": first, "stop": self.drawn, "carries": self.leaves(), "record": arrays}
+
+    def restore(self, snapshot: dict[str, Any]) -> None:
+        self.done, self._shared = snapshot["steps"], snapshot["stop"]
+        self.set_leaves(snapshot["carries"])
+        jax.tree.map(np.copyto, self.record.views(slice(None), snapshot["first"], self.drawn), snapshot["record"])

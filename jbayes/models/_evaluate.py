@@ -12,7 +12,8 @@ import jax
 import jax.numpy as jnp
 import numpyro.distributions as dist
 
-from jbayes._numerics.pieces import map_pieces, require_memory
+from jbayes._numerics.memory import require_memory
+from jbayes._numerics.pieces import map_pieces
 from jbayes._numerics.precision import entry_point, float_dtype, tracing
 from jbayes.errors import DataError
 from jbayes.models._distributions import Padding, base_support, fill_hidden, log_prob

@@ -13,6 +13,7 @@ from numpyro.distributions import Distribution
 
 from jbayes._numerics.inputs import as_float, is_tracer, warn
 from jbayes.errors import ModelError, PrecisionWarning
+from jbayes.models._batch import Batch
 from jbayes.models._distributions import unwrap
 from jbayes.models._program import Program, Values, Visitor, arguments, suggest
 from jbayes.models._target import Target
@@ -40,6 +41,10 @@ class Model:
     def condition(self, /, **values: Any) -> Target:
         """Give the inputs and the observed variables. Every other variable stays latent."""
         return Target(self._graph).condition(**values)
+
+    def condition_each(self, groups: Any = None, /, **values: Any) -> Batch:
+        """A batch of data sets that share nothing. See :meth:`Target.condition_each`."""
+        return Target(self._graph).condition_each(groups, **values)
 
     def __repr__(self) -> str:
         terms = (f"{name} | {', '.join(needs)}" if needs else name for name, needs in self._graph.arguments.items())

@@ -81,6 +81,10 @@ class _NumPyro(Program):
         return self.holder.value if isinstance(self.holder, Same) else self.holder
 
     @property
+    def model(self) -> Hashable:
+        return self.holder
+
+    @property
     def sites(self) -> Layout:
         assert self.layout is not None
         return self.layout

@@ -6,7 +6,7 @@ import abc
 import dataclasses
 import difflib
 import inspect
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Hashable, Mapping
 from typing import TYPE_CHECKING, Any
 
 import jax.numpy as jnp
@@ -73,6 +73,11 @@ class Program(abc.ABC):
     @abc.abstractmethod
     def is_outcome(self, name: str, latent: Collection[str]) -> bool:
         """Whether an observed variable is data that the model explains, rather than a parameter held fixed."""
+
+    @property
+    def model(self) -> Hashable:
+        """What the programs of one model have in common, whatever their data."""
+        return self
 
     @property
     def static_arrays(self) -> tuple[str, ...]:

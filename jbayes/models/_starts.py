@@ -40,7 +40,7 @@ def dispersed_starts(key: Array, target: Target, count: int) -> tuple[dict[str, 
         number, values, found = carry
         reach = 2.0 ** (jnp.maximum(number - 10, 0) * jnp.where(number % 2, 0.125, -0.5))
         keys = variates.split(variates.fold_in(key, number), count)
-        new, log_density = jax.vmap(_scatter, (0, None, None))(keys, target, reach)
+        new, log_density = jax.vmap(scatter, (0, None, None))(keys, target, reach)
         keep = jax.vmap(lambda flag, old, new: jax.tree.map(functools.partial(jnp.where, flag), old, new))
         return number + 1, keep(found, values, new), found | jnp.isfinite(log_density)
 
@@ -50,7 +50,8 @@ def dispersed_starts(key: Array, target: Target, count: int) -> tuple[dict[str, 
     return lax.while_loop(lambda carry: (carry[0] < _ATTEMPTS) & ~carry[2].all(), attempt, carry)[1:]
 
 
-def _scatter(key: Array, target: Target, reach: Array) -> tuple[dict[str, Array], Array]:
+def scatter(key: Array, target: Target, reach: Array) -> tuple[dict[str, Array], Array]:
+    """One start, and its log density."""
     keys = {name: variates.fold_in(key, number) for number, name in enumerate(target.latent)}
 
     def choose(name: str, distribution: Any) -> Array:

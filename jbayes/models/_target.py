@@ -12,6 +12,7 @@ from jbayes._numerics.inputs import as_count
 from jbayes._numerics.precision import entry_point
 from jbayes._numerics.records import format_table, record, static
 from jbayes.models import _evaluate, _predictive
+from jbayes.models._batch import Batch, batch_of
 from jbayes.models._program import Program, Values
 from jbayes.models._unconstrained import Unconstrained
 from jbayes.models._variables import Variable, check_observations, describe, store
@@ -56,6 +57,19 @@ class Target:
             check_observations(target, data)
             program.check_data(target)
         return target
+
+    def condition_each(self, groups: Any = None, /, **values: Any) -> Batch:
+        """A batch of targets, one for each entry of the values' leading axis, which share what this one was given.
+
+        A value may be a list of arrays that differ in length. With ``groups``, a label for each row of a long table,
+        the values are that table's columns. A bad data set is flagged, and leaves the others' results unchanged.
+
+        >>> model = jb.Model(rate=dist.Gamma(2.0, 1.0), y=lambda rate: dist.Poisson(rate))
+        >>> batch = model.condition_each(["b", "a", "b", "c"], y=[3, 5, 4, -1])
+        >>> batch.labels, batch[1].observations["y"], list(batch.faults)
+        (('a', 'b', 'c'), array([3, 4]), [2])
+        """
+        return batch_of(self, groups, values)
 
     @property
     def variables(self) -> Mapping[str, Variable]:

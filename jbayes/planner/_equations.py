@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.custom_batching import custom_vmap
 
 from jbayes._numerics.elimination import eliminate
 from jbayes._numerics.rows import triangular_root
@@ -80,7 +81,25 @@ def compress(rows: Rows, owners: Owners | None) -> list[Rows]:
         top = owners.sum((unit * rest).T)
         rest, tops[index] = rest - unit * owners.take(top).T, norm
         parts.append(finish(top.T, tops))
-    return [*parts, finish(triangular_root(rest.T).T, groups)]
+    root = triangular_root(rest.T) if parts or rows.dense is None else _joint_root(rows.dense, rows.residual)
+    return [*parts, finish(root.T, groups)]
+
+
+@custom_vmap
+def _joint_root(dense: Float[Array, "d n"], residual: Float[Array, " n"]) -> Float[Array, "d+1 d+1"]:
+    return triangular_root(jnp.concatenate([dense, residual[None]]).T)
+
+
+@_joint_root.def_vmap
+def _joint_roots(count: int, batched: list[bool], dense: Array, residuals: Array) -> tuple[Array, bool]:
+    """Data sets that share their columns share one factorisation, on which each residual is projected."""
+    if batched[0] or dense.shape[1] <= len(dense):
+        return jax.vmap(_joint_root.fun, [0 if flag else None for flag in batched])(dense, residuals), True
+    q, r = jnp.linalg.qr(dense.T)
+    top = residuals @ q
+    last = jnp.concatenate([top, jnp.linalg.norm(residuals - top @ q.T, axis=1, keepdims=True)], axis=1)
+    left = jnp.broadcast_to(jnp.pad(r, ((0, 1), (0, 0))), (count, len(r) + 1, len(r)))
+    return jnp.concatenate([left, last[..., None]], axis=2), True
 
 
 class Equations(NamedTuple):

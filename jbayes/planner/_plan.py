@@ -17,28 +17,33 @@ from jbayes.mcmc import Kernel, gibbs, integer_walk
 from jbayes.mcmc._general import general_kernel
 from jbayes.mcmc._gibbs import _Gibbs
 from jbayes.mcmc._kernel import Adaptation, Ensemble, Info, Schedule, Targets
-from jbayes.models import Model, Target
+from jbayes.mcmc._laplace import AboutMode
+from jbayes.models import Batch, Model, Target
+from jbayes.models._batch import member_of
 from jbayes.models._evaluate import observe
 from jbayes.models._program import Values, suggest
 from jbayes.planner._assign import Assignment, assign
 from jbayes.planner._graph import Graph, graph_of, signature_of
 from jbayes.planner._guard import failures
+from jbayes.planner._shortcut import DESCRIPTION, suits_shortcut
 from jbayes.planner._swaps import swap_block
 from jbayes.planner._update import Block, Update
 
 if TYPE_CHECKING:
     from jaxtyping import Array
 
+_OWN = "your own kernel"
 # The blocks of each assignment that has passed the guard, with a general kernel for what is left.
 _completed: weakref.WeakKeyDictionary[Assignment, list[Block]] = weakref.WeakKeyDictionary()
 
 
 @entry_point
-def plan(target: Target, *, replace: Mapping[Any, Any] | None = None, dtype: Any = None) -> Plan:
+def plan(target: Target | Batch, *, replace: Mapping[Any, Any] | None = None, dtype: Any = None) -> Plan:
     """The update that each latent variable gets, and why. It is the default kernel of ``jb.sample``.
 
     Args:
-        target: The plan serves every target of the same model whose data have the same shapes and types.
+        target: The plan serves every target of the same model whose data have the same shapes and types. A batch has
+            one plan, in which a small, smooth model first tries a cheaper kernel than the sweep.
         replace: Your own blocks, as for :func:`jbayes.mcmc.gibbs`. The other variables are planned around them.
         dtype: ``np.float32`` for a plan that samples in single precision.
 
@@ -50,6 +55,10 @@ def plan(target: Target, *, replace: Mapping[Any, Any] | None = None, dtype: Any
     >>> jb.plan(target, replace={"rate": jb.mcmc.hmc()}).blocks[0].update
     'your own kernel'
     """
+    if isinstance(target, Batch):
+        found = plan(member := member_of(target), replace=replace, dtype=dtype)
+        shortcut = not replace and suits_shortcut(member, found.schedule(member))
+        return Plan(found._sweep, dataclasses.replace(found._label, shortcut=shortcut))
     require_latent(target, "plan")
     graph, own = graph_of(target), [] if replace is None else _own_blocks(target, replace)
     names = tuple(name for name in graph.latent if not any(name in block.names for block in own))
@@ -64,9 +73,22 @@ def plan(target: Target, *, replace: Mapping[Any, Any] | None = None, dtype: Any
     return Plan(sweep if len(blocks) > 1 else blocks[0].kernel, _Label(steps, graph.signature))
 
 
+def kernels_for(kernel: Kernel, member: Target) -> tuple[Kernel | None, Kernel]:
+    """For one bucket of a batch: the kernel to try first, if any, and the one that is sure to serve."""
+    if not isinstance(kernel, Plan):
+        return None, kernel
+    label = kernel._label
+    if label.signature != signature_of(member) and label.signature[0].model == member.program.model:
+        own = {block.names: block.kernel for block in kernel.blocks if block.update == _OWN}
+        kernel = plan(member, replace=own, dtype=float_dtype())
+    shortcut = label.shortcut and suits_shortcut(member, kernel.schedule(member))
+    return AboutMode() if shortcut else None, kernel
+
+
 def require_target(target: Any, caller: str) -> None:
     if not isinstance(target, Target):
         hint = " Call model.condition(...) first." if isinstance(target, Model) else ""
+        hint = " Take one data set's, as batch[0]." if isinstance(target, Batch) else hint
         raise ModelError(f"{caller} needs a Target, not a {type(target).__name__}.{hint}")
 
 
@@ -84,7 +106,7 @@ def _own_blocks(target: Target, replace: Mapping[Any, Any]) -> list[Block]:
     sweep: Any = gibbs(replace)
     for name in (name for names in sweep.names for name in names if name not in target.latent):
         raise ModelError(f"replace names {name!r}, which is not latent here. {suggest(name, target.latent)}")
-    return [Block(*block, "your own kernel", "") for block in zip(sweep.names, sweep.kernels, strict=True)]
+    return [Block(*block, _OWN, "") for block in zip(sweep.names, sweep.kernels, strict=True)]
 
 
 def _prepared(kernels: Sequence[Kernel], target: Target) -> tuple[Any, ...]:
@@ -121,6 +143,7 @@ class _Label:
 
     steps: tuple[tuple[tuple[str, ...], str, str], ...]
     signature: Any
+    shortcut: bool = False
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -167,7 +190,7 @@ class Plan(Ensemble):
         return self._sweep.schedule(target)
 
     def __repr__(self) -> str:
-        lines = []
+        lines = textwrap.wrap(DESCRIPTION, 104) if self._label.shortcut else []
         for names, update, reason in self._label.steps:
             lines.append(f"{', '.join(names)}: {update}")
             lines += textwrap.wrap(reason, 100, initial_indent=" " * 4, subsequent_indent=" " * 4)

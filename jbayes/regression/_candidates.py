@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jbayes._numerics.inputs import require_finite
-from jbayes._numerics.pieces import require_memory
+from jbayes._numerics.memory import require_memory
 from jbayes._numerics.precision import entry_point, to_numpy, tracing
 from jbayes.basis import Basis
 from jbayes.basis._base import _learn

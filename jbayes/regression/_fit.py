@@ -13,8 +13,8 @@ import numpy as np
 from jax import lax
 
 from jbayes._numerics.inputs import as_float, as_positive, describe_indices, require, warn
+from jbayes._numerics.memory import require_memory
 from jbayes._numerics.optimize import as_optimizer, without_derivative
-from jbayes._numerics.pieces import require_memory
 from jbayes._numerics.precision import array_module, entry_point, to_numpy, tracing
 from jbayes._numerics.problems import common_batch, map_problems
 from jbayes._numerics.records import record

@@ -99,9 +99,17 @@ def integrate(
 def integrate_problem(
     problem: Problem, alpha_prior: Any, beta_prior: Any, intercept: bool, standardize: bool
 ) -> IntegratedFit:
+    design, response = reduce(problem, intercept, standardize)
+    return described(
+        integrate_spectrum(problem, design, response, alpha_prior, beta_prior), problem, design, response, ()
+    )
+
+
+def integrate_spectrum(
+    problem: Problem, design: Design, response: Response, alpha_prior: Any, beta_prior: Any
+) -> IntegratedFit:
     priors = {"alpha_prior": as_prior("alpha_prior", alpha_prior), "beta_prior": as_prior("beta_prior", beta_prior)}
     count = math.prod(common_batch(data=problem.batch, **{name: shape for name, (_, shape) in priors.items()}))
-    design, response = reduce(problem, intercept, standardize)
     require_observations(problem, design)
     arguments = {"design": (design, np.shape(design.weight)), "response": (response, problem.batch), **priors}
     for nodes in _NODES:
@@ -111,7 +119,7 @@ def integrate_problem(
             break
     if not tracing():
         report(problem, result, _NOISELESS, "The quadrature", "Give alpha_prior a larger concentration.")
-    return described(result, problem, design, response, ())
+    return result
 
 
 @record

@@ -11,7 +11,7 @@ import numpy as np
 
 from jbayes._numerics import variates
 from jbayes._numerics.inputs import as_count
-from jbayes._numerics.pieces import require_memory
+from jbayes._numerics.memory import require_memory
 from jbayes._numerics.precision import array_module, entry_point, tracing
 from jbayes._numerics.problems import common_batch, map_problems
 from jbayes._numerics.records import format_table, record, static

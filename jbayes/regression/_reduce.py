@@ -16,7 +16,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jbayes._numerics.pieces import Workers, piece_size, require_memory
+from jbayes._numerics.memory import require_memory
+from jbayes._numerics.pieces import Workers, piece_size
 from jbayes._numerics.precision import tracing
 from jbayes._numerics.problems import common_batch, map_arrays, map_problems
 from jbayes._numerics.rows import RowSummary, center_rows, merge_summaries, summarize_rows

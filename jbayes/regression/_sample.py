@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import functools
+import os
+from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 import jax
@@ -85,6 +87,10 @@ def sample(
     thin: int | None = None,
     min_ess: float | None = None,
     max_draws: int | None = None,
+    keep: str | Iterable[str] | None = None,
+    max_memory: float | None = None,
+    checkpoint: str | os.PathLike[str] | None = None,
+    distributed: bool = True,
     progress: bool | None = None,
     dtype: Any = None,
 ) -> Draws:
@@ -96,7 +102,8 @@ def sample(
     >>> draws["coef"].shape, round(float(np.median(draws["coef"])), 1)
     ((128, 500, 1), 2.0)
     """
-    settings = Settings(num_chains, num_warmup, num_draws, thin, min_ess, max_draws, progress)
+    sizes = num_chains, num_warmup, num_draws, thin, min_ess, max_draws
+    settings = Settings(*sizes, keep, max_memory, checkpoint, distributed, progress)
     options = noise, prior, noise_df, prior_df, alpha_prior, beta_prior, intercept, standardize
     found = hierarchy(as_problem(x, y, weights, basis), *options)
     if (noise, prior) != ("gaussian", "gaussian"):
@@ -108,7 +115,7 @@ def sample(
         return {name: (value if tracing() else np.asarray(value))[groups] for name, value in starts.items()}
 
     kernel = SpectralGibbs(found.design, found.response, found.alpha, found.beta)
-    return run_chains(key, found.target, kernel, starter, settings, reads_target=False)
+    return run_chains(key, found.target, kernel, starter, settings, nested=True)
 
 
 @functools.partial(jax.jit, static_argnums=2)

@@ -42,6 +42,9 @@ class SpectralGibbs(Kernel):
     alpha: Gamma
     beta: Gamma
 
+    def _sees(self, target: Target) -> Target:
+        return Target(target.program)
+
     def init(self, target: Target, values: Values) -> _State:
         columns, directions = self.design.rotation.shape
         spare = self.design.intercept + columns * has_complement(self.design)

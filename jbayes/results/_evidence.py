@@ -54,6 +54,9 @@ class Evidence:
     integrated out exactly. ``optimized`` names those that were set to maximise the evidence, which makes it optimistic.
     ``improper`` names those with a flat prior of density 1, each with its shape. ``reasons`` says why it is not
     ``reliable``.
+
+    For a batch, the numbers and ``reliable`` are arrays. ``methods`` has each data set's method, ``method`` lists those
+    that were used, and the reasons are those of the first few data sets that have any.
     """
 
     log_evidence: Any
@@ -64,10 +67,12 @@ class Evidence:
     optimized: tuple[str, ...] = static(default=())
     improper: tuple[str, ...] = static(default=())
     reasons: tuple[str, ...] = static(default=())
+    methods: tuple[str | None, ...] = static(default=())
+    _reliable: Any = None
 
     @property
-    def reliable(self) -> bool:
-        return not self.reasons
+    def reliable(self) -> Any:
+        return not self.reasons if self._reliable is None else self._reliable
 
     def _rows(self) -> list[tuple[str, Any]]:
         lists = {"integrated exactly": self.integrated, "optimised": self.optimized, "flat priors": self.improper}
@@ -77,5 +82,6 @@ class Evidence:
     def __repr__(self) -> str:
         if not isinstance(self.log_evidence, np.floating | float):
             shape = np.shape(self.log_evidence)
-            return f"{type(self).__name__}(method={self.method!r}, problems={math.prod(shape):,})"
+            title = f"{type(self).__name__}(method={self.method!r}, problems={math.prod(shape):,})"
+            return "\n".join([title, *self.reasons])
         return "\n".join([format_table([type(self).__name__, ""], self._rows()), *self.reasons])

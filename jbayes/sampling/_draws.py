@@ -2,16 +2,28 @@
 
 from __future__ import annotations
 
+import dataclasses
+import math
+import operator
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
+import jax
 import numpy as np
-from numpyro.distributions import constraints
 
 from jbayes import diagnostics
 from jbayes._numerics.records import format_table, record, static
-from jbayes.models import Target
+from jbayes.diagnostics._running import Running
+from jbayes.diagnostics._summary import COLUMNS, row_labels
+from jbayes.errors import DataError
+from jbayes.mcmc import Kernel
+from jbayes.mcmc._programs import Totals
+from jbayes.models import Batch, Target
+from jbayes.models._batch import member_of
+from jbayes.models._blanks import trimmed
 from jbayes.models._program import suggest
+from jbayes.sampling._arviz import to_arviz
+from jbayes.sampling._verdict import angles, judge
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -19,43 +31,71 @@ if TYPE_CHECKING:
 
 # A larger derived quantity, such as a mean for every row, is summarised only on request.
 _SMALL_DERIVED = 20
-# The highest diagonal that can vary in a matrix with this support. The entries above it are fixed or mirrored.
-_FREE_DIAGONAL = {
-    type(constraints.corr_cholesky): -1,
-    type(constraints.corr_matrix): -1,
-    type(constraints.lower_cholesky): 0,
-    type(constraints.softplus_lower_cholesky): 0,
-}
+
+
+@record
+class Sequel:
+    """How the chains go on. ``key`` holds a key's two words, and a ``kernel`` of None is the plan.
+
+    ``num_warmup`` and ``thin`` are None for the kernel's own, and are multiplied by ``factor``. For a batch, that and
+    whether the ``shortcut`` served are per data set. ``carries`` are the states of pieces of ``size`` chains before
+    the step ``next_step``. They and the kernel are not saved.
+    """
+
+    key: Any
+    factor: Any
+    shortcut: Any
+    num_warmup: int | None = static()
+    thin: int | None = static()
+    dtype: str = static()
+    kernel: Kernel | None = None
+    carries: list[Any] | None = None
+    size: int = static(default=0)
+    next_step: int = static(default=0)
 
 
 @record
 class Draws(Mapping[str, Any]):
-    """Posterior draws: a mapping from each name to an array shaped (chain, draw, ...).
+    """Posterior draws: a mapping from each name to an array shaped (chain, draw, ...), or (data set, chain, draw, ...).
 
     Derived quantities are computed from the latent variables each time that they are looked up.
     ``acceptance_rate``, ``num_undefined`` (proposals rejected for a NaN density) and ``num_divergent`` (of HMC's
     trajectories) are per chain and leave out warm-up. ``superchains`` gives the group of each chain, where groups of
-    chains shared a start.
+    chains shared a start. ``interrupted`` says that Ctrl-C ended the run. ``labels`` are those of a batch's data sets.
     """
 
-    _latent: dict[str, Any]
-    target: Target
+    _stored: dict[str, Any]
+    _running: dict[str, Running]
+    target: Any
     convergence: diagnostics.Convergence
-    acceptance_rate: Float[Array, " chain"]
-    num_undefined: Int[Array, " chain"]
-    num_divergent: Int[Array, " chain"]
-    superchains: Int[Array, " chain"] | None
+    acceptance_rate: Float[Array, "*batch chain"]
+    num_undefined: Int[Array, "*batch chain"]
+    num_divergent: Int[Array, "*batch chain"]
+    _steps: Int[Array, "*batch chain"]
+    superchains: Any
+    _sequel: Sequel | None
+    # Those that can be looked up, those that a summary shows by default, and the angles.
     _names: tuple[str, ...] = static()
+    _shown: tuple[str, ...] = static()
     _circular: tuple[str, ...] = static()
+    labels: tuple[Any, ...] | None = static(default=None)
+    interrupted: bool = static(default=False)
+    # Loaded draws that have no target remember a digest of its data.
+    _digest: str | None = static(default=None)
 
     # Mapping would compare the arrays with ==.
     __eq__ = object.__eq__
     __hash__ = object.__hash__
 
     def __getitem__(self, name: str) -> Any:
+        if name in self._stored:
+            return self._stored[name]
+        if name in self._running:
+            raise KeyError(f"The draws of {name} were not kept, but summary() has its estimates. Name it in keep=.")
         if name not in self._names:
-            raise KeyError(f"There are no draws of {name!r}. {suggest(str(name), self._names)}")
-        return self._latent[name] if name in self._latent else self.target.derived(self._latent, name)[name]
+            hint = " Large derived quantities need jb.load(path, target=target)." * (self.target is None)
+            raise KeyError(f"There are no draws of {name!r}. {suggest(str(name), self._names)}{hint}")
+        return self.target.derived(self._stored, name)[name]
 
     def __contains__(self, name: object) -> bool:
         return name in self._names
@@ -67,53 +107,112 @@ class Draws(Mapping[str, Any]):
         return len(self._names)
 
     @property
+    def batched(self) -> bool:
+        """Whether these are the draws of a batch."""
+        return self.labels is not None
+
+    @property
     def converged(self) -> Any:
-        """Whether R-hat ≤ 1.01, ESS ≥ 400 and no chain is frozen. ``convergence.reasons`` says why not."""
+        """Whether R-hat ≤ 1.01, ESS ≥ 400 and no chain is frozen, for each data set. ``convergence`` says why not."""
         return self.convergence.converged
+
+    def at(self, index: int) -> Draws:
+        """The draws of one data set of a batch, with its own target and all the reasons for its verdict."""
+        if self.labels is None:
+            raise DataError("at picks a data set of a batch, but these are the draws of one target.")
+        index = range(len(self.labels))[operator.index(index)]
+        if not self._steps[index, 0]:
+            raise DataError(f"Data set {index} has no draws: it is bad, or the run was interrupted before it.")
+        fields = ("_stored", "_running", "acceptance_rate", "num_undefined", "num_divergent", "_steps")
+        own: Any = {name: jax.tree.map(lambda array: array[index], getattr(self, name)) for name in fields}
+        target, convergence = None, diagnostics.Convergence(bool(self.converged[index]))
+        if self.target is not None:
+            target = self.target[index]
+            for field in ("_stored", "_running"):
+                own[field] = {name: trimmed(target, name, value) for name, value in own[field].items()}
+            convergence = convergence or judge(target, own["_stored"], own["_running"], self.superchains)
+        return dataclasses.replace(self, **own, target=target, convergence=convergence, _sequel=None, labels=None)
+
+    def extend(
+        self,
+        num_draws: int,
+        *,
+        max_memory: float | None = None,
+        checkpoint: Any = None,
+        distributed: bool = True,
+        progress: bool | None = None,
+    ) -> Draws:
+        """These draws and ``num_draws`` more of each chain, judged together. The keywords are those of ``jb.sample``.
+
+        Fresh draws of one target go on exactly as a longer run would have. The chains of a batch, and of loaded draws,
+        go on from their last draws after another warm-up.
+
+        >>> target = jb.Model(p=dist.Beta(1.0, 1.0), y=lambda p: dist.Binomial(8, p)).condition(y=6)
+        >>> jb.sample(jax.random.key(0), target).extend(100)["p"].shape
+        (128, 600)
+        """
+        from jbayes.sampling._extend import extend
+
+        options = dict(max_memory=max_memory, checkpoint=checkpoint, distributed=distributed, progress=progress)
+        return extend(self, num_draws, options)
 
     def summary(self, *names: str) -> pd.DataFrame:
         """A table of estimates, Monte Carlo errors, ESS and R-hat, with a row for each component of these variables.
 
-        By default it covers the latent variables, and the derived ones with up to 20 components.
+        By default it covers the latent variables, and the derived ones with up to 20 components. A variable whose draws
+        were not kept has no quantiles and no tail ESS. For a batch, the rows are indexed by data set and component.
         """
-        variables = self.target.variables
-        names = names or tuple(n for n in self if n in self._latent or variables[n].size <= _SMALL_DERIVED)
-        circular = [name for name in self._circular if name in names]
-        return diagnostics.summary({name: self[name] for name in names}, self.superchains, circular=circular)
+        import pandas as pd
+
+        sets, blocks, shapes = len(self.labels or [None]), [], {}
+        for name in dict.fromkeys(names or self._shown):
+            if name in self._running:
+                figures = vars(self._running[name])
+                missing = np.full_like(figures["mean"], np.nan)
+                rows, axes = np.stack([figures.get(column, missing) for column in COLUMNS], axis=-1), self.batched
+                shapes[name] = missing.shape[axes:]
+            else:
+                value, circular = self[name], [name] * (name in self._circular)
+                shapes[name], rows = value.shape[2 + self.batched :], np.zeros(0)
+                if value.size:
+                    rows = diagnostics.summary(
+                        {name: value}, self.superchains, circular, batched=self.batched
+                    ).to_numpy()
+            blocks.append(rows.reshape(sets, math.prod(shapes[name]), len(COLUMNS)))
+        table = np.concatenate(blocks, axis=1).reshape(-1, len(COLUMNS))
+        return pd.DataFrame(table, index=row_labels(shapes, self.labels), columns=COLUMNS)
 
     def to_arviz(self) -> Any:
         """The draws and observed data as ArviZ takes them: ``InferenceData`` before 1.0, and a ``DataTree`` since."""
-        try:
-            import arviz
-        except ImportError:
-            raise ImportError('to_arviz needs ArviZ. Install jbayes with its extra "arviz".') from None
-        import xarray
-
-        def dataset(arrays: Mapping[str, Any], *leading: str) -> xarray.Dataset:
-            dims = {
-                n: [*leading, *(f"{n}_dim_{i}" for i in range(np.ndim(v) - len(leading)))] for n, v in arrays.items()
-            }
-            data = xarray.Dataset({name: (dims[name], np.asarray(value)) for name, value in arrays.items()})
-            return data.assign_coords({dim: np.arange(size) for dim, size in data.sizes.items()})
-
-        observed = self.target.observations
-        tree = xarray.DataTree.from_dict(
-            {"posterior": dataset(dict(self), "chain", "draw"), "observed_data": dataset(observed)}
-        )
-        return arviz.from_datatree(tree) if arviz.__version__.startswith("0.") else tree
+        return to_arviz(self)
 
     def __repr__(self) -> str:
-        shapes = [(name, np.shape(value)) for name, value in self._latent.items()]
-        return f"{format_table(['variable', '(chain, draw, ...)'], shapes)}\n{self.convergence!r}"
+        shapes = [(name, np.shape(value)) for name, value in self._stored.items()]
+        shapes += [(name, "running summary") for name in self._running]
+        axes = f"({'data set, ' * self.batched}chain, draw, ...)"
+        return f"{format_table(['variable', axes], shapes)}\n{self.convergence!r}"
 
 
-def free_entries(target: Target, draws: Mapping[str, Any]) -> dict[str, Any]:
-    """The draws without the entries that a support fixes, which would look frozen."""
-    free = {}
-    for name in target.latent:
-        variable, value = target.variables[name], draws[name]
-        if type(variable.support) in _FREE_DIAGONAL:
-            value = value[(..., *np.tril_indices(variable.shape[-1], _FREE_DIAGONAL[type(variable.support)]))]
-        if value.size and variable.unconstrained_size != 0:
-            free[name] = value
-    return free
+def naming(target: Target | Batch, stored: Mapping[str, Any]) -> dict[str, Any]:
+    """The fields of draws that follow from their target."""
+    member = member_of(target)
+    whole, variables = all(name in stored for name in member.latent), member.variables
+    names = tuple(n for n, v in variables.items() if n in stored or (whole and v.role == "derived"))
+    small = {name for name in names if name in stored or variables[name].size <= _SMALL_DERIVED}
+    shown = tuple(name for name, variable in variables.items() if name in small or variable.role == "latent")
+    labels = target.labels if isinstance(target, Batch) else None
+    return dict(target=target, _names=names, _shown=shown, _circular=angles(member, member.latent), labels=labels)
+
+
+def counts(totals: Totals) -> dict[str, Any]:
+    """The fields of draws that follow from their chains' totals."""
+    with np.errstate(invalid="ignore"):
+        rate = totals.accepted / totals.steps
+    whole = jax.tree.map(lambda total: total.astype(int), totals)
+    return dict(acceptance_rate=rate, num_undefined=whole.undefined, num_divergent=whole.divergent, _steps=whole.steps)
+
+
+def totals_of(draws: Draws) -> Totals:
+    return Totals(
+        draws._steps, np.nan_to_num(draws.acceptance_rate) * draws._steps, draws.num_undefined, draws.num_divergent
+    )

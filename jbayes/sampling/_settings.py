@@ -5,73 +5,146 @@ from __future__ import annotations
 import dataclasses
 import math
 import numbers
+import os
+from collections.abc import Iterable
+from typing import Any
 
 from jbayes._numerics.inputs import as_count
-from jbayes._numerics.pieces import lanes, on_cpu, require_memory
+from jbayes._numerics.memory import require_memory, working_limit
+from jbayes._numerics.pieces import lanes, on_cpu
 from jbayes._numerics.precision import float_dtype, tracing
-from jbayes.errors import DataError
+from jbayes.diagnostics._running import POWERS, num_blocks
+from jbayes.errors import DataError, MemoryLimitError
 from jbayes.mcmc._kernel import Schedule
-from jbayes.mcmc._runner import Lengths
+from jbayes.mcmc._programs import Lengths
+from jbayes.models import Target
+from jbayes.models._evaluate import working_bytes
+from jbayes.models._program import suggest
 
 _DRAWS, _FEWEST_CHAINS = 500, 8
+# For each data set of a batch: the chains, the draws of each, and the draws for each effective one that is asked for.
+_BATCH_CHAINS, _BATCH_DRAWS, _DRAWS_PER_ESS = 4, 250, 2.5
 # The most chains, and the most numbers that one step of all of them works through, for a CPU and for an accelerator.
 _CPU, _ACCELERATOR = (128, 1 << 19), (1024, 1 << 27)
 # The default draws hold no more numbers than this, unless the fewest chains need more.
 _MOST_KEPT = 1 << 26
 # Steps are numbered with 32 bits.
 _MAX_STEPS = 2**31 - 1
+# A step makes a few arrays of the size of its input, and a chain's state is worth a few draws.
+_ARRAYS_IN_A_STEP, _DRAWS_IN_A_STATE = 8, 16
 
 
 @dataclasses.dataclass(frozen=True)
 class Settings:
     """The arguments of ``jb.sample``, with None for each default."""
 
-    num_chains: int | None
-    num_warmup: int | None
-    num_draws: int | None
-    thin: int | None
-    min_ess: float | None
-    max_draws: int | None
-    progress: bool | None
+    num_chains: int | None = None
+    num_warmup: int | None = None
+    num_draws: int | None = None
+    thin: int | None = None
+    min_ess: float | None = None
+    max_draws: int | None = None
+    keep: Any = None
+    max_memory: float | None = None
+    checkpoint: Any = None
+    distributed: bool = True
+    progress: bool | None = None
 
     def __post_init__(self) -> None:
         for name, least in (("num_chains", 1), ("num_warmup", 0), ("num_draws", 1), ("thin", 1), ("max_draws", 1)):
             if getattr(self, name) is not None:
                 object.__setattr__(self, name, as_count(name, getattr(self, name), least))
-        if self.min_ess is None:
-            if self.max_draws is not None:
-                raise DataError("max_draws only caps min_ess. Pass that too, or set num_draws.")
-        elif not isinstance(self.min_ess, numbers.Real) or not 0 < float(self.min_ess) < math.inf:
-            raise DataError(f"min_ess must be a positive number, not {self.min_ess!r:.60}.")
-        elif tracing():
-            raise DataError("min_ess decides the shape of the draws, so it cannot be traced. Set num_draws instead.")
-        elif self.max_draws and self.num_draws and self.max_draws < self.num_draws:
+        for name in ("min_ess", "max_memory"):
+            value = getattr(self, name)
+            if value is not None and not (isinstance(value, numbers.Real) and 0 < float(value) < math.inf):
+                raise DataError(f"{name} must be a positive number, not {value!r:.60}.")
+        if self.keep is not None:
+            single = isinstance(self.keep, str) or not isinstance(self.keep, Iterable)
+            object.__setattr__(self, "keep", (self.keep,) if single else tuple(self.keep))
+        if not isinstance(self.checkpoint, str | os.PathLike | None) or self.checkpoint == "":
+            raise DataError(f"checkpoint must be the path of a folder, not {self.checkpoint!r:.60}.")
+        if self.min_ess is None and self.max_draws is not None:
+            raise DataError("max_draws only caps min_ess. Pass that too, or set num_draws.")
+        if self.max_draws and self.num_draws and self.max_draws < self.num_draws:
             raise DataError(f"max_draws is {self.max_draws:,}, which is less than num_draws. Raise it.")
+        if tracing() and self.min_ess is not None:
+            raise DataError("min_ess decides the shape of the draws, so it cannot be traced. Set num_draws instead.")
+        for name in ("keep", "max_memory", "checkpoint") if tracing() else ():
+            if getattr(self, name) is not None:
+                raise DataError(f"{name} needs the host between steps, so it cannot be traced. Leave it out.")
 
     @property
     def may_lengthen(self) -> bool:
         return self.num_warmup is None and self.thin is None
 
-    def resolve(self, schedule: Schedule, size: int, work: int) -> tuple[int, Lengths]:
-        """The number of chains and their lengths, for ``size`` latent numbers and this ``work`` in a chain's step."""
-        lengths = Lengths(
-            schedule.num_warmup if self.num_warmup is None else self.num_warmup,
-            self.num_draws or min(_DRAWS, self.max_draws or _DRAWS),
-            self.thin or schedule.thin,
+    def kept(self, target: Target) -> tuple[str, ...]:
+        """The variables whose draws are stored. Sums of powers say nothing of an angle, so angles always are."""
+        if self.keep is None:
+            return target.latent
+        known = [name for name, variable in target.variables.items() if variable.role in ("latent", "derived")]
+        for name in self.keep:
+            if name not in known:
+                raise DataError(f"keep names {name!r}, which has no draws. {suggest(str(name), known)}")
+        return tuple(name for name in known if name in self.keep or target.variables[name].circular)
+
+    def shape(self, target: Target, schedule: Schedule, num_sets: int | None = None) -> tuple[int, int]:
+        """The numbers of chains and of draws, for one target or for each of the ``num_sets`` data sets of a batch."""
+        if num_sets is None:
+            chains, draws = self.num_chains or _default_chains(target, schedule), _DRAWS
+        else:
+            chains = self.num_chains or _BATCH_CHAINS
+            draws = max(_BATCH_DRAWS, math.ceil(_DRAWS_PER_ESS * (self.min_ess or 0) / chains))
+        return chains, self.num_draws or min(draws, self.max_draws or draws)
+
+    def lengths(self, schedule: Schedule, num_draws: int, factor: int = 1, first_step: int = 0) -> Lengths:
+        """With ``factor`` times the warm-up and the thinning."""
+        num_warmup = schedule.num_warmup if self.num_warmup is None else self.num_warmup
+        lengths = Lengths(factor * num_warmup, num_draws, factor * (self.thin or schedule.thin))
+        if (total := first_step + lengths.total) > _MAX_STEPS:
+            raise DataError(f"A chain may take {_MAX_STEPS:,} steps, not {total:,}. Use more chains instead.")
+        return lengths
+
+    def result_bytes(self, target: Target, chains: int, draws: int) -> int:
+        """The size of one target's draws, running sums and states."""
+        kept, variables = self.kept(target), target.variables
+        stored, dropped = (
+            sum(variables[name].size for name in names) for names in (kept, set(target.latent) - {*kept})
         )
-        chains = self.num_chains or _default_chains(size, work)
+        numbers = stored * draws + (stored + dropped) * _DRAWS_IN_A_STATE
+        return chains * (
+            max(numbers, draws) * float_dtype().itemsize + dropped * 8 * POWERS * num_blocks(chains, draws)
+        )
+
+    def require_room(self, target: Target, chains: int, draws: int, num_sets: int | None = None) -> None:
+        size = sum(target.variables[name].size for name in {*target.latent, *self.kept(target)})
+        sets = "" if num_sets is None else f"{num_sets:,} data sets × "
         require_memory(
-            chains * (lengths.num_draws + 16) * max(size, 1) * float_dtype().itemsize,
-            f"{chains:,} chains × {lengths.num_draws:,} draws × {size:,} parameters",
-            "Use fewer chains, keep fewer draws and raise thin to take as many steps, or pass dtype=np.float32.",
+            (num_sets or 1) * self.result_bytes(target, chains, draws),
+            f"{sets}{chains:,} chains × {draws:,} draws × {size:,} parameters",
+            "Name only the variables that you need in keep=, or keep=() for running summaries alone. Or use fewer "
+            "chains, keep fewer draws and raise thin to take as many steps, or pass dtype=np.float32.",
         )
-        if lengths.total > _MAX_STEPS:
-            raise DataError(f"A chain may take {_MAX_STEPS:,} steps, not {lengths.total:,}. Use more chains instead.")
-        return chains, lengths
+
+    def budget(self, least: int, what: str) -> float:
+        """The bytes that work in progress may take, of which each lane needs ``least`` for ``what``."""
+        budget = self.max_memory or working_limit()
+        if (needed := least * len(lanes())) > budget:
+            raise MemoryLimitError(
+                f"{what} on each of {len(lanes())} core(s) or device(s) needs about {needed:,} bytes, over the budget "
+                f"of {budget:,.0f}. Raise max_memory, pass dtype=np.float32, or use fewer rows."
+            )
+        return budget
 
 
-def _default_chains(size: int, work: int) -> int:
+def step_bytes(target: Target, schedule: Schedule) -> int:
+    """The working memory of one step of one chain."""
+    return _ARRAYS_IN_A_STEP * (schedule.work * float_dtype().itemsize if schedule.work else working_bytes(target))
+
+
+def _default_chains(target: Target, schedule: Schedule) -> int:
     """A power of two. Every chain has its own warm-up to pay for, so a costly model gets few."""
+    size = sum(target.variables[name].size for name in target.latent)
+    work = schedule.work or working_bytes(target) // float_dtype().itemsize
     most, budget = _CPU if on_cpu() else (limit * len(lanes()) for limit in _ACCELERATOR)
     affordable = min(most, budget // max(work, 1), _MOST_KEPT // (_DRAWS * max(size, 1)))
     return 1 << (max(affordable, _FEWEST_CHAINS).bit_length() - 1)

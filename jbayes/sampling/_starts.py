@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jbayes._numerics.inputs import describe_indices, require_finite
 from jbayes._numerics.precision import array_module, to_numpy, tracing
 from jbayes.errors import DataError, InitializationError
-from jbayes.models import Target, _evaluate
+from jbayes.models import Batch, Target, _evaluate
+from jbayes.models._batch import member_of
 from jbayes.models._distributions import bijection
 from jbayes.models._program import Values
 from jbayes.models._starts import dispersed_starts
@@ -30,19 +34,32 @@ def superchains_for(num_chains: int) -> np.ndarray | None:
     return np.arange(num_chains) * int(np.clip(num_chains // 256, 16, 64)) // num_chains
 
 
+def starter_for(target: Target, init: Values | None) -> Callable[[Array, int, np.ndarray | None], dict[str, Any]]:
+    if init is None:
+        return lambda key, count, superchains: default_starts(key, target, count, superchains)
+    return lambda key, count, superchains: given_starts(target, init, count)
+
+
+@functools.partial(jax.jit, static_argnums=2)
+def spread_starts(key: Array, target: Target, count: int) -> tuple[dict[str, Array], Array]:
+    """Dispersed starts, and whether any has a finite density. Those that have none borrow another's."""
+    values, found = dispersed_starts(key, target, count)
+    own = jnp.arange(count)
+    rows = jnp.where(found, own, jnp.flatnonzero(found, size=count)[own % jnp.maximum(found.sum(), 1)])
+    return {name: value[rows] for name, value in values.items()}, found.any()
+
+
 def default_starts(key: Array, target: Target, num_chains: int, superchains: np.ndarray | None) -> dict[str, Any]:
     """Dispersed starts, one for each superchain if there are any."""
     groups = np.arange(num_chains) if superchains is None else superchains
-    values, found = dispersed_starts(key, target, int(groups[-1]) + 1)
+    values, found = spread_starts(key, target, int(groups[-1]) + 1)
     if not tracing():
-        values, found = to_numpy((values, found))
-        if not found.any():
+        values = to_numpy(values)
+        if not found:
             raise InitializationError(
                 f"No start with a finite density was found: at the last one tried, {_culprit(target, values, 0)}. "
                 "Check the data and that distribution's parameters, or pass init=."
             )
-        # Where finite densities are rare, the chains that found none borrow a start.
-        groups = np.where(found, np.arange(len(found)), np.resize(np.flatnonzero(found), len(found)))[groups]
     return {name: value[groups] for name, value in values.items()}
 
 
@@ -60,7 +77,7 @@ def given_starts(target: Target, init: Values, num_chains: int) -> dict[str, Any
         value = value.astype(jax.dtypes.canonicalize_dtype(int)) if variable.discrete else value
         starts[name] = array_module().broadcast_to(value, (num_chains, *variable.shape))
     if not tracing():
-        usable = _evaluate.over_leading(_is_usable, target, starts, (num_chains,))
+        usable = _evaluate.over_leading(is_usable, target, starts, (num_chains,))
         if not usable.all():
             first = int(np.argmin(usable))
             others = f" Chains {describe_indices(~usable)} are affected." if np.count_nonzero(~usable) > 1 else ""
@@ -71,15 +88,37 @@ def given_starts(target: Target, init: Values, num_chains: int) -> dict[str, Any
     return starts
 
 
-def chains_in(target: Target, init: Values) -> int | None:
+def starts_of_batch(batch: Batch, init: Values, num_chains: int) -> dict[str, Any]:
+    """``init`` for each data set and chain."""
+    member, starts = member_of(batch), {}
+    for name, value in latent_arrays(member, init, "init").items():
+        variable = member.variables[name]
+        leading, own = value.shape[: value.ndim - len(variable.shape)], value.shape[value.ndim - len(variable.shape) :]
+        largest = tuple(map(max, zip(*(b.member(0).variables[name].shape for b in batch._buckets), strict=True)))
+        if own != largest or leading not in ((), (num_chains,), (len(batch), 1), (len(batch), num_chains)):
+            raise DataError(
+                f"init gives {name} the shape {value.shape}. It must be {largest} for all chains, "
+                f"{(num_chains, *largest)} for each chain, or {(len(batch), num_chains, *largest)} for each data set "
+                "and chain, where the chains' axis may have length 1."
+            )
+        value = value.astype(jax.dtypes.canonicalize_dtype(int)) if variable.discrete else value
+        starts[name] = array_module().broadcast_to(value, (len(batch), num_chains, *largest))
+    return starts
+
+
+def chains_in(target: Target | Batch, init: Values) -> int | None:
     """The number of chains, if ``init`` has a start for each."""
-    arrays = latent_arrays(target, init, "init")
-    return next((len(v) for name, v in arrays.items() if v.ndim == len(target.variables[name].shape) + 1), None)
+    member = member_of(target)
+    for name, value in latent_arrays(member, init, "init").items():
+        leading = value.shape[: max(value.ndim - len(member.variables[name].shape), 0)]
+        if len(leading) == 1 or (member is not target and len(leading) == 2 and leading[1] > 1):
+            return leading[-1]
+    return None
 
 
-def _is_usable(target: Target, values: Values) -> Array:
+def is_usable(target: Target, values: Values) -> Array:
     """Whether the density is finite, and no value lies on the edge of its support, where a walk could not leave it."""
-    return jax.numpy.isfinite(_evaluate.joint(target, values) + sum(_terms(target, values)[1].values()))
+    return jnp.isfinite(_evaluate.joint(target, values) + sum(_terms(target, values)[1].values()))
 
 
 def _terms(target: Target, values: Values) -> tuple[dict[str, Array], dict[str, Array]]:

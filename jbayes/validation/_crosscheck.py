@@ -9,16 +9,17 @@ from typing import TYPE_CHECKING, Any, Literal
 import numpy as np
 
 from jbayes._numerics.inputs import as_count, require_finite
-from jbayes._numerics.pieces import require_memory
+from jbayes._numerics.memory import require_memory
 from jbayes._numerics.precision import entry_point, tracing
 from jbayes._numerics.records import format_table, record, static
-from jbayes._numerics.variates import as_key
+from jbayes._numerics.variates import as_key, fold_in
 from jbayes.diagnostics import check
 from jbayes.diagnostics._components import Components
 from jbayes.errors import DataError, ModelError
-from jbayes.models import Target
+from jbayes.models import Batch, Target
 from jbayes.models._variables import latent_arrays, leading_shape
 from jbayes.validation._compare import SCALE, SHIFT, STATISTICS, Comparison, compare, is_constant
+from jbayes.validation._members import sample_of
 from jbayes.validation._nuts import Sampler
 from jbayes.validation._space import space_of
 
@@ -154,9 +155,11 @@ def _table(found: Comparison, names: list[str]) -> pd.DataFrame:
 @entry_point
 def crosscheck(
     key: Array,
-    target: Target,
+    target: Target | Batch,
     draws: Mapping[str, ArrayLike],
     *,
+    num_worst: int = 3,
+    num_random: int = 3,
     num_chains: int = 12,
     num_warmup: int = 250,
     num_draws: int = 750,
@@ -168,6 +171,9 @@ def crosscheck(
     the draws are too few for that, or if NUTS diverges or does not converge. The keywords size the NUTS run.
     Discrete variables are sampled between its steps by NumPyro's ``DiscreteHMCGibbs``.
 
+    Of a batch, it checks the ``num_worst`` data sets with the lowest ESS, unconverged ones first, and ``num_random``
+    others. The verdict is the worst of theirs, and the table is indexed by data set and component.
+
     >>> target = jb.Model(p=dist.Beta(1.0, 1.0), y=lambda p: dist.Binomial(10, p)).condition(y=3)
     >>> exact = np.random.default_rng(0).beta(4, 8, size=(4, 1000))
     >>> jb.crosscheck(jax.random.key(0), target, {"p": exact}).verdict
@@ -177,9 +183,29 @@ def crosscheck(
     """
     if tracing():
         raise DataError("crosscheck decides on the host whether to run again, so it cannot be traced. Call it eagerly.")
-    key, arrays = as_key(key), _latent_draws(target, draws)
-    lengths = as_count("num_chains", num_chains, 3), as_count("num_warmup", num_warmup, 20)
+    key, lengths = as_key(key), (as_count("num_chains", num_chains, 3), as_count("num_warmup", num_warmup, 20))
     num_draws = as_count("num_draws", num_draws, 10)
+    if not isinstance(target, Batch):
+        return _check(key, target, draws, lengths, num_draws)
+    chosen = sample_of(key, target, draws, as_count("num_worst", num_worst), as_count("num_random", num_random))
+    checks = {k: _check(fold_in(key, k), member, own, lengths, num_draws) for k, (member, own) in chosen.items()}
+    return _together(target, checks)
+
+
+def _together(batch: Batch, checks: dict[int, Crosscheck]) -> Crosscheck:
+    import pandas as pd
+
+    order = sorted(checks, key=lambda k: ["disagrees", "inconclusive", "agrees"].index(checks[k].verdict))
+    reasons = tuple(f"In {batch._name(k)}: {reason}" for k in order for reason in checks[k].reasons)
+    rows = [(batch.labels[k], name) for k, found in checks.items() for name in found.table.index]
+    table = pd.concat([found.table for found in checks.values()])
+    table.index = pd.MultiIndex.from_tuples(rows, names=["data set", "component"])
+    threshold, divergences = max(c.threshold for c in checks.values()), sum(c.divergences for c in checks.values())
+    return Crosscheck(table, checks[order[0]].verdict, reasons, threshold, divergences)
+
+
+def _check(key: Array, target: Target, draws: Any, lengths: tuple[int, int], num_draws: int) -> Crosscheck:
+    arrays = _latent_draws(target, draws)
     angles = [name for name in arrays if target.variables[name].circular]
     ours = Components(arrays, angles)
     require_memory(32 * lengths[0] * num_draws * ours.count, "The NUTS run", "Lower num_chains or num_draws.")

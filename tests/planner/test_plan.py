@@ -106,7 +106,7 @@ def test_new_data_compile_nothing(no_compilation):
 @pytest.mark.parametrize("name", ZOO)
 def test_lowers_for_cuda(name):
     def run(key, target):
-        return jax.tree.leaves(jb.sample(key, target, num_chains=4, num_warmup=20, num_draws=2)._latent)
+        return jax.tree.leaves(jb.sample(key, target, num_chains=4, num_warmup=20, num_draws=2)._stored)
 
     target = target_of(ZOO[name][0])
     leaves, structure = jax.tree.flatten(target)

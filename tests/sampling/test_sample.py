@@ -115,7 +115,7 @@ def test_separate_modes_are_not_averaged_in_silence():
 
 
 def test_draws_that_cannot_fit_are_refused(monkeypatch):
-    monkeypatch.setattr("jbayes._numerics.pieces.memory_limit", lambda: 12e9)
+    monkeypatch.setattr("jbayes._numerics.memory.memory_limit", lambda: 12e9)
     with pytest.raises(MemoryLimitError, match=r"32\.8 GB.*thin"):
         jb.sample(KEY, jb.Model(x=dist.Normal().expand([100])).condition(), num_chains=4096, num_draws=10_000)
 

@@ -12,7 +12,8 @@ import numpy as np
 
 from jbayes._numerics import variates
 from jbayes._numerics.inputs import as_count, as_float, describe_indices, require, require_finite, warn
-from jbayes._numerics.pieces import piece_size, require_memory
+from jbayes._numerics.memory import require_memory
+from jbayes._numerics.pieces import piece_size
 from jbayes._numerics.precision import entry_point, float_dtype, tracing
 from jbayes._numerics.problems import map_problems
 from jbayes.errors import DataError, FitWarning, ModelError

@@ -5,51 +5,43 @@ from __future__ import annotations
 import dataclasses
 import functools
 import math
+from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
+from jbayes._numerics.chunks import fold_chunks
 from jbayes._numerics.inputs import as_count, as_float, as_positive, require
-from jbayes._numerics.lapack import in_small_batches
+from jbayes._numerics.memory import require_memory
 from jbayes._numerics.optimize import as_optimizer
-from jbayes._numerics.pieces import require_memory
 from jbayes._numerics.precision import array_module, entry_point, float_dtype, tracing
 from jbayes._numerics.problems import Shape, common_batch, map_problems
 from jbayes._numerics.records import record, static
-from jbayes._numerics.rows import RowSummary, center_rows
+from jbayes._numerics.rows import RowSummary
 from jbayes.basis import Basis
 from jbayes.errors import DataError, ModelError
-from jbayes.regression import _fit, _spectrum
+from jbayes.regression import _fit
 from jbayes.regression._fit import Fit
-from jbayes.regression._insight._fitted import with_slope
+from jbayes.regression._insight._seen import Seen, add_rows, fit_differentiably, merge_seen, seen_by_gram, spectrum
+from jbayes.regression._integrate import IntegratedFit, integrate_spectrum
 from jbayes.regression._problem import Problem, as_problem
-from jbayes.regression._spectrum import Design, Factors, Response
+from jbayes.regression._spectrum import Design, Response
 
 if TYPE_CHECKING:
     from jaxtyping import Array, ArrayLike, Float
 
 
-@record
-class _Seen:
-    """The rows [φ(x), y] so far, measured from one of them so that a running mean loses no digits to their position.
-
-    ``num_rows`` counts those of positive weight, and ``num_merges`` the times that rounding has touched the root.
-    """
-
-    origin: Float[Array, " m"]
-    summary: RowSummary
-    num_rows: Float[Array, ""]
-    num_merges: Float[Array, ""]
+# From this many rows on, a chunk is worth a quicker route.
+_TALL = 512
 
 
 @record
 class Stream:
     """All that a regression needs to know of the rows so far, in a fixed size. Start one with :func:`stream`."""
 
-    _seen: _Seen
+    _seen: Seen
     basis: Basis | None
     num_inputs: int = static()
 
@@ -59,7 +51,7 @@ class Stream:
         return self._seen.summary.weight
 
     @property
-    def _argument(self) -> tuple[_Seen, Shape]:
+    def _argument(self) -> tuple[Seen, Shape]:
         return jax.tree.map(functools.partial(as_float, "stream"), self._seen), np.shape(self.weight)
 
     def _item_bytes(self, batch: Shape, rows: int = 0) -> int:
@@ -79,10 +71,26 @@ class Stream:
         problem = self._as_problem(x, y, weights)
         if problem is None:
             return self
+        rows, columns = problem.design.shape[-2:]
+        if not tracing() and rows >= max(_TALL, 8 * columns):
+            if not problem.batch and columns and (seen := seen_by_gram(problem)) is not None:
+                return self.merge(dataclasses.replace(self, _seen=seen))
+            problem = _padded(problem)
         size = self._item_bytes(problem.batch, problem.y.shape[-1])
-        seen, spoilt = map_problems(_update, item_bytes=size, stream=self._argument, **problem.arguments)
+        seen, spoilt = map_problems(add_rows, item_bytes=size, stream=self._argument, **problem.arguments)
         problem.report_failures(spoilt)
         return dataclasses.replace(self, _seen=seen)
+
+    def update_from(self, chunks: Iterable[Any]) -> Stream:
+        """The stream with the rows of each chunk added. A chunk is ``(x, y)`` or ``(x, y, weights)``.
+
+        No chunk is kept, so an iterator may yield more rows than memory holds.
+
+        >>> chunks = ((np.arange(k, k + 3), [2 * k, 2 * k + 2.1, 2 * k + 3.9]) for k in range(0, 30, 3))
+        >>> jb.regression.stream().update_from(chunks).fit().coef.round(2)
+        array([2.])
+        """
+        return fold_chunks(Stream.update, self, chunks)
 
     def _as_problem(self, x: Any, y: Any, weights: Any) -> Problem | None:
         inputs, targets = as_float("x", x), as_float("y", y)
@@ -125,7 +133,7 @@ class Stream:
                 f"{other.num_inputs} with {other.basis!r}. Learn one basis, and start both streams from it."
             )
         size = self._item_bytes(np.shape(other.weight))
-        seen = map_problems(_merge, item_bytes=size, stream=self._argument, other=other._argument)
+        seen = map_problems(merge_seen, item_bytes=size, stream=self._argument, other=other._argument)
         if tracing():
             seen = jax.tree.map(lambda leaf: jnp.where(equal, leaf, jnp.nan), seen)
         return dataclasses.replace(self, _seen=seen)
@@ -155,24 +163,38 @@ class Stream:
         has_prior = not (intercept or standardize or alpha is None or beta is None)
         options, (seen, batch) = (bool(intercept), bool(standardize), has_prior), self._argument
         if tracing():
-            result, design = map_problems(
-                _solve_differentiably, optimizer, *options, stream=(seen, batch), **precisions
-            )
+            result, design = map_problems(fit_differentiably, optimizer, *options, stream=(seen, batch), **precisions)
         else:
-            if not batch:
-                _require_rows(seen, has_prior)
-            design, response = map_problems(_reduce, *options, item_bytes=self._item_bytes(()), stream=(seen, batch))
-            root = seen.summary.root
-            problem = Problem(root[..., :-1], root[..., -1], None, self.basis, self.num_inputs)
+            problem, design, response = self._spectrum(*options)
             if beta is None:
                 _fit.require_observations(problem, design)
-            spectrum = {"design": (design, batch), "response": (response, batch), **precisions}
-            result = map_problems(_fit._solve, optimizer, item_bytes=1024 + 32 * root.shape[-1], **spectrum)
+            arguments = {"design": (design, batch), "response": (response, batch), **precisions}
+            result = map_problems(_fit._solve, optimizer, item_bytes=1024 + 32 * seen.origin.shape[-1], **arguments)
             _fit.report(problem, result, _fit._NOISELESS, "The optimiser", "Use the default one, or another rate.")
         optimized = tuple(name for name, value in given.items() if value is None)
         return dataclasses.replace(
             result, _design=design, basis=self.basis, _num_inputs=self.num_inputs, _optimized=optimized
         )
+
+    @entry_point
+    def integrate(
+        self, *, alpha_prior: Any = None, beta_prior: Any = None, intercept: bool = True, standardize: bool = True
+    ) -> IntegratedFit:
+        """What ``jb.regression.integrate`` gives on all the rows so far, with the same arguments."""
+        if tracing():
+            raise DataError("A stream's integrate cannot be traced. Call it outside jit, vmap and grad, or use fit.")
+        problem, design, response = self._spectrum(bool(intercept), bool(standardize), False)
+        result = integrate_spectrum(problem, design, response, alpha_prior, beta_prior)
+        return dataclasses.replace(result, _design=design, basis=self.basis, _num_inputs=self.num_inputs)
+
+    def _spectrum(self, intercept: bool, standardize: bool, has_prior: bool) -> tuple[Problem, Design, Response]:
+        """The problem only serves to report failures."""
+        (seen, batch), options = self._argument, (intercept, standardize, has_prior)
+        if not batch:
+            _require_rows(seen, has_prior)
+        design, response = map_problems(spectrum, *options, item_bytes=self._item_bytes(()), stream=(seen, batch))
+        root = seen.summary.root
+        return Problem(root[..., :-1], root[..., -1], None, self.basis, self.num_inputs), design, response
 
     def __repr__(self) -> str:
         size = (
@@ -211,7 +233,20 @@ def stream(num_inputs: int = 1, *, basis: Basis | None = None, batch_shape: tupl
     def zeros(axes: int) -> Any:
         return np.zeros(batch + (columns + 1,) * axes, float_dtype())
 
-    return Stream(_Seen(zeros(1), RowSummary(zeros(0), zeros(1), zeros(2)), zeros(0), zeros(0)), basis, num_inputs)
+    return Stream(Seen(zeros(1), RowSummary(zeros(0), zeros(1), zeros(2)), zeros(0), zeros(0)), basis, num_inputs)
+
+
+def _padded(problem: Problem) -> Problem:
+    """Rows of weight 0 bring a chunk to one of a few lengths, so that few programs are compiled."""
+    rows = problem.y.shape[-1]
+    spare = -rows % (1 << (rows.bit_length() - 3))
+    weights = np.ones(rows, problem.y.dtype) if problem.weights is None else problem.weights
+
+    def pad(array: Any, axis: int, mode: Any) -> Any:
+        return np.pad(array, [(0, spare * (k == array.ndim + axis)) for k in range(array.ndim)], mode)
+
+    arrays = pad(problem.design, -2, "edge"), pad(problem.y, -1, "edge"), pad(weights, -1, "constant")
+    return dataclasses.replace(problem, design=arrays[0], y=arrays[1], weights=arrays[2])
 
 
 def _require_room(batch: Shape, columns: int) -> None:
@@ -219,7 +254,7 @@ def _require_room(batch: Shape, columns: int) -> None:
     require_memory(8 * math.prod(batch) * columns**2, what, "Use fewer columns, or fewer problems at a time.")
 
 
-def _require_rows(seen: _Seen, has_prior: bool) -> None:
+def _require_rows(seen: Seen, has_prior: bool) -> None:
     if not all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(seen)):
         raise DataError(
             "The stream holds NaN. Under a trace it was given NaN, infinite or overflowing data or a negative weight, "
@@ -227,72 +262,3 @@ def _require_rows(seen: _Seen, has_prior: bool) -> None:
         )
     remedy = "add rows with update. Only a fit with alpha, beta, intercept=False and standardize=False needs none."
     require("The stream's weight", seen.summary.weight, (seen.summary.weight > 0) | has_prior, remedy)
-
-
-def _compress(rows: Float[Array, "n m"]) -> Float[Array, "m m"]:
-    """R from rows = QR. Only RᵀR matters, so Qᵀd(rows) serves as its first derivative, and exists at any rank."""
-    q, r = in_small_batches(jnp.linalg.qr)(lax.stop_gradient(rows))
-    return with_slope(r, q.T @ rows)
-
-
-def _merge(first: _Seen, second: _Seen) -> _Seen:
-    """Both sets of rows. The second's root may have any number of rows."""
-    origin = jnp.where(first.summary.weight > 0, first.origin, second.origin)
-    means = jnp.stack([part.summary.mean + (part.origin - origin) for part in (first, second)])
-    weight, mean, between = center_rows(means, jnp.stack([first.summary.weight, second.summary.weight]))
-    root = _compress(jnp.concatenate([first.summary.root, second.summary.root, between]))
-    counts = first.num_rows + second.num_rows, first.num_merges + second.num_merges + 1
-    return _Seen(origin, RowSummary(weight, mean, root), *counts)
-
-
-def _update(seen: _Seen, x: Array, y: Array, weights: Array | None) -> tuple[_Seen, Array]:
-    """The rows added, and whether they have spoilt a sound stream."""
-    rows = jnp.column_stack([x, y])
-    origin = rows[0 if weights is None else jnp.argmax(weights)]
-    count = jnp.asarray(len(y) if weights is None else jnp.sum(weights > 0), y.dtype)
-    merged = _merge(seen, _Seen(origin, RowSummary(*center_rows(rows - origin, weights)), count, jnp.zeros_like(count)))
-    return merged, jnp.isfinite(seen.summary.root).all() & ~jnp.isfinite(merged.summary.root).all()
-
-
-def _moments(seen: _Seen, has_prior: bool) -> tuple[Array, Array, Array]:
-    """The weight, mean and root. For the prior, a row of zeros with a negligible weight stands in for no rows."""
-    weight, mean = seen.summary.weight, seen.origin + seen.summary.mean
-    empty = has_prior & (weight == 0)
-    return jnp.where(empty, jnp.finfo(mean.dtype).eps ** 2, weight), jnp.where(empty, 0, mean), seen.summary.root
-
-
-def _spectrum_of(
-    weight: Array, mean: Array, root: Array, num_rows: Array, num_merges: Array, intercept: bool, standardize: bool
-) -> tuple[Design, Response]:
-    factors = _spectrum.decompose((weight, mean[:-1], root[:, :-1]), num_rows, intercept, standardize)
-    # Each merge rounds the root anew. That gives dependent columns an eigenvalue, and an exact fit a residual.
-    rounding = num_merges * (4 * jnp.finfo(root.dtype).eps) ** 2
-    factors = _without_rounding(factors, rounding)
-    response = _spectrum.project(factors, (weight, mean[-1:], root[:, -1:]))
-    exact = response.residual <= rounding * response.total
-    return factors.design, dataclasses.replace(response, residual=jnp.where(exact, 0, response.residual))
-
-
-def _without_rounding(factors: Factors, rounding: Array) -> Factors:
-    """Drop each direction that errors of this relative variance in the columns could have made."""
-    design, shares = factors.design, factors.design.rotation**2
-    lost = design.eigenvalues <= rounding * (shares @ design.eigenvalues) @ shares
-    saturated = factors.saturated & ~(lost & (design.eigenvalues > 0)).any()
-    design = dataclasses.replace(design, eigenvalues=jnp.where(lost, 0, design.eigenvalues))
-    return dataclasses.replace(factors, design=design, left=jnp.where(lost, 0, factors.left), saturated=saturated)
-
-
-def _reduce(seen: _Seen, intercept: bool, standardize: bool, has_prior: bool) -> tuple[Design, Response]:
-    solve = in_small_batches(functools.partial(_spectrum_of, intercept=intercept, standardize=standardize))
-    return solve(*_moments(seen, has_prior), seen.num_rows, seen.num_merges)
-
-
-def _solve_differentiably(
-    seen: _Seen, alpha: Any, beta: Any, optimizer: Any, intercept: bool, standardize: bool, has_prior: bool
-) -> tuple[Fit, Design]:
-    """The fit to stand-in rows, in pairs about the mean, that have the weight and the scatter of the real ones."""
-    weight, mean, root = _moments(seen, has_prior)
-    design, response = _spectrum_of(weight, mean, root, seen.num_rows, seen.num_merges, intercept, standardize)
-    rows = mean + jnp.sqrt(len(root) / weight) * jnp.concatenate([root, -root])
-    data = rows[:, :-1], rows[:, -1], jnp.full(len(rows), weight / len(rows))
-    return _fit._solve_differentiably(design, response, alpha, beta, *data, optimizer, standardize)

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jbayes._numerics.inputs import as_float
-from jbayes._numerics.pieces import require_memory
+from jbayes._numerics.memory import require_memory
 from jbayes._numerics.precision import tracing
 from jbayes.errors import DataError, ModelError
 from jbayes.results import Prediction

@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 from jbayes._numerics.inputs import as_count, as_float, describe_indices, require, warn
-from jbayes._numerics.pieces import require_memory
+from jbayes._numerics.memory import require_memory
 from jbayes._numerics.precision import array_module, entry_point, tracing
 from jbayes._numerics.problems import Shape, common_batch, map_problems
 from jbayes.errors import ConvergenceWarning, DataError, FitWarning

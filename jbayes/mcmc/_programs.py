@@ -1,0 +1,203 @@
+"""The compiled parts of a run: its beginning, a chunk of steps, and the end of an adaptation window.
+
+A step's key depends on the piece and the step's number alone, so how a run is cut into chunks changes no draw.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jbayes._numerics import variates
+from jbayes._numerics.lapack import unblocked
+from jbayes.mcmc._kernel import Info, Kernel, Targets
+from jbayes.models import Target, _evaluate
+from jbayes.models._evaluate import observe
+from jbayes.models._program import Values
+
+if TYPE_CHECKING:
+    from jaxtyping import Array
+
+T = TypeVar("T")
+
+
+@dataclasses.dataclass(frozen=True)
+class Lengths:
+    num_warmup: int
+    num_draws: int
+    thin: int
+
+    @property
+    def total(self) -> int:
+        return self.num_warmup + self.num_draws * self.thin
+
+    @property
+    def windows(self) -> list[int]:
+        """The adaptation windows, short at first and ever longer. They fill four fifths of warm-up.
+
+        In the last fifth the tuning is frozen, so that the chains forget that it ever changed.
+        """
+        left, length, windows = self.num_warmup * 4 // 5, 5.0, []
+        while left > 0:
+            windows.append(int(length) if left > 2 * length else left)
+            left, length = left - windows[-1], 1.25 * length
+        return windows
+
+
+class Piece(NamedTuple):
+    """What some chains run on. For a batch, ``each`` and the kernel's arrays have a leading axis of data sets."""
+
+    kernel: Kernel
+    target: Target
+    each: Values | None = None
+
+    def map(self, function: Callable[..., T], *mapped: Any) -> T:
+        """``function(kernel, target, *mapped)``, for each data set if there are several."""
+        if self.each is None:
+            return function(self.kernel, self.target, *mapped)
+        return jax.vmap(lambda kernel, own, *rest: function(kernel, observe(self.target, own), *rest))(
+            self.kernel, self.each, *mapped
+        )
+
+
+class Carry(NamedTuple):
+    """All that a piece needs to go on, but for the number of its next step. ``key`` holds a key's two words."""
+
+    key: Array
+    states: Any
+    tuning: Any
+    statistics: Any
+    totals: Totals
+
+
+class Totals(NamedTuple):
+    """For each chain, sums over the steps after warm-up."""
+
+    steps: Any
+    accepted: Any
+    undefined: Any
+    divergent: Any
+
+
+def _zeros_like(tree: Any, dtype: Any = None) -> Any:
+    return jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, dtype or leaf.dtype), tree)
+
+
+def _step(kernel: Kernel, target: Target, carry: Carry, number: Any) -> tuple[Carry, Info]:
+    key = variates.fold_in(variates.as_key(carry.key), number)
+    states, info = kernel.step_all(key, Targets(target), carry.states, carry.tuning)
+    return carry._replace(states=states), jax.tree.map(lambda leaf: jnp.asarray(leaf, float), info)
+
+
+def _begin(kernel: Kernel, target: Target, key: Array, index: Array, starts: Values, first: Values | None) -> Carry:
+    """Every piece of one target tunes from the same ``first`` start, so that their statistics add up."""
+    states = Targets(target).map(kernel.init, jax.tree.map(lambda leaf: jnp.moveaxis(leaf, 0, -1), starts))
+    count = len(jax.tree.leaves(starts)[0])
+    state = jax.tree.map(lambda leaf: leaf[..., 0], states) if first is None else kernel.init(target, first)
+    tuning, words = kernel.adaptation.init(target, state, count), jax.random.key_data(variates.fold_in(key, index))
+    carry = Carry(words, states, tuning, None, Totals(*jnp.zeros((4, count))))
+    statistics = jax.eval_shape(
+        lambda: kernel.adaptation.update(tuning, states, _step(kernel, target, carry, 0)[1], jnp.zeros(()))[1]
+    )
+    # A weakly typed leaf would come back from the first chunk strongly typed, and compile it again.
+    strong = jax.tree.map(lambda leaf: lax.convert_element_type(leaf, leaf.dtype), (states, tuning))
+    return carry._replace(states=strong[0], tuning=strong[1], statistics=_zeros_like(statistics))
+
+
+class Stretch(NamedTuple):
+    """``count`` times ``thin`` steps from the number ``first`` on. They add to the totals if ``kept`` is 1."""
+
+    first: Any
+    count: Any
+    thin: Any
+    adapt_until: Any
+    kept: Any
+
+
+def _advance(
+    kernel: Kernel, target: Target, carry: Carry, stretch: Stretch, rows: int, derived: tuple[str, ...] = ()
+) -> tuple[Carry, Values]:
+    """Record every ``thin``-th step's latent and ``derived`` values, in the first ``count`` of ``rows`` rows."""
+    first, count, thin, adapt_until, kept = stretch
+    blank = _zeros_like(jax.eval_shape(_step, kernel, target, carry, 0)[1])
+
+    def values(state: Any) -> Values:
+        latent = kernel.values(target, state)
+        return {**latent, **(_evaluate.derived(target, latent, derived) if derived else {})}
+
+    def step(number: Array, state: tuple[Carry, Info]) -> tuple[Carry, Info]:
+        carry, info = _step(kernel, target, state[0], number)
+        return carry, jax.tree.map(jnp.add, state[1], info)
+
+    def row(index: Array, state: tuple[Carry, Values]) -> tuple[Carry, Values]:
+        steps = first + (index + 1) * thin
+        carry, sums = lax.fori_loop(steps - thin, steps, step, (state[0], blank))
+
+        def adapt() -> tuple[Any, Any]:
+            info, progress = jax.tree.map(lambda leaf: leaf / thin, sums), steps.astype(float) / adapt_until
+            tuning, statistics = kernel.adaptation.update(carry.tuning, carry.states, info, progress)
+            return tuning, jax.tree.map(jnp.add, carry.statistics, statistics)
+
+        tuning, statistics = lax.cond(steps <= adapt_until, adapt, lambda: (carry.tuning, carry.statistics))
+        added = Totals(thin, sums.accepted, sums.undefined, sums.divergent)
+        totals = jax.tree.map(lambda total, part: total + kept * part, carry.totals, added)
+        carry, found = carry._replace(tuning=tuning, statistics=statistics, totals=totals), record(carry.states)
+        return carry, jax.tree.map(
+            lambda old, new: lax.dynamic_update_index_in_dim(old, new, index, 1), state[1], found
+        )
+
+    record = jax.vmap(values, -1)
+    shapes = jax.eval_shape(record, carry.states)
+    buffers = jax.tree.map(lambda leaf: jnp.zeros((leaf.shape[0], rows, *leaf.shape[1:]), leaf.dtype), shapes)
+    return lax.fori_loop(0, count, row, (carry, buffers))
+
+
+def _retune(kernel: Kernel, target: Target, carry: Carry, statistics: Any, last: Array) -> Carry:
+    return carry._replace(
+        tuning=kernel.adaptation.retune(carry.tuning, statistics, last), statistics=_zeros_like(statistics)
+    )
+
+
+@jax.jit
+@unblocked
+def begin(piece: Piece, key: Array, index: Array, starts: Values, first: Values | None) -> Carry:
+    return piece.map(lambda kernel, target, k, own: _begin(kernel, target, key, k, own, first), index, starts)
+
+
+@functools.partial(jax.jit, static_argnums=(3, 4))
+@unblocked
+def chunk(piece: Piece, carry: Carry, stretch: Stretch, rows: int, derived: tuple[str, ...]) -> tuple[Carry, Values]:
+    return piece.map(functools.partial(_advance, stretch=stretch, rows=rows, derived=derived), carry)
+
+
+@jax.jit
+@unblocked
+def retune(piece: Piece, carry: Carry, statistics: Any, last: Array) -> Carry:
+    return piece.map(functools.partial(_retune, last=last), carry, statistics)
+
+
+@functools.partial(jax.jit, static_argnums=4)
+@unblocked
+def run_traced(key: Array, kernel: Kernel, target: Target, starts: Values, lengths: Lengths) -> tuple[Values, Totals]:
+    """A whole run as loops inside one program."""
+    carry = begin(Piece(kernel, target), key, 0, starts, jax.tree.map(lambda leaf: leaf[0], starts))
+    windows = lengths.windows
+    ends = jnp.array([0, *np.cumsum(windows), lengths.num_warmup], int)
+
+    def window(carry: Carry, index: Array) -> tuple[Carry, None]:
+        stretch = Stretch(ends[index], ends[index + 1] - ends[index], 1, sum(windows), 0.0)
+        carry = _advance(kernel, target, carry, stretch, 1)[0]
+        retuned = functools.partial(_retune, kernel, target, carry, carry.statistics, index == len(windows) - 1)
+        return lax.cond(index < len(windows), retuned, lambda: carry), None
+
+    carry = lax.scan(window, carry, jnp.arange(len(windows) + 1))[0]
+    stretch = Stretch(lengths.num_warmup, lengths.num_draws, lengths.thin, 0, 1.0)
+    carry, draws = _advance(kernel, target, carry, stretch, lengths.num_draws)
+    return draws, carry.totals

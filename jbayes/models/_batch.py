@@ -1,0 +1,229 @@
+"""One model with many data sets."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+import operator
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any
+
+import jax
+import numpy as np
+
+from jbayes._numerics import variates
+from jbayes._numerics.inputs import as_array, describe_indices, require_finite, warn
+from jbayes._numerics.memory import require_memory
+from jbayes._numerics.pieces import map_pieces
+from jbayes._numerics.precision import entry_point, precision_scope, tracing
+from jbayes._numerics.records import record, static
+from jbayes.errors import DataError, FitWarning
+from jbayes.models import _evaluate, _predictive
+from jbayes.models._blanks import is_blank, join, trimmed, without_padding
+from jbayes.models._buckets import Bucket, Sorter, key_of
+from jbayes.models._data_sets import Column, as_columns
+from jbayes.models._padding import LENGTHS, unmasked
+from jbayes.models._program import Values
+from jbayes.models._variables import latent_arrays
+
+if TYPE_CHECKING:
+    from jaxtyping import Array
+
+    from jbayes.models._target import Target
+
+
+@record
+class Batch:
+    """Targets of one model, one for each data set. Get it from ``condition_each``; ``batch[i]`` is one target.
+
+    Its methods are those of a target, with an axis of data sets in front of every array. Results are NaN for a bad
+    data set, and beyond the length of a short one. Integers have their type's lowest value there.
+    """
+
+    _base: Target
+    _columns: dict[str, Column]
+    _buckets: tuple[Bucket, ...]
+    _labels: tuple[Any, ...] | None = static()
+    _faults: tuple[tuple[int, str], ...] = static()
+
+    def __len__(self) -> int:
+        return len(next(iter(self._columns.values())))
+
+    def __getitem__(self, index: int) -> Target:
+        index = range(len(self))[operator.index(index)]
+        return self._base.condition(**{name: column[index] for name, column in self._columns.items()})
+
+    @property
+    def labels(self) -> tuple[Any, ...]:
+        """The group of each data set, in sorted order; or else its index."""
+        return self._labels or tuple(range(len(self)))
+
+    @property
+    def faults(self) -> dict[int, str]:
+        """What is wrong with each bad data set, by its index."""
+        return dict(self._faults)
+
+    @property
+    def latent(self) -> tuple[str, ...]:
+        """The names of the variables to be inferred, parents first."""
+        return self._buckets[0].member(0).latent
+
+    @property
+    @entry_point
+    def observations(self) -> dict[str, Any]:
+        """The value of each observed variable, unless it depends on latent ones."""
+        return self._map(_observations, {})
+
+    @entry_point
+    def log_density(self, values: Values) -> Array:
+        """The joint log density of each data set's latent ``values`` and its observations."""
+        return self._map(_over_draws, self._latent(values), _joint)[""]
+
+    @entry_point
+    def log_likelihood(self, draws: Values) -> dict[str, Array]:
+        """The log density of each single observation, for each observed variable."""
+        return self._map(_over_draws, self._latent(draws), _evaluate.pointwise)
+
+    @entry_point
+    def derived(self, draws: Values, *names: str) -> dict[str, Array]:
+        """The named derived quantities, or all of them."""
+        return self._map(_over_draws, self._latent(draws), _evaluate.derived, names)
+
+    @entry_point
+    def predict(self, key: Array, draws: Values, /, **inputs: Any) -> dict[str, Array]:
+        """Posterior predictive draws for each data set, at new inputs if given.
+
+        A new input with the axes that one data set's has is shared. With one more in front, each data set has its own.
+
+        >>> model = jb.Model(w=dist.Normal(0.0, 1.0), y=lambda w, x: dist.Normal(w * x, 0.1))
+        >>> batch = model.condition(x=[1.0, 2.0]).condition_each(y=[[0.5, 1.1], [2.0, 3.9], [0.0, 0.1]])
+        >>> batch.predict(jax.random.key(0), {"w": np.ones((3, 4, 10))}, x=[3.0, 4.0, 5.0, 6.0, 7.0])["y"].shape
+        (3, 4, 10, 5)
+        """
+        member = self._buckets[0].member(0)
+        member.program.check_names(inputs)
+        constants = tuple((name, value) for name, value in inputs.items() if isinstance(value, int | str | None))
+        arrays = {name: as_array(name, value) for name, value in inputs.items() if name not in dict(constants)}
+        own = {}
+        for name, array in arrays.items():
+            require_finite(name, array)
+            if array.ndim == np.ndim(member.data.get(key_of(member, name) or "", array)) + 1:
+                own[name] = self._leading(name, array)
+        ragged = {name for name, column in self._columns.items() if isinstance(column, list)}
+        renewed = ragged & arrays.keys()
+        if renewed and (stale := ragged - inputs.keys() - {*member.program.random_names}):
+            raise DataError(f"{min(renewed)} has new rows, so {min(stale)} needs them too. Give it as well.")
+        shared = {name: array for name, array in arrays.items() if name not in own}, variates.as_key(key)
+        extra = own, np.arange(len(self))
+        return self._map(_predict, self._latent(draws, True), constants, own=extra, shared=shared, trim=not renewed)
+
+    def _only_bucket(self) -> Bucket:
+        """What a traced call works on."""
+        if len(self._buckets) > 1 or self._faults:
+            raise DataError("Only a batch of one bucket with no bad data set can be traced. Call this outside jit.")
+        return self._buckets[0]
+
+    def _leading(self, name: str, array: Any) -> Any:
+        if array.shape[:1] != (len(self),):
+            raise DataError(f"{name} has shape {array.shape}, but must lead with the {len(self):,} data sets.")
+        return array
+
+    def _latent(self, values: Values, partial: bool = False) -> dict[str, Any]:
+        arrays = latent_arrays(self._buckets[0].member(0), getattr(values, "_stored", values), "draws", partial)
+        return {name: self._leading(name, array) for name, array in arrays.items()}
+
+    def _map(
+        self, function: Any, values: Values, *options: Any, own: Any = (), shared: Any = (), trim: bool = True
+    ) -> dict[str, Any]:
+        """``function(target, values, own, shared, *options)`` for each data set, as whole arrays."""
+        compiled, parts = _compiled(function, options), []
+        for bucket in self._buckets:
+            member, whole = bucket.member(0), len(bucket.index) == len(self)
+            mine, others = jax.tree.map(lambda x: x if whole else x[bucket.index], (dict(values), own))  # noqa: B023
+            if len(self._buckets) > 1:
+                mine = {name: trimmed(member, name, x) for name, x in mine.items()}
+            if tracing():
+                return compiled((self._only_bucket().each, mine, others), bucket.shared, shared)
+            outputs = compiled.eval_shape((bucket.each, mine, others), bucket.shared, shared).values()
+            size = sum(out.size * out.dtype.itemsize for out in outputs) // len(bucket.index)
+            require_memory(size * len(self), f"The results for {len(self):,} data sets", "Pass fewer draws.")
+            item_bytes = size + _evaluate.working_bytes(member)
+            found = map_pieces(compiled, [(bucket.each, mine, others)], bucket.shared, shared, item_bytes=item_bytes)
+            if trim:
+                events = _events(member) if _evaluate.pointwise in options else {}
+                found = {n: without_padding(bucket, slice(None), n, x, events.get(n, 0)) for n, x in found.items()}
+            parts.append((bucket.index, found))
+        lost = np.isin(np.arange(len(self)), list(self.faults))
+        for array in values.values():
+            lost |= is_blank(array.reshape(len(self), -1)).all(1) & (array.size > 0)
+        return {name: join(len(self), [(index, part[name]) for index, part in parts], lost) for name in parts[0][1]}
+
+    def _warn_of_faults(self, more: Mapping[int, str] | None = None) -> None:
+        if faults := self.faults | dict(more or {}):
+            first = min(faults)
+            warn(
+                f"{self._describe(np.isin(np.arange(len(self)), list(faults)))} cannot be used, and the results there "
+                f"are NaN. In {self._name(first)}: {faults[first]}",
+                FitWarning,
+            )
+
+    def _describe(self, flags: np.ndarray) -> str:
+        return f"{np.count_nonzero(flags):,} of {len(self):,} data sets ({describe_indices(flags)})"
+
+    def _name(self, index: int) -> str:
+        return f"data set {index}" + (f" ({self._labels[index]!r})" if self._labels else "")
+
+    def __repr__(self) -> str:
+        bad = f", {len(self._faults):,} of them bad" if self._faults else ""
+        head = f"Batch of {len(self):,} data sets{bad}, in {len(self._buckets):,} bucket(s). The last bucket:"
+        return f"{head}\n{self._buckets[-1].member(0)!r}"
+
+
+def member_of(target: Target | Batch) -> Target:
+    """A target itself, or one that stands for those of a batch: the first of its bucket with the most unknowns."""
+    if not isinstance(target, Batch):
+        return target
+    members = [bucket.member(0) for bucket in reversed(target._buckets)]
+    return max(members, key=lambda member: sum(member.variables[name].size for name in member.latent))
+
+
+def batch_of(base: Target, groups: Any, values: Values) -> Batch:
+    columns, labels = as_columns(groups, values)
+    sorter = Sorter(base, columns)
+    with contextlib.nullcontext() if tracing() else precision_scope(np.float64):
+        buckets = tuple(sorter.buckets())
+    return Batch(base, columns, buckets, labels, tuple((k, str(error)) for k, error in sorted(sorter.faults.items())))
+
+
+@functools.lru_cache(maxsize=256)
+def _compiled(function: Callable[..., Any], options: tuple[Any, ...]) -> Any:
+    def one(mapped: Any, target: Target, shared: Any) -> Any:
+        return function(_evaluate.observe(target, mapped[0]), *mapped[1:], shared, *options)
+
+    return jax.jit(jax.vmap(one, (0, None, None)))
+
+
+def _observations(target: Target, *_: Any) -> dict[str, Array]:
+    return _evaluate.observations(target)
+
+
+def _events(target: Target) -> dict[str, int]:
+    """How many axes each variable has that its log density has not."""
+    terms = jax.eval_shape(lambda target: _evaluate.run_anywhere(target).log_probs, target)
+    return {name: len(v.shape) - terms[name].ndim for name, v in target.variables.items() if name in terms}
+
+
+def _joint(target: Target, values: Values) -> dict[str, Array]:
+    return {"": _evaluate.stated_joint(target, values)}
+
+
+def _over_draws(target: Target, values: Values, own: Any, shared: Any, function: Any, *options: Any) -> Any:
+    return _evaluate.over_draws(function, target, values, *options)
+
+
+def _predict(target: Target, draws: Values, own: Any, shared: Any, constants: Any) -> dict[str, Array]:
+    data = {key: value for key, value in target.data.items() if key != LENGTHS}
+    target = dataclasses.replace(target, program=unmasked(target.program), data=data)
+    inputs = {**dict(constants), **shared[0], **own[0]}
+    return _predictive.predict(variates.fold_in(shared[1], own[1]), target, draws, inputs)

@@ -1,0 +1,148 @@
+"""Data sets of unequal length as data sets of one length, whose spare rows a mask hides."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Collection, Hashable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+import numpyro.distributions as dist
+
+from jbayes._numerics.precision import array_module
+from jbayes.errors import ModelError
+from jbayes.models._program import Program, Values, Visitor
+
+if TYPE_CHECKING:
+    from jaxtyping import Array
+
+    from jbayes.models._target import Target
+
+# The key, in a padded target's data, of the true length of each set of arrays that are equally long.
+LENGTHS = "the numbers of rows"
+# Another bucket costs a compilation, so it must save this many rows, and this share of all rows.
+_LEAST_ROWS, _LEAST_SHARE = 1 << 16, 0.1
+
+
+class Unpaddable(ModelError):
+    """Padding would change the model. The message says why."""
+
+
+class RowAxis(NamedTuple):
+    """An axis of a variable whose real entries are the first ``lengths[group] + offset``."""
+
+    name: str
+    shape: tuple[int, ...]
+    axis: int
+    group: int
+    offset: int
+
+
+@dataclasses.dataclass(frozen=True)
+class Padded(Program):
+    """A program whose observations count only up to the ``LENGTHS`` in its data."""
+
+    inner: Program
+    axes: tuple[RowAxis, ...]
+
+    def real_entries(self, name: str, lengths: Any) -> Any:
+        """Which entries of a variable are no padding, after any leading axes of ``lengths``; None if all are."""
+        xp, real = array_module(), None
+        for row in (row for row in self.axes if row.name == name):
+            places = xp.arange(row.shape[row.axis]).reshape([-1 if k == row.axis else 1 for k in range(len(row.shape))])
+            inside = places < xp.reshape(lengths[..., row.group] + row.offset, lengths.shape[:-1] + (1,) * places.ndim)
+            real = inside if real is None else real & inside
+        return real
+
+    def run(self, data: Values, visit: Visitor) -> dict[str, Array]:
+        def hide(name: str, distribution: Any) -> Any:
+            real = self.real_entries(name, data[LENGTHS])
+            return distribution if real is None else _masked(name, distribution, real)
+
+        hiding = Visitor(
+            lambda name, distribution: visit.choose(name, hide(name, distribution)),
+            lambda name, distribution, value: visit.record(name, hide(name, distribution), value),
+            visit.keys,
+        )
+        return self.inner.run(data, hiding)
+
+    @property
+    def states_priors(self) -> bool:  # type: ignore[override]
+        return self.inner.states_priors
+
+    @property
+    def model(self) -> Hashable:
+        return self.inner.model
+
+    @property
+    def random_names(self) -> Collection[str]:
+        return self.inner.random_names
+
+    @property
+    def static_arrays(self) -> tuple[str, ...]:
+        return self.inner.static_arrays
+
+    @property
+    def tied_names(self) -> Collection[str]:
+        return self.inner.tied_names
+
+    def check_names(self, given: Collection[str]) -> None:
+        self.inner.check_names(given)
+
+    def missing_inputs(self, given: Collection[str]) -> list[str]:
+        return self.inner.missing_inputs(given)
+
+    def is_outcome(self, name: str, latent: Collection[str]) -> bool:
+        return self.inner.is_outcome(name, latent)
+
+
+def _masked(name: str, distribution: Any, real: Array) -> Any:
+    if isinstance(distribution, dist.Independent):
+        return dist.Independent(_masked(name, distribution.base_dist, real), distribution.reinterpreted_batch_ndims)
+    kept = real.ndim - distribution.event_dim
+    if any(size > 1 for size in real.shape[kept:]):
+        raise Unpaddable(f"the rows of {name} are not independent")
+    return distribution.mask(jnp.reshape(real, real.shape[:kept]))
+
+
+def unmasked(program: Program) -> Program:
+    return program.inner if isinstance(program, Padded) else program
+
+
+def padded_program(target: Target, longer: Sequence[Target], lengths: Sequence[int]) -> Padded:
+    """``longer[g]`` is ``target`` with one more row in group ``g``, which shows the axes that hold those rows."""
+    axes = []
+    for group, other in enumerate(longer):
+        if other.program != target.program and target.program.static_arrays:
+            raise Unpaddable(f"it needs the values of {target.program.static_arrays[0]}")
+        for name, variable in target.variables.items():
+            grown = other.variables.get(name)
+            if grown is None or len(grown.shape) != len(variable.shape):
+                raise Unpaddable("its variables change with the number of rows")
+            for axis in np.flatnonzero(np.subtract(grown.shape, variable.shape)).tolist():
+                if variable.role not in ("observed", "derived") or grown.shape[axis] != variable.shape[axis] + 1:
+                    raise Unpaddable(f"the shape of {name} changes with the number of rows")
+                axes.append(RowAxis(name, variable.shape, axis, group, variable.shape[axis] - lengths[group]))
+    return Padded(target.program, tuple(axes))
+
+
+def by_size(lengths: np.ndarray) -> list[np.ndarray]:
+    """A few buckets of the data sets whose ``lengths`` are shaped (data set, group), each in its original order."""
+    sizes = lengths.sum(1)
+    worthwhile = max(_LEAST_ROWS, _LEAST_SHARE * sizes.sum())
+
+    def split(order: np.ndarray) -> list[np.ndarray]:
+        savings = np.arange(1, len(order) + 1) * (sizes[order[-1]] - sizes[order])
+        cut = int(savings.argmax()) + 1
+        return [np.sort(order)] if savings[cut - 1] < worthwhile else [*split(order[:cut]), *split(order[cut:])]
+
+    return split(np.argsort(sizes, kind="stable"))
+
+
+def length_groups(lengths: Mapping[str, np.ndarray]) -> list[list[str]]:
+    """The names, in sets whose arrays are equally long in every data set."""
+    groups: dict[bytes, list[str]] = {}
+    for name, own in lengths.items():
+        groups.setdefault(own.tobytes(), []).append(name)
+    return list(groups.values())

@@ -1,0 +1,119 @@
+"""A folder of files that are each written once, whole, and from which a run goes on.
+
+A run is a fixed sequence of stages, and what each computes depends only on the call. So every file stays true, however
+many runs wrote to the folder, and whatever is missing is computed again.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from jbayes._numerics import archive
+from jbayes._numerics.hosts import Hosts
+from jbayes.errors import StorageError
+from jbayes.mcmc._runner import Run
+from jbayes.models._blanks import join
+
+_KIND, _CALL = "checkpoint", "call"
+
+
+class Checkpoint:
+    def __init__(self, folder: Any) -> None:
+        self.folder = Path(folder)
+
+    def claim(self, identity: dict[str, str], layout: dict[str, Any], hosts: Hosts) -> dict[str, Any]:
+        """Tie the folder to this call. Return the ``layout`` of the work that its first run had."""
+        with self._errors():
+            self.folder.mkdir(parents=True, exist_ok=True)
+            for path in self.folder.glob(f"jbayes-*{archive.UNFINISHED}"):
+                path.unlink(missing_ok=True)
+        call = self.read(_CALL)
+        if call is None and self._names("*"):
+            raise StorageError(
+                f"{self._path(_CALL)} is missing, so the checkpoint is of no known call. Use a new folder."
+            )
+        if call is not None and (others := [name for name in identity if call["identity"].get(name) != identity[name]]):
+            # Other data or versions also change the model's digest.
+            raise StorageError(
+                f"The checkpoint in {self.folder} is of another call: it differs in {others[0]}. Repeat that call, or "
+                "use a new folder. jb.load reads the draws that it holds."
+            )
+        # No host may write before all have tidied the folder.
+        layout = hosts.gather(layout if call is None else call["layout"])[0]
+        if call is None:
+            self.write(_CALL, {"identity": identity, "layout": layout})
+        return layout
+
+    @contextlib.contextmanager
+    def _errors(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            cause = str(error) if isinstance(error, StorageError) else f"{error.filename}: {error.strerror}."
+            raise StorageError(f"{cause} The checkpoint is as it was: mend that, and repeat the call.") from error
+
+    def _path(self, name: str) -> Path:
+        return self.folder / f"jbayes-{name}.npz"
+
+    def _names(self, pattern: str) -> list[str]:
+        return sorted(path.stem.removeprefix("jbayes-") for path in self.folder.glob(self._path(pattern).name))
+
+    def read(self, name: str) -> Any:
+        """What was written under this name, or None."""
+        try:
+            return archive.read(self._path(name), _KIND)
+        except FileNotFoundError:
+            return None
+        except StorageError as error:
+            remedy = "Use a new folder." if name == _CALL else "Delete that file to go on from the last good state."
+            raise StorageError(f"{error} {remedy}") from None
+
+    def write(self, name: str, value: Any) -> None:
+        with self._errors():
+            archive.write(self._path(name), _KIND, value)
+
+    def remove(self, pattern: str, but_last: int = 0) -> None:
+        for name in self._names(pattern)[: -but_last or None]:
+            self._path(name).unlink(missing_ok=True)
+
+    def save(self, run: Run, stage: str, first: int) -> None:
+        """Write a run's state, and its draws from ``first`` on. Of warm-up, the last two states are kept."""
+        self.write(f"{stage}-{int(run.drawn > 0)}-{run.done:010}", run.snapshot(first))
+        self.remove(f"{stage}-0-*", but_last=2)
+
+    def _snapshots(self, stage: str) -> Iterator[dict[str, Any]]:
+        """In order, those that leave no gap in the draws."""
+        drawn = 0
+        for snapshot in map(self.read, self._names(f"{stage}-*")):
+            if snapshot["first"] <= drawn:
+                drawn = snapshot["stop"]
+                yield snapshot
+
+    def restore(self, run: Run, stage: str) -> None:
+        for snapshot in self._snapshots(stage):
+            run.restore(snapshot)
+
+    def draws(self) -> dict[str, np.ndarray]:
+        """The draws so far: of the last attempt that has any, or of each finished wave of a batch."""
+        if (call := self.read(_CALL)) is None:
+            raise StorageError(f"{self.folder} is a folder that holds no checkpoint.")
+        if count := call["layout"].get("data sets"):
+            waves = [self.read(name) for name in self._names("wave??????")]
+            parts = {
+                name: [(wave["index"], wave["draws"][name]) for wave in waves]
+                for name in (waves or [{"draws": ()}])[0]["draws"]
+            }
+            return {name: join(count, own, np.zeros(count, bool)) for name, own in parts.items()}
+        blocks: list[dict[str, np.ndarray]] = []
+        for stage in sorted({name.split("-")[0] for name in self._names("*-1-*")}):
+            own, drawn = [], 0
+            for snapshot in (snapshot for snapshot in self._snapshots(stage) if snapshot["stop"] > drawn):
+                own.append({name: x[:, drawn - snapshot["first"] :] for name, x in snapshot["record"]["draws"].items()})
+                drawn = snapshot["stop"]
+            blocks = own if own and stage.startswith("attempt") else blocks + own
+        return {name: np.concatenate([block[name] for block in blocks], 1) for name in (blocks or [{}])[0]}
