@@ -18,6 +18,13 @@ jax.monitoring.register_event_duration_secs_listener(
 )
 
 
+def pytest_ignore_collect(collection_path, config):
+    """A bare GPU machine lacks packages that the other tests import."""
+    if config.option.markexpr == "gpu" and collection_path.is_file():
+        return collection_path.parent.name != "gpu"
+    return None
+
+
 @pytest.fixture(autouse=True)
 def _doctest_names(doctest_namespace):
     doctest_namespace.update(jax=jax, jnp=jax.numpy, np=np, dist=dist, jb=jb)

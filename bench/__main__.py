@@ -1,4 +1,4 @@
-"""Run each workload in a process of its own, and write the table and its JSON."""
+"""Run each workload in a process of its own, and write the table and its JSON. A GPU gets the H workloads alone."""
 
 from __future__ import annotations
 
@@ -14,12 +14,12 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-from bench import chains, evidence, point_estimates, regression
+from bench import batches, chains, evidence, gpu, point_estimates, regression, scale
 from bench.harness import run_workload
 
 WORKLOADS = {
     workload.name: workload
-    for module in (regression, point_estimates, chains, evidence)
+    for module in (regression, point_estimates, chains, evidence, batches, scale, gpu)
     for workload in module.WORKLOADS
 }
 
@@ -33,6 +33,7 @@ def hardware() -> dict[str, Any]:
     return {
         "cpu": model[1] if model else platform.machine(),
         "cores": os.cpu_count(),
+        "backend": jax.default_backend(),
         "devices": [device.device_kind for device in jax.devices()],
         "python": platform.python_version(),
         "versions": {
@@ -60,6 +61,8 @@ def table(rows: list[dict[str, Any]]) -> str:
             ratio = f"{figure(row['ratio'])}×"
         marks = ", ".join(f"{m:g}×" + " (missed)" * (row.get("ratio", m) < m) for m in row["marks"])
         times = [f"{figure(1e3 * ours['warm_s'])} ms", f"{ours['cold_s']:.1f} s", f"{figure(ours['peak_mb'])} MB"]
+        if allowed := ours["allowed_mb"]:
+            times[-1] += f" of {figure(allowed)} allowed" + " (missed)" * (ours["peak_mb"] > allowed)
         cells = [row["name"], row["title"], f"{figure(ours['rate'])} {unit}", peer, ratio, marks, *times]
         lines.append(f"| {' | '.join(cells)} |")
     if ratios := [row["ratio"] for row in rows if row["name"].startswith("P") and "ratio" in row]:
@@ -83,8 +86,11 @@ def main() -> int:
     if options.child:
         print(json.dumps(run_workload(WORKLOADS[options.names[0]], not options.no_peers)))
         return 0
-    rows, failed = [], []
-    for name in (name for name, kind in kinds.items() if kind in options.names or not options.names):
+    # Each process takes a GPU's memory as it needs it, so that this one leaves room for its children.
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    machine, rows, failed = hardware(), [], []
+    usual = [name for name in WORKLOADS if name.startswith("H") == (machine["backend"] == "gpu")]
+    for name in [name for name, kind in kinds.items() if kind in options.names] or usual:
         print(f"{name}: {WORKLOADS[name].title}", file=sys.stderr)
         command = [sys.executable, "-m", "bench", name, "--child", *["--no-peers"] * options.no_peers]
         child = subprocess.run(command, stdout=subprocess.PIPE, text=True, cwd=Path(__file__).parents[1])
@@ -92,7 +98,6 @@ def main() -> int:
             failed.append(name)
         else:
             rows.append(json.loads(child.stdout.splitlines()[-1]))
-    machine = hardware()
     text = f"{table(rows)}\n\n{json.dumps(machine)}\n" + "".join(f"{name} failed.\n" for name in failed)
     options.out.mkdir(parents=True, exist_ok=True)
     (options.out / "speed.md").write_text(text, encoding="utf-8")

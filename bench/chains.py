@@ -20,8 +20,8 @@ from bench.harness import Contest, Side, Workload
 from bench.problems import Problem
 
 
-def random_walk() -> Contest:
-    chains, warmup, draws, thin, sds = 1024, 500, 250, 10, np.linspace(0.5, 2, 10)
+def random_walk(chains: int = 1024) -> Contest:
+    warmup, draws, thin, sds = 500, 250, 10, np.linspace(0.5, 2, 10)
     target = jb.Model(x=lambda sds: dist.Normal(0.0, sds)).condition(sds=sds)
     settings = dict(kernel=jb.mcmc.random_walk(), num_chains=chains, num_warmup=warmup, num_draws=draws, thin=thin)
 
@@ -60,10 +60,12 @@ def random_walk() -> Contest:
 
             return Side(run, steps, label)
 
-        return [side(os.cpu_count() or 1, "BlackJAX, a thread per core"), side(1, "BlackJAX, one vmap")]
+        threads = [side(os.cpu_count() or 1, "BlackJAX, a thread per core")] if jax.default_backend() == "cpu" else []
+        return [*threads, side(1, "BlackJAX, one vmap")]
 
     def check(ours: Any, theirs: Any) -> None:
         assert ours.converged
+        ours, theirs = ({"x": draws["x"][:: chains // 1024]} for draws in (ours, theirs))
         nuts.check_moments(ours, theirs)
         assert nuts.smallest_ess(ours) > 0.9 * nuts.smallest_ess(theirs), "the adapted steps are worse than tuned ones"
 

@@ -22,6 +22,8 @@ class Side:
     label: str = ""
     # A loop of many fits is long enough to time once, and has nothing to compile.
     once: bool = False
+    # From the result, the peak memory that is allowed, in megabytes.
+    allowed: Callable[[Any], float] | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -69,6 +71,7 @@ def measure(side: Side) -> tuple[dict[str, Any], Any]:
         "warm_s": warm,
         "rate": side.work(result) / warm,
         "peak_mb": peak,
+        "allowed_mb": side.allowed(result) if side.allowed else None,
     }, result
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -77,6 +77,31 @@ def best_nuts(model: Callable[..., None], *data: Any) -> list[Side]:
         return Side(run, smallest_ess, f"NUTS, {'dense' if dense else 'diagonal'} mass", once=large)
 
     return [side(False)] if large else [side(True), side(False)]
+
+
+def vectorized_nuts(model: Callable[..., None], data: Sequence[Any], num_chains: int) -> Callable[[], Any]:
+    """A compiled run of chains under ``vmap``, with a dense mass matrix and 1,000 draws of each."""
+    kernel = NUTS(model, dense_mass=True)
+
+    def run(states: Any) -> Any:
+        def step(states: Any, _: None) -> Any:
+            states = kernel.sample(states, data, {})
+            return states, states.z
+
+        warm = jax.lax.scan(lambda states, _: (step(states, _)[0], None), states, length=_WARMUP)[0]
+        constrain = jax.vmap(functools.partial(constrain_fn, model, data, {}))
+        return jax.vmap(constrain, 1)(jax.lax.scan(step, warm, length=1000)[1])
+
+    with jax.enable_x64():
+        # Given a key for each chain, the kernel maps itself over them.
+        starts = kernel.init(jax.random.split(jax.random.PRNGKey(0), num_chains), _WARMUP, model_args=data)
+        compiled = jax.jit(run).lower(starts).compile()
+
+    def timed() -> Any:
+        with jax.enable_x64():
+            return jax.device_get(compiled(starts))
+
+    return timed
 
 
 def default_nuts(model: Callable[..., None], *data: Any) -> list[Side]:

@@ -30,6 +30,8 @@ def _encode(value: Any, arrays: dict[str, Any], take_apart: TakeApart | None) ->
         return _encode(part, arrays, take_apart)
 
     if isinstance(value, np.ndarray | np.generic | jax.Array):
+        if not isinstance(value.dtype, np.dtype) or value.dtype.hasobject:
+            raise StorageError(f"An array of type {value.dtype} cannot be saved. Turn it into numbers or a list.")
         arrays[name := f"array{len(arrays)}"] = np.asarray(value)
         return {"array": name}
     if isinstance(value, int | str | None):

@@ -71,7 +71,9 @@ def _words(key: Array, shape: Shape) -> tuple[Array, Array]:
 
 def fold_in(key: Array, index: ArrayLike) -> Array:
     """A new key for each ``index``."""
-    words = jnp.stack(_threefry(key, jnp.asarray(index).astype(np.uint32)), axis=-1)
+    # Without float64, a Python int would have to fit in 31 bits.
+    counter = jnp.asarray(np.uint32(index) if isinstance(index, int) else index).astype(np.uint32)
+    words = jnp.stack(_threefry(key, counter), axis=-1)
     # XLA stores a quotient, and cannot see this 1. Otherwise each use of the key would derive it again.
     return _wrap(lax.div(words, (words | 1) & 1))
 

@@ -6,7 +6,7 @@ The formulas compile under a trace and also run as they are on NumPy arrays, whi
 from __future__ import annotations
 
 import math
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import jax
 import numpy as np
@@ -23,12 +23,19 @@ if TYPE_CHECKING:
 TAIL_PROBABILITIES = (0.05, 0.95)
 # Geyer's sum needs five draws in a half-chain before it looks at any autocorrelation.
 SHORT_CHAIN = 10
+_FIRST_LAGS = 12
 
 
 def normal_scores(ranks: Float[Array, "component ..."], count: int | None = None) -> Float[Array, "component ..."]:
     """Φ⁻¹((rank - 3/8) / (count + 1/4)), where the count is by default that of a component's ranks."""
-    ndtri = jax.scipy.special.ndtri if tracing() else scipy.special.ndtri
-    return ndtri((ranks - 0.375) / ((count or math.prod(ranks.shape[1:])) + 0.25))
+    count = count or math.prod(ranks.shape[1:])
+    if tracing():
+        return jax.scipy.special.ndtri((ranks - 0.375) / (count + 0.25))
+    if ranks.size < 4 * count:
+        return scipy.special.ndtri((ranks - 0.375) / (count + 0.25))
+    # Ranks are multiples of ½, and many components share them.
+    table = scipy.special.ndtri((np.arange(2 * count + 1, dtype=ranks.dtype) / 2 - 0.375) / (count + 0.25))
+    return table.take((2 * ranks).astype(np.intp))
 
 
 def moments(parts: Float[Array, "... n"]) -> tuple[Float[Array, "..."], Float[Array, "..."]]:
@@ -91,19 +98,35 @@ def _autocovariance(parts: Float[Array, "component part n"]) -> Float[Array, "co
 
 
 def _autocorrelation_time(parts: Float[Array, "component part n"]) -> Float[Array, " component"]:
-    """τ = -1 + 2 Σⱼ (ρ₂ⱼ + ρ₂ⱼ₊₁), over Geyer's initial positive sequence made monotone, plus the next ρ."""
-    xp, n = array_module(), parts.shape[-1]
-    covariance = _autocovariance(parts)
-    pooled = covariance[:, :1] + parts.mean(-1).var(-1, ddof=1, keepdims=True)
+    """On the host, the first few lags are summed directly, and only where they do not end the sum are all needed."""
+    count, n = parts.shape[1:]
+    means = parts.mean(-1)
+    if tracing() or n < 4 * _FIRST_LAGS:
+        return _geyer(_autocovariance(parts), means, n)[0]
+    centered, covariance = parts - means[..., None], np.zeros((len(parts), _FIRST_LAGS + 2), parts.dtype)
+    for lag in range(_FIRST_LAGS):
+        covariance[:, lag] = np.vecdot(centered[..., lag:], centered[..., : n - lag]).sum(1) / (count * n)
+    time, ended = _geyer(covariance, means, n)
+    if not ended.all():
+        time[~ended] = _geyer(_autocovariance(parts[~ended]), means[~ended], n)[0]
+    return time
+
+
+def _geyer(covariance: Any, means: Array, n: int) -> tuple[Any, Any]:
+    """τ = -1 + 2 Σⱼ (ρ₂ⱼ + ρ₂ⱼ₊₁), over Geyer's initial positive sequence made monotone, plus the next ρ.
+
+    It also says whether that sequence ended within the given lags, of which the last two are not read.
+    """
+    xp, pooled = array_module(), covariance[:, :1] + means.var(-1, ddof=1, keepdims=True)
     rho = 1 - (covariance[:, :1] * n / (n - 1) - covariance) / pooled
-    last = max(0, (n - 3) // 2)
+    last = max(0, (covariance.shape[1] - 3) // 2)
     index = np.arange(last + 1)[None]
     even = xp.where(index == 0, 1, rho[:, 0 : 2 * last + 1 : 2])
     pairs = even + rho[:, 1 : 2 * last + 2 : 2]
     stop = xp.where(pairs > 0, last, index).min(-1, keepdims=True)
     monotone = jax.lax.cummin(pairs, axis=1) if tracing() else np.minimum.accumulate(pairs, axis=1)
     following = xp.where((index == stop) & ((even > 0) | (pairs >= 0)), even, 0)
-    return xp.where(index < stop, 2 * monotone, following).sum(-1) - 1
+    return xp.where(index < stop, 2 * monotone, following).sum(-1) - 1, (pairs <= 0).any(-1)
 
 
 def ess(parts: Float[Array, "component chain half n"], short: bool) -> Float[Array, " component"]:

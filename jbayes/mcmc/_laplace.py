@@ -8,7 +8,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import math
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -72,8 +72,10 @@ class AboutMode(Ensemble):
         keys, (size, chains) = variates.split(key, 3), states.position.shape
         kind, *uniforms = variates.uniform(keys[0], (1 + _DOF // 2, chains))
         # χ² with 2k degrees of freedom is -2 log of the product of k uniforms.
-        scale = jnp.where(kind < _WIDE_SHARE, _WIDENING, 1) / jnp.sqrt(-2 / _DOF * jnp.log(math.prod(uniforms)))
-        t = variates.normal(keys[1], (size, chains)) * scale
+        shrink = jnp.where(kind < _WIDE_SHARE, 1 / _WIDENING, 1) * jnp.sqrt(-2 / _DOF * jnp.log(math.prod(uniforms)))
+        # XLA stores a quotient of two arrays, whereas it would run the generator again for each use of a product.
+        noise = variates.proposal_noise(keys[1], (size, chains))
+        t = noise / (shrink + 0 * noise)
         position = states.center + sum(states.root[:, k] * t[k] for k in range(size))
         density = targets.map(_unconstrained.log_density, position)
         narrow, mixed = _log_proposal(sum(row * row for row in t), size)

@@ -18,12 +18,12 @@ from jbayes.mcmc._programs import Carry, Lengths, Piece, Stretch, Totals
 from jbayes.mcmc._record import Record
 
 # A chunk grows until it takes about this long, which keeps progress and Ctrl-C prompt.
-_CHUNK_SECONDS = 0.1
+_CHUNK_SECONDS, _FEWEST_STEPS = 0.1, 1
 
 
 def buffer_bytes() -> int:
     """The most draws that a piece holds on its device, unless a single draw is larger."""
-    return 1 << (21 if on_cpu() else 27)
+    return 1 << (19 if on_cpu() else 27)
 
 
 class Run:
@@ -77,7 +77,7 @@ class Run:
         stretch, began = Stretch(*map(np.int32, numbers), float_dtype().type(warm)), time.perf_counter()  # type: ignore[call-arg]
         self._update(functools.partial(self._chunk, stretch))
         seconds, *flags = np.max(self.hosts.gather([time.perf_counter() - began, *signals()]), axis=0)
-        self._steps_per_chunk = max(count * thin * _CHUNK_SECONDS / (seconds + 1e-5), 1)
+        self._steps_per_chunk = max(count * thin * _CHUNK_SECONDS / (seconds + 1e-5), _FEWEST_STEPS)
         self.done += count * thin
         if self.done in self.window_ends and jax.tree.leaves(self.carries[0].statistics):
             self._retune(np.bool(self.done == self.window_ends[-1]))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import math
 from typing import TYPE_CHECKING, Any
 
@@ -147,13 +148,16 @@ def log_prob(distribution: Any, value: Array) -> Array:
             value
         )
     else:
-        result = distribution.log_prob(value)
+        # The support is checked below. Without a choice for each entry, XLA sums the terms in one vectorised pass.
+        unchecked = copy.copy(distribution)
+        unchecked._validate_args = False
+        result = unchecked.log_prob(value)
     for name, constraint in distribution.arg_constraints.items():
         # A real parameter cannot be invalid, and a bad matrix already makes its factor NaN.
         if name in vars(distribution) and _worth_checking(constraint):
             valid = constraint(getattr(distribution, name))
             fits = jnp.ndim(valid) <= len(distribution.batch_shape)
-            result = jnp.where(valid if fits else jnp.all(valid), result, jnp.nan)
+            result = result + jnp.where(valid if fits else jnp.all(valid), 0.0, jnp.nan)
     if base_support(distribution) is constraints.real:
         return result
     return jnp.where(distribution.support(value), result, -jnp.inf)

@@ -73,20 +73,22 @@ def run_waves(batch: Batch, kernel: Kernel, job: Job) -> tuple[Draws, dict[str, 
     for waves, sizes in zip(buckets, watch.agree(lambda: identity(*parts), **layout)["waves"], strict=True):
         waves.width, waves.size = sizes
     tasks, checkpoint = [(waves, number) for waves in buckets for number in range(len(waves))], watch.checkpoint
+    counted = set()
 
     def task(index: int) -> dict[str, Any] | None:
         (waves, number), name = tasks[index], f"wave{index:06}"
         result = checkpoint.read(name) if checkpoint else None
         if result is None and not watch.pressed:
+            counted.add(index)
             result = waves.sample(number, watch, name)
             if checkpoint and result["whole"]:
                 checkpoint.write(name, result)
                 checkpoint.remove(f"{name}rung*")
         return result
 
-    def receive(_: int, result: dict[str, Any] | None) -> None:
+    def receive(index: int, result: dict[str, Any] | None) -> None:
         gathered.add(result)
-        watch.bar.update(len(result["index"]) if result else 0)
+        watch.bar.update(len(result["index"]) if result and index not in counted else 0)
 
     watch.bar.total = len(batch)
     with watch.catching():

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import collections
 import hashlib
-import importlib.metadata
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
 import numpy as np
+import numpyro
 from jax.extend.core import ClosedJaxpr, Literal
 
 from jbayes._numerics.precision import float_dtype
@@ -19,6 +19,9 @@ from jbayes.models import Target
 from jbayes.models._buckets import probe
 from jbayes.sampling._settings import Settings
 
+# Raise this when the stages of a run, or the layout of a kernel's state, change. An older run then cannot go on.
+_RECIPE = 1
+
 
 def identity(
     key: Any, data: Any, samplers: Sequence[tuple[Target, Kernel]], starts: Any, settings: Settings, shape: Any
@@ -26,9 +29,7 @@ def identity(
     """A digest of each part of a call, under the words that an error calls it by."""
     deciding = settings.num_warmup, settings.thin, float(settings.min_ess or 0), settings.max_draws
     return {
-        "the versions of jbayes, JAX and NumPyro": " ".join(
-            map(importlib.metadata.version, ("jbayes", "jax", "numpyro"))
-        ),
+        "the versions of jbayes, JAX and NumPyro": f"{_RECIPE} {jax.__version__} {numpyro.__version__}",
         "the key": digest(jax.random.key_data(key)),
         "the data": digest(data),
         "the model or the kernel": digest([_program(*sampler) for sampler in samplers]),
@@ -57,8 +58,9 @@ def _program(target: Target, kernel: Kernel) -> list[Any]:
     parts = collections.Counter(_parts(jax.make_jaxpr(run)(jax.random.key(0), kernel, target)))
     # How often a constant is listed depends on what JAX has cached.
     counted = sorted(f"{part} {count if is_operation else ''}" for (is_operation, part), count in parts.items())
+    held = sorted(map(digest, jax.tree.leaves(kernel)))
     figures = [f"{figure:.5e}" for figure in np.ravel(probe(target)[0])]
-    return [repr([(name, v.shape) for name, v in variables]), *figures, *counted, kernel]
+    return [repr([(name, v.shape) for name, v in variables]), repr(kernel.schedule(target)), *figures, *counted, *held]
 
 
 def _parts(program: Any) -> Iterator[tuple[bool, str]]:

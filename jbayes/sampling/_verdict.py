@@ -81,7 +81,7 @@ def judge_each(
     if free:
         converged, needed, ess = check_each(free, superchains, angles(member, free), exactly=bool(min_ess))
         # A fault that length does not measure, such as a frozen chain, still earns a longer run.
-        shortfall = np.fmax(np.where(converged, 1, np.fmax(needed, 2)), (min_ess or 0) / ess)
+        shortfall = np.fmax(np.where(converged, 1, np.where(needed > 1, needed, 4)), (min_ess or 0) / ess)
     for figures in free_entries(member, running).values():
         converged = converged & (figures.shortfall().reshape(count, -1).max(1) <= 1)
         both = np.maximum(figures.shortfall(), figures.shortfall(min_ess or 0))

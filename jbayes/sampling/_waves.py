@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import math
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
@@ -37,7 +38,7 @@ if TYPE_CHECKING:
     from jaxtyping import Array
 
 # The most chains in a piece on a CPU, and the most pieces in a wave.
-_CPU_CHAINS, _PIECES = 64, 8
+_CPU_CHAINS, _PIECES = 128, 16
 
 
 class Rung(NamedTuple):
@@ -48,7 +49,14 @@ class Rung(NamedTuple):
     most: float = np.inf
 
 
-LADDER = (Rung(True, 1), Rung(True, 3, 6), Rung(False, 1), *(Rung(False, *attempt) for attempt in ATTEMPTS))
+LADDER = (
+    Rung(True, 1),
+    Rung(True, 2, 4),
+    Rung(False, 1),
+    # Among thousands of data sets some fail by chance, and those fall short by little.
+    Rung(False, 2, 2),
+    *(Rung(False, *attempt) for attempt in ATTEMPTS),
+)
 _PLAN, _FINISHED = LADDER.index(Rung(False, 1)), len(LADDER)
 
 
@@ -88,143 +96,146 @@ def _usable(shared: Target, each: Values, starts: Values) -> Array:
 
 
 class Waves:
-    """The waves of one bucket. Each has ``size`` data sets, which run in pieces of ``width``."""
+    """The waves of one bucket. Each has ``size`` data sets, which run in pieces of ``width``, one after another."""
 
     def __init__(self, job: Job, bucket: Bucket, kernel: Kernel, num_lanes: int) -> None:
         self.job, self.bucket, self.member = job, bucket, bucket.member(0)
         shortcut, self.kernel = kernels_for(kernel, self.member)
         # The shortcut goes straight to a mode, so it would not use given starts as they are.
         self.shortcut = shortcut if job.init is None or job.after else None
-        kernels, first = [self.kernel, *filter(None, [self.shortcut])], jax.tree.map(lambda x: x[:1], bucket.each)
-        stepping = job.num_chains * max(step_bytes(self.member, own.schedule(self.member)) for own in kernels)
-        held = jax.tree.leaves(
-            (
-                first,
-                jax.eval_shape(
-                    lambda own: self.kernel.prepare(observe(bucket.shared, own)), jax.tree.map(lambda x: x[0], first)
-                ),
-            )
-        )
-        # A wave holds its data and kernels, the search for starts, and its draws as made, as judged and as handed in.
-        waiting = 2 * sum(leaf.size * leaf.dtype.itemsize for leaf in held) + 2 * job.num_chains * working_bytes(
-            self.member
-        )
-        waiting += 3 * job.settings.result_bytes(self.member, job.num_chains, job.num_draws)
-        budget = job.settings.budget(stepping + waiting, "One data set") / len(lanes())
-        share = -(-len(bucket.index) // num_lanes)
-        most = min(
-            piece_bytes() // stepping,
-            budget // (stepping + waiting),
-            _CPU_CHAINS // job.num_chains if on_cpu() else share,
-        )
-        # With a power of two on a CPU, a data set meets the same instructions wherever it lies in its piece.
-        self.width = 1 << (int(max(min(most, 2 * share - 1), 1)).bit_length() - 1) if on_cpu() else int(max(most, 1))
-        fitting = (budget - self.width * stepping) // (self.width * waiting)
-        self.size = self.width * int(max(1, min(_PIECES, fitting, -(-share // self.width))))
+        (stepping, waiting), share = self._bytes(), -(-len(bucket.index) // num_lanes)
+        budget = job.settings.budget(stepping + waiting, "One data set") // len(lanes())
+        most = int(max(1, min(piece_bytes() // stepping, budget // (stepping + waiting))))
+        self.width = min(most, share)
+        if on_cpu():
+            # With a power of two, a data set meets the same instructions wherever it lies in its piece.
+            self.width = 1 << (min(most, 2 * share - 1, max(_CPU_CHAINS // job.num_chains, 1)).bit_length() - 1)
+        fitting = max(1, min(_PIECES, (budget - self.width * stepping) // (self.width * waiting)))
+        pieces = -(-share // self.width)
+        self.size = self.width * math.ceil(pieces / math.ceil(pieces / fitting))
+
+    def _bytes(self) -> tuple[int, int]:
+        """What one data set takes while it steps, and what it takes for as long as its wave lasts."""
+        job, member, own = self.job, self.member, {key: value[0] for key, value in self.bucket.each.items()}
+        step = max(step_bytes(member, kernel.schedule(member)) for kernel in (self.kernel, self.shortcut) if kernel)
+        held = jax.tree.leaves((own, jax.eval_shape(self.kernel.prepare, member)))
+        inputs = sum(leaf.size * leaf.dtype.itemsize for leaf in held) + job.num_chains * working_bytes(member)
+        return job.num_chains * step, 2 * (inputs + job.settings.result_bytes(member, job.num_chains, job.num_draws))
 
     def __len__(self) -> int:
         return -(-len(self.bucket.index) // self.size)
 
     def sample(self, number: int, watch: Watch, stage: str) -> dict[str, Any]:
-        """The results of one wave, as plain arrays. A data set that took no ``steps`` has none."""
-        job, rows = self.job, np.arange(len(self.bucket.index))[number * self.size : (number + 1) * self.size]
-        # The last wave repeats data sets to keep its shape.
-        padded = np.resize(rows, self.size)
-        index, each = self.bucket.index[padded], {key: value[padded] for key, value in self.bucket.each.items()}
-        first, usable = self._starts(each, index)
-        starts, result = jax.tree.map(np.array, first), self._no_result(index[: len(rows)])
-        wanted = (np.arange(self.size) < len(rows)) & ~job.skipped[index]
-        result["startless"] = (wanted & ~usable)[: len(rows)]
-        level = np.where(wanted & usable, self._first_levels(index), _FINISHED)
-        prepared = functools.cache(lambda kernel: jax.device_get(_prepared(kernel, self.bucket.shared, each)))
+        """The results of one wave, as plain arrays. A data set whose ``totals`` show no step has none."""
+        rows = np.arange(len(self.bucket.index))[number * self.size : (number + 1) * self.size]
+        wave = _Wave(self, rows)
+        watch.bar.update(np.count_nonzero(wave.level[: len(rows)] == _FINISHED))
+        for step in range(len(LADDER)):
+            pending = np.flatnonzero(wave.level == step)
+            for first in (first for first in range(0, len(pending), self.width) if not watch.pressed):
+                run = wave.begin(step, own := pending[first : first + self.width])
+                watch.drive(run, f"{stage}rung{step}piece{first}", whole=False)
+                wave.take(step, own, run)
+                watch.bar.update(np.count_nonzero(wave.level[own] == _FINISHED))
+        draws = {name: without_padding(self.bucket, rows, name, x) for name, x in wave.result["draws"].items()}
+        return wave.result | {"draws": draws, "whole": bool((wave.level == _FINISHED).all())}
 
-        for step, rung in enumerate(LADDER):
-            if not len(pending := np.flatnonzero(level == step)) or watch.pressed:
-                continue
-            kernel: Any = self.shortcut if rung.shortcut else self.kernel
-            run = self._begin(step, kernel, prepared(kernel), (each, index, starts), pending)
-            watch.drive(run, f"{stage}rung{step}", whole=False)
-            if run.done < run.lengths.total:
-                break
-            record, totals = run.record, np.stack(run.totals, axis=1)
-            running = running_figures(record, job.num_draws, job.superchains)
-            converged, shortfall = np.zeros(len(pending), bool), np.ones(len(pending))
-            if job.after is None:
-                converged, shortfall = judge_each(
-                    self.member, record.draws, running, job.superchains, job.settings.min_ess
-                )
-            sound = ~(rung.shortcut & run.totals.divergent.any(1))
-            found = dict(draws=record.draws, last=record.last, totals=totals, converged=converged, shortfall=shortfall)
-            found["running"] = {name: vars(figures) for name, figures in running.items()}
-            for name, value in found.items():
-                jax.tree.map(functools.partial(_assign, pending, sound), result[name], value)
-            result["level"][pending[sound]] = step
-            # Chains go on from where they are, so that any separate modes that they have found stay in sight.
-            jax.tree.map(functools.partial(_assign, pending, sound), starts, record.last)
-            level[pending] = np.where(sound, self._next_levels(step, shortfall), _PLAN)
-        result["whole"] = bool((level == _FINISHED).all())
-        result["draws"] = {name: without_padding(self.bucket, rows, name, x) for name, x in result["draws"].items()}
-        return result
 
-    def _starts(self, each: Values, index: np.ndarray) -> tuple[Values, np.ndarray]:
+class _Wave:
+    """``level`` is the rung that each data set has yet to take. A short wave repeats data sets to keep its shape."""
+
+    def __init__(self, waves: Waves, rows: np.ndarray) -> None:
+        self.waves, self.job, self.member, bucket = waves, waves.job, waves.member, waves.bucket
+        self.workers, padded = Workers(alone=True), np.resize(rows, waves.size)
+        self.shared = jax.device_put(bucket.shared, self.workers.device(0))
+        self.index, self.each = bucket.index[padded], {key: value[padded] for key, value in bucket.each.items()}
+        self.prepared = functools.cache(lambda kernel: jax.device_get(_prepared(kernel, self.shared, self.each)))
+        self.starts, usable = self._starts()
+        wanted = (np.arange(waves.size) < len(rows)) & ~self.job.skipped[self.index]
+        self.level = np.where(wanted & usable, self._first_levels(), _FINISHED)
+        self.result = self._no_result(len(rows)) | {"startless": (wanted & ~usable)[: len(rows)]}
+
+    def _starts(self) -> tuple[Values, np.ndarray]:
         job = self.job
         if job.init is not None:
-            starts = {name: trimmed(self.member, name, value[index]) for name, value in job.init.items()}
-            return starts, np.asarray(_usable(self.bucket.shared, each, starts))
+            starts = {name: trimmed(self.member, name, value[self.index]) for name, value in job.init.items()}
+            return starts, np.asarray(_usable(self.shared, self.each, starts))
         groups = np.arange(job.num_chains) if job.superchains is None else job.superchains
-        starts, found = jax.device_get(_dispersed(job.key, self.bucket.shared, each, index, int(groups[-1]) + 1))
+        starts, found = jax.device_get(_dispersed(job.key, self.shared, self.each, self.index, int(groups[-1]) + 1))
         return {name: value[:, groups] for name, value in starts.items()}, found
 
-    def _no_result(self, index: np.ndarray) -> dict[str, Any]:
-        job, count, variables = self.job, len(index), self.member.variables
-        record = Record(variables, job.settings.kept(self.member), (count, job.num_chains), job.num_draws)
+    def _record(self, count: int) -> Record:
+        job = self.job
+        return Record(self.member.variables, job.settings.kept(self.member), (count, job.num_chains), job.num_draws)
+
+    def _no_result(self, count: int) -> dict[str, Any]:
+        record, fields = self._record(count), [field.name for field in dataclasses.fields(Running)]
         for array in jax.tree.leaves((record.draws, record.last)):
             array.fill(blank(array.dtype))
-        fields = [field.name for field in dataclasses.fields(Running)]
+        shapes = {name: (count, *self.member.variables[name].shape) for name in record.sums}
         return {
-            "index": index,
+            "index": self.index[:count],
             "draws": record.draws,
             "last": record.last,
-            "running": {
-                n: {field: np.full((count, *variables[n].shape), np.nan) for field in fields} for n in record.sums
-            },
-            "totals": np.zeros((count, 4, job.num_chains)),
+            "running": {name: {field: np.full(shape, np.nan) for field in fields} for name, shape in shapes.items()},
+            "totals": np.zeros((count, 4, self.job.num_chains)),
             "converged": np.zeros(count, bool),
             "shortfall": np.full(count, np.inf),
             "level": np.full(count, _PLAN),
         }
 
-    def _first_levels(self, index: np.ndarray) -> Any:
+    def _first_levels(self) -> Any:
         if (after := self.job.after) is None:
-            return 0 if self.shortcut else _PLAN
-        shortcut = after.shortcut[index] & (self.shortcut is not None)
-        gaps = [np.where(shortcut == rung.shortcut, abs(after.factor[index] - rung.factor), np.inf) for rung in LADDER]
-        return np.argmin(gaps, axis=0)
+            return 0 if self.waves.shortcut else _PLAN
+        shortcut, factor = after.shortcut[self.index] & (self.waves.shortcut is not None), after.factor[self.index]
+        return np.argmin([np.where(shortcut == r.shortcut, abs(factor - r.factor), np.inf) for r in LADDER], axis=0)
 
-    def _next_levels(self, step: int, shortfall: np.ndarray) -> np.ndarray:
-        """What the shortcut cannot do goes to the plan."""
-        job, rung, following = self.job, LADDER[step], LADDER[min(step + 1, _FINISHED - 1)]
-        hopeful = job.settings.may_lengthen and job.num_chains * job.num_draws >= MIN_ESS
-        longer = hopeful & (following.factor > rung.factor) & (shortfall <= following.most)
-        return np.where(shortfall <= 1, _FINISHED, np.where(longer, step + 1, _PLAN if rung.shortcut else _FINISHED))
+    def begin(self, step: int, rows: np.ndarray) -> Run:
+        job, rung, key = self.job, LADDER[step], variates.fold_in(self.job.key, 2**31 + step)
+        kernel: Any = self.waves.shortcut if rung.shortcut else self.waves.kernel
+        arrays, filled = (self.prepared(kernel), self.each, self.index, self.starts), np.resize(rows, self.waves.width)
+        prepared, each, index, starts = jax.tree.map(lambda array: array[filled], arrays)
 
-    def _begin(self, step: int, kernel: Kernel, prepared: Kernel, arrays: Any, pending: np.ndarray) -> Run:
-        job, key = self.job, variates.fold_in(self.job.key, 2**31 + step)
-
-        def begin(number: int, device: Any) -> tuple[Piece, Carry]:
-            rows = np.resize(pending[number * self.width : (number + 1) * self.width], self.width)
-            own, (each, index, starts) = jax.tree.map(lambda array: array[rows], (prepared, arrays))
-            piece = jax.device_put(Piece(own, shared[device], each), device)
+        def begin(_: int, device: Any) -> tuple[Piece, Carry]:
+            piece = jax.device_put(Piece(prepared, self.shared, each), device)
             return piece, _programs.begin(piece, jax.device_put(key, device), index, starts, None)
 
-        record = Record(
-            self.member.variables, job.settings.kept(self.member), (len(pending), job.num_chains), job.num_draws
-        )
-        lengths = job.settings.lengths(kernel.schedule(self.member), job.num_draws, LADDER[step].factor)
-        workers = Workers(alone=True)
-        shared = {device: jax.device_put(self.bucket.shared, device) for device in workers.devices}
-        return Run(workers, Hosts(), self.width, begin, record, lengths)
+        lengths = job.settings.lengths(kernel.schedule(self.member), job.num_draws, rung.factor)
+        return Run(self.workers, Hosts(), len(filled), begin, self._record(len(rows)), lengths)
 
+    def take(self, step: int, rows: np.ndarray, run: Run) -> None:
+        """Judge a run, and keep its results. One that Ctrl-C cut short is kept only where there is nothing else."""
+        job, record, totals = self.job, run.record, run.totals
+        if not run.drawn:
+            return
+        sound = ~(LADDER[step].shortcut & totals.divergent.any(1))
+        running = running_figures(record, run.drawn, job.superchains)
+        converged, shortfall = np.zeros(len(rows), bool), np.ones(len(rows))
+        if run.drawn < job.num_draws:
+            sound &= ~self.result["totals"][rows].any((1, 2))
+            for array in record.draws.values():
+                array[:, :, run.drawn :] = blank(array.dtype)
+        else:
+            if job.after is None:
+                least = job.settings.min_ess
+                converged, shortfall = judge_each(self.member, record.draws, running, job.superchains, least)
+            self.level[rows] = np.where(sound, self._next_levels(step, shortfall), _PLAN)
 
-def _assign(rows: np.ndarray, chosen: np.ndarray, whole: np.ndarray, part: np.ndarray) -> None:
-    whole[rows[chosen]] = part if chosen.all() else part[chosen]
+        def assign(whole: np.ndarray, part: np.ndarray) -> None:
+            whole[rows[sound]] = part if sound.all() else part[sound]
+
+        found = dict(draws=record.draws, last=record.last, converged=converged, shortfall=shortfall)
+        found["running"] = {name: vars(figures) for name, figures in running.items()}
+        found |= dict(totals=np.stack(totals, axis=1), level=np.full(len(rows), step))
+        jax.tree.map(assign, {name: self.result[name] for name in found}, found)
+        # Chains go on from where they are, so that any separate modes that they have found stay in sight.
+        jax.tree.map(assign, self.starts, record.last)
+
+    def _next_levels(self, step: int, shortfall: np.ndarray) -> np.ndarray:
+        """The first longer rung that is likely to do. What the shortcut cannot do goes to the plan."""
+        job, rung = self.job, LADDER[step]
+        level = np.full(len(shortfall), _PLAN if rung.shortcut else _FINISHED)
+        if job.settings.may_lengthen and job.num_chains * job.num_draws >= MIN_ESS:
+            for later in (k for k in range(_FINISHED - 1, step, -1) if LADDER[k].shortcut == rung.shortcut):
+                level[shortfall <= LADDER[later].most] = later
+        return np.where(shortfall <= 1, _FINISHED, level)

@@ -159,6 +159,10 @@ _runner.Run._chunk = lambda *arguments: (used.update((carry := chunk(*arguments)
 draws = jb.sample(jax.random.key(0), jb.Model(x=dist.Normal(1.0, 2.0)).condition(), num_chains=200)
 assert used == set(jax.devices()) and len(used) == 3
 assert draws.converged and abs(draws["x"].mean() - 1) < 4 * jb.diagnostics.mcse_mean(draws["x"])
+used.clear()
+model = jb.Model(x=dist.Normal(), y=lambda x: dist.Normal(x, 1.0))
+draws = jb.sample(jax.random.key(0), model.condition_each(y=np.arange(100.0)))
+assert used == set(jax.devices()) and np.abs(draws["x"].mean((1, 2)) - np.arange(100) / 2).max() < 0.11
 """
     run_python(code, XLA_FLAGS="--xla_force_host_platform_device_count=3", JAX_PLATFORMS="cpu")
 
