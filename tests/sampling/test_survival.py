@@ -140,9 +140,10 @@ def test_ctrl_c_keeps_what_was_drawn_and_the_run_can_be_extended(monkeypatch):
     assert_same(longer, whole)
     assert not longer.interrupted
 
+    monkeypatch.setattr("jbayes._numerics.pieces._cores", lambda: 1)
     with pytest.warns(ConvergenceWarning, match="interrupted"):
-        part = interrupted("batch", 85, y=np.tile(jobs.Y, (3, 1)))
-    assert 0 < part.converged.sum() < 213
+        part = interrupted("batch", 60)
+    assert 0 < part.converged.sum() < 71
     np.testing.assert_array_equal(np.isnan(part["m"]).any((1, 2)), ~part.converged)
     assert np.isfinite(part["m"][~part.converged]).any()
     assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
