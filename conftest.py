@@ -30,6 +30,12 @@ def _doctest_names(doctest_namespace):
     doctest_namespace.update(jax=jax, jnp=jax.numpy, np=np, dist=dist, jb=jb)
 
 
+@pytest.fixture(autouse=True, scope="session")
+def _private_environment(tmp_path_factory):
+    """The command keeps compiled programs in the user's cache, and figures must open no window."""
+    os.environ.update(XDG_CACHE_HOME=str(tmp_path_factory.mktemp("cache")), MPLBACKEND="agg")
+
+
 @pytest.fixture(autouse=True, scope="module")
 def _drop_compiled_programs():
     """A process may map only so many regions of code, and the whole suite compiles more than that."""

@@ -1,6 +1,19 @@
 """Bayesian inference on JAX: exact where possible, thousands of vectorised chains elsewhere."""
 
-from jbayes import basis, circular, conjugate, diagnostics, errors, evidence, gp, markov, mcmc, regression, validation
+from jbayes import (
+    basis,
+    circular,
+    conjugate,
+    diagnostics,
+    errors,
+    evidence,
+    gp,
+    markov,
+    mcmc,
+    plot,
+    regression,
+    validation,
+)
 from jbayes.models import Batch, Model, Target, flat, from_log_density, from_numpyro
 from jbayes.planner import Plan, plan
 from jbayes.sampling import Draws, sample
@@ -28,6 +41,7 @@ __all__ = [
     "markov",
     "mcmc",
     "plan",
+    "plot",
     "regression",
     "sample",
     "save",

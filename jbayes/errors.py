@@ -8,6 +8,7 @@ __all__ = [
     "JbayesError",
     "JbayesWarning",
     "MemoryLimitError",
+    "MissingExtraError",
     "ModelCheckWarning",
     "ModelError",
     "PrecisionWarning",
@@ -33,6 +34,10 @@ class InitializationError(JbayesError, ValueError):
 
 class MemoryLimitError(JbayesError, MemoryError):
     """The result would not fit in memory, so the work was not started."""
+
+
+class MissingExtraError(JbayesError, ImportError):
+    """An optional package is not installed. The message names the extra that brings it."""
 
 
 class StorageError(JbayesError, OSError):

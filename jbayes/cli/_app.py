@@ -1,16 +1,26 @@
-"""The commands and their options. What does the work is imported on use, so that ``--help`` is quick."""
+"""The commands and their options."""
 
+import contextlib
 import io
+import os
 import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, NoReturn
 
+import jax
 import typer
 from typer import Argument, Option
 
-from jbayes.cli._output import as_json, printable, show
+from jbayes import storage
+from jbayes.cli._figure import draw, require_drawable
+from jbayes.cli._output import as_csv, as_json, printable, show
+from jbayes.cli._parts import Options
+from jbayes.cli._predict import load_fits, predictions
+from jbayes.cli._report import fit_report
 from jbayes.errors import JbayesError
+from jbayes.interop._tables import read_table
+from jbayes.regression._hierarchy import Noise, Prior
 
 # Typer takes this class from Click or from its own copy of Click, by version, and exports only the subclass.
 _UsageError = typer.BadParameter.__mro__[1]
@@ -25,19 +35,33 @@ def _commands(context: typer.Context) -> None:
         typer.echo(context.get_help())
 
 
+_File = Annotated[str, Argument(metavar="FILE", help="A local CSV, TSV, Parquet or xlsx file.")]
+_Json = Annotated[bool, Option("--json", help="Print JSON, for programs.")]
+_Sep = Annotated[str | None, Option(metavar="CHAR", help="The field separator, or 'tab'. Found if not given.")]
+_Decimal = Annotated[str | None, Option(metavar="CHAR", help="The decimal mark, '.' or ','.")]
+_Skip = Annotated[int, Option(min=0, metavar="N", help="The number of lines above the header.")]
+_Encoding = Annotated[str, Option(metavar="NAME", help="The text encoding, such as cp1252.")]
+_Sheet = Annotated[str | None, Option(metavar="NAME", help="The sheet of a workbook that has several.")]
+
+
 @app.command()
 def fit(
-    file: Annotated[str, Argument(metavar="FILE", help="A local CSV, TSV or Parquet file.")],
+    file: _File,
     formulas: Annotated[list[str], Argument(metavar="FORMULA...", help="Formulas for one response, each in quotes.")],
+    noise: Annotated[Noise, Option(help="The distribution of the noise.")] = "gaussian",
+    prior: Annotated[Prior, Option(help="The prior on the coefficients.")] = "gaussian",
+    by: Annotated[str | None, Option(metavar="COLUMN", help="Fit each group of this column on its own.")] = None,
     crosscheck: Annotated[bool, Option("--crosscheck", help="Compare the draws with NumPyro's NUTS.")] = False,
-    json: Annotated[bool, Option("--json", help="Print JSON, for programs.")] = False,
+    plot: Annotated[Path | None, Option(metavar="FILE", help="Draw the fit in a .png, .svg or .pdf file.")] = None,
+    save: Annotated[Path | None, Option(metavar="FILE", help="Save the best fit, for jbayes predict.")] = None,
+    json: _Json = False,
     seed: Annotated[int, Option(min=0, max=2**32 - 1, metavar="N", help="The seed of the random draws.")] = 0,
-    sep: Annotated[
-        str | None, Option(metavar="CHAR", help="The field separator, or 'tab'. Found if not given.")
-    ] = None,
-    decimal: Annotated[str | None, Option(metavar="CHAR", help="The decimal mark, '.' or ','.")] = None,
-    skip: Annotated[int, Option(min=0, metavar="N", help="The number of lines above the header.")] = 0,
-    encoding: Annotated[str, Option(metavar="NAME", help="The text encoding, such as cp1252.")] = "utf-8",
+    progress: Annotated[bool | None, Option(help="Name each step on stderr. By default on a terminal.")] = None,
+    sep: _Sep = None,
+    decimal: _Decimal = None,
+    skip: _Skip = 0,
+    encoding: _Encoding = "utf-8",
+    sheet: _Sheet = None,
 ) -> None:
     """Rank formulas by their evidence, and sample the best one's posterior.
 
@@ -45,18 +69,86 @@ def fit(
     Example:
       jbayes fit penguins.csv 'body_mass_g ~ 1' 'body_mass_g ~ species + sex'
     """
-    from jbayes.cli._report import fit_report
-    from jbayes.interop._tables import read_table
-
     for formula in formulas:
         if "~" not in formula:
             _fail(f"{formula!r} has no ~. Put each whole formula in quotes, as in 'y ~ x + z'.", 2)
-    table = read_table(Path(file), sep=sep, decimal=decimal, skip=skip, encoding=encoding)
-    report = fit_report(file, table, formulas, seed, crosscheck)
+    _check_outputs({"--plot": plot, "--save": save}, file)
+    if plot is not None:
+        require_drawable(plot)
+
+    def step(text: str) -> None:
+        if sys.stderr.isatty() if progress is None else progress:
+            typer.echo(f"{printable(text)} ...", err=True)
+
+    step(f"Reading {file}")
+    table = read_table(Path(file), sep=sep, decimal=decimal, skip=skip, encoding=encoding, sheet=sheet)
+    outcome = fit_report(file, table, formulas, Options(noise, prior, by, seed, crosscheck, step), bool(save or plot))
     if json:
-        typer.echo(as_json(report))
+        typer.echo(as_json(outcome.report))
     else:
-        show(report)
+        show(outcome.report)
+    if save is not None:
+        storage.save(save, outcome.saved)
+    if plot is not None:
+        step(f"Drawing {plot}")
+        draw(plot, table, outcome)
+
+
+@app.command()
+def predict(
+    saved: Annotated[Path, Argument(metavar="FIT", help="A file from jbayes fit --save.")],
+    file: _File,
+    level: Annotated[float, Option(metavar="P", help="The probability that an interval holds.")] = 0.9,
+    out: Annotated[Path | None, Option(metavar="FILE", help="Write to this file, and not to stdout.")] = None,
+    json: _Json = False,
+    sep: _Sep = None,
+    decimal: _Decimal = None,
+    skip: _Skip = 0,
+    encoding: _Encoding = "utf-8",
+    sheet: _Sheet = None,
+) -> None:
+    """Print a file's rows as CSV, with a saved fit's prediction for each.
+
+    \b
+    Example:
+      jbayes predict fit.npz new.csv --out predictions.csv
+    """
+    if not 0 < level < 1:
+        _fail(f"--level must lie between 0 and 1, such as 0.9, not {level:g}.", 2)
+    _check_outputs({"--out": out}, file, saved)
+    fits = load_fits(saved)
+    table = read_table(Path(file), sep=sep, decimal=decimal, skip=skip, encoding=encoding, sheet=sheet)
+    report = predictions(fits, table, level)
+    for note in report["notes"]:
+        typer.echo(f"Note: {printable(note)}", err=True)
+    text = as_json({"file": file, **report}) + "\n" if json else as_csv(table, report)
+    if out is None:
+        sys.stdout.write(text)
+    else:
+        out.write_text(text, encoding="utf-8", newline="")
+
+
+def _check_outputs(outputs: dict[str, Path | None], *inputs: str | Path) -> None:
+    """Before any work is done."""
+    taken = [Path(path).resolve() for path in inputs]
+    for option, path in outputs.items():
+        if path is None:
+            continue
+        if path.resolve() in taken:
+            _fail(f"{option} would overwrite {path}, which this command also uses. Name another file.", 2)
+        if path.is_dir() or not path.parent.is_dir():
+            _fail(f"{option} needs the name of a file in a folder that exists, not {path}.", 2)
+        taken.append(path.resolve())
+
+
+def _keep_compiled_programs() -> None:
+    """JAX's own setting, where there is one, says where."""
+    if jax.config.jax_compilation_cache_dir is None:
+        with contextlib.suppress(OSError, RuntimeError):
+            folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "jbayes")
+            folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+            jax.config.update("jax_compilation_cache_dir", str(folder))
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 
 
 def _fail(message: str, status: int) -> NoReturn:
@@ -65,13 +157,20 @@ def _fail(message: str, status: int) -> NoReturn:
 
 
 def main(arguments: Sequence[str] | None = None) -> NoReturn:
-    """Run the command on ``arguments``, or on those of the process, and exit with its status."""
+    """Run the command on ``arguments``, or on those of the process, and exit with its status.
+
+    Only a process of the command's own turns JAX's persistent cache on.
+    """
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
+    if arguments is None:
+        _keep_compiled_programs()
     try:
         status = app(arguments, prog_name="jbayes", standalone_mode=False, windows_expand_args=False)
     except JbayesError as error:
         _fail(str(error), 1)
+    except OSError as error:
+        _fail(f"{error.filename or 'The output'} cannot be used: {error.strerror}.", 1)
     except _UsageError as error:  # type: ignore[misc]
         _fail(f"{error.format_message()} See --help.", 2)
     sys.exit(status or 0)

@@ -1,9 +1,12 @@
-"""A report as tables or as JSON. Names come from the user's file, so none is read as markup or as a terminal code."""
+"""A report as tables, CSV or JSON. Names come from the user's file, so none is read as markup or as a terminal code."""
 
 from __future__ import annotations
 
+import csv
+import io
 import json
 import math
+import re
 import unicodedata
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -14,6 +17,7 @@ from rich.table import Table
 from rich.text import Text
 
 _SHOWN_POSITIONS = 5
+_NUMBER = re.compile(r"[-+][\d.,]+([eE][-+]?\d+)?")
 _PRECISIONS = {"alpha": "alpha (weight precision)", "beta": "beta (noise precision)"}
 # Embeddings, overrides and isolates, which would turn round the figures that follow them.
 _REORDERING = frozenset("\u202a\u202b\u202c\u202d\u202e\u2066\u2067\u2068\u2069")
@@ -44,15 +48,35 @@ def show(report: dict[str, Any]) -> None:
     if not console.is_terminal:
         # A file or a pipe has no width to wrap at.
         console.width = 10_000
+    blocks = [_rows(report["rows"]), _notes(report["notes"])]
     for fit in report["fits"]:
-        blocks = [_rows(fit["rows"]), _ranking(fit["ranking"]), _posterior(fit["posterior"], fit["convergence"])]
-        if fit["crosscheck"]:
-            blocks.append(_crosscheck(fit["crosscheck"]))
-        if fit["notes"]:
-            blocks.append([_line(f"Note: {note}", "yellow") for note in fit["notes"]])
-        for index, block in enumerate(blocks):
-            for part in [Text()] * bool(index) + block:
-                console.print(part)
+        if report["by"] is not None:
+            blocks.append([_line(f"{report['by']} = {fit['group']}: {fit['rows']['used']:,} rows", "bold underline")])
+        blocks += [_ranking(fit["ranking"]), _posterior(fit["posterior"], fit["convergence"], report["noise"])]
+        blocks += [_crosscheck(fit["crosscheck"]) if fit["crosscheck"] else [], _notes(fit["notes"])]
+    for index, block in enumerate(filter(None, blocks)):
+        for part in [Text()] * bool(index) + block:
+            console.print(part)
+
+
+def as_csv(table: Any, report: dict[str, Any]) -> str:
+    """A table's own columns, and then the predictions. A spreadsheet takes none of its text for a formula."""
+
+    def cell(value: Any) -> str:
+        if not isinstance(value, str):
+            return "" if math.isnan(value) else f"{value:.15g}"
+        return "'" * (value.startswith(tuple("=+-@")) and not _NUMBER.fullmatch(value)) + printable(value)
+
+    figures = [name for name in report["predictions"][0] if name != "position"]
+    writer = csv.writer(text := io.StringIO(), lineterminator="\n")
+    writer.writerow(map(cell, [*table.names, *(f"predicted_{name}" for name in figures)]))
+    for *own, found in zip(*table.columns, report["predictions"], strict=True):
+        writer.writerow(map(cell, [*own, *(found[name] for name in figures)]))
+    return text.getvalue()
+
+
+def _notes(notes: list[str]) -> list[Any]:
+    return [_line(f"Note: {note}", "yellow") for note in notes]
 
 
 def _line(text: str, style: str = "") -> Text:
@@ -90,25 +114,30 @@ def _rows(rows: dict[str, Any]) -> list[Any]:
 
 
 def _ranking(ranking: list[dict[str, Any]]) -> list[Any]:
+    """An estimated evidence has a standard error, and no optimised one beside it."""
+    if len(ranking) == 1 and math.isnan(ranking[0]["integrated_log_evidence"]):
+        return []
+    columns = {"optimised": "optimized_log_evidence", "integrated": "integrated_log_evidence"}
+    if ranking[0]["se"] != 0:
+        columns = {"integrated": "integrated_log_evidence", "se": "se"}
     rows = (
         [
             entry["formula"],
             str(entry["columns"]),
-            f"{entry['optimized_log_evidence']:.2f}",
-            f"{entry['integrated_log_evidence']:.2f}",
+            *(f"{entry[name]:.2f}" for name in columns.values()),
             f"{entry['probability']:#.3g}",
         ]
         for entry in ranking
     )
-    header = ["formula", "columns", "optimised", "integrated", "probability"]
+    header = ["formula", "columns", *columns, "probability"]
     return [_line("Log evidence, ranked by the integrated one", "bold"), _table(header, rows)]
 
 
-def _posterior(posterior: dict[str, Any], convergence: dict[str, Any]) -> list[Any]:
+def _posterior(posterior: dict[str, Any], convergence: dict[str, Any], noise: str) -> list[Any]:
     named = [
         ("intercept", posterior["intercept"]),
         *((row["name"], row) for row in posterior["coefficients"]),
-        ("noise sd", posterior["noise_sd"]),
+        ("noise sd" if noise == "gaussian" else "noise scale", posterior["noise_sd"]),
     ]
     rows = (
         [
@@ -120,7 +149,8 @@ def _posterior(posterior: dict[str, Any], convergence: dict[str, Any]) -> list[A
         for name, row in named
         if row
     )
-    run = f"{posterior['num_chains']:,} Gibbs chains of {posterior['num_draws']:,} draws"
+    run = f"{posterior['num_chains']:,} {posterior['method']} chains of {posterior['num_draws']:,} draws"
+    run = f"{posterior['num_draws']:,} independent draws" if posterior["method"] == "exact" else run
     return [
         _line(f"Posterior of {posterior['formula']}", "bold"),
         _table(["term", "mean", "sd", "5%", "95%", "ESS", "R-hat"], rows),

@@ -5,7 +5,8 @@ from __future__ import annotations
 import dataclasses
 import re
 import unicodedata
-from typing import TYPE_CHECKING
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
@@ -32,21 +33,46 @@ _THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2}\.\d{3}")
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Column:
-    """Floats, or the labels of categories, with a missing value as NaN or None."""
+    """Floats, or the labels of categories, with a missing value as NaN or None. ``order`` is that of declared levels."""
 
     name: str
     values: np.ndarray
     is_categorical: bool
     notes: tuple[str, ...] = ()
+    is_date: bool = False
+    order: tuple[Any, ...] = ()
 
     @property
     def missing(self) -> Bool[np.ndarray, " row"]:
         return pd.isna(self.values)
 
+    def levels(self, rows: Bool[np.ndarray, " row"]) -> list[Any]:
+        """Those that occur in these rows: sorted unless declared, whatever the order of the rows."""
+        found = set(self.values[rows])
+        return [level for level in self.order if level in found] or sorted(found)
+
     def series(self, rows: Bool[np.ndarray, " row"]) -> pd.Series:
-        """The values in these rows. The levels are those that occur there, sorted, whatever the order of the rows."""
         values = self.values[rows]
-        return pd.Series(pd.Categorical(values, sorted(set(values))) if self.is_categorical else values)
+        return pd.Series(pd.Categorical(values, self.levels(rows)) if self.is_categorical else values)
+
+
+def read_like(table: Table, name: str, kind: str | Sequence[Any]) -> Column:
+    """A column as it was when a model was fitted: ``"numbers"``, ``"dates"``, or categories with these levels."""
+    index = table.find(name)
+    if isinstance(kind, str):
+        column = read_column(dataclasses.replace(table, levels={}), index)
+        if column.is_categorical or (column.is_date != (kind == "dates") and not column.missing.all()):
+            row = int(np.argmin(column.missing))
+            cell = excerpt(str(table.columns[index][row]))
+            raise DataError(f"{name!r} held {kind} when the model was fitted, but has {cell} on {table.where(row)}.")
+        return column
+    cells, by_text = table.columns[index], {str(level): level for level in kind}
+    found = cells if cells.dtype == object else _numbers(name, cells, True).values
+    if cells.dtype == object and not isinstance(kind[0], str):
+        numbers = _numbers(name, _parse_numbers(cells, table.decimal), True).values
+        found = np.where(pd.isna(numbers), cells, numbers)
+    labels = [by_text.get(str(cell), None if cell is None or cell in MISSING else cell) for cell in found]
+    return Column(name, np.array(labels, object), True)
 
 
 def read_column(table: Table, index: int, as_categories: bool = False) -> Column:
@@ -54,6 +80,8 @@ def read_column(table: Table, index: int, as_categories: bool = False) -> Column
     name, cells = table.names[index], table.columns[index]
     if cells.dtype != object:
         return _numbers(name, cells, as_categories)
+    if index in table.levels:
+        return Column(name, np.where(cells == "", np.array(None), cells), True, order=table.levels[index])
     present = ~pd.Series(cells, dtype=object).isin(MISSING).to_numpy()
     codes, distinct = pd.factorize(cells)
     numbers = _parse_numbers(distinct, table.decimal)[codes]
@@ -139,7 +167,7 @@ def _dates(table: Table, name: str, cells: np.ndarray, present: Bool[np.ndarray,
             f"{name!r} looks like dates, but {excerpt(cells[row])} on {table.where(row)} is not a date in the form "
             f"YYYY-MM-DD. Write them so for a trend in time, or write C({quoted(name)}) for categories."
         )
-    return Column(name, days, False, (f"{name!r} holds dates, which count as days since 1970-01-01.",))
+    return Column(name, days, False, (f"{name!r} holds dates, which count as days since 1970-01-01.",), True)
 
 
 def _near_twins(name: str, labels: np.ndarray) -> tuple[str, ...]:

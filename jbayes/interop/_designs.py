@@ -13,18 +13,20 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
+from formulaic import ModelSpec
 from formulaic.errors import FormulaicError
 
 from jbayes._numerics.memory import require_memory
 from jbayes.errors import DataError, ModelError
-from jbayes.interop._columns import Column, quoted
+from jbayes.interop._columns import Column, quoted, read_column
+from jbayes.interop._fitted import Encoding
 from jbayes.interop._formulas import FUNCTIONS, Formula, parse_formula, placeholders
 from jbayes.interop._tables import Table
 
 if TYPE_CHECKING:
     from jaxtyping import Bool, Float, Int
 
-_MIN_ROWS = 3
+MIN_ROWS = 3
 # With more levels than this for each row, a category mostly names the rows.
 _CROWDED = 0.75
 _TOTAL = re.compile(r"(grand |sub)?(totals?|sum):?", re.I)
@@ -37,11 +39,15 @@ class Design:
     formula: str
     x: Float[np.ndarray, "row column"]
     names: list[str]
+    encoding: Encoding
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Designs:
-    """What the formulas are fitted to. ``dropped`` maps each reason to its rows of the table, each under one reason."""
+    """What the formulas are fitted to. ``dropped`` maps each reason to its rows of the table, each under one reason.
+
+    ``groups`` has the label of each row that is used, if the table has a column of them.
+    """
 
     response: str
     y: Float[np.ndarray, " row"]
@@ -49,30 +55,33 @@ class Designs:
     designs: list[Design]
     dropped: dict[str, Int[np.ndarray, " dropped"]]
     notes: list[str]
+    groups: Any = None
 
 
-def build_designs(table: Table, texts: Sequence[str]) -> Designs:
+def build_designs(table: Table, texts: Sequence[str], by: str | None = None) -> Designs:
     """The response and a design for each formula, on the rows that all of them can use."""
     known: dict[str, Column] = {}
     formulas = [parse_formula(text, table, known) for text in texts]
     _require_comparable(formulas)
     columns = {name: column for formula in formulas for name, column in formula.columns.items()}
-    rows, dropped = _usable_rows(len(table), columns, formulas)
-    if rows.sum() < _MIN_ROWS:
+    groups = {} if by is None else {"groups": read_column(table, table.find(by), as_categories=True)}
+    rows, dropped = usable_rows(len(table), columns | groups, formulas)
+    if rows.sum() < MIN_ROWS:
         causes = "".join(f"; {reason} in {len(found):,}" for reason, found in dropped.items())
-        raise DataError(f"{rows.sum()} of {len(table):,} rows can be used, and a fit needs {_MIN_ROWS}{causes}.")
+        raise DataError(f"{rows.sum()} of {len(table):,} rows can be used, and a fit needs {MIN_ROWS}{causes}.")
 
     frame, first = _frame(columns, rows), formulas[0]
     y = _response(first, frame)
-    notes = [note for column in columns.values() for note in (*column.notes, *_lost_levels(column, rows))]
+    notes = [note for column in (columns | groups).values() for note in (*column.notes, *_lost_levels(column, rows))]
     if rows[-1]:
         notes += _totals(table, first.columns[placeholders(first.response)[0]])
     designs = []
     for formula in formulas:
         notes += _check_levels(formula, frame)
-        designs.append(_design(formula, frame))
+        designs.append(_design(formula, frame, table))
         notes += _dependence(designs[-1], first.intercept)
-    return Designs(first.show(first.response), y, first.intercept, designs, dropped, list(dict.fromkeys(notes)))
+    labels = groups["groups"].values[rows] if groups else None
+    return Designs(first.show(first.response), y, first.intercept, designs, dropped, list(dict.fromkeys(notes)), labels)
 
 
 def _require_comparable(formulas: list[Formula]) -> None:
@@ -102,7 +111,7 @@ def _frame(columns: dict[str, Column], rows: Bool[np.ndarray, " row"]) -> pd.Dat
 
 
 @contextlib.contextmanager
-def _computing(formula: Formula, code: str) -> Iterator[None]:
+def computing(formula: Formula, code: str) -> Iterator[None]:
     """Explain a failure of the user's expression. Values that are not finite are looked for afterwards."""
     try:
         with np.errstate(all="ignore"), warnings.catch_warnings(action="ignore", category=RuntimeWarning):
@@ -115,14 +124,14 @@ def _computing(formula: Formula, code: str) -> Iterator[None]:
         raise ModelError(f"Cannot compute {formula.text!r}: {cause}.") from None
 
 
-def _evaluate(formula: Formula, code: str, frame: pd.DataFrame) -> Any:
+def evaluate(formula: Formula, code: str, frame: pd.DataFrame) -> Any:
     """The value of an expression that ``parse_formula`` has checked."""
-    with _computing(formula, code):
-        return eval(code, {"__builtins__": {}, **FUNCTIONS}, {name: frame[name] for name in formula.columns})
+    with computing(formula, code):
+        return eval(code, {"__builtins__": {}, **FUNCTIONS}, {name: frame[name] for name in frame})
 
 
-def _usable_rows(
-    count: int, columns: dict[str, Column], formulas: list[Formula]
+def usable_rows(
+    count: int, columns: dict[str, Column], formulas: list[Formula], response: bool = True
 ) -> tuple[Bool[np.ndarray, " row"], dict[str, Int[np.ndarray, " dropped"]]]:
     """Rows are dropped before anything is learned from them: one log 0 would spoil all of scale(log(x))."""
     rows, dropped = np.ones(count, dtype=bool), {}
@@ -135,14 +144,14 @@ def _usable_rows(
         drop(f"{column.name} is missing", np.flatnonzero(column.missing))
     frame, complete = _frame(columns, rows), np.flatnonzero(rows)
     for formula in formulas if len(complete) else []:
-        for code in formula.pointwise_parts():
-            values = _evaluate(formula, code, frame)
+        for code in formula.pointwise_parts(response):
+            values = evaluate(formula, code, frame)
             if pd.api.types.is_float_dtype(values):
                 drop(f"{formula.show(code)} is not finite", complete[~np.isfinite(np.asarray(values))])
     return rows, dropped
 
 
-def _require_finite(formula: Formula, name: str, values: np.ndarray) -> None:
+def require_finite(formula: Formula, name: str, values: np.ndarray) -> None:
     if not np.isfinite(values).all():
         raise DataError(
             f"In {formula.text!r}, {name} is not finite in {np.sum(~np.isfinite(values)):,} of the rows used. Check "
@@ -151,10 +160,10 @@ def _require_finite(formula: Formula, name: str, values: np.ndarray) -> None:
 
 
 def _response(formula: Formula, frame: pd.DataFrame) -> Float[np.ndarray, " row"]:
-    name, values = formula.show(formula.response), np.asarray(_evaluate(formula, formula.response, frame))
+    name, values = formula.show(formula.response), np.asarray(evaluate(formula, formula.response, frame))
     if values.dtype.kind not in "biuf" or values.shape != (len(frame),) or formula.response.startswith("C("):
         raise DataError(f"The response {name!r} must be one column of numbers, not text or categories.")
-    _require_finite(formula, name, y := values.astype(float))
+    require_finite(formula, name, y := values.astype(float))
     if np.ptp(y) == 0:
         raise DataError(f"The response {name!r} is {y[0]:g} in every row used, so there is nothing to explain.")
     return y
@@ -183,7 +192,7 @@ def _count_levels(formula: Formula, factor: str, frame: pd.DataFrame) -> int | N
     """The number of levels of a factor, or None if it is numeric."""
     node = ast.parse(factor, mode="eval").body
     if isinstance(node, ast.Call) and ast.unparse(node.func) == "C" and node.args:
-        return len(pd.unique(np.ravel(_evaluate(formula, ast.unparse(node.args[0]), frame))))
+        return len(pd.unique(np.ravel(evaluate(formula, ast.unparse(node.args[0]), frame))))
     return frame[factor].nunique() if factor in frame and formula.columns[factor].is_categorical else None
 
 
@@ -204,14 +213,36 @@ def _check_levels(formula: Formula, frame: pd.DataFrame) -> list[str]:
     return notes
 
 
-def _design(formula: Formula, frame: pd.DataFrame) -> Design:
-    with _computing(formula, str(formula.terms)):
-        matrix = formula.terms.get_model_matrix(frame, context=FUNCTIONS, na_action="ignore", output="numpy")
+def _design(formula: Formula, frame: pd.DataFrame, table: Table) -> Design:
+    x, names, spec = design_matrix(formula, ModelSpec(formula.terms), frame)
+    kinds = {
+        name: tuple(frame[name].cat.categories.tolist()) if c.is_categorical else "dates" if c.is_date else "numbers"
+        for name, c in formula.columns.items()
+    }
+    states = {factor: state for factor, (_, state) in spec.encoder_state.items() if "categories" in state}
+    levels = {factor: pd.Index(state["categories"]).tolist() for factor, state in states.items()}
+    encoding = Encoding(formula.text, tuple(table.names), kinds, _plain(spec.transform_state), levels, tuple(names))
+    return Design(formula.text, x, names, encoding)
+
+
+def design_matrix(formula: Formula, spec: ModelSpec, frame: pd.DataFrame) -> tuple[np.ndarray, list[str], ModelSpec]:
+    """The columns without the intercept, their names, and what formulaic has learned."""
+    with computing(formula, str(formula.terms)):
+        matrix = spec.get_model_matrix(frame, context=FUNCTIONS, na_action="ignore", output="numpy")
         x = np.asarray(matrix, dtype=float)[:, formula.intercept :]
     names = [formula.show(name) for name in matrix.model_spec.column_names[formula.intercept :]]
     for name, values in zip(names, x.T, strict=True):
-        _require_finite(formula, name, values)
-    return Design(formula.text, np.ascontiguousarray(x), names)
+        require_finite(formula, name, values)
+    return np.ascontiguousarray(x), names, matrix.model_spec
+
+
+def _plain(state: Any) -> Any:
+    """Without the subclasses and wrappers that formulaic's transforms leave in their states."""
+    if isinstance(state, dict):
+        return {key: _plain(value) for key, value in state.items()}
+    if isinstance(state, list):
+        return [_plain(value) for value in state]
+    return np.array(state)[()] if hasattr(state, "__array__") else state
 
 
 def _dependence(design: Design, intercept: bool) -> list[str]:

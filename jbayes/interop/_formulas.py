@@ -20,6 +20,7 @@ from formulaic.parser import DefaultFormulaParser
 from formulaic.transforms import TRANSFORMS
 
 from jbayes.errors import ModelError
+from jbayes.interop._basis_terms import BASES
 from jbayes.interop._columns import Column, quoted, read_column
 from jbayes.interop._tables import Table, tidy
 from jbayes.models._program import suggest
@@ -28,6 +29,7 @@ _ELEMENTWISE = ("log", "log2", "log10", "log1p", "exp", "sqrt", "abs", "sin", "c
 # These look at all the rows, so they must see only the rows that are used.
 _LEARNED = ("center", "scale", "standardize", "poly", "bs", "cr", "cc", "C", "Treatment", "Sum")
 FUNCTIONS = {name: getattr(np, name) for name in _ELEMENTWISE} | {name: TRANSFORMS[name] for name in ("I", *_LEARNED)}
+FUNCTIONS |= BASES
 
 _CONSTANTS = {"True": "True", "False": "False", "None": "None", "np.pi": f"({np.pi!r})"}
 _SYNTAX = (ast.Expression, ast.Call, ast.keyword, ast.Name, ast.Load, ast.Constant, ast.List, ast.Tuple)
@@ -70,13 +72,13 @@ class Formula:
             return self.columns[code].name
         return _PLACEHOLDER.sub(lambda m: self.columns[m[0]].name if m[0] in self.columns else m[0], code)
 
-    def pointwise_parts(self) -> Iterator[str]:
+    def pointwise_parts(self, response: bool = True) -> Iterator[str]:
         """Each expression whose value in a row depends on that row alone, inner ones first."""
-        for code in [self.response, *(factor for term in self.factors for factor in term)]:
+        for code in [self.response] * response + [factor for term in self.factors for factor in term]:
             for node in reversed(list(ast.walk(ast.parse(code, mode="eval")))):
                 names = {part.id for part in ast.walk(node) if isinstance(part, ast.Name)}
                 is_value = isinstance(node, ast.Name | ast.Call | ast.BinOp)
-                if is_value and names & self.columns.keys() and names.isdisjoint(_LEARNED):
+                if is_value and names & self.columns.keys() and names.isdisjoint((*_LEARNED, *BASES)):
                     yield ast.unparse(node)
 
 
@@ -151,6 +153,8 @@ def _require_plain(formula: Formula, factor: str) -> None:
     if not placeholders(factor):
         raise ModelError(f"{shown} names no column. For arithmetic, write I(2 * x). A name goes in backticks.")
     for node in ast.walk(ast.parse(factor, mode="eval")):
+        if isinstance(node, ast.keyword) and (node.arg or "_").startswith("_"):
+            raise ModelError(f"{shown} has an argument that no function of formulas takes.")
         if isinstance(node, ast.BitXor):
             raise ModelError(f"{shown} has ^, but a power is written **.")
         unknown = isinstance(node, ast.Name) and node.id not in FUNCTIONS and node.id not in formula.columns

@@ -1,4 +1,4 @@
-"""Reading a CSV, TSV or Parquet file with DuckDB.
+"""Reading a CSV, TSV or Parquet file with DuckDB, or a workbook with openpyxl.
 
 DuckDB takes a path for a glob or a URL, so it never sees the user's: it reads a copy under a fixed name. It is not
 asked to guess the types or where the table starts either, as a wrong guess would lose rows or numbers in silence.
@@ -11,12 +11,13 @@ import shutil
 import tempfile
 import unicodedata
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import duckdb
 import numpy as np
 
 from jbayes.errors import DataError
+from jbayes.interop._workbooks import read_sheet
 from jbayes.models._program import suggest
 
 if TYPE_CHECKING:
@@ -24,7 +25,8 @@ if TYPE_CHECKING:
 
 _OFFLINE = {"autoinstall_known_extensions": False, "autoload_known_extensions": False}
 _DIALECT = """header = false, skip = 0, quote = '"', escape = '"', comment = ''"""
-_UNREADABLE = (".xlsx", ".xls", ".ods", ".gz", ".zip", ".json")
+_WORKBOOKS = (".xlsx", ".xlsm")
+_UNREADABLE = (".xls", ".ods", ".gz", ".zip", ".json")
 # How far down a column's name is looked for, when the first line lacks it.
 _TITLE_ROWS = 30
 
@@ -34,7 +36,8 @@ class Table:
     """A file's columns. Each is text, with "" for an empty cell, or floats if the file itself says so.
 
     ``positions`` gives each row's line in a text file, or its number in Parquet, and ``unit`` says which. ``sep`` and
-    ``decimal`` are None where the file has no separator, or the user has not named the decimal mark.
+    ``decimal`` are None where the file has no separator, or the user has not named the decimal mark. ``levels`` holds
+    those of each column that a data frame declares as categories, and ``titled`` says that lines may precede the header.
     """
 
     names: list[str]
@@ -43,6 +46,8 @@ class Table:
     unit: str = "row"
     sep: str | None = None
     decimal: str | None = None
+    levels: dict[int, tuple[Any, ...]] = dataclasses.field(default_factory=dict)
+    titled: bool = False
 
     def __len__(self) -> int:
         return len(self.positions)
@@ -62,11 +67,11 @@ class Table:
         return found[0]
 
     def _hint(self, name: str) -> str:
-        if self.unit == "line":
+        if self.titled:
             for row, cells in enumerate(zip(*(column[:_TITLE_ROWS] for column in self.columns), strict=True)):
                 if name.casefold() in map(str.casefold, cells):
                     return f"If the header is on {self.where(row)}, give --skip {self.positions[row] - 1}."
-            if len(self.names) == 1:
+            if len(self.names) == 1 and self.unit == "line":
                 return (
                     f"The file reads as the one column {excerpt(self.names[0])}. If it has more, give --skip for "
                     "lines above the header or --sep for the separator, and check that its quotation marks pair up."
@@ -93,15 +98,23 @@ def excerpt(text: str) -> str:
 
 
 def read_table(
-    path: Path, *, sep: str | None = None, decimal: str | None = None, skip: int = 0, encoding: str = "utf-8"
+    path: Path,
+    *,
+    sep: str | None = None,
+    decimal: str | None = None,
+    skip: int = 0,
+    encoding: str = "utf-8",
+    sheet: str | None = None,
 ) -> Table:
-    """Read a local file: Parquet if its name says so, or else delimited text with a header after ``skip`` lines."""
+    """Read a local file: Parquet or xlsx if its name says so, or else delimited text. ``skip`` lines precede a header."""
     suffix = path.suffix.lower()
     sep = "\t" if sep in ("tab", r"\t") or (sep is None and suffix == ".tsv") else sep
     if suffix in _UNREADABLE:
-        raise DataError(f"{path} is a {suffix} file, which jbayes does not read. Save it as CSV, TSV or Parquet.")
+        raise DataError(f"{path} is a {suffix} file, which jbayes does not read. Save it as CSV, TSV, Parquet or xlsx.")
     if sep is not None and (len(sep) != 1 or sep in '"\r\n'):
         raise DataError(f"--sep must be the one character between fields, such as ';', or the word tab, not {sep!r}.")
+    if sheet is not None and suffix not in _WORKBOOKS:
+        raise DataError(f"--sheet is for an xlsx file, and {path} is none. Leave it out.")
     if decimal not in (None, ".", ","):
         raise DataError(f"--decimal must be '.' or ',', not {decimal!r}.")
     with tempfile.TemporaryDirectory() as folder, duckdb.connect(config={**_OFFLINE, "temp_directory": folder}) as db:
@@ -112,6 +125,9 @@ def read_table(
                 with path.open("rb") as source, copy.open("wb") as target:
                     shutil.copyfileobj(source, target)
                 table = _read_parquet(db, copy)
+            elif suffix in _WORKBOOKS:
+                cells = [_tidy_all(column[skip:]) for column in read_sheet(path, sheet, decimal or ".").T]
+                table = _below_header(cells, skip + 1 + np.arange(len(cells[0])), "row", None)
             else:
                 table = _read_text(db, copy, _copy_lines(path, copy, skip, encoding), sep)
         except OSError as error:
@@ -170,12 +186,16 @@ def _read_text(db: duckdb.DuckDBPyConnection, copy: Path, lines: Int[np.ndarray,
             f"{skip}, or --sep if the separator is not {sep!r}. Otherwise mend or delete it."
         )
 
-    columns = [_tidy_all(column) for column in raw]
+    return _below_header([_tidy_all(column) for column in raw], lines[starts[:-1]], "line", sep)
+
+
+def _below_header(columns: list[np.ndarray], positions: np.ndarray, unit: str, sep: str | None) -> Table:
+    """The first row that holds something is the header, and rows that hold nothing are left out."""
     filled = np.flatnonzero(np.any([column != "" for column in columns], axis=0))
     if not len(filled):
         raise DataError("The file holds only separators, and no column names or data.")
     header, rows = filled[0], filled[1:]
-    return Table([c[header] for c in columns], [c[rows] for c in columns], lines[starts[rows]], "line", sep)
+    return Table([c[header] for c in columns], [c[rows] for c in columns], positions[rows], unit, sep, titled=True)
 
 
 def _read_parquet(db: duckdb.DuckDBPyConnection, copy: Path) -> Table:

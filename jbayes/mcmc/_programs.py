@@ -185,8 +185,8 @@ def retune(piece: Piece, carry: Carry, statistics: Any, last: Array) -> Carry:
 
 @functools.partial(jax.jit, static_argnums=4)
 @unblocked
-def run_traced(key: Array, kernel: Kernel, target: Target, starts: Values, lengths: Lengths) -> tuple[Values, Totals]:
-    """A whole run as loops inside one program."""
+def warm_up(key: Array, kernel: Kernel, target: Target, starts: Values, lengths: Lengths) -> Carry:
+    """All of warm-up as loops inside one program."""
     carry = begin(Piece(kernel, target), key, 0, starts, jax.tree.map(lambda leaf: leaf[0], starts))
     windows = lengths.windows
     ends = jnp.array([0, *np.cumsum(windows), lengths.num_warmup], int)
@@ -197,7 +197,13 @@ def run_traced(key: Array, kernel: Kernel, target: Target, starts: Values, lengt
         retuned = functools.partial(_retune, kernel, target, carry, carry.statistics, index == len(windows) - 1)
         return lax.cond(index < len(windows), retuned, lambda: carry), None
 
-    carry = lax.scan(window, carry, jnp.arange(len(windows) + 1))[0]
+    return lax.scan(window, carry, jnp.arange(len(windows) + 1))[0]
+
+
+@functools.partial(jax.jit, static_argnums=4)
+@unblocked
+def run_traced(key: Array, kernel: Kernel, target: Target, starts: Values, lengths: Lengths) -> tuple[Values, Totals]:
+    carry = warm_up(key, kernel, target, starts, lengths)
     stretch = Stretch(lengths.num_warmup, lengths.num_draws, lengths.thin, 0, 1.0)
     carry, draws = _advance(kernel, target, carry, stretch, lengths.num_draws)
     return draws, carry.totals

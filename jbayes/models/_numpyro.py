@@ -8,11 +8,12 @@ import functools
 import inspect
 import threading
 import types
-from collections.abc import Callable, Collection, Hashable
+from collections.abc import Callable, Collection, Hashable, Mapping
 from typing import TYPE_CHECKING, Any
 
 import jax
 import numpy as np
+import numpyro
 
 from jbayes._numerics.inputs import is_tracer
 from jbayes._numerics.precision import precision_scope, tracing
@@ -109,13 +110,20 @@ class _NumPyro(Program):
                     f"The model reads {changed[-1].strip()!r} from outside its arguments, and that has changed since "
                     "from_numpyro was called. Pass it as an argument, or call from_numpyro again."
                 )
-        given = {name: put_together(form, data, dict(self.static), self.bare) for name, form in self.arguments}
-        positional = [given.pop(name) for name in self.positional]
         with HANDLER_STACK, jax.ensure_compile_time_eval() if self.eager else contextlib.nullcontext():
             sites = Sites(visit, data, self.freed, self.tied_names, self.eager)
             with sites:
-                self.function(*positional, **given)
+                self._call(data)
         return sites.derived
+
+    def _call(self, data: Values) -> None:
+        given = {name: put_together(form, data, dict(self.static), self.bare) for name, form in self.arguments}
+        positional = [given.pop(name) for name in self.positional]
+        self.function(*positional, **given)
+
+    def run_in_numpyro(self, data: Values, repeats: Mapping[str, tuple[int, ...]]) -> None:
+        with numpyro.handlers.condition(data={name: data[name] for name in self.sites.names if name in data}):
+            self._call(data)
 
     def _argument_names(self) -> list[str]:
         return list(dict.fromkeys([*dict(self.arguments), *(p.name for p in _parameters(self.function))]))

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import jax
 import numpy as np
+import numpyro
 
 from jbayes._numerics import variates
 from jbayes._numerics.inputs import require_finite
@@ -35,6 +36,17 @@ def predict(key: Array, target: Target, draws: Values, inputs: Values) -> dict[s
     for name, array in arrays.items():
         require_finite(name, array)
     return _simulate(key, target, arrays, leading_shape(target, arrays), inputs)
+
+
+def run_in_numpyro(target: Target, /, **inputs: Any) -> None:
+    freed = [name for name in target.program.random_names if name in target.data and inputs.get(name, 0) is None]
+    repeats = {name: _repeats(target.variables[name]) for name in freed}
+    if inputs:
+        target = dataclasses.replace(target, data={k: value for k, value in target.data.items() if k not in freed})
+        # The caller's handlers must not see the trial runs of a NumPyro model.
+        with numpyro.handlers.block():
+            target = target.condition(**{name: value for name, value in inputs.items() if name not in freed})
+    target.program.run_in_numpyro(_evaluate.inputs_of(target), repeats)
 
 
 def _simulate(key: Array, target: Target, draws: Values, leading: Shape, inputs: Values) -> dict[str, Array]:

@@ -10,6 +10,7 @@ from collections.abc import Callable, Collection, Hashable, Mapping
 from typing import TYPE_CHECKING, Any
 
 import jax.numpy as jnp
+import numpyro
 import numpyro.distributions as dist
 
 from jbayes.errors import ModelError
@@ -96,6 +97,22 @@ class Program(abc.ABC):
     def without_observations(self, names: Collection[str]) -> Program:
         """The program that ignores the observations that it works out for these variables."""
         return self
+
+    def run_in_numpyro(self, data: Values, repeats: Mapping[str, tuple[int, ...]]) -> None:
+        """Run as a NumPyro model. ``repeats`` are the shapes of repeated observations that are to be drawn afresh."""
+
+        def choose(name: str, distribution: Any) -> Array:
+            own = repeats.get(name, ())[: -distribution.event_dim or None]
+            shape = jnp.broadcast_shapes(distribution.batch_shape, own)
+            return numpyro.sample(name, distribution.expand(shape), obs=data.get(name))
+
+        def record(name: str, distribution: Any, value: Array) -> Array:
+            if isinstance(distribution, dist.Unit):
+                numpyro.factor(name, distribution.log_factor)
+            return value
+
+        for name, value in self.run(data, Visitor(choose, record)).items():
+            numpyro.deterministic(name, value)
 
     def check_data(self, target: Target) -> None:  # noqa: B027
         """Raise an error if an observation that the program works out is impossible."""

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Mapping
+import functools
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
 import jax
@@ -128,6 +129,18 @@ class Target:
         (4, 10, 3)
         """
         return _predictive.predict(key, self, draws, inputs)
+
+    def to_numpyro(self) -> Callable[..., None]:
+        """A NumPyro model of this posterior, which needs no argument.
+
+        Its keywords replace inputs and observations, and ``y=None`` leaves one out, as ``Predictive`` needs.
+
+        >>> from numpyro.infer import Predictive
+        >>> target = jb.Model(p=dist.Beta(1.0, 1.0), y=lambda p: dist.Bernoulli(p)).condition(y=[0, 1, 1])
+        >>> Predictive(target.to_numpyro(), {"p": np.full(10, 0.6)})(jax.random.key(0), y=None)["y"].shape
+        (10, 3)
+        """
+        return functools.partial(_predictive.run_in_numpyro, self)
 
     def __repr__(self) -> str:
         missing = self.program.missing_inputs([*self.data, *dict(self.constants)])

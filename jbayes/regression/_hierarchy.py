@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, Literal, get_args
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import numpyro.distributions as dist
 
 from jbayes._numerics.inputs import as_positive
 from jbayes._numerics.precision import to_numpy, tracing
 from jbayes.errors import DataError
-from jbayes.models import Model, Target, flat
+from jbayes.models import Batch, Model, Target, flat
 from jbayes.regression._fit import require_observations
 from jbayes.regression._hyperpriors import Gamma, as_prior, with_defaults
 from jbayes.regression._problem import Problem
@@ -26,7 +28,7 @@ if TYPE_CHECKING:
 Noise = Literal["gaussian", "laplace", "student_t", "cauchy"]
 Prior = Literal["gaussian", "laplace", "student_t", "cauchy", "horseshoe"]
 
-_DEFAULT_DF = 4.0
+DEFAULT_DF = 4.0
 
 
 @dataclasses.dataclass(frozen=True)
@@ -71,6 +73,20 @@ def hierarchy(
     return Hierarchy(dataclasses.replace(target, starts=starts), design, response, alpha, beta)
 
 
+def batch_of_regressions(
+    xs: Sequence[Any], ys: Sequence[Any], padded: Problem, noise: Noise, prior: Prior, intercept: bool
+) -> Batch:
+    """The default hierarchy for each design and y. ``padded`` holds them all, with weights of 0 for spare rows."""
+    inputs = {**_checked("noise", noise, Noise, None), **_checked("prior", prior, Prior, None)}
+    design, response = reduce(padded, intercept, True)
+    each = jax.vmap(lambda *own: _priors_and_starts(*own, None, None, noise, prior))
+    alpha, beta, starts = to_numpy(each(design, response))
+    base = _model(noise, prior, intercept, False).condition(**inputs)
+    base = dataclasses.replace(base, starts=jax.tree.map(lambda leaf: np.median(leaf, axis=0), starts))
+    priors = {"alpha_prior": np.stack(alpha, axis=1), "beta_prior": np.stack(beta, axis=1)}
+    return base.condition_each(design=list(xs), y=list(ys), scale=np.asarray(design.scale), **priors)
+
+
 def _checked(role: str, family: str, choices: Any, df: Any) -> dict[str, Any]:
     """The input that holds the degrees of freedom, if the family has any."""
     if not isinstance(family, str) or family not in get_args(choices):
@@ -79,13 +95,13 @@ def _checked(role: str, family: str, choices: Any, df: Any) -> dict[str, Any]:
         if df is not None:
             raise DataError(f"{role}_df is for {role}='student_t', not {family!r}. Pass that, or leave {role}_df out.")
         return {}
-    df = as_positive(f"{role}_df", _DEFAULT_DF if df is None else df)
+    df = as_positive(f"{role}_df", DEFAULT_DF if df is None else df)
     if df.ndim:
         raise DataError(f"{role}_df must be one number, not an array of shape {df.shape}.")
     return {f"{role}_df": df}
 
 
-def _scale_of(family: str, precision: ArrayLike) -> Any:
+def scale_of(family: str, precision: ArrayLike) -> Any:
     """α and β are one over a Laplace scale, and one over the square of any other, as in ``map_estimate``."""
     return 1 / precision if family == "laplace" else precision**-0.5
 
@@ -105,7 +121,7 @@ def _weight_variables(prior: Prior) -> dict[str, Any]:
         )
     return dict(
         alpha=lambda alpha_prior: dist.Gamma(alpha_prior[0], alpha_prior[1]),
-        coef=lambda alpha, scale, prior_df=None: _distribution(prior, 0.0, _scale_of(prior, alpha) / scale, prior_df),
+        coef=lambda alpha, scale, prior_df=None: _distribution(prior, 0.0, scale_of(prior, alpha) / scale, prior_df),
     )
 
 
@@ -113,7 +129,7 @@ def _row_variables(noise: Noise, weighted: bool) -> dict[str, Any]:
     """y, and for weighted rows the term ``repeats``, which brings each row's log density to its weight times one's."""
 
     def rows(design: Array, coef: Array, beta: Array, intercept: Any = 0.0, noise_df: Any = None) -> Any:
-        return _distribution(noise, intercept + design @ coef, _scale_of(noise, beta), noise_df)
+        return _distribution(noise, intercept + design @ coef, scale_of(noise, beta), noise_df)
 
     def repeats(
         y: Array, weights: Array, design: Array, coef: Array, beta: Array, intercept: Any = 0.0, noise_df: Any = None
@@ -121,11 +137,11 @@ def _row_variables(noise: Noise, weighted: bool) -> dict[str, Any]:
         return dist.Unit(jnp.sum((weights - 1) * rows(design, coef, beta, intercept, noise_df).log_prob(y)))
 
     def narrowed(beta: Array, weights: Array, loc: ArrayLike = 0.0) -> Any:
-        scale = _scale_of(noise, beta) * _scale_of(noise, jnp.where(weights > 0, weights, 1))
+        scale = scale_of(noise, beta) * scale_of(noise, jnp.where(weights > 0, weights, 1))
         return _distribution(noise, loc, scale, None).mask(weights > 0)
 
     def peaks(beta: Array, weights: Array) -> Any:
-        one = _distribution(noise, 0.0, _scale_of(noise, beta), None)
+        one = _distribution(noise, 0.0, scale_of(noise, beta), None)
         return dist.Unit(weights.sum() * one.log_prob(0.0) - narrowed(beta, weights).log_prob(0.0).sum())
 
     if not weighted:
@@ -163,14 +179,14 @@ def _priors_and_starts(
     signal = response.total / jnp.where(design.rank > 0, design.eigenvalues.sum(), jnp.inf)
     misfit = (response.total + response.residual) / 2 / jnp.maximum(design.dof, 1)
     precision, noise_precision = _typical(prior, alpha, design.rank, signal), _typical(noise, beta, design.dof, misfit)
-    spread, size = jnp.full((), 1.5), _scale_of(prior, precision)
+    spread, size = jnp.full((), 1.5), scale_of(prior, precision)
     starts = {"beta": (noise_precision, spread), "coef": (jnp.zeros_like(design.scale), size / design.scale)}
     if prior == "horseshoe":
         starts["global_scale"] = (size, spread / 2)
     else:
         starts["alpha"] = (precision, spread)
     if design.intercept:
-        starts["intercept"] = (response.offset, _scale_of(noise, noise_precision))
+        starts["intercept"] = (response.offset, scale_of(noise, noise_precision))
     return alpha, beta, starts
 
 

@@ -76,6 +76,8 @@ class Prediction:
     def quantile(self, probability: ArrayLike, *, latent: bool = False) -> Float[Array, "*batch point"]:
         """The value that a new observation (or the curve) falls below with this probability."""
         p = as_probability("probability", probability)
+        if not tracing() and self.location.shape[-1] > 1 and not np.any(self._scale(latent)):
+            return _among_points(self, p)
         gaussian = self.location.shape[-1] == 1 and not tracing() and bool(np.isinf(self.dof).all())
         return _quantile(self, p, latent, gaussian)
 
@@ -99,6 +101,14 @@ class Prediction:
             return f"Prediction(shape={np.shape(self.location)[:-1]})"
         rows = zip(range(len(self.location)), self.mean, self.std, self.latent_std, strict=True)
         return format_table(["point", "mean", "std", "latent_std"], rows, limit=10)
+
+
+def _among_points(prediction: Prediction, probability: Any) -> Any:
+    """The quantile of members that have no spread, as the curves of posterior draws."""
+    location, weight = np.broadcast_arrays(prediction.location, prediction.weight)
+    order = location.argsort(-1)
+    below = np.take_along_axis(weight, order, -1).cumsum(-1)[..., :-1] < probability[..., None]
+    return np.where(below.sum(-1, keepdims=True) == np.arange(order.shape[-1]), np.sort(location), 0).sum(-1)
 
 
 @functools.partial(jax.jit, static_argnums=2)

@@ -2,30 +2,113 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import math
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
+import jax
 import numpy as np
+import numpyro
+
+from jbayes._numerics import variates
+from jbayes._numerics.extras import optional
+from jbayes._numerics.precision import precision_scope
+from jbayes.errors import DataError
+from jbayes.models import Target
+from jbayes.models._program import suggest
 
 if TYPE_CHECKING:
     from jbayes.sampling._draws import Draws
 
+# The groups with a number for each draw and observation are thinned to about this many numbers each.
+_MOST_POINTWISE = 1 << 26
 
-def to_arviz(draws: Draws) -> Any:
-    try:
-        import arviz
-    except ImportError:
-        raise ImportError('to_arviz needs ArviZ. Install jbayes with its extra "arviz".') from None
+
+def to_arviz(
+    draws: Draws, key: Any, dims: Mapping[str, Sequence[str]], coords: Mapping[str, Any], pointwise: bool
+) -> Any:
+    arviz, groups = optional("arviz", "arviz", "to_arviz"), _groups(draws, key, pointwise)
     import xarray
 
-    def dataset(arrays: Mapping[str, Any], *sampled: str) -> xarray.Dataset:
-        leading = ["data_set"] * draws.batched + list(sampled)
-        dims = {n: [*leading, *(f"{n}_dim_{i}" for i in range(np.ndim(v) - len(leading)))] for n, v in arrays.items()}
-        data = xarray.Dataset({name: (dims[name], np.asarray(value)) for name, value in arrays.items()})
-        coords = {dim: list(draws.labels or ()) if dim == "data_set" else np.arange(n) for dim, n in data.sizes.items()}
-        return data.assign_coords(coords).transpose(*sampled, ..., missing_dims="ignore")
+    known = [name for arrays, _ in groups.values() for name in arrays]
+    for name in (name for name in dims if name not in known):
+        raise DataError(f"dims names {name!r}, which is no variable of these draws. {suggest(str(name), known)}")
+    given = {name: [own] if isinstance(own, str) else list(own) for name, own in dims.items()}
+    named, labels = _plates(draws.target) | given, {"data_set": list(draws.labels or ()), **coords}
 
-    observed = {} if draws.target is None else draws.target.observations
-    groups = {"posterior": dataset(dict(draws), "chain", "draw"), "observed_data": dataset(observed)}
-    tree = xarray.DataTree.from_dict(groups)
+    def dataset(arrays: Mapping[str, Any], numbers: Any) -> xarray.Dataset:
+        sampled = [] if numbers is None else ["chain", "draw"]
+        leading, variables = ["data_set"] * draws.batched + sampled, {}
+        for name, array in arrays.items():
+            # A pointwise log density lacks the axes of an event.
+            own = [*named.get(name, []), *[None] * np.ndim(array)][: np.ndim(array) - len(leading)]
+            variables[name] = [*leading, *(dim or f"{name}_dim_{k}" for k, dim in enumerate(own))], np.asarray(array)
+        data = xarray.Dataset(variables)
+        ticks = {dim: numbers if dim == "draw" else labels.get(dim, np.arange(n)) for dim, n in data.sizes.items()}
+        data = data.assign_coords({dim: np.asarray(values) for dim, values in ticks.items()})
+        return data.transpose(*sampled, ...).assign_attrs(inference_library="jbayes")
+
+    try:
+        datasets = {group: dataset(*parts) for group, parts in groups.items() if parts[0]}
+    except ValueError as error:
+        raise DataError(f"dims or coords do not fit the shapes of the variables: {error}") from None
+    used = [str(dim) for data in datasets.values() for dim in data.dims]
+    for dim in (dim for dim in coords if dim not in used):
+        raise DataError(f"coords names {dim!r}, which is no dimension. Give it in dims too. {suggest(str(dim), used)}")
+    tree = xarray.DataTree.from_dict(datasets)
     return arviz.from_datatree(tree) if arviz.__version__.startswith("0.") else tree
+
+
+def _groups(draws: Draws, key: Any, pointwise: bool) -> dict[str, tuple[dict[str, Any], Any]]:
+    """The arrays of each group, and the numbers of their draws."""
+    if not draws._stored:
+        raise DataError("No draws were kept, so there is nothing for ArviZ. Name some variables in keep=.")
+    shape = next(iter(draws._stored.values())).shape[: 2 + draws.batched]
+    numbers, target = np.arange(shape[-1]), draws.target
+    means = {
+        "acceptance_rate": draws.acceptance_rate,
+        "divergence_rate": draws.num_divergent / np.fmax(draws._steps, 1),
+    }
+    statistics = {name: np.broadcast_to(mean[..., None], shape) for name, mean in means.items()}
+    groups: dict[str, Any] = {"posterior": (dict(draws), numbers), "sample_stats": (statistics, numbers)}
+    if target is None:
+        return groups
+    groups["observed_data"] = (observed := target.observations), None
+    if draws._running:
+        return groups
+    latent = {name: draws[name] for name in target.latent}
+    statistics["lp"] = target.log_density(latent)
+    if pointwise and observed:
+        stride = math.ceil(math.prod(shape[-2:]) * sum(map(np.size, observed.values())) / _MOST_POINTWISE) or 1
+        some = {
+            name: value[(slice(None),) * (1 + draws.batched) + (np.s_[::stride],)] for name, value in latent.items()
+        }
+        own = variates.fold_in(variates.as_key(draws._sequel.key), 2**31 - 1) if draws._sequel else jax.random.key(0)
+        predicted = target.predict(own if key is None else key, some)
+        groups["log_likelihood"] = target.log_likelihood(some), numbers[::stride]
+        groups["posterior_predictive"] = {name: predicted[name] for name in observed}, numbers[::stride]
+    return groups
+
+
+def _plates(target: Any) -> dict[str, list[Any]]:
+    """For each site of a NumPyro model, the name of the plate along each axis, or None."""
+    found: dict[str, list[Any]] = {}
+    if not isinstance(target, Target):
+        return found
+    variables = target.variables
+
+    def run() -> None:
+        blanks = {n: jax.numpy.ones(variables[n].shape, int if variables[n].discrete else float) for n in target.latent}
+        sites = numpyro.handlers.trace(numpyro.handlers.substitute(target.to_numpyro(), blanks)).get_trace()
+        for name, site in ((name, site) for name, site in sites.items() if name in variables):
+            shape, events = variables[name].shape, site["fn"].event_dim if "fn" in site else 0
+            plates = {len(shape) - events + plate.dim: plate for plate in site.get("cond_indep_stack", ())}
+            # A dimension cannot share its name with a variable.
+            fitting = {
+                k: p.name for k, p in plates.items() if k >= 0 and shape[k] == p.size and p.name not in variables
+            }
+            found[name] = [fitting.get(axis) for axis in range(len(shape))]
+
+    with precision_scope(np.float64):
+        jax.eval_shape(run)
+    return found

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import math
 import operator
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import jax
@@ -182,9 +182,24 @@ class Draws(Mapping[str, Any]):
         table = np.concatenate(blocks, axis=1).reshape(-1, len(COLUMNS))
         return pd.DataFrame(table, index=row_labels(shapes, self.labels), columns=COLUMNS)
 
-    def to_arviz(self) -> Any:
-        """The draws and observed data as ArviZ takes them: ``InferenceData`` before 1.0, and a ``DataTree`` since."""
-        return to_arviz(self)
+    def to_arviz(
+        self,
+        key: Array | None = None,
+        *,
+        dims: Mapping[str, Sequence[str]] | None = None,
+        coords: Mapping[str, Any] | None = None,
+        pointwise: bool = True,
+    ) -> Any:
+        """The run as ArviZ takes it: ``InferenceData`` before 1.0, and a ``DataTree`` since.
+
+        Args:
+            key: For the predictive draws. By default one that follows from the run's.
+            dims: Names for the axes of each variable. By default those of a NumPyro model's plates.
+            coords: The labels along each named axis.
+            pointwise: Whether to add predictive draws and the pointwise log-likelihood. If either would hold over 2²⁶
+                numbers, they are for evenly thinned draws.
+        """
+        return to_arviz(self, key, dims or {}, coords or {}, pointwise)
 
     def __repr__(self) -> str:
         shapes = [(name, np.shape(value)) for name, value in self._stored.items()]

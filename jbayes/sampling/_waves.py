@@ -149,7 +149,7 @@ class _Wave:
         self.workers, padded = Workers(alone=True), np.resize(rows, waves.size)
         self.shared = jax.device_put(bucket.shared, self.workers.device(0))
         self.index, self.each = bucket.index[padded], {key: value[padded] for key, value in bucket.each.items()}
-        self.prepared = functools.cache(lambda kernel: jax.device_get(_prepared(kernel, self.shared, self.each)))
+        self.prepared: dict[bool, Kernel] = {}
         self.starts, usable = self._starts()
         wanted = (np.arange(waves.size) < len(rows)) & ~self.job.skipped[self.index]
         self.level = np.where(wanted & usable, self._first_levels(), _FINISHED)
@@ -193,7 +193,10 @@ class _Wave:
     def begin(self, step: int, rows: np.ndarray) -> Run:
         job, rung, key = self.job, LADDER[step], variates.fold_in(self.job.key, 2**31 + step)
         kernel: Any = self.waves.shortcut if rung.shortcut else self.waves.kernel
-        arrays, filled = (self.prepared(kernel), self.each, self.index, self.starts), np.resize(rows, self.waves.width)
+        if rung.shortcut not in self.prepared:
+            self.prepared[rung.shortcut] = jax.device_get(_prepared(kernel, self.shared, self.each))
+        arrays = self.prepared[rung.shortcut], self.each, self.index, self.starts
+        filled = np.resize(rows, self.waves.width)
         prepared, each, index, starts = jax.tree.map(lambda array: array[filled], arrays)
 
         def begin(_: int, device: Any) -> tuple[Piece, Carry]:

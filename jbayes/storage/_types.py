@@ -14,9 +14,11 @@ from jbayes.conjugate._batched import Batched
 from jbayes.conjugate._regression import StudentPrediction
 from jbayes.diagnostics._running import Running
 from jbayes.gp import _algebra, _kernels
+from jbayes.interop._fitted import Encoding, FormulaFit, GroupFits
 from jbayes.regression import _fit, _hyperpriors, _integrate, _posterior, _select, _spectrum
 from jbayes.regression._insight._seen import Seen
 from jbayes.regression._point import _results
+from jbayes.regression._sampled import Sampled
 from jbayes.results import Prediction
 from jbayes.results._evidence import Fingerprint
 from jbayes.sampling._draws import Draws, Sequel
@@ -62,6 +64,9 @@ TYPES: dict[str, Any] = {
     "conjugate.Scatter": _statistics.Scatter,
     "conjugate.StudentPrediction": StudentPrediction,
     "conjugate.Sums": _statistics.Sums,
+    "formula.Encoding": Encoding,
+    "formula.Fit": FormulaFit,
+    "formula.Groups": GroupFits,
     "gp.Features": _kernels._Features,
     "gp.Fit": gp.Fit,
     "gp.Periodic": _kernels._Periodic,
@@ -81,6 +86,7 @@ TYPES: dict[str, Any] = {
     "regression.PlugIn": _fit._PlugIn,
     "regression.Response": _spectrum.Response,
     "regression.RowSummary": RowSummary,
+    "regression.Sampled": Sampled,
     "regression.Seen": Seen,
     "regression.Selection": regression.Selection,
     "regression.SelectionData": _select._Data,

@@ -1,4 +1,3 @@
-import json
 import subprocess
 import sys
 from pathlib import Path
@@ -9,37 +8,10 @@ import pytest
 import statsmodels.formula.api as smf
 from scipy import special, stats
 
-from jbayes.cli import main
 from jbayes.cli._output import _figures
 
 PENGUINS = Path(__file__).parents[2] / "notebooks" / "data" / "penguins.csv"
 BEST = "body_mass_g ~ flipper_length_mm + species + sex"
-
-
-@pytest.fixture
-def run(capsys):
-    def call(*arguments):
-        with pytest.raises(SystemExit) as stop:
-            main([str(argument) for argument in arguments])
-        return stop.value.code, *capsys.readouterr()
-
-    return call
-
-
-@pytest.fixture
-def report(run):
-    def call(*arguments):
-        status, out, err = run("fit", *arguments, "--json")
-        assert (status, err) == (0, "")
-        return json.loads(out, parse_constant=pytest.fail)["fits"][0]
-
-    return call
-
-
-@pytest.fixture
-def complete():
-    """The penguins with no missing value. Tests keep to their shape, so that little is compiled."""
-    return pd.read_csv(PENGUINS).dropna()
 
 
 @pytest.mark.quick

@@ -92,7 +92,8 @@ REFUSED = {
     "all skipped": (CLEAN, {"skip": 9}, "empty after the 9 lines"),
     "only separators": (",,\n,,\n", {}, "only separators"),
     "only a header": ("tree,x,y\n", {}, "no rows"),
-    "workbook": (b"PK", {"name": "a.xlsx"}, "Save it as CSV"),
+    "workbook": (b"PK", {"name": "a.xls"}, "Save it as CSV"),
+    "damaged workbook": (b"PK", {"name": "a.xlsx"}, "as a workbook"),
     "false parquet": (CLEAN, {"name": "a.parquet"}, r"Cannot read \S+a.parquet as a table"),
 }
 

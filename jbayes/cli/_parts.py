@@ -1,0 +1,113 @@
+"""The parts of one fit's report, as plain data."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import re
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+from scipy.special import softmax
+
+from jbayes import diagnostics
+from jbayes.errors import JbayesWarning
+from jbayes.interop._designs import Design
+from jbayes.regression._hierarchy import scale_of
+from jbayes.validation import Crosscheck
+
+# The library's own warning names arguments that the command does not have.
+NOISELESS = (
+    "Do not trust {!r}: it can fit the response exactly or nearly so. The noise is not identified, and its evidence is "
+    "unreliable."
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    """``step`` is told what is about to be done."""
+
+    noise: Any
+    prior: Any
+    by: str | None
+    seed: int
+    crosscheck: bool
+    step: Callable[[str], None]
+
+    @property
+    def exact(self) -> bool:
+        return self.noise == self.prior == "gaussian"
+
+    @property
+    def model(self) -> dict[str, Any]:
+        return {"noise": self.noise, "prior": self.prior}
+
+
+class Fitted(NamedTuple):
+    """The best design for a table or a group, the regression on it, and the entries of its report."""
+
+    design: Design
+    result: Any
+    entries: dict[str, Any]
+
+
+@contextlib.contextmanager
+def noting(notes: list[str], prefix: str = "") -> Iterator[None]:
+    with warnings.catch_warnings(record=True, action="always", category=JbayesWarning) as caught:
+        yield
+    notes += dict.fromkeys(f"{prefix}{warning.message}" for warning in caught or ())
+
+
+def ranked(designs: list[Design], optimized: Any, integrated: Any, errors: Any) -> tuple[list[dict[str, Any]], int]:
+    """The entries, best first, and the best one's index. All formulas are equally likely beforehand."""
+    evidences = np.asarray(integrated, float)
+    order, probabilities = np.argsort(-evidences, kind="stable"), softmax(evidences) if len(designs) > 1 else [1]
+    entries = [
+        {
+            "formula": designs[k].formula,
+            "columns": len(designs[k].names),
+            "optimized_log_evidence": float(optimized[k]),
+            "integrated_log_evidence": float(evidences[k]),
+            "se": float(errors[k]),
+            "probability": float(probabilities[k]),
+        }
+        for k in order
+    ]
+    return entries, int(order[0])
+
+
+def named(text: str, design: Design) -> str:
+    """``text`` with each coefficient's name in place of its index."""
+    return re.sub(r"\bcoef\[(\d+)\]", lambda found: design.names[int(found[1])], text)
+
+
+def posterior(draws: Mapping[str, Any], design: Design, noise: str, method: str) -> dict[str, Any]:
+    arrays = {name: draws[name] for name in ("intercept", "coef") if name in draws and draws[name].size}
+    scale, superchains = scale_of(noise, draws["beta"]), getattr(draws, "superchains", None)
+    table = diagnostics.summary({**arrays, "noise_sd": scale}, superchains).to_dict("index")
+    return {
+        "formula": design.formula,
+        "method": method,
+        "num_chains": scale.shape[0],
+        "num_draws": scale.shape[1],
+        "intercept": table.get("intercept"),
+        "coefficients": [{"name": name, **table[f"coef[{k}]"]} for k, name in enumerate(design.names)],
+        "noise_sd": table["noise_sd"],
+    }
+
+
+def convergence(verdict: diagnostics.Convergence, design: Design) -> dict[str, Any]:
+    return {"converged": bool(verdict), "reasons": [named(reason, design) for reason in verdict.reasons]}
+
+
+def comparison(result: Crosscheck, design: Design) -> dict[str, Any]:
+    rows = result.table.to_dict("index")
+    return {
+        "verdict": result.verdict,
+        "reasons": [named(reason, design) for reason in result.reasons],
+        "threshold": result.threshold,
+        "divergences": int(result.divergences),
+        "parameters": [{"name": named(name, design), "variable": name, **row} for name, row in rows.items()],
+    }

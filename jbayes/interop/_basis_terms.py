@@ -1,0 +1,30 @@
+"""The bases of jbayes as functions of formulas, such as ``bspline(x, 8)``."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from formulaic.transforms import stateful_transform
+
+from jbayes import basis
+
+
+def _term(factory: Callable[..., basis.Basis]) -> Any:
+    """The leading arguments are columns, and the rest are the factory's. The state holds the learned basis."""
+
+    @stateful_transform
+    def term(*arguments: Any, _state: Any = None, **options: Any) -> dict[int, np.ndarray]:
+        count = next((k for k, value in enumerate(arguments) if not hasattr(value, "shape")), len(arguments))
+        x = np.column_stack([np.asarray(column * 1.0, float) for column in arguments[:count]])
+        if "basis" not in _state:
+            _state["basis"] = factory(*arguments[count:], **options).learn(x)
+        return dict(enumerate(np.asarray(_state["basis"](x)).T))
+
+    return term
+
+
+BASES = {
+    name: _term(getattr(basis, name)) for name in ("bspline", "fourier", "gaussian", "polynomial", "sigmoid", "wavelet")
+}
