@@ -143,7 +143,7 @@ def _check_outputs(outputs: dict[str, Path | None], *inputs: str | Path) -> None
 
 def _keep_compiled_programs() -> None:
     """JAX's own setting, where there is one, says where."""
-    if jax.config.jax_compilation_cache_dir is None:
+    if jax.config.values["jax_compilation_cache_dir"] is None:
         with contextlib.suppress(OSError, RuntimeError):
             folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "jbayes")
             folder.mkdir(mode=0o700, parents=True, exist_ok=True)

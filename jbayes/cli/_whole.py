@@ -51,7 +51,7 @@ def fit_whole(data: Designs, options: Options, keeps_result: bool) -> Fitted:
 
 def _rank_exactly(data: Designs, notes: list[str]) -> tuple[list[dict[str, Any]], int]:
     """With α and β integrated out by quadrature."""
-    evidences, doubts = [], list[tuple[int, str, Any]]()
+    evidences, doubts = list[Any](), list[tuple[int, str, Any]]()
     for k, (design, x) in enumerate(zip(data.designs, of_one_width([d.x for d in data.designs]), strict=True)):
         with warnings.catch_warnings(record=True, action="always", category=JbayesWarning) as caught:
             warnings.filterwarnings("ignore", "The noise is not identified")

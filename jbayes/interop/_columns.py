@@ -33,7 +33,7 @@ _THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2}\.\d{3}")
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Column:
-    """Floats, or the labels of categories, with a missing value as NaN or None. ``order`` is that of declared levels."""
+    """Floats, or the labels of categories, with NaN or None where missing. ``order`` is that of declared levels."""
 
     name: str
     values: np.ndarray

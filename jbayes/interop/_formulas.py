@@ -45,6 +45,7 @@ _TOKEN = re.compile(
     re.VERBOSE,
 )
 _PLACEHOLDER = re.compile(r"_jbayes_\d+_(?:levels_)?")
+_AT_CODING = re.compile(r"\bC ?\((?:[^()]|\([^()]*\))*(, ?|contrasts ?= ?)$")
 _EXAMPLE = "Write it as in 'y ~ x + log(z)', with backticks around a name that has spaces or signs."
 
 
@@ -127,6 +128,8 @@ def _with_placeholders(text: str, table: Table) -> str:
             raise ModelError(f"In {text!r}, levels= is not supported. For a baseline, write C(x, Treatment('name')).")
         if token["literal"] or token["keyword"] or token["name"] in _CONSTANTS:
             return _CONSTANTS.get(token[0], token[0])
+        if token["name"] in ("Sum", "Treatment") and _AT_CODING.search(before):
+            return token[0]
         if token["name"] == ".":
             others = [table.find(name) for k, name in enumerate(table.names) if name and k not in in_response]
             return f"({' + '.join(f'_jbayes_{index}_' for index in others) or 1})"

@@ -32,9 +32,12 @@ def table_of(data: Any) -> Table:
         cells = np.fromiter(series.to_list(), object, len(series))
         cells[series.is_null().to_numpy()] = None
         if series.dtype in (nw.Categorical, nw.Enum):
-            # Polars gives its plain categories no order.
-            ordered = series.dtype == nw.Enum or frame.implementation.is_pandas_like()
-            own = series.cat.get_categories().to_list() if ordered else sorted(set(cells) - {None})
+            if series.dtype == nw.Enum:
+                own = series.dtype.categories  # type: ignore[attr-defined]
+            else:
+                # Polars gives its plain categories no order.
+                ordered = frame.implementation.is_pandas_like()
+                own = series.to_native().cat.categories if ordered else sorted(set(cells) - {None})
             levels[index] = tuple(dict.fromkeys(map(_text, own)))
         columns.append(np.array([_text(cell) for cell in cells], object))
     return Table([tidy(str(name)) for name in frame.columns], columns, np.arange(len(frame)), levels=levels)

@@ -37,7 +37,7 @@ class Table:
 
     ``positions`` gives each row's line in a text file, or its number in Parquet, and ``unit`` says which. ``sep`` and
     ``decimal`` are None where the file has no separator, or the user has not named the decimal mark. ``levels`` holds
-    those of each column that a data frame declares as categories, and ``titled`` says that lines may precede the header.
+    those of each column that a data frame declares as categories. ``titled`` says that lines may precede the header.
     """
 
     names: list[str]
@@ -106,7 +106,7 @@ def read_table(
     encoding: str = "utf-8",
     sheet: str | None = None,
 ) -> Table:
-    """Read a local file: Parquet or xlsx if its name says so, or else delimited text. ``skip`` lines precede a header."""
+    """Read a local file: Parquet or xlsx by its name, or else delimited text. ``skip`` lines precede a header."""
     suffix = path.suffix.lower()
     sep = "\t" if sep in ("tab", r"\t") or (sep is None and suffix == ".tsv") else sep
     if suffix in _UNREADABLE:

@@ -25,6 +25,7 @@ from jbayes.mcmc._kernel import Targets
 from jbayes.mcmc._programs import Lengths, warm_up
 from jbayes.models import Target, _evaluate, _unconstrained, from_numpyro
 from jbayes.planner._plan import plan, require_latent
+from jbayes.sampling._identity import digest
 from jbayes.sampling._settings import Settings
 from jbayes.sampling._starts import default_starts
 
@@ -41,7 +42,8 @@ _MOST_TUNING_CHAINS = 32
 class _State:
     """What NumPyro collects has a leading axis of chains only if they are vectorised. ``states`` always has one, last.
 
-    ``stale`` says that the kernel's summaries of the data may be of an earlier run's.
+    ``stale`` says that the kernel's summaries of the data may be of an earlier run's. ``tuned_on`` is a digest of the
+    data that the first run had, unless they were traced.
     """
 
     z: dict[str, Array]
@@ -55,6 +57,7 @@ class _State:
     states: Any
     tuning: Any
     thin: int = static()
+    tuned_on: str | None = static()
 
     def _replace(self, **fields: Any) -> _State:
         """NumPyro calls this when a run goes on from an earlier one, which it allows with new data."""
@@ -64,7 +67,8 @@ class _State:
 class Kernel(MCMCKernel):
     """Stands in for ``NUTS(model)``, with the updates of ``jb.plan``. Discrete latent variables need nothing more.
 
-    It tunes itself when NumPyro initialises it, so ``num_warmup`` only adds steps that are thrown away.
+    It tunes itself when NumPyro initialises it, so ``num_warmup`` only adds steps that are thrown away. It does so
+    again if a run goes on with other data.
 
     Args:
         model: A NumPyro model.
@@ -115,27 +119,23 @@ class Kernel(MCMCKernel):
             require_latent(target, "Kernel")
             kernel = (self._kernel or plan(target, dtype=float_dtype())).prepare(target)
         keys, schedule = _as_keys(rng_key), kernel.schedule(target)
-        tuners = max(keys.size, min(Settings().shape(target, schedule)[0], _MOST_TUNING_CHAINS))
-        start_key, key = variates.split(variates.fold_in(variates.as_key(keys.ravel()[0]), 2**31))
+        tuners = _count_tuners(kernel, target, keys.size)
+        start_key, key = variates.split(_tuning_key(keys))
         if init_params is None:
             starts = default_starts(start_key, target, tuners, None)
         else:
             given = init_params if keys.ndim else jax.tree.map(lambda value: jnp.asarray(value)[None], init_params)
             values = jax.vmap(functools.partial(constrain_fn, self.model, model_args, model_kwargs or {}))(given)
             starts = {name: values[name][jnp.arange(tuners) % keys.size] for name in target.latent}
-        carry = warm_up(key, kernel, target, starts, Lengths(schedule.num_warmup, 0, 1))
-        # After warm-up the tuning is the same for all chains, though some of it has an axis of chains.
-        one = jax.tree.map(lambda leaf: leaf[..., 0], carry.states)
-        shapes = jax.eval_shape(lambda: kernel.adaptation.init(target, one, keys.size))
-        tuning = jax.tree.map(lambda leaf, like: leaf[tuple(map(slice, like.shape))], carry.tuning, shapes)
-        states, unset = jax.tree.map(lambda leaf: leaf[..., : keys.size], carry.states), jnp.zeros(keys.shape)
-        fields: Any = None, rng_key, unset.astype(int), unset, unset > 0, unset, jnp.zeros((), bool)
-        return _observed(_State(*fields, jax.device_put(kernel), states, tuning, self._thin or schedule.thin), target)
+        (states, tuning), unset = _tuned(key, kernel, target, starts, keys.size), jnp.zeros(keys.shape)
+        fields: Any = ({}, rng_key, unset.astype(int), unset, unset > 0, unset, jnp.zeros((), bool))
+        fields += (jax.device_put(kernel), states, tuning, self._thin or schedule.thin, _digest(target))
+        return _observed(_State(*fields), target)
 
     def sample(self, state: _State, model_args: Any, model_kwargs: Any) -> _State:
         with self._target(model_args, model_kwargs) as target:
-            pass
-        return _advance(state, target)
+            data = _digest(target)
+        return _advance(state, target, data is None or data != state.tuned_on)
 
     def postprocess_fn(self, model_args: Any, model_kwargs: Any) -> Callable[[dict[str, Array]], dict[str, Array]]:
         with self._target(model_args, model_kwargs) as target:
@@ -144,6 +144,28 @@ class Kernel(MCMCKernel):
 
 def _as_keys(rng_key: Array) -> Array:
     return rng_key if jnp.issubdtype(rng_key.dtype, jax.dtypes.prng_key) else jax.random.wrap_key_data(rng_key)
+
+
+def _digest(target: Target) -> str | None:
+    return None if any(map(is_tracer, jax.tree.leaves(target))) else digest(target)
+
+
+def _tuning_key(keys: Array) -> Array:
+    return variates.fold_in(variates.as_key(keys.ravel()[0]), 2**31)
+
+
+def _count_tuners(kernel: mcmc.Kernel, target: Target, num_chains: int) -> int:
+    return max(num_chains, min(Settings().shape(target, kernel.schedule(target))[0], _MOST_TUNING_CHAINS))
+
+
+def _tuned(key: Array, kernel: mcmc.Kernel, target: Target, starts: Any, num_chains: int) -> tuple[Any, Any]:
+    """The states and the tuning of the first ``num_chains``, after a warm-up from all the starts."""
+    carry = warm_up(key, kernel, target, starts, Lengths(kernel.schedule(target).num_warmup, 0, 1))
+    # After warm-up the tuning is the same for all chains, though some of it has an axis of chains.
+    one = jax.tree.map(lambda leaf: leaf[..., 0], carry.states)
+    shapes = jax.eval_shape(lambda: kernel.adaptation.init(target, one, num_chains))
+    tuning = jax.tree.map(lambda leaf, like: leaf[tuple(map(slice, like.shape))], carry.tuning, shapes)
+    return jax.tree.map(lambda leaf: leaf[..., :num_chains], carry.states), tuning
 
 
 @jax.jit
@@ -162,20 +184,26 @@ def _observed(state: _State, target: Target) -> _State:
     return dataclasses.replace(state, z=values, potential_energy=energy)
 
 
-@jax.jit
+@functools.partial(jax.jit, static_argnums=2)
 @unblocked
-def _advance(state: _State, target: Target) -> _State:
+def _advance(state: _State, target: Target, retunes: bool) -> _State:
+    """Without ``retunes`` a stale kernel is still right for the target, but may be slow on it."""
     targets, keys = Targets(target), _as_keys(state.rng_key)
 
-    def refresh() -> tuple[mcmc.Kernel, Any]:
+    def refresh() -> tuple[mcmc.Kernel, Any, Any]:
         kernel = state.kernel.prepare(target)
-        return kernel, targets.map(lambda own, old: kernel.init(own, kernel.values(own, old)), state.states)
+        if not retunes:
+            states = targets.map(lambda own, old: kernel.init(own, kernel.values(own, old)), state.states)
+            return kernel, states, state.tuning
+        copies = jnp.arange(_count_tuners(kernel, target, keys.size)) % keys.size
+        starts = {name: state.z[name].reshape(-1, *target.variables[name].shape)[copies] for name in target.latent}
+        return kernel, *_tuned(_tuning_key(keys), kernel, target, starts, keys.size)
 
-    kernel, states = lax.cond(state.stale, refresh, lambda: (state.kernel, state.states))
+    kernel, states, tuning = lax.cond(state.stale, refresh, lambda: (state.kernel, state.states, state.tuning))
     pairs = jax.vmap(jax.random.split)(keys.ravel())
 
     def step(states: Any, key: Array) -> tuple[Any, Any]:
-        states, info = kernel.step_all(key, targets, states, state.tuning)
+        states, info = kernel.step_all(key, targets, states, tuning)
         return states, [jnp.broadcast_to(jnp.asarray(x, float), keys.size) for x in (info.accepted, info.divergent)]
 
     states, (accepted, divergent) = lax.scan(step, states, variates.split(variates.as_key(pairs[0, 1]), state.thin))
@@ -189,5 +217,6 @@ def _advance(state: _State, target: Target) -> _State:
         stale=jnp.zeros((), bool),
         kernel=kernel,
         states=states,
+        tuning=tuning,
     )
     return _observed(state, target)

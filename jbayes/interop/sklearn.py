@@ -100,10 +100,8 @@ class BayesianRegressor(_Regressor):
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         """A weight is the number of times that its row counts."""
         x, y = self._training_data(X, y)
-        weights, exact = (
-            _weights(sample_weight, x),
-            (self.noise, self.prior, self.noise_df) == ("gaussian", "gaussian", None),
-        )
+        weights = _weights(sample_weight, x)
+        exact = (self.noise, self.prior, self.noise_df) == ("gaussian", "gaussian", None)
         options: Any = dict(intercept=self.fit_intercept, standardize=self.standardize, weights=weights)
         if self.method not in ("optimize", "integrate"):
             raise DataError(f"method must be 'optimize' or 'integrate', not {self.method!r:.60}.")
@@ -162,7 +160,7 @@ class GPRegressor(_Regressor):
 
 
 class BasisTransformer(TransformerMixin, BaseEstimator):
-    """The features of a ``jb.basis``, by default a polynomial of degree 2. ``basis_`` is the basis as it has learned."""
+    """The features of a ``jb.basis``, by default a quadratic. ``basis_`` is the basis as it has learned."""
 
     def __init__(self, basis: bases.Basis | None = None) -> None:
         self.basis = basis

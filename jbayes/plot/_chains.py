@@ -39,12 +39,13 @@ def transitions(matrix: ArrayLike, labels: Sequence[Any] | None = None, *, ax: A
     for z, name in zip(places, names, strict=True):
         ax.text(*point(z), literal(name), ha="center", va="center", zorder=4)
     for i, j in zip(*np.nonzero(steps), strict=True):
-        a, b, style = places[i], places[j], dict(color="0.35", linewidth=0.4 + 2.2 * steps[i, j])
+        a, b = places[i], places[j]
+        style: Any = dict(color="0.35", linewidth=0.4 + 2.2 * steps[i, j])
         if i == j:
             ax.add_patch(Circle(point(a * (1 + 1.3 * radius)), 0.7 * radius, fill=False, **style))
             middle = a * (1 + 2 * radius + 0.14)
         else:
-            shape = dict(arrowstyle="-|>", mutation_scale=13, connectionstyle=f"arc3,rad={-_BOW}")
+            shape: Any = dict(arrowstyle="-|>", mutation_scale=13, connectionstyle=f"arc3,rad={-_BOW}")
             ax.add_patch(FancyArrowPatch(point(a), point(b), patchA=nodes[i], patchB=nodes[j], **shape, **style))
             # Two fifths of the way along, where crossing arrows do not have their labels.
             middle = a + (b - a) * (0.4 + 0.48j * _BOW)

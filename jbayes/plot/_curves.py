@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 
 def fit(result: Any, x: ArrayLike, y: ArrayLike | None = None, *, level: float = 0.95, ax: Axes | None = None) -> Axes:
-    """The curve of a regression, Gaussian process or comparison over the range of ``x``, and the data if ``y`` is given.
+    """The curve of a regression, Gaussian process or comparison over the range of ``x``, with any data ``y``.
 
     The inner band holds the curve with probability ``level``, and the outer one a new observation.
     """

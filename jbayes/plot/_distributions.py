@@ -44,10 +44,8 @@ def update(
             ax.plot((q[1:] + q[:-1]) / 2, d, **own)[0] for q, d, own in zip(quantiles, densities, styles, strict=True)
         ]
         # A vague prior may reach far, or have a pole, so the view is set by the posteriors.
-        ends, peak = (
-            np.array(quantiles[1:] or quantiles)[:, [0, -1]],
-            max(d[30:-30].max() for d in densities[1:] or densities),
-        )
+        ends = np.array(quantiles[1:] or quantiles)[:, [0, -1]]
+        peak = max(density[30:-30].max() for density in densities[1:] or densities)
         low, high = ends.min() - np.ptp(ends), ends.max() + np.ptp(ends)
         view = max(low, np.min(quantiles)), min(high, np.max(quantiles))
         name = label(variable, tuple(np.atleast_1d(np.array(index, int))))
@@ -88,12 +86,10 @@ def rose(
         raise DataError('rose needs polar axes, as from plt.subplots(subplot_kw={"projection": "polar"}).')
     ax.bar(edges[:-1], np.sqrt(heights), np.diff(edges), align="edge", alpha=0.55, edgecolor="white")
     if result is not None:
-        around, model = (
-            np.linspace(0, turn, 361),
-            result.predictive() if isinstance(result, circular.Posterior) else result,
-        )
+        around = np.linspace(0, 2 * np.pi, 361)
+        model = result.predictive() if isinstance(result, circular.Posterior) else result
         ax.plot(
-            around * (2 * np.pi / turn), np.sqrt(np.exp(model.log_density(around)) * turn / (2 * np.pi)), color="C1"
+            around, np.sqrt(np.exp(model.log_density(around * turn / (2 * np.pi))) * turn / (2 * np.pi)), color="C1"
         )
     if period is None:
         ax.set_xticks(np.arange(4) * np.pi / 2, ["0", "π/2", "π", "-π/2"])

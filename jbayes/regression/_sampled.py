@@ -21,7 +21,7 @@ _MEMBERS = 1024
 
 @record
 class Sampled:
-    """``coef``, ``intercept`` and ``covariance`` are those of all draws. Predictions mix the members, which are some."""
+    """``coef``, ``intercept`` and ``covariance`` are those of all draws. Predictions mix a thinned set."""
 
     coef: Float[np.ndarray, " m"]
     intercept: Any
@@ -36,19 +36,17 @@ class Sampled:
         rows = new_design(x, None, len(self.coef))[0]
         require_memory(32 * len(rows) * len(self._members), "The predictions", "Predict fewer rows at a time.")
         location, one = rows @ self._members[:, 1:].T + self._members[:, 0], np.ones((1, 1))
-        fields: Any = location, 0 * one, self._noise_scale[None], self._dof * one, one / len(self._members)
-        return Prediction(*fields[:4], np.broadcast_to(fields[4], (1, len(self._members))))
+        weight = np.full((1, len(self._members)), 1 / len(self._members))
+        fields: Any = location, 0 * one, self._noise_scale[None], self._dof * one, weight
+        return Prediction(*fields)
 
 
 def sampled(draws: Mapping[str, Any], converged: Any, noise: str, noise_df: float | None) -> Sampled:
     """From the (chain, draw, ...) draws of one regression."""
     beta = np.ravel(draws["beta"])
     level = np.ravel(draws["intercept"]) if "intercept" in draws else np.zeros(len(beta))
-    weights, rng = (
-        np.column_stack([level, np.reshape(draws["coef"], (len(beta), draws["coef"].shape[-1]))]),
-        np.random.default_rng(0),
-    )
-    chosen, mean = rng.permutation(len(beta))[:_MEMBERS], weights.mean(0)
+    weights = np.column_stack([level, np.reshape(draws["coef"], (len(beta), draws["coef"].shape[-1]))])
+    chosen, mean = np.random.default_rng(0).permutation(len(beta))[:_MEMBERS], weights.mean(0)
     scale = scale_of(noise, beta[chosen])
     if noise == "laplace":
         # That is Gaussian noise whose variance is exponential, with twice the squared scale as its mean.

@@ -44,7 +44,7 @@ def to_arviz(
             own = [*named.get(name, []), *[None] * np.ndim(array)][: np.ndim(array) - len(leading)]
             variables[name] = [*leading, *(dim or f"{name}_dim_{k}" for k, dim in enumerate(own))], np.asarray(array)
         data = xarray.Dataset(variables)
-        ticks = {dim: numbers if dim == "draw" else labels.get(dim, np.arange(n)) for dim, n in data.sizes.items()}
+        ticks = {dim: numbers if dim == "draw" else labels.get(f"{dim}", range(n)) for dim, n in data.sizes.items()}
         data = data.assign_coords({dim: np.asarray(values) for dim, values in ticks.items()})
         return data.transpose(*sampled, ...).assign_attrs(inference_library="jbayes")
 

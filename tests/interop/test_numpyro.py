@@ -20,7 +20,7 @@ Y = np.array([-1.2, -0.1, 0.3, 0.2, 0.9, 0.6, 1.7, 1.1, 2.4])
 
 
 def line(x, y=None):
-    """The slope has an exact draw, and the unrelated shape needs a kernel that adapts."""
+    """The unrelated shape has no exact draw, so the plan adapts."""
     slope = numpyro.sample("slope", dist.Normal(0.0, 1.0))
     numpyro.sample("shape", dist.Weibull(2.0, 3.0))
     with numpyro.plate("row", len(x)):

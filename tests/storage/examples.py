@@ -14,6 +14,9 @@ import numpyro.distributions as dist
 
 import jbayes as jb
 from jbayes._numerics.archive import VERSION
+from jbayes.interop import formula
+from jbayes.interop._fitted import GroupFits
+from jbayes.regression._sampled import sampled
 
 FIXTURES = Path(__file__).parent / "fixtures"
 X = np.linspace(0, 1, 12)
@@ -23,6 +26,7 @@ MODEL = jb.Model(
     m=dist.Normal(0.0, 1.0), s=dist.Gamma(2.0, 1.0), twice=lambda m: 2 * m, y=lambda m, s: dist.Normal(m, s**-0.5)
 )
 DAYS = [datetime.date(2020, 1, 1 + k // 6) for k in range(12)]
+TABLE = {"y": Y, "x": X, "day": DAYS, "site": list("ab") * 6}
 
 
 def hinge(x, at):
@@ -40,7 +44,11 @@ def results():
     fit, integrated = r.fit(X, Y, basis=basis, alpha=1.0, beta=20.0), r.integrate(TWO, Y)
     kernel = gp.rbf() * gp.periodic(2.0) + gp.linear()
     regression = c.GaussianGammaRegression([0.0, 0.0], 1.0, 2.0, 1.0)
+    terms = formula.fit("y ~ polynomial(x, 3) + C(site, Sum) + scale(day)", TABLE)
     return {
+        "formula": terms,
+        "groups": GroupFits("site", {"a": terms}),
+        "sampled": sampled({name: x[None] for name, x in integrated.sample(key, 8).items()}, True, "student_t", 3.0),
         "draws": draw(MODEL.condition(y=Y)),
         "batch": draw(MODEL.condition_each(DAYS, y=Y), keep="m"),
         "fit": fit,
@@ -77,6 +85,8 @@ def answers(saved):
     c = jb.conjugate
     priors = c.GaussianGammaRegression([0.0, 0.0], 1.0, 2.0, 1.0), c.GammaPoisson(1.0, 1.0)
     return {
+        "formula": [own.predict(TABLE).interval(0.9) for own in (saved["formula"], saved["groups"].fits["a"])],
+        "sampled": saved["sampled"].predict(TWO).interval(0.9),
         "draws": [saved["draws"]["twice"], saved["draws"].summary().to_numpy(), saved["draws"].acceptance_rate],
         "batch": [saved["batch"].summary().to_numpy(), saved["batch"].at(1)["m"]],
         **{name: saved[name].predict(NEW).interval(0.9) for name in ("fit", "function", "gp")},
