@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint bench
+.PHONY: demo test lint docs notebooks bench
 
 demo: .venv/ready
 	$(BIN)/jbayes fit notebooks/data/penguins.csv \
@@ -18,6 +18,12 @@ lint: .venv/ready
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
+
+docs: .venv/ready
+	$(BIN)/mkdocs build
+
+notebooks: .venv/ready
+	PATH="$(CURDIR)/$(BIN):$$PATH" jupyter execute --inplace notebooks/*.ipynb
 
 bench: .venv/ready
 	$(BIN)/python -m bench

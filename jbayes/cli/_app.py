@@ -1,4 +1,4 @@
-"""The commands and their options."""
+"""The commands and their options. What does the work is imported on use, so that ``--help`` is quick."""
 
 import contextlib
 import io
@@ -13,13 +13,8 @@ import typer
 from typer import Argument, Option
 
 from jbayes import storage
-from jbayes.cli._figure import draw, require_drawable
 from jbayes.cli._output import as_csv, as_json, printable, show
-from jbayes.cli._parts import Options
-from jbayes.cli._predict import load_fits, predictions
-from jbayes.cli._report import fit_report
 from jbayes.errors import JbayesError
-from jbayes.interop._tables import read_table
 from jbayes.regression._hierarchy import Noise, Prior
 
 # Typer takes this class from Click or from its own copy of Click, by version, and exports only the subclass.
@@ -69,6 +64,11 @@ def fit(
     Example:
       jbayes fit penguins.csv 'body_mass_g ~ 1' 'body_mass_g ~ species + sex'
     """
+    from jbayes.cli._figure import draw, require_drawable
+    from jbayes.cli._parts import Options
+    from jbayes.cli._report import fit_report
+    from jbayes.interop._tables import read_table
+
     for formula in formulas:
         if "~" not in formula:
             _fail(f"{formula!r} has no ~. Put each whole formula in quotes, as in 'y ~ x + z'.", 2)
@@ -113,6 +113,9 @@ def predict(
     Example:
       jbayes predict fit.npz new.csv --out predictions.csv
     """
+    from jbayes.cli._predict import load_fits, predictions
+    from jbayes.interop._tables import read_table
+
     if not 0 < level < 1:
         _fail(f"--level must lie between 0 and 1, such as 0.9, not {level:g}.", 2)
     _check_outputs({"--out": out}, file, saved)
