@@ -10,8 +10,11 @@ demo: .venv/ready
 		"body_mass_g ~ flipper_length_mm + species + sex" \
 		--crosscheck
 
+# The tests mostly compile, and XLA's older code generator halves that. Workers must not compete for BLAS threads.
+test: export XLA_FLAGS += --xla_cpu_use_fusion_emitters=false
+test: export OPENBLAS_NUM_THREADS = 1
 test: .venv/ready
-	$(BIN)/pytest -q --numprocesses auto --maxprocesses 4 --dist loadfile
+	$(BIN)/pytest -q --numprocesses auto --maxprocesses 4 --dist loadfile --durations 25
 
 lint: .venv/ready
 	$(BIN)/ruff check
