@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import get_opaque_trace_state
 
+from jbayes._numerics.conversions import remember_by_precision
 from jbayes.errors import DataError
 
 P = ParamSpec("P")
@@ -39,6 +40,7 @@ def array_module() -> Any:
 @contextlib.contextmanager
 def precision_scope(dtype: Any) -> Iterator[None]:
     """Compute in ``dtype`` on this thread."""
+    remember_by_precision()
     if np.dtype(dtype) == np.float64:
         with jax.enable_x64(True):
             yield
