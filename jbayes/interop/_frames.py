@@ -33,7 +33,7 @@ def table_of(data: Any) -> Table:
         cells[series.is_null().to_numpy()] = None
         if series.dtype in (nw.Categorical, nw.Enum):
             if series.dtype == nw.Enum:
-                own = series.dtype.categories  # type: ignore[attr-defined]
+                own = series.dtype.categories
             else:
                 # Polars gives its plain categories no order.
                 ordered = frame.implementation.is_pandas_like()
