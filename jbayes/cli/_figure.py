@@ -70,6 +70,7 @@ def _intervals(ax: Any, rows: dict[Any, Any]) -> None:
     named = list(rows) if len(rows) <= _MOST_NAMES else []
     ax.set_yticks(range(len(named)), list(map(_text, named)))
     ax.set_ylim(len(rows) - 0.5, -0.5)
+    ax.locator_params("x", nbins=5)
 
 
 def _against_data(ax: Any, table: Table, outcome: Outcome, fit: FormulaFit) -> None:
