@@ -24,7 +24,7 @@ plugins:
             docstring_options: {warnings: false}
 nav:
   - Start: [index.md, limits.md, conventions.md]
-  - Any model: [models.md, sampling.md, planner.md, diagnostics.md, evidence.md]
+  - Any model: [models.md, sampling.md, planner.md, diagnostics.md, calibration.md, evidence.md]
   - At scale: [batches.md, scale.md, storage.md]
   - Regression: [regression.md, bases.md, gaussian-processes.md, point-estimates.md, understanding-a-fit.md]
   - Closed forms: [conjugate.md, circular.md, markov.md]

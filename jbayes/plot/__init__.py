@@ -1,6 +1,6 @@
 """Figures. Each function draws on the matplotlib axes ``ax``, or on new ones, and returns them."""
 
-from jbayes.plot._chains import crosscheck, transitions
+from jbayes.plot._chains import calibration, crosscheck, transitions
 from jbayes.plot._curves import basis, curves, equivalent_kernel, fit
 from jbayes.plot._distributions import rose, update
 from jbayes.plot._models import bias_variance, evidence_surface, evidences, path
@@ -8,6 +8,7 @@ from jbayes.plot._models import bias_variance, evidence_surface, evidences, path
 __all__ = [
     "basis",
     "bias_variance",
+    "calibration",
     "crosscheck",
     "curves",
     "equivalent_kernel",

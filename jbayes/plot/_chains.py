@@ -6,17 +6,19 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from scipy.special import ndtri
 
 from jbayes import markov
 from jbayes.errors import DataError
 from jbayes.plot._axes import axes, legend, literal, require_single
-from jbayes.validation import Crosscheck
+from jbayes.validation import Calibration, Crosscheck
+from jbayes.validation._calibration import NUM_DRAWS
 
 if TYPE_CHECKING:
     from jaxtyping import ArrayLike
     from matplotlib.axes import Axes
 
-_MOST_STATES, _MOST_LABELLED_STATES, _MOST_COMPONENTS = 30, 6, 30
+_MOST_STATES, _MOST_LABELLED_STATES, _MOST_COMPONENTS, _MOST_CURVES = 30, 6, 30, 8
 # An arrow bows out by half of this share of its length.
 _BOW = 0.22
 
@@ -74,4 +76,21 @@ def crosscheck(result: Crosscheck, *, ax: Axes | None = None) -> Axes:
     legend(ax, lines, ["jbayes", "NUTS"], loc="center left", bbox_to_anchor=(1, 0.5))
     ax.set_yticks(rows, [literal(": ".join(map(str, n)) if isinstance(n, tuple) else n) for n in table.index])
     ax.set(ylim=(len(rows) - 0.5, -0.5), xlabel="sds from the mean of NUTS", title=f"Cross-check: {result.verdict}")
+    return ax
+
+
+def calibration(result: Calibration, *, ax: Axes | None = None) -> Axes:
+    """How far the distribution of the true values' ranks is from uniform, for up to 8 quantities, the worst first.
+
+    A right sampler is within the band at 99% of the levels. A bump means a shift, and a wave a wrong spread.
+    """
+    names = sorted(result.ranks, key=result.p_values.__getitem__)[:_MOST_CURVES]
+    ax, cuts = axes(ax), np.arange(NUM_DRAWS + 2)
+    levels, count = cuts / cuts[-1], len(result.ranks[names[0]])
+    reach = ndtri(0.995) * np.sqrt(levels * (1 - levels) / count)
+    ax.fill_between(levels, -reach, reach, color="0.9")
+    lines = [ax.plot(levels, (result.ranks[name][:, None] < cuts).mean(0) - levels)[0] for name in names]
+    legend(ax, lines, names, loc="center left", bbox_to_anchor=(1, 0.5))
+    ax.set(xlabel="level of the posterior quantile", ylabel="share of true values below it, less the level")
+    ax.set_title("Calibrated" if result.calibrated else "Not calibrated")
     return ax

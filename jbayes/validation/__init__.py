@@ -1,5 +1,6 @@
-"""Checks of draws against an independent sampler."""
+"""Checks of draws: against an independent sampler, and against the values that simulated the data."""
 
+from jbayes.validation._calibration import Calibration, calibrate
 from jbayes.validation._crosscheck import Crosscheck, crosscheck
 
-__all__ = ["Crosscheck", "crosscheck"]
+__all__ = ["Calibration", "Crosscheck", "calibrate", "crosscheck"]
