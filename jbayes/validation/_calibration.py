@@ -107,9 +107,9 @@ def calibrate(
     return _judged(variates.host_generator(tie_key), quantities, int(unconverged))
 
 
-def _after_truth(name: str, truth: np.ndarray, draws: Mapping[str, Any]) -> np.ndarray:
+def _after_truth(name: str, truth: Any, draws: Mapping[str, Any]) -> np.ndarray:
     """For each data set, the true value and then evenly spaced draws."""
-    x = as_array(name, draws[name]) if name in draws else np.zeros(0)
+    x: Any = as_array(name, draws[name]) if name in draws else np.zeros(0)
     if x.ndim != truth.ndim + 2 or (len(x), *x.shape[3:]) != truth.shape or x.shape[1] * x.shape[2] < NUM_DRAWS:
         raise DataError(
             f"The sampler must return {name} shaped (data set, chain, draw, ...), with {len(truth):,} data sets and at "
@@ -119,7 +119,7 @@ def _after_truth(name: str, truth: np.ndarray, draws: Mapping[str, Any]) -> np.n
     return np.concatenate([truth[:, None], x[:, chain, draw]], axis=1)
 
 
-def _judged(rng: np.random.Generator, quantities: dict[str, np.ndarray], unconverged: int) -> Calibration:
+def _judged(rng: np.random.Generator, quantities: dict[str, Any], unconverged: int) -> Calibration:
     """Each count is binomial for a right sampler. Bonferroni's bound covers all counts of all quantities."""
     ranks, p_values, reasons, threshold = {}, {}, [], _FALSE_ALARMS / len(quantities)
     shares = np.r_[_CUTS, 2 * _ENDS] / (NUM_DRAWS + 1)
