@@ -76,7 +76,7 @@ def calibrate(
 
     >>> target = jb.Model(p=dist.Beta(1.0, 1.0), y=lambda p: dist.Binomial(10, p)).condition(y=3)
     >>> def exact(key, batch):
-    ...     y = batch.observations["y"][:, None, None]
+    ...     y = batch.observations["y"].reshape(-1, 1, 1)
     ...     return {"p": np.random.default_rng(0).beta(1 + y, 11 - y, size=(len(y), 1, 99))}
     >>> jb.validation.calibrate(jax.random.key(0), target, exact).calibrated
     True
