@@ -135,7 +135,7 @@ class GaussianGammaRegression(Conjugate):
         """The squared scale is (rate / shape)(1 + x precision⁻¹ xᵀ), with 2 shape degrees of freedom."""
         noise = jnp.sqrt(self.rate / self.shape)[None]
         latent = noise * safe_sqrt((divide(x, self.root) ** 2).sum(1))
-        return StudentPrediction.single(x @ self.location, latent, noise, 2 * self.shape[None])
+        return StudentPrediction._single(x @ self.location, latent, noise, 2 * self.shape[None])
 
     def _marginals(self) -> dict[str, Any]:
         root = self.root * jnp.sqrt(self.shape / self.rate)

@@ -74,8 +74,8 @@ def row_labels(shapes: Mapping[str, tuple[int, ...]], data_sets: Sequence[Any] |
 def summary(
     arrays: Mapping[str, ArrayLike],
     superchains: int | ArrayLike | None = None,
-    circular: Iterable[str] = (),
     *,
+    circular: Iterable[str] = (),
     batched: bool | None = None,
 ) -> pd.DataFrame:
     """Estimates, their Monte Carlo errors, ESS and R-hat, with a row for each component of (chain, draw, ...) arrays.

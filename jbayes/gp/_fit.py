@@ -82,7 +82,7 @@ class Fit:
         beyond = xp.maximum(low - rows, rows - high)
         if not tracing():
             warn_if_far((beyond > FAR * (high - low)).any(1))
-        found = Prediction.single(mean, std, xp.sqrt(self.noise_variance)[None], xp.full(1, np.inf))
+        found = Prediction._single(mean, std, xp.sqrt(self.noise_variance)[None], xp.full(1, np.inf))
         return Prediction(
             found.location, found.latent_scale, found.noise_scale, found.dof, found.weight[None], (beyond > 0).any(1)
         )

@@ -43,7 +43,7 @@ class Prediction:
     extrapolated: Bool[Array, "*#batch point"] | None = None
 
     @classmethod
-    def single(cls, location: Any, latent_scale: Any, noise_scale: Any, dof: Any = np.inf) -> Prediction:
+    def _single(cls, location: Any, latent_scale: Any, noise_scale: Any, dof: Any = np.inf) -> Prediction:
         """One Student-t or Gaussian distribution at each point."""
         xp = array_module()
         fields = (location, latent_scale, noise_scale, dof, 1.0)

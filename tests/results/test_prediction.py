@@ -11,7 +11,7 @@ LOCATION, LATENT, NOISE = np.array([0.0, 1e6, -3.0]), np.array([1.0, 2.0, 1e-3])
 
 @pytest.mark.parametrize("dof", [0.7, 1, 2.5, 4, 29.9, 30, 200, 1e7, np.inf])
 def test_one_member_matches_scipy(dof):
-    prediction = Prediction.single(LOCATION, LATENT, NOISE, dof)
+    prediction = Prediction._single(LOCATION, LATENT, NOISE, dof)
     law = stats.t(dof, LOCATION, np.hypot(LATENT, NOISE))
     for level in (0.5, 0.95, 0.9999):
         np.testing.assert_allclose(prediction.interval(level) - LOCATION, law.interval(level) - LOCATION, rtol=1e-7)
@@ -31,12 +31,12 @@ def test_quantiles_of_a_mixture_with_a_gap(probability):
 
 
 def test_quantile_is_differentiable():
-    slope = jax.grad(lambda s: Prediction.single(jax.numpy.zeros(1), s, 0.0, 4.0).quantile(0.975)[0])(2.0)
+    slope = jax.grad(lambda s: Prediction._single(jax.numpy.zeros(1), s, 0.0, 4.0).quantile(0.975)[0])(2.0)
     assert slope == pytest.approx(stats.t(4).ppf(0.975), rel=1e-4)
 
 
 def test_bad_arguments_are_named():
-    prediction = Prediction.single(LOCATION, LATENT, NOISE)
+    prediction = Prediction._single(LOCATION, LATENT, NOISE)
     with pytest.raises(DataError, match="level is 95"):
         prediction.interval(95)
     with pytest.raises(DataError, match=r"y has shape \(3, 1\)"):
