@@ -39,6 +39,8 @@ if TYPE_CHECKING:
 
 # The most chains in a piece on a CPU, and the most pieces in a wave.
 _CPU_CHAINS, _PIECES = 128, 16
+# Pieces are not cut to fewer data sets than this merely to occupy more lanes.
+_NARROWEST = 8
 
 
 class Rung(NamedTuple):
@@ -110,6 +112,9 @@ class Waves:
         if on_cpu():
             # With a power of two, a data set meets the same instructions wherever it lies in its piece.
             self.width = 1 << (min(most, 2 * share - 1, max(_CPU_CHAINS // job.num_chains, 1)).bit_length() - 1)
+            # Whole pieces round a share up, which could leave a lane with nothing.
+            while self.width > _NARROWEST and (share + -share % self.width) * (num_lanes - 1) >= len(bucket.index):
+                self.width //= 2
         fitting = max(1, min(_PIECES, (budget - self.width * stepping) // (self.width * waiting)))
         pieces = -(-share // self.width)
         self.size = self.width * math.ceil(pieces / math.ceil(pieces / fitting))
