@@ -40,8 +40,10 @@ def normal_scores(ranks: Float[Array, "component ..."], count: int | None = None
 
 def moments(parts: Float[Array, "... n"]) -> tuple[Float[Array, "..."], Float[Array, "..."]]:
     """The mean and variance along the last axis. Equal values, and a single one, have variance exactly 0."""
-    shifted = parts - parts[..., :1]
-    return parts[..., 0] + shifted.mean(-1), shifted.var(-1, ddof=min(1, parts.shape[-1] - 1))
+    xp, n, deviations = array_module(), parts.shape[-1], parts - parts[..., :1]
+    mean = deviations.mean(-1)
+    deviations -= mean[..., None]
+    return parts[..., 0] + mean, xp.vecdot(deviations, deviations) / max(n - 1, 1)
 
 
 def split_rhat(means: Float[Array, "component chain half"], variances: Array, n: int) -> Float[Array, " component"]:

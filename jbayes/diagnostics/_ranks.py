@@ -51,20 +51,20 @@ def sorted_ranks(ordered: Float[Array, "component value"]) -> Any:
             jax.vmap(lambda row, side=side: jnp.searchsorted(row, row, side))(ordered) for side in ("left", "right")
         )
         return (below.astype(ordered.dtype) + up_to.astype(ordered.dtype) + 1) / 2
-    first = np.ones(ordered.shape, bool)
-    first[:, 1:] = ordered[:, 1:] != ordered[:, :-1]
-    if first.all():
-        return np.broadcast_to(np.arange(1.0, ordered.shape[1] + 1), ordered.shape)
-    starts = np.flatnonzero(first)
-    sizes = np.diff(starts, append=first.size)
-    return np.repeat(starts % ordered.shape[1] + (sizes + 1) / 2, sizes).reshape(ordered.shape)
+    ranks = np.tile(np.arange(1, ordered.shape[1] + 1, dtype=ordered.dtype), len(ordered))
+    repeats = np.zeros(ordered.shape, bool)
+    np.equal(ordered[:, 1:], ordered[:, :-1], out=repeats[:, 1:])
+    first, last = np.flatnonzero(np.diff(repeats.ravel(), append=False)).reshape(-1, 2).T
+    ranks[first] += (last - first) / 2
+    ranks[repeats.ravel()] = np.repeat(ranks[first], last - first)
+    return ranks.reshape(ordered.shape)
 
 
 def _ranks(x: Float[Array, "component ..."]) -> tuple[Float[Array, "component ..."], Float[Array, "component value"]]:
     """The rank of each value within its component, and the sorted values."""
     xp, flat = array_module(), x.reshape(len(x), -1)
     order = (xp.argsort(flat) + flat.shape[1] * xp.arange(len(x))[:, None]).ravel()
-    ordered = flat.ravel()[order].reshape(flat.shape)
+    ordered = flat.take(order).reshape(flat.shape)
     ranks: Any
     if tracing():
         ranks = jnp.zeros(x.size, x.dtype).at[order].set(sorted_ranks(ordered).ravel(), unique_indices=True)

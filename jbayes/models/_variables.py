@@ -70,7 +70,8 @@ def cast(value: Any, distribution: Any) -> Array:
 
 
 def describe(target: Target) -> Mapping[str, Variable]:
-    shapes = tuple((name, jax.typeof(value).shape, jax.typeof(value).dtype) for name, value in target.data.items())
+    types = {name: jax.typeof(value) for name, value in target.data.items()}
+    shapes = tuple((name, own.shape, own.dtype) for name, own in types.items())
     return _describe(target.program, target.constants, shapes)
 
 
