@@ -21,6 +21,8 @@ if TYPE_CHECKING:
 
     from jbayes.models._target import Target
 
+# The default run of a small model takes this many starts. Whatever asks for as many shares its compilation.
+USUAL_COUNT = 16
 _ATTEMPTS = 100
 # A vague prior would scatter starts to where the likelihood overflows.
 _WIDEST = 2.5

@@ -13,16 +13,16 @@ import numpy as np
 from jbayes._numerics.lapack import unblocked
 from jbayes._numerics.precision import float_dtype
 from jbayes.models import Target
-from jbayes.models._evaluate import run_at
+from jbayes.models._evaluate import run_at, working_bytes
 from jbayes.models._program import Values
-from jbayes.models._starts import dispersed_starts
+from jbayes.models._starts import USUAL_COUNT, dispersed_starts
 from jbayes.planner._nodes import Point
 from jbayes.planner._update import Block, Update
 
 if TYPE_CHECKING:
     from jaxtyping import Array
 
-_POINTS = 4
+_POINTS, _SMALL_BYTES = 4, 1 << 20
 
 
 def discrepancy(update: Update, target: Target, old: Values, new: Values) -> Array:
@@ -50,6 +50,8 @@ def _discrepancies(names: tuple[tuple[str, ...], ...], updates: list[Update], ta
 
 def failures(target: Target, blocks: Sequence[Block], updates: Sequence[Update]) -> list[Block]:
     """The blocks whose prepared ``updates`` disagree with the joint density, at a few dispersed points."""
-    points = dispersed_starts(jax.random.key(0), target, _POINTS)[0]
+    count = USUAL_COUNT if working_bytes(target) <= _SMALL_BYTES else _POINTS
+    starts = dispersed_starts(jax.random.key(0), target, count)[0]
+    points = {name: np.asarray(value)[:_POINTS] for name, value in starts.items()}
     errors = np.asarray(_discrepancies(tuple(block.names for block in blocks), list(updates), target, points))
     return [block for block, error in zip(blocks, errors, strict=True) if error > np.finfo(float_dtype()).eps ** 0.6]

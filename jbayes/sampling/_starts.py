@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -17,7 +16,7 @@ from jbayes.models import Batch, Target, _evaluate
 from jbayes.models._batch import member_of
 from jbayes.models._distributions import bijection
 from jbayes.models._program import Values
-from jbayes.models._starts import dispersed_starts
+from jbayes.models._starts import USUAL_COUNT, dispersed_starts
 from jbayes.models._variables import latent_arrays
 
 if TYPE_CHECKING:
@@ -31,7 +30,7 @@ def superchains_for(num_chains: int) -> np.ndarray | None:
     """
     if num_chains < 128:
         return None
-    return np.arange(num_chains) * int(np.clip(num_chains // 256, 16, 64)) // num_chains
+    return np.arange(num_chains) * int(np.clip(num_chains // 256, USUAL_COUNT, 64)) // num_chains
 
 
 def starter_for(target: Target, init: Values | None) -> Callable[[Array, int, np.ndarray | None], dict[str, Any]]:
@@ -40,12 +39,13 @@ def starter_for(target: Target, init: Values | None) -> Callable[[Array, int, np
     return lambda key, count, superchains: given_starts(target, init, count)
 
 
-@functools.partial(jax.jit, static_argnums=2)
 def spread_starts(key: Array, target: Target, count: int) -> tuple[dict[str, Array], Array]:
     """Dispersed starts, and whether any has a finite density. Those that have none borrow another's."""
-    values, found = dispersed_starts(key, target, count)
-    own = jnp.arange(count)
-    rows = jnp.where(found, own, jnp.flatnonzero(found, size=count)[own % jnp.maximum(found.sum(), 1)])
+    xp, (values, found) = array_module(), dispersed_starts(key, target, count)
+    if not tracing():
+        values, found = to_numpy((values, found))
+    own = xp.arange(count)
+    rows = xp.where(found, own, xp.argsort(~found, stable=True)[own % xp.maximum(found.sum(), 1)])
     return {name: value[rows] for name, value in values.items()}, found.any()
 
 
@@ -53,13 +53,11 @@ def default_starts(key: Array, target: Target, num_chains: int, superchains: np.
     """Dispersed starts, one for each superchain if there are any."""
     groups = np.arange(num_chains) if superchains is None else superchains
     values, found = spread_starts(key, target, int(groups[-1]) + 1)
-    if not tracing():
-        values = to_numpy(values)
-        if not found:
-            raise InitializationError(
-                f"No start with a finite density was found: at the last one tried, {_culprit(target, values, 0)}. "
-                "Check the data and that distribution's parameters, or pass init=."
-            )
+    if not tracing() and not found:
+        raise InitializationError(
+            f"No start with a finite density was found: at the last one tried, {_culprit(target, values, 0)}. "
+            "Check the data and that distribution's parameters, or pass init=."
+        )
     return {name: value[groups] for name, value in values.items()}
 
 
