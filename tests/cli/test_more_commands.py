@@ -108,7 +108,7 @@ def test_a_workbook_reads_as_its_csv_does(run, report, complete, tmp_path):
 def test_a_second_run_finds_its_programs_in_the_cache(tmp_path):
     command, environment = (
         [sys.executable, "-m", "jbayes", "fit", PENGUINS, LINE],
-        os.environ | {"XDG_CACHE_HOME": str(tmp_path)},
+        {k: v for k, v in os.environ.items() if k != "JAX_COMPILATION_CACHE_DIR"} | {"XDG_CACHE_HOME": str(tmp_path)},
     )
     runs = []
     for _ in range(2):

@@ -93,6 +93,13 @@ def test_the_order_of_a_sweep(order, share):
     assert np.mean(draws["b"] > draws["a"]) == pytest.approx(share, abs=4 * np.sqrt(share * (1 - share) / 4000))
 
 
+def test_no_two_blocks_share_their_noise():
+    normal = dist.Normal(0.0, 1.0)
+    kernel = gibbs({"a": lambda: normal, "b": lambda: normal})
+    draws = jb.sample(KEY, jb.Model(a=normal, b=normal).condition(), kernel=kernel)
+    assert abs(np.mean(draws["a"] * draws["b"])) < 4 / np.sqrt(draws["a"].size)
+
+
 def test_a_block_whose_support_another_block_moves(assert_moments):
     model = jb.Model(a=dist.Gamma(3.0, 2.0), b=lambda a: dist.Uniform(0.0, a))
     draws = jb.sample(KEY, model.condition(), kernel=gibbs({"a": random_walk(), "b": random_walk()}), thin=3)
