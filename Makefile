@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint docs notebooks bench
+.PHONY: demo test validate faults lint docs notebooks bench
 
 demo: .venv/ready
 	$(BIN)/jbayes fit notebooks/data/penguins.csv \
@@ -15,6 +15,12 @@ test: export XLA_FLAGS += --xla_cpu_use_fusion_emitters=false
 test: export OPENBLAS_NUM_THREADS = 1
 test: .venv/ready
 	$(BIN)/pytest -q --numprocesses auto --maxprocesses 4 --dist loadfile --durations 25
+
+validate: .venv/ready
+	$(BIN)/pytest -v --numprocesses auto --maxprocesses 4 --durations 0 tests/validation/long_checks.py
+
+faults: .venv/ready
+	$(BIN)/python tests/planted_faults.py
 
 lint: .venv/ready
 	$(BIN)/ruff check

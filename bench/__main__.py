@@ -14,12 +14,12 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-from bench import batches, chains, evidence, gpu, point_estimates, regression, scale
+from bench import batches, chains, evidence, gpu, other_peers, point_estimates, regression, scale
 from bench.harness import run_workload
 
 WORKLOADS = {
     workload.name: workload
-    for module in (regression, point_estimates, chains, evidence, batches, scale, gpu)
+    for module in (regression, point_estimates, chains, other_peers, evidence, batches, scale, gpu)
     for workload in module.WORKLOADS
 }
 
@@ -29,7 +29,7 @@ def hardware() -> dict[str, Any]:
 
     cpuinfo = Path("/proc/cpuinfo")
     model = re.search(r"model name\s*: (.*)", cpuinfo.read_text()) if cpuinfo.exists() else None
-    wanted = {"jax", "numpyro", "optax", "numpy", "scikit-learn", "blackjax", "arviz"}
+    wanted = {"jax", "numpyro", "optax", "numpy", "scikit-learn", "blackjax", "arviz", "pymc", "nutpie"}
     return {
         "cpu": model[1] if model else platform.machine(),
         "cores": os.cpu_count(),
@@ -48,10 +48,10 @@ def figure(value: float) -> str:
 
 
 def table(rows: list[dict[str, Any]]) -> str:
-    lines = ["| | Work | jbayes | Peer | Ratio | Marks | Warm | Cold | Peak memory |", "|---" * 9 + "|"]
+    lines = ["| | Work | jbayes | Peer | Ratio | Marks | Floor | Warm | Cold | Peak memory |", "|---" * 10 + "|"]
     for row in rows:
         if "jbayes" not in row:
-            lines.append(f"| {row['name']} | {row['title']} | skipped: {row['skipped']} {'| ' * 6}|")
+            lines.append(f"| {row['name']} | {row['title']} | skipped: {row['skipped']} {'| ' * 7}|")
             continue
         ours, unit = row["jbayes"], row["unit"]
         if "skipped" in row:
@@ -63,11 +63,12 @@ def table(rows: list[dict[str, Any]]) -> str:
         times = [f"{figure(1e3 * ours['warm_s'])} ms", f"{ours['cold_s']:.1f} s", f"{figure(ours['peak_mb'])} MB"]
         if allowed := ours["allowed_mb"]:
             times[-1] += f" of {figure(allowed)} allowed" + " (missed)" * (ours["peak_mb"] > allowed)
-        cells = [row["name"], row["title"], f"{figure(ours['rate'])} {unit}", peer, ratio, marks, *times]
+        floor = f"{row['floor_s'] / ours['warm_s']:.0%}" if "floor_s" in row else ""
+        cells = [row["name"], row["title"], f"{figure(ours['rate'])} {unit}", peer, ratio, marks, floor, *times]
         lines.append(f"| {' | '.join(cells)} |")
     if ratios := [row["ratio"] for row in rows if row["name"].startswith("P") and "ratio" in row]:
         mean = figure(statistics.geometric_mean(ratios))
-        lines.append(f"| P | Geometric mean of these {len(ratios)} | | | {mean}× | 5×, 10× | | | |")
+        lines.append(f"| P | Geometric mean of these {len(ratios)} | | | {mean}× | 5×, 10× | | | | |")
     return "\n".join(lines)
 
 
@@ -98,6 +99,7 @@ def main() -> int:
             failed.append(name)
         else:
             rows.append(json.loads(child.stdout.splitlines()[-1]))
+            print(table(rows[-1:]).splitlines()[2], file=sys.stderr)
     text = f"{table(rows)}\n\n{json.dumps(machine)}\n" + "".join(f"{name} failed.\n" for name in failed)
     options.out.mkdir(parents=True, exist_ok=True)
     (options.out / "speed.md").write_text(text, encoding="utf-8")

@@ -122,6 +122,7 @@ WORKLOADS = [
     Workload("G2", "The same with a Laplace prior on the weights", "ESS/s", (10, 15), _plain("G2")),
     Workload("G3", "Logistic regression, Pima", "ESS/s", (2, 4), _plain("G3")),
     Workload("V", "Varying intercepts, 1,000 groups, 100,000 rows", "ESS/s", (10,), _plain("varying_intercepts")),
+    Workload("D", "Stochastic volatility, 503 dimensions, nothing conjugate", "ESS/s", (), _plain("volatility")),
     Workload("C", "G1 in a new process, to 4,000 ESS", "runs/s", (1, 1.5), cold_start),
     *(
         Workload(

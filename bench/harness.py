@@ -9,6 +9,8 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+from bench.floors import FLOORS
+
 # Warm calls are repeated for about this long, and at least this often unless they have already taken long.
 _REPEAT_SECONDS, _LEAST_REPEATS, _LONG_SECONDS = 1.5, 3, 20
 
@@ -24,6 +26,8 @@ class Side:
     once: bool = False
     # From the result, the peak memory that is allowed, in megabytes.
     allowed: Callable[[Any], float] | None = None
+    # From the result, the seconds that count, for a program whose own start and files are left out.
+    seconds: Callable[[Any], float] | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -64,7 +68,7 @@ def measure(side: Side) -> tuple[dict[str, Any], Any]:
         del result
         seconds, result = timed(side.run)
         times.append(seconds)
-    warm, peak = statistics.median(times or [cold]), peak_megabytes()
+    warm, peak = side.seconds(result) if side.seconds else statistics.median(times or [cold]), peak_megabytes()
     return {
         "label": side.label,
         "cold_s": cold,
@@ -91,6 +95,8 @@ def run_workload(workload: Workload, with_peers: bool = True) -> dict[str, Any]:
         return row | {"skipped": f"{error.name} is missing"}
     ours, result = measure(contest.ours)
     row["jbayes"] = ours
+    if workload.name in FLOORS:
+        row["floor_s"] = FLOORS[workload.name](result)
     if not with_peers:
         return row | {"skipped": "peers left out"}
     try:

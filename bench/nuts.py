@@ -40,9 +40,10 @@ def check_moments(ours: Mapping[str, Any], theirs: Mapping[str, Any]) -> None:
 def best_nuts(model: Callable[..., None], *data: Any) -> list[Side]:
     """NUTS with each kind of mass matrix: float64, one compiled program, and one chain on each core.
 
-    Warm-up cannot estimate a dense matrix with more rows than it has draws. Such a model is timed once, without.
+    Warm-up cannot estimate a dense matrix with more rows than its last window has draws. Such a model is timed
+    once, without.
     """
-    large = jb.from_numpyro(model, *data).unconstrained.size > _WARMUP
+    large = jb.from_numpyro(model, *data).unconstrained.size > _WARMUP // 2
 
     def side(dense: bool) -> Side:
         kernel = NUTS(model, dense_mass=dense)

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 import numpyro
 import numpyro.distributions as dist
+from jax import lax
 from numpyro import sample
 from numpyro.contrib.control_flow import scan
 from numpyro.distributions import constraints
@@ -33,6 +34,17 @@ def laplace_regression(x: Any, y: Any) -> None:
 def logistic_regression(x: Any, y: Any) -> None:
     coef = sample("coef", dist.Normal(0.0, 10.0).expand([x.shape[1]]))
     sample("y", dist.Bernoulli(logits=x @ coef), obs=y)
+
+
+def volatility(y: Any) -> None:
+    """Stochastic volatility: the log variance is a stationary AR(1), written in the non-centred form."""
+    mu = sample("mu", dist.Normal(0.0, 5.0))
+    phi = sample("phi", dist.Uniform(-1.0, 1.0))
+    sigma = sample("sigma", dist.HalfNormal(1.0))
+    shocks = sigma * sample("shocks", dist.Normal(0.0, 1.0).expand([len(y)]))
+    first = shocks[0] / jnp.sqrt(1 - phi**2)
+    rest = lax.scan(lambda last, shock: (phi * last + shock,) * 2, first, shocks[1:])[1]
+    sample("y", dist.Normal(0.0, jnp.exp((mu + jnp.append(first, rest)) / 2)), obs=y)
 
 
 def pumps(t: Any, x: Any) -> None:
@@ -155,6 +167,13 @@ def _crossed_effects(subjects: int = 60, items: int = 25, rows: int = 1500) -> P
     return Problem(crossed_effects, (subjects, items, subject, item, x, y))
 
 
+def _volatility(steps: int = 500) -> Problem:
+    rng, levels = np.random.default_rng(0), [0.0]
+    for _ in range(steps):
+        levels.append(0.9 * levels[-1] + 0.4 * rng.normal())
+    return Problem(volatility, (rng.normal(0, np.exp((np.array(levels[1:]) - 1) / 2)),))
+
+
 def _mixture(rows: int = 200) -> Problem:
     rng = np.random.default_rng(0)
     label = rng.choice(3, rows, p=[0.3, 0.5, 0.2])
@@ -179,6 +198,7 @@ PROBLEMS: dict[str, Callable[..., Problem]] = {
     "lasso": _lasso,
     "varying_intercepts": _varying_intercepts,
     "crossed_effects": _crossed_effects,
+    "volatility": _volatility,
     "mixture": _mixture,
     "hidden_markov": _hidden_markov,
 }

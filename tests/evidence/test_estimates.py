@@ -54,18 +54,18 @@ def close(result, truth, method, most_se=0.05):
     assert abs(result.log_evidence - truth) < 4 * result.se, (result, truth)
 
 
-@pytest.mark.parametrize(
-    ("build", "method", "asked"),
-    [(lambda: skewed(5), "importance", None), (kinked, "bridge", "bridge"), (many_modes, "smc", "smc")],
-    ids=["importance", "bridge", "smc"],
-)
-def test_the_errors_are_honest_over_100_seeds(build, method, asked):
+def assert_honest_errors(build, method, asked):
     target, truth = build()
     results = [jb.evidence.compute(jax.random.key(seed), target, method=asked, tolerance=0.05) for seed in range(100)]
     assert {result.method for result in results} == {method}
     errors, ses = np.transpose([(result.log_evidence - truth, result.se) for result in results])
     assert np.sum(np.abs(errors) < 2 * ses) >= 88
     assert 1 / 1.5 < ses.mean() / np.sqrt(np.mean(errors**2)) < 1.5
+
+
+def test_the_errors_are_honest_over_100_seeds():
+    """``make validate`` does the same for the slower methods."""
+    assert_honest_errors(lambda: skewed(5), "importance", None)
 
 
 def test_several_modes_are_noticed():

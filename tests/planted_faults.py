@@ -1,0 +1,117 @@
+"""``make faults``: plant one fault at a time in a copy of the package, and confirm that the tests catch it."""
+
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+ROOT = Path(__file__).parents[1]
+UPDATES = "planner/test_updates.py::test_the_expected_updates_keep_the_joint_distribution"
+# The file, its right text, the wrong one, and the tests that must then fail.
+FAULTS = {
+    "no Hastings term for a user's proposal": (
+        "mcmc/_user_moves.py",
+        "old_density + correction",
+        "old_density",
+        "mcmc/test_sweeps.py::test_asymmetric_proposals",
+    ),
+    "no Hastings term for an independence proposal": (
+        "mcmc/_independence.py",
+        " + jnp.where(jumped, correction, 0)",
+        "",
+        "mcmc/test_general_kernels.py::test_the_joint_distribution_is_kept",
+    ),
+    "no Hastings term for a scale": (
+        "planner/_scales.py",
+        " + _log_kernel(proposal, current[0]) - _log_kernel(proposal, drawn)",
+        "",
+        f"{UPDATES}[scales by group]",
+    ),
+    "no Jacobian on the unconstrained scale": (
+        "models/_unconstrained.py",
+        "trace.log_density() + log_jacobian",
+        "trace.log_density()",
+        "models/test_density.py",
+    ),
+    "no Jacobian for a scale": ("planner/_scales.py", "+= not self.logged", "+= 0", f"{UPDATES}[rates]"),
+    "a rate taken for a scale": (
+        "planner/_scales.py",
+        "- jnp.log(sums[self.exponent])",
+        "+ jnp.log(sums[self.exponent])",
+        f"{UPDATES}[rates]",
+    ),
+    "an ignored child": (
+        "planner/_graph.py",
+        "if term.name != name]",
+        "if term.name != name][:1]",
+        f"{UPDATES}[rates]",
+    ),
+    "one key for all pieces of chains": (
+        "mcmc/_programs.py",
+        "fold_in(key, index)",
+        "fold_in(key, 0 * index)",
+        "sampling/test_sample.py::test_any_number_of_chains",
+    ),
+    "one key for all blocks of a sweep": (
+        "mcmc/_gibbs.py",
+        "keys[index]",
+        "keys[0]",
+        "mcmc/test_sweeps.py::test_no_two_blocks_share_their_noise",
+    ),
+    "adaptation after warm-up": (
+        "mcmc/_programs.py",
+        "cond(steps <= adapt_until",
+        "cond(steps > 0",
+        "mcmc/test_random_walk.py::test_tuning_is_frozen_after_warmup",
+    ),
+    "no constant for the intercept in a regression's evidence": (
+        "regression/_evidence.py",
+        " - design.intercept * jnp.log(design.weight)",
+        "",
+        "regression/test_fit.py",
+    ),
+    "no constant in Laplace's approximation": (
+        "_numerics/newton.py",
+        "size * LOG_2PI",
+        "0",
+        "evidence/test_estimates.py",
+    ),
+    "an ignored mask in the density": (
+        "models/_distributions.py",
+        "jnp.where(distribution._mask, log_prob(inner, value), 0.0)",
+        "log_prob(inner, value)",
+        "models/test_density.py::test_masked_entries_do_not_count",
+    ),
+    "an ignored mask in an exact update": (
+        "planner/_mixtures.py",
+        'if "mask" not in term.nodes',
+        "if True",
+        f"{UPDATES}[masked variance]",
+    ),
+}
+
+
+def is_caught(name):
+    file, right, wrong, tests = FAULTS[name]
+    with tempfile.TemporaryDirectory() as folder:
+        for part in ("jbayes", "tests", "bench"):
+            shutil.copytree(ROOT / part, Path(folder, part))
+        for part in ("conftest.py", "pyproject.toml"):
+            shutil.copy(ROOT / part, folder)
+        source = Path(folder, "jbayes", file)
+        text = source.read_text(encoding="utf-8")
+        assert text.count(right) == 1, f"{file} does not hold {right!r} exactly once"
+        source.write_text(text.replace(right, wrong), encoding="utf-8")
+        command = [sys.executable, "-m", "pytest", "-qx", "--tb=no", f"tests/{tests}"]
+        run = subprocess.run(command, cwd=folder, capture_output=True, text=True, env=os.environ | {"COLUMNS": "200"})
+    caught = run.returncode == 1
+    print("caught:" if caught else "MISSED:", name, *run.stdout.splitlines()[-3:], sep="\n    ", flush=True)
+    return caught
+
+
+if __name__ == "__main__":
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        sys.exit(not all(list(pool.map(is_caught, sys.argv[1:] or FAULTS))))

@@ -1,0 +1,69 @@
+"""``make validate``: calibration of every kind of update, and the coverage of bands and error bars.
+
+The name keeps it out of ``make test``. Each check raises a false alarm about once in 1,000 runs with a new seed.
+"""
+
+import functools
+
+import jax
+import numpy as np
+import numpyro.distributions as dist
+import pytest
+from scipy import stats
+
+import jbayes as jb
+from tests.evidence.test_estimates import assert_honest_errors, kinked, many_modes
+from tests.planner.zoo import ZOO, target_of
+
+KEY = jax.random.key(0)
+X = np.linspace(-1, 1, 8)
+COUNTS = jb.Model(
+    level=dist.Gamma(4.0, 1.0),
+    slope=dist.Normal(0.0, 1.0),
+    y=lambda level, slope, x: dist.Poisson(level * jax.numpy.exp(slope * x)),
+).condition(x=X, y=[1, 3, 2, 5, 4, 8, 6, 11])
+
+
+@pytest.fixture(autouse=True)
+def _drop_compiled_programs_after_each():
+    yield
+    jax.clear_caches()
+
+
+@pytest.mark.parametrize("name", ZOO)
+def test_plan(name):
+    """Given starts turn a batch's shortcut off, so that the plan itself runs."""
+    target = target_of(ZOO[name][0])
+    start = {name: value[0] for name, value in target.sample_prior(KEY, 1).items() if name in target.latent}
+    result = jb.validation.calibrate(KEY, target, functools.partial(jb.sample, init=start, num_chains=4))
+    assert result.calibrated, result
+
+
+@pytest.mark.parametrize("name", ["default", "random_walk", "independence", "mala", "hmc"])
+def test_kernel(name):
+    kernel = None if name == "default" else getattr(jb.mcmc, name)()
+    result = jb.validation.calibrate(KEY, COUNTS, functools.partial(jb.sample, kernel=kernel))
+    assert result.calibrated, result
+
+
+@pytest.mark.parametrize("latent", [False, True], ids=["observation", "curve"])
+@pytest.mark.parametrize("known", [False, True], ids=["integrate", "fit"])
+def test_bands_cover_what_the_prior_simulates(known, latent):
+    rng, count, options = np.random.default_rng(0), 4000, dict(intercept=False, standardize=False)
+    alpha, beta, x = rng.gamma(3, 1 / 2, count), rng.gamma(2, 1 / 4, count), rng.normal(size=(7, 3))
+    curves = rng.normal(size=(count, 3)) @ x.T / np.sqrt(alpha)[:, None]
+    y = curves + rng.normal(size=curves.shape) / np.sqrt(beta)[:, None]
+    if known:
+        fit = jb.regression.fit(x[1:], y[:, 1:], alpha=alpha, beta=beta, **options)
+    else:
+        priors = dict(alpha_prior=dist.Gamma(3.0, 2.0), beta_prior=dist.Gamma(2.0, 4.0))
+        fit = jb.regression.integrate(x[1:], y[:, 1:], **priors, **options)
+    truth = (curves if latent else y)[:, :1]
+    for level in (0.5, 0.9, 0.99):
+        low, high = fit.predict(x[:1]).interval(level, latent=latent)
+        assert stats.binomtest(np.count_nonzero((low < truth) & (truth < high)), count, level).pvalue > 1e-3 / 3
+
+
+@pytest.mark.parametrize(("build", "method"), [(kinked, "bridge"), (many_modes, "smc")])
+def test_error_bars_cover_the_evidence(build, method):
+    assert_honest_errors(build, method, method)
