@@ -14,7 +14,7 @@ from threadpoolctl import threadpool_limits
 
 from jbayes._numerics import variates
 
-_BLOCK = 1 << 17
+_BLOCK, _STEPS = 2048, 500
 
 
 def _seconds(task: Callable[[int], Any], count: int, cores: int | None = None) -> float:
@@ -51,18 +51,27 @@ def _projections() -> float:
     return _seconds(lambda index: (targets[index] @ basis, np.vecdot(targets[index], targets[index])), len(targets))
 
 
+def _in_cache(count: float, block: Callable[[Any], Any]) -> float:
+    """The time for ``count`` numbers, made as a chain makes them: a small block at each step of one compiled loop."""
+
+    def step(index: Any, total: Any) -> Any:
+        return total + block(index)
+
+    run = jax.jit(lambda: jax.lax.fori_loop(0, _STEPS, step, np.zeros(_BLOCK)))
+    return _seconds(lambda _: run().block_until_ready(), 8) * count / (8 * _STEPS * _BLOCK)
+
+
 def _noise(count: float, draw: Callable[..., Any] = variates.normal) -> float:
-    block, key = jax.jit(lambda key: draw(key, (_BLOCK,))), jax.random.key(0)
-    return _seconds(lambda _: block(key).block_until_ready(), 16) * count / (16 * _BLOCK)
+    return _in_cache(count, lambda index: draw(variates.fold_in(jax.random.key(0), index), (_BLOCK,)))
+
+
+def _logistic_terms(count: float) -> float:
+    logits = np.random.default_rng(0).normal(size=_BLOCK)
+    return _in_cache(count, lambda index: jax.nn.softplus(logits + index / _STEPS))
 
 
 def _kept(draws: Any) -> int:
     return draws["coef"][..., 0].size
-
-
-def _logistic_terms(count: float) -> float:
-    block, logits = jax.jit(lambda x: jax.nn.softplus(x).sum(0)), np.random.default_rng(0).normal(size=(512, 256))
-    return _seconds(lambda _: block(logits).block_until_ready(), 16) * count / (16 * logits.size)
 
 
 # From jbayes's result, the floor in seconds. A Gamma or an inverse Gaussian variate takes two random numbers.

@@ -24,6 +24,8 @@ from jbayes.planner._update import Block, Unproved
 _MOST_COLLAPSED, _MODEST = 8, 40
 # A conjugate scale mixes well by plain Gibbs over up to this many weights, with at least this many rows for each.
 _FEW_WEIGHTS, _ROWS_PER_WEIGHT = 25, 4
+# Real-valued variables join a general block that has this many times their dimensions.
+_OUTNUMBERED = 20
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -152,15 +154,18 @@ class _Search:
         return None
 
     def is_better_whole(self) -> bool:
-        """Whether one general kernel for a small posterior beats a sweep in which it has most of the work anyway.
+        """Whether one general kernel for the posterior beats a sweep in which it has most of the work anyway.
 
-        It does not where the sweep draws the scale of latent variables, which would make a funnel.
+        It does for a small posterior, and for a few locations beside a large block, which can usually make up for them
+        and so pins them. It does not where the sweep draws the scale of latent variables, which would make a funnel.
         """
         graph, left, whole = self.graph, self.size(self.free), self.size(self.graph.latent)
         scales = (block.names[0] for block in self.blocks if isinstance(block.kernel, Scales))
         funnel = any(term.name in graph.latent for name in scales for term in graph.children(name))
         collapses = any(isinstance(block.kernel, Collapsed) for block in self.blocks)
-        return whole <= min(_MODEST, 2 * left) and not funnel and not collapses
+        locations = all(graph.variables[n].support is constraints.real for block in self.blocks for n in block.names)
+        outnumbered = locations and left >= _OUTNUMBERED * (whole - left)
+        return (whole <= min(_MODEST, 2 * left) or outnumbered) and not funnel and not collapses
 
 
 def _hold(system: System, name: str) -> int:

@@ -45,6 +45,19 @@ def test_a_product_is_not_jointly_gaussian(assert_moments):
         assert_moments(found, mean, np.sqrt(np.average((grid - mean) ** 2, weights=weights)))
 
 
+def test_a_location_joins_a_block_that_far_outnumbers_it_and_a_scale_does_not():
+    model = jb.Model(
+        level=dist.Normal(0.0, 1.0),
+        scale=dist.HalfNormal(1.0),
+        effect=dist.Normal(0.0, 1.0).expand([100]),
+        y=lambda effect: dist.Bernoulli(logits=effect),
+        z=lambda level, scale: dist.Normal(level, scale),
+    )
+    data = dict(y=np.ones(100, int), z=np.arange(5.0))
+    assert len(jb.plan(model.condition(scale=1.0, **data)).blocks) == 1
+    assert len(jb.plan(model.condition(**data)).blocks) > 1
+
+
 @pytest.mark.quick
 def test_a_near_miss_is_explained():
     model = jb.Model(a=dist.Normal(), y=lambda a: dist.Normal(a, 1 + a**2))
