@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 import time
 from collections.abc import Callable
@@ -14,7 +15,8 @@ from threadpoolctl import threadpool_limits
 
 from jbayes._numerics import variates
 
-_BLOCK, _STEPS = 2048, 500
+# XLA's code for rows of this length is the fastest that was found: up to twice as fast as for one long vector.
+_BLOCK, _STEPS = (16, 128), 500
 
 
 def _seconds(task: Callable[[int], Any], count: int, cores: int | None = None) -> float:
@@ -58,11 +60,11 @@ def _in_cache(count: float, block: Callable[[Any], Any]) -> float:
         return total + block(index)
 
     run = jax.jit(lambda: jax.lax.fori_loop(0, _STEPS, step, np.zeros(_BLOCK)))
-    return _seconds(lambda _: run().block_until_ready(), 8) * count / (8 * _STEPS * _BLOCK)
+    return _seconds(lambda _: run().block_until_ready(), 8) * count / (8 * _STEPS * math.prod(_BLOCK))
 
 
 def _noise(count: float, draw: Callable[..., Any] = variates.normal) -> float:
-    return _in_cache(count, lambda index: draw(variates.fold_in(jax.random.key(0), index), (_BLOCK,)))
+    return _in_cache(count, lambda index: draw(variates.fold_in(jax.random.key(0), index), _BLOCK))
 
 
 def _logistic_terms(count: float) -> float:
