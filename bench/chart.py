@@ -8,7 +8,7 @@ from pathlib import Path
 from matplotlib.figure import Figure
 
 PAGE = Path(__file__).parents[1] / "docs" / "speed.md"
-# The name, work, ratio and marks of each workload that has a peer, but for the single posteriors.
+# The name, work, ratio and next cell of each workload that has a peer, but for the single posteriors.
 _ROW = re.compile(r"^\| ([A-OVZ]\d*r?|P) \| ([^|]+) \|[^|]*\|[^|]*\| ([\d.,]+)× \|([^|]*)\|", re.MULTILINE)
 
 
@@ -19,7 +19,7 @@ def draw(text: str) -> Figure:
     for place, (_, _, printed, marks) in enumerate(rows):
         ratio = float(printed.replace(",", ""))
         axes.barh(place, ratio - 1, left=1, color="C1" if "missed" in marks else "C0")
-        aims = [float(mark) for mark in re.findall(r"[\d.]+", marks)[-1:]]
+        aims = [float(mark) for mark in re.findall(r"([\d.]+)×", marks)[-1:]]
         axes.plot(aims, [place] * len(aims), "k|")
         axes.text(1.12 * max(1, ratio, *aims), place, f"{printed}×", va="center", fontsize=8)
     axes.axvline(1, color="k", linewidth=0.8)
