@@ -176,7 +176,7 @@ class Draws(Mapping[str, Any]):
                 shapes[name], rows = value.shape[2 + self.batched :], np.zeros(0)
                 if value.size:
                     rows = diagnostics.summary(
-                        {name: value}, self.superchains, circular, batched=self.batched
+                        {name: value}, self.superchains, circular=circular, batched=self.batched
                     ).to_numpy()
             blocks.append(rows.reshape(sets, math.prod(shapes[name]), len(COLUMNS)))
         table = np.concatenate(blocks, axis=1).reshape(-1, len(COLUMNS))
