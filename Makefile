@@ -11,8 +11,8 @@ demo: .venv/ready
 		--crosscheck
 
 # The tests mostly compile, and XLA's older code generator halves that. Workers must not compete for BLAS threads.
-test: export XLA_FLAGS += --xla_cpu_use_fusion_emitters=false
-test: export OPENBLAS_NUM_THREADS = 1
+test validate faults: export XLA_FLAGS += --xla_cpu_use_fusion_emitters=false
+test validate faults: export OPENBLAS_NUM_THREADS = 1
 test: .venv/ready
 	$(BIN)/pytest -q --numprocesses auto --maxprocesses 4 --dist loadfile --durations 25
 
