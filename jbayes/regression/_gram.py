@@ -37,7 +37,7 @@ class Scatter:
 def scatter_of(x: Float[Array, "*b n m"], y: Float[Array, "*b n"], weights: Float[Array, "*b n"] | None) -> Scatter:
     """Centring starts from one of the rows, so a constant column becomes exactly 0."""
     xp = array_module()
-    rows = xp.concatenate([x, y[..., None]], axis=-1)
+    rows = _side_by_side(x, y)
     repeats = (xp.ones_like(y) if weights is None else weights)[..., None, :]
     total = repeats.sum(-1, keepdims=True)
     origin = rows[..., :1, :].copy() if weights is None else xp.take_along_axis(rows, repeats.argmax(-1)[..., None], -2)
@@ -47,6 +47,14 @@ def scatter_of(x: Float[Array, "*b n m"], y: Float[Array, "*b n"], weights: Floa
     if weights is not None:
         rows *= xp.sqrt(weights)[..., None]
     return Scatter(total[..., 0, 0], (origin + offset)[..., 0, :], _cross_products(rows))
+
+
+def _side_by_side(x: Float[Array, "*b n m"], y: Float[Array, "*b n"]) -> Any:
+    """A copy with y as the last column. On the host it is stored by columns, which gives NumPy long inner loops."""
+    if tracing():
+        return jnp.concatenate([x, y[..., None]], axis=-1)
+    *batch, count, width = x.shape
+    return np.concatenate([x, y[..., None]], axis=-1, out=np.empty((*batch, width + 1, count), y.dtype).mT)
 
 
 def _cross_products(rows: Float[Array, "*b n m"]) -> Float[Array, "*b m m"]:

@@ -22,6 +22,8 @@ COUNTS = jb.Model(
     slope=dist.Normal(0.0, 1.0),
     y=lambda level, slope, x: dist.Poisson(level * jax.numpy.exp(slope * x)),
 ).condition(x=X, y=[1, 3, 2, 5, 4, 8, 6, 11])
+# One start serves all data sets, so it needs more trials than any of them has successes.
+STARTS = {"counts": {"n": np.full(3, 25)}}
 
 
 @pytest.fixture(autouse=True)
@@ -35,6 +37,7 @@ def test_plan(name):
     """Given starts turn a batch's shortcut off, so that the plan itself runs."""
     target = target_of(ZOO[name][0])
     start = {name: value[0] for name, value in target.sample_prior(KEY, 1).items() if name in target.latent}
+    start |= STARTS.get(name, {})
     result = jb.validation.calibrate(KEY, target, functools.partial(jb.sample, init=start, num_chains=4))
     assert result.calibrated, result
 
