@@ -36,9 +36,9 @@ def _multipliers(count: int, dtype: np.dtype) -> np.ndarray:
 
 
 def checksum(weighted: Float[Array, "*batch n"]) -> Float[Array, "*batch"]:
-    """Σ w y r, from w y."""
+    """Σ w y r, from w y. A BLAS product would leave its threads spinning on the cores that the next fit needs."""
     with np.errstate(all="ignore"):
-        return weighted @ _multipliers(weighted.shape[-1], weighted.dtype)
+        return array_module().einsum("...n,n", weighted, _multipliers(weighted.shape[-1], weighted.dtype))
 
 
 def fingerprint(y: Float[Array, " n"], weights: Any) -> Fingerprint:
