@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import functools
 import math
 import os
+import platform
 from pathlib import Path
 
 import jax
@@ -48,3 +50,9 @@ def require_memory(size: float, what: str, remedy: str) -> None:
             f"{what} would take {size / 1e9:,.1f} GB, over the limit of {memory_limit() / 1e9:,.1f} GB "
             f"(half of this machine's memory). {remedy}"
         )
+
+
+def release_memory() -> None:
+    """Hand freed memory back. glibc keeps XLA's aligned buffers and seldom reuses them, which adds up over runs."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)

@@ -12,6 +12,7 @@ import numpy as np
 from jbayes import diagnostics
 from jbayes._numerics import variates
 from jbayes._numerics.inputs import warn
+from jbayes._numerics.memory import release_memory
 from jbayes._numerics.pieces import lanes
 from jbayes._numerics.precision import float_dtype, tracing
 from jbayes.diagnostics._check import explained
@@ -93,6 +94,8 @@ def run_waves(batch: Batch, kernel: Kernel, job: Job) -> tuple[Draws, dict[str, 
     watch.bar.total = len(batch)
     with watch.catching():
         watch.hosts.deal(task, len(tasks), receive)
+    if job.settings.max_memory:
+        release_memory()
     found = gathered.arrays
     if gathered.interrupted and not (found and found["totals"].any()):
         raise KeyboardInterrupt
