@@ -23,7 +23,7 @@ _CHUNK_SECONDS, _FEWEST_STEPS = 0.1, 1
 
 def buffer_bytes() -> int:
     """The most draws that a piece holds on its device, unless a single draw is larger."""
-    return 1 << (19 if on_cpu() else 27)
+    return 1 << (22 if on_cpu() else 27)
 
 
 class Run:
