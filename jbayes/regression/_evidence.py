@@ -168,13 +168,18 @@ def _bounds(design: Design, response: Response, alpha: Array | None) -> tuple[Ar
 
 
 def _highest_peak(values: Array) -> tuple[Array, Array]:
-    """The fractional index of the highest inner peak, by a parabola through each, and its height, or -∞ for none."""
-    left, middle, right = values[:-2], values[1:-1], values[2:]
+    """The fractional index of the highest inner peak, by a parabola through each, and its height, or -∞ for none.
+
+    XLA may compute a value twice and round it differently. So a peak on a flat stretch may have no curvature, and no
+    height need equal the maximum.
+    """
+    left, middle, right, limits = values[:-2], values[1:-1], values[2:], jnp.finfo(values.dtype)
     is_peak = (middle > left) & (middle >= right)
-    shift = jnp.where(is_peak, (right - left) / (2 * (2 * middle - left - right)), 0)
+    shift = jnp.clip((right - left) / (2 * jnp.maximum(2 * middle - left - right, limits.tiny)), -0.5, 0.5)
     height = jnp.where(is_peak, middle + shift * (right - left) / 4, -jnp.inf)
+    highest = is_peak & (height + 64 * limits.eps * (1 + jnp.abs(middle) + jnp.abs(height)) >= height.max())
     index = jnp.arange(1, len(values) - 1, dtype=values.dtype)
-    return jnp.max(jnp.where(is_peak & (height == height.max()), index + shift, 0)), height.max()
+    return jnp.max(jnp.where(highest, index + shift, 0)), height.max()
 
 
 def _climb(

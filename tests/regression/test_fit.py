@@ -290,6 +290,13 @@ def test_float32_and_traced_fits_agree_with_float64():
         assert_same(result, expected, rtol=3e-3)
 
 
+def test_the_peak_is_found_however_the_compiler_rounds():
+    """Without optimisation, XLA's older code generator finds a peak with no curvature in the third problem."""
+    x, y = problem(14, batch=(3,))
+    unoptimised = jax.jit(jax.vmap(fit), compiler_options={"xla_backend_optimization_level": 0})
+    assert_same(unoptimised(x, y), fit(x, y), rtol=3e-3)
+
+
 @pytest.mark.parametrize("shape", [(12, 3), (5, 8)], ids=["orthogonal", "wide"])
 def test_derivatives_where_eigenvalues_coincide(shape):
     rng = np.random.default_rng(15)
