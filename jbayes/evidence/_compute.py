@@ -17,6 +17,7 @@ from jbayes._numerics import variates
 from jbayes._numerics.inputs import require_finite, warn
 from jbayes._numerics.lapack import unblocked
 from jbayes._numerics.precision import entry_point, tracing
+from jbayes.diagnostics._components import mean_direction, unwrap
 from jbayes.errors import ConvergenceWarning, DataError, ModelError
 from jbayes.evidence import _quadrature
 from jbayes.evidence._batch import exact_evidences, for_each, gathered
@@ -226,11 +227,11 @@ def _posterior_vectors(key: Array, reduced: Reduced, draws: Any) -> tuple[np.nda
     for name, value in arrays.items():
         require_finite(name, value)
     values, shape = thinned(arrays, reduced.continuous, _MOST_DRAWS)
-    vectors, angles = reduced.locate_all(values)[0], reduced.angles
-    center = np.where(angles, np.angle(np.exp(1j * np.where(angles, vectors, 0)).mean(0)), 0)
-    vectors = np.where(angles, center + (vectors - center + np.pi) % (2 * np.pi) - np.pi, vectors).reshape(*shape, -1)
+    vectors, angles = reduced.locate_all(values)[0].reshape(*shape, -1), reduced.angles
     if not np.isfinite(vectors).all():
         raise DataError("Some draws lie outside the support or on its edge. Pass draws of this target.")
+    center = np.where(angles, mean_direction(vectors), 0)
+    vectors = np.where(angles, unwrap(vectors, center), vectors)
     verdict = draws.convergence if isinstance(draws, Draws) else diagnostics.check({"draws": vectors})
     faults = () if verdict.converged else ("The chains have not converged.", *verdict.reasons)
     if isinstance(draws, Draws) and diverged(draws):
