@@ -160,16 +160,34 @@ def _shortfall(components: Components, faults: Faults, figures: Figures) -> np.n
     return components.by_set(np.max(needs, axis=0)).max(1)
 
 
+def _sound_ess(x: Array) -> np.ndarray:
+    """Each component's ESS if its exact figures pass and each chain moves and enters the central half, or else NaN."""
+    ranked = rank_fully(x, None)
+    figures, finite = exact_figures(ranked, None), np.isfinite(ranked.ordered[:, [0, -1]]).all(1)
+    mixing = (x[..., :-1] != x[..., 1:]).any(2) & (ranked.folded < 0).any((2, 3))
+    return np.where(finite & mixing.all(1) & (figures.rhat <= MAX_RHAT) & (figures.ess >= MIN_ESS), figures.ess, np.nan)
+
+
 def check_each(
     arrays: Mapping[str, Any], superchains: Any, circular: Iterable[str], exactly: bool = False
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """For each data set: whether it has converged, its shortfall, and its least ESS, which is exact on request."""
 
-    def judge(components: Components) -> tuple[Any, Any, Any]:
+    def examine(components: Components) -> tuple[Any, Any, Any]:
         groups = None if superchains is None else as_superchains(superchains, components.num_chains)
         faults, found, figures, _ = _examine(components, groups, exactly)
         ess = components.by_set(np.where(found.varies, figures.ess, np.inf)).min(1)
         return _converged(components, faults), _shortfall(components, faults, figures), ess
+
+    def judge(components: Components) -> tuple[Any, Any, Any]:
+        if superchains is not None or components.discrete.any() or not (exactly or _is_small(components)):
+            return examine(components)
+        # Every figure is needed exactly, so only the data sets that these leave in doubt are screened.
+        ess = components.by_set(components.map(_sound_ess)).min(1)
+        converged, shortfall = np.ones(len(ess), bool), np.ones(len(ess))
+        if (doubt := np.isnan(ess)).any():
+            converged[doubt], shortfall[doubt], ess[doubt] = examine(components.of_sets(doubt))
+        return converged, shortfall, ess
 
     return in_groups(arrays, circular, judge)
 

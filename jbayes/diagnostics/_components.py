@@ -97,6 +97,10 @@ class Components:
         sizes = np.diff(self._starts) // self.num_sets
         return values[np.concatenate([np.repeat(np.arange(self.num_sets), size) for size in sizes])]
 
+    def of_sets(self, chosen: np.ndarray) -> Components:
+        """Those of the flagged data sets."""
+        return Components({name: x[:, :, chosen] for name, x in self.arrays.items()}, (), int(chosen.sum()))
+
     def name(self, component: int) -> str:
         which = int(np.searchsorted(self._starts, component, side="right")) - 1
         name = list(self.arrays)[which]

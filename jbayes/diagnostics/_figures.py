@@ -61,10 +61,9 @@ def rank_fully(x: Float[Array, "component chain draw"], superchains: Superchains
 def exact_figures(ranked: Ranked, superchains: Superchains | None) -> Figures:
     xp, (count, *shape) = array_module(), ranked.values.shape
     location = spread = bulk = tail = xp.full(count, xp.nan, ranked.values.dtype)
-    scores = formulas.normal_scores(ranked.bulk)
     if has_rhat(shape[0], shape[1], superchains):
-        location = formulas.rhat_of_scores(scores, superchains)
-        spread = formulas.rhat_of_scores(formulas.normal_scores(ranked.folded), superchains)
+        location = formulas.rhat_of_scores(ranked.bulk, superchains)
+        spread = formulas.rhat_of_scores(ranked.folded, superchains)
     if has_ess(*shape):
-        bulk, tail = formulas.ess(scores, is_short(*shape)), formulas.ess_tail(ranked, is_short(*shape))
+        bulk, tail = formulas.ess(ranked.bulk, is_short(*shape)), formulas.ess_tail(ranked, is_short(*shape))
     return Figures(location, spread, bulk, tail)

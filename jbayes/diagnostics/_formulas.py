@@ -23,19 +23,7 @@ if TYPE_CHECKING:
 TAIL_PROBABILITIES = (0.05, 0.95)
 # Geyer's sum needs five draws in a half-chain before it looks at any autocorrelation.
 SHORT_CHAIN = 10
-_FIRST_LAGS = 12
-
-
-def normal_scores(ranks: Float[Array, "component ..."], count: int | None = None) -> Float[Array, "component ..."]:
-    """Φ⁻¹((rank - 3/8) / (count + 1/4)), where the count is by default that of a component's ranks."""
-    count = count or math.prod(ranks.shape[1:])
-    if tracing():
-        return jax.scipy.special.ndtri((ranks - 0.375) / (count + 0.25))
-    if ranks.size < 4 * count:
-        return scipy.special.ndtri((ranks - 0.375) / (count + 0.25))
-    # Ranks are multiples of ½, and many components share them.
-    table = scipy.special.ndtri((np.arange(2 * count + 1, dtype=ranks.dtype) / 2 - 0.375) / (count + 0.25))
-    return table.take((2 * ranks).astype(np.intp))
+_FIRST_LAGS = 16
 
 
 def moments(parts: Float[Array, "... n"]) -> tuple[Float[Array, "..."], Float[Array, "..."]]:
@@ -103,11 +91,14 @@ def _autocorrelation_time(parts: Float[Array, "component part n"]) -> Float[Arra
     """On the host, the first few lags are summed directly, and only where they do not end the sum are all needed."""
     count, n = parts.shape[1:]
     means = parts.mean(-1)
-    if tracing() or n < 4 * _FIRST_LAGS:
+    if tracing() or n < 2 * _FIRST_LAGS:
         return _geyer(_autocovariance(parts), means, n)[0]
-    centered, covariance = parts - means[..., None], np.zeros((len(parts), _FIRST_LAGS + 2), parts.dtype)
-    for lag in range(_FIRST_LAGS):
-        covariance[:, lag] = np.vecdot(centered[..., lag:], centered[..., : n - lag]).sum(1) / (count * n)
+    # With zeros between the parts, one long product for each lag serves them all.
+    spaced = np.zeros((len(parts), count, n + _FIRST_LAGS), parts.dtype)
+    np.subtract(parts, means[..., None], out=spaced[..., :n])
+    joined = spaced.reshape(len(parts), -1)
+    lagged = np.lib.stride_tricks.sliding_window_view(joined, joined.shape[1] - _FIRST_LAGS + 1, axis=1)
+    covariance = np.vecdot(lagged, lagged[:, :1]) / (count * n)
     time, ended = _geyer(covariance, means, n)
     if not ended.all():
         time[~ended] = _geyer(_autocovariance(parts[~ended]), means[~ended], n)[0]

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import scipy.special
 
 from jbayes._numerics.precision import array_module, tracing
 from jbayes._numerics.records import record
@@ -14,10 +16,13 @@ from jbayes._numerics.records import record
 if TYPE_CHECKING:
     from jaxtyping import Array, Float
 
+# Up to this many values, their positions fit in the last bits of the values and seldom change their order.
+_MOST_PACKED = 1 << 14
+
 
 @record
 class Ranked:
-    """Draws, with whichever of their sorted values, ranks, and ranks of distance from the median were asked for."""
+    """Draws with, as asked for, their sorted values, their normal scores, and those of the distance from the median."""
 
     values: Float[Array, "component chain draw"]
     ordered: Float[Array, "component value"]
@@ -44,46 +49,97 @@ def quantile(ordered: Float[Array, "component value"], probability: float | Arra
     return low + (place - below) * (high - low)
 
 
-def sorted_ranks(ordered: Float[Array, "component value"]) -> Any:
-    """The ranks, from 1, of values that are in order. Equal values share the mean of their ranks."""
+def _normal_scores(ranks: Any, count: int) -> Any:
+    """Φ⁻¹((rank - 3/8) / (count + 1/4))."""
+    return (jax.scipy if tracing() else scipy).special.ndtri((ranks - 0.375) / (count + 0.25))
+
+
+@functools.lru_cache(maxsize=4)
+def _score_table(count: int) -> np.ndarray:
+    """The normal score of each rank, at twice the rank."""
+    return _normal_scores(np.arange(2 * count + 1) / 2, count)
+
+
+def sorted_scores(ordered: Float[Array, "component value"]) -> Any:
+    """The normal scores of values that are in order. Equal values share the mean of their ranks."""
+    count = ordered.shape[1]
     if tracing():
         below, up_to = (
             jax.vmap(lambda row, side=side: jnp.searchsorted(row, row, side))(ordered) for side in ("left", "right")
         )
-        return (below.astype(ordered.dtype) + up_to.astype(ordered.dtype) + 1) / 2
-    ranks = np.tile(np.arange(1, ordered.shape[1] + 1, dtype=ordered.dtype), len(ordered))
-    repeats = np.zeros(ordered.shape, bool)
+        return _normal_scores((below.astype(ordered.dtype) + up_to.astype(ordered.dtype) + 1) / 2, count)
+
+    def at(doubled: np.ndarray) -> np.ndarray:
+        return _score_table(count)[doubled] if count <= _MOST_PACKED else _normal_scores(doubled / 2, count)
+
+    scores, repeats = np.empty(ordered.shape, ordered.dtype), np.zeros(ordered.shape, bool)
+    scores[:] = at(np.arange(2, 2 * count + 1, 2))
     np.equal(ordered[:, 1:], ordered[:, :-1], out=repeats[:, 1:])
-    first, last = np.flatnonzero(np.diff(repeats.ravel(), append=False)).reshape(-1, 2).T
-    ranks[first] += (last - first) / 2
-    ranks[repeats.ravel()] = np.repeat(ranks[first], last - first)
-    return ranks.reshape(ordered.shape)
+    later = np.flatnonzero(repeats)
+    starts = np.flatnonzero(np.diff(later, prepend=-1) != 1)
+    first, lengths = later[starts] - 1, np.diff(starts, append=len(later))
+    scores.ravel()[first] = shared = at(2 * (first % count + 1) + lengths)
+    scores.ravel()[later] = np.repeat(shared, lengths)
+    return scores
 
 
-def _ranks(x: Float[Array, "component ..."]) -> tuple[Float[Array, "component ..."], Float[Array, "component value"]]:
-    """The rank of each value within its component, and the sorted values."""
-    xp, flat = array_module(), x.reshape(len(x), -1)
-    order = (xp.argsort(flat) + flat.shape[1] * xp.arange(len(x))[:, None]).ravel()
-    ordered = flat.take(order).reshape(flat.shape)
-    ranks: Any
+def _sort(x: Float[Array, "component value"]) -> tuple[Any, Any]:
+    """The flat positions that sort each row, and the sorted rows.
+
+    NumPy sorts numbers three times as fast as it finds their order, so each position rides in its value's last bits.
+    A row that this leaves out of order is sorted again.
+    """
+    xp, count = array_module(), x.shape[1]
+    offsets = count * xp.arange(len(x))[:, None]
+    if tracing() or count > _MOST_PACKED:
+        order = xp.argsort(x) + offsets
+        return order, x.take(order)
+    bits, mask = np.asarray(x, np.float64).view(np.int64), (1 << (count - 1).bit_length()) - 1
+    # Integers whose order is that of the floats.
+    order = np.right_shift(bits, 63, order="C")
+    order &= np.iinfo(np.int64).max
+    order ^= bits
+    order &= ~mask
+    order |= np.arange(count)
+    order.sort()
+    order &= mask
+    order += offsets
+    ordered = x.take(order)
+    # Two values lie about equally far from the median, so one pair is often the wrong way round.
+    falls = np.flatnonzero(ordered.ravel()[1:] < ordered.ravel()[:-1])
+    falls = falls[(falls + 1) % count > 0]
+    pairs = falls[np.diff(falls, prepend=-2) > 1] + np.array([[0], [1]])
+    for flat in (order.ravel(), ordered.ravel()):
+        flat[pairs] = flat[pairs[::-1]]
+    rows = np.union1d(falls // count, np.flatnonzero(np.isnan(ordered[:, 0])))
+    if len(wrong := rows[~(ordered[rows, 1:] >= ordered[rows, :-1]).all(1)]):
+        order[wrong] = np.argsort(x[wrong]) + offsets[wrong]
+        ordered[wrong] = x.take(order[wrong])
+    return order, ordered
+
+
+def _scores(x: Float[Array, "component ..."]) -> tuple[Float[Array, "component ..."], Float[Array, "component value"]]:
+    """The normal score of each value within its component, and the sorted values."""
+    order, ordered = _sort(x.reshape(len(x), -1))
+    scores: Any
     if tracing():
-        ranks = jnp.zeros(x.size, x.dtype).at[order].set(sorted_ranks(ordered).ravel(), unique_indices=True)
+        scores = jnp.zeros(x.size, x.dtype).at[order.ravel()].set(sorted_scores(ordered).ravel(), unique_indices=True)
     else:
-        ranks = np.empty(x.size, x.dtype)
-        ranks[order] = sorted_ranks(ordered).ravel()
-    return ranks.reshape(x.shape), ordered
+        scores = np.empty(x.size, x.dtype)
+        scores[order.ravel()] = sorted_scores(ordered).ravel()
+    return scores.reshape(x.shape), ordered
 
 
 def rank(x: Float[Array, "component chain draw"], needs: tuple[str, ...], least: int = 4) -> Ranked:
-    """Fill the fields named in ``needs``. Ranks are of the :func:`halves`."""
+    """Fill the fields named in ``needs``. Scores are of the :func:`halves`."""
     xp, parts = array_module(), halves(x, least)
     ordered = bulk = folded = None
     if "bulk" in needs:
-        bulk, ordered = _ranks(parts)
+        bulk, ordered = _scores(parts)
         if "folded" in needs:
             middle = ordered.shape[1] - 1
             median = (ordered[:, middle // 2] + ordered[:, -(-middle // 2)]) / 2
-            folded, _ = _ranks(xp.abs(parts - median[:, None, None, None]))
+            folded, _ = _scores(xp.abs(parts - median[:, None, None, None]))
     if "ordered" not in needs:
         ordered = None
     elif ordered is None or parts.size != x.size:

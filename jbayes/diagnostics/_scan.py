@@ -18,8 +18,8 @@ from jbayes._numerics.pieces import Workers
 from jbayes._numerics.precision import array_module, float_dtype, tracing
 from jbayes._numerics.records import record
 from jbayes.diagnostics._components import Components
-from jbayes.diagnostics._formulas import SHORT_CHAIN, normal_scores
-from jbayes.diagnostics._ranks import sorted_ranks
+from jbayes.diagnostics._formulas import SHORT_CHAIN
+from jbayes.diagnostics._ranks import sorted_scores
 
 if TYPE_CHECKING:
     from jaxtyping import Array, Bool, Float
@@ -87,8 +87,7 @@ def frame(components: Components, start: int, stop: int, tail_probabilities: tup
     scale = xp.where(constant, 1, scale)
 
     s = _squash((ordered - center[:, None]) / scale[:, None])
-    possible = normal_scores(xp.arange(2, 2 * size + 1, dtype=s.dtype) / 2, size)
-    scores = possible[(2 * sorted_ranks(ordered)).astype(int) - 2]
+    scores = sorted_scores(ordered)
     covariance = (s * scores).mean(1) - s.mean(1) * scores.mean(1)
     faithful = xp.where(constant, components.discrete[start:stop], covariance**2 >= 0.85 * s.var(1) * scores.var(1))
     # The margins keep tied values on one side of a landmark, however they are rounded.

@@ -57,12 +57,11 @@ def _with_ess(formula: Callable[..., Array], draws: Any, needs: tuple[str, ...],
 
 
 def _rhat(ranked: Ranked, superchains: Superchains | None, drift: bool) -> Array:
-    scores = (formulas.normal_scores(ranks) for ranks in (ranked.bulk, ranked.folded))
-    return jnp.fmax(*(formulas.rhat_of_scores(score, superchains, drift) for score in scores))
+    return jnp.fmax(*(formulas.rhat_of_scores(score, superchains, drift) for score in (ranked.bulk, ranked.folded)))
 
 
 def _ess_bulk(ranked: Ranked, short: bool) -> Array:
-    return formulas.ess(formulas.normal_scores(ranked.bulk), short)
+    return formulas.ess(ranked.bulk, short)
 
 
 def _mcse_mean(ranked: Ranked, short: bool) -> Array:
