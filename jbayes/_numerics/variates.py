@@ -15,6 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jbayes._numerics.elementary import log, log1p, normal_quantile
 from jbayes._numerics.precision import float_dtype
 from jbayes.errors import DataError
 
@@ -98,14 +99,12 @@ def uniform(key: Array, shape: Shape = ()) -> Array:
 
 def normal(key: Array, shape: Shape = ()) -> Array:
     """Standard normal, with tails out to 8.3 (5.4 in float32)."""
-    scaled = lax.erf_inv(_signed_unit(key, shape, float_dtype()))
-    # XLA stores a quotient of two arrays, whereas it would run the generator again for each use of a product.
-    return scaled / (math.sqrt(0.5) + 0 * scaled)
+    return normal_quantile(_signed_unit(key, shape, float_dtype()))
 
 
 def proposal_noise(key: Array, shape: Shape) -> Array:
     """Standard normal to single precision. It is exactly symmetric, which is all that a Metropolis proposal needs."""
-    return (math.sqrt(2) * lax.erf_inv(_signed_unit(key, shape, np.dtype(np.float32)))).astype(float_dtype())
+    return normal_quantile(_signed_unit(key, shape, np.dtype(np.float32))).astype(float_dtype())
 
 
 @jax.custom_jvp
@@ -117,11 +116,11 @@ def _gamma_above_one(key: Array, concentration: Array) -> Array:
     def attempt(carry: tuple[Array, Array]) -> tuple[Array, Array]:
         count, cube = carry
         z = normal(fold_in(key, 2 * count), d.shape)
-        log_u = jnp.log(uniform(fold_in(key, 2 * count + 1), d.shape))
+        log_u = log(uniform(fold_in(key, 2 * count + 1), d.shape))
         t = c * z
         # The bound is z²/2 + d(1 - v + log v) with v = (1 + t)³, arranged so that a huge d cancels nothing.
         series = -0.75 * t**4 * (1 - 0.8 * t + t * t * (2 / 3 - t * (4 / 7)))
-        exact = 3 * (jnp.log1p(t) - t + t * t / 2) - t**3
+        exact = 3 * (log1p(t) - t + t * t / 2) - t**3
         accept = (t > -1) & (log_u < d * jnp.where(jnp.abs(t) < 0.01, series, exact))
         return count + 1, jnp.where((cube == 0) & accept, (1 + t) ** 3, cube)
 
@@ -144,7 +143,7 @@ def log_gamma(key: Array, concentration: ArrayLike, shape: Shape | None = None) 
     a = jnp.where(a > 0, a, jnp.nan)
     a = a if shape is None else jnp.broadcast_to(a, shape)
     boosted = _gamma_above_one(fold_in(key, 0), a + 1)
-    return jnp.log(boosted) + jnp.log(uniform(fold_in(key, 1), a.shape)) / a
+    return log(boosted) + log(uniform(fold_in(key, 1), a.shape)) / a
 
 
 def gamma(key: Array, concentration: ArrayLike, shape: Shape | None = None) -> Array:
