@@ -17,6 +17,8 @@ from jax import lax
 
 from jbayes._numerics import variates
 from jbayes._numerics.lapack import unblocked
+from jbayes._numerics.pieces import on_cpu
+from jbayes._numerics.sidelong import map_last
 from jbayes.mcmc._kernel import Info, Kernel, Targets
 from jbayes.models import Target, _evaluate
 from jbayes.models._evaluate import observe
@@ -26,6 +28,11 @@ if TYPE_CHECKING:
     from jaxtyping import Array
 
 T = TypeVar("T")
+
+# With this many data sets in a piece, a CPU does best to vectorise across them.
+_FEWEST_SIDELONG = 16
+# XLA otherwise leaves half of each AVX-512 register empty.
+_WIDE_VECTORS = {"xla_cpu_prefer_vector_width": 512}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,13 +65,16 @@ class Piece(NamedTuple):
     target: Target
     each: Values | None = None
 
-    def map(self, function: Callable[..., T], *mapped: Any) -> T:
-        """``function(kernel, target, *mapped)``, for each data set if there are several."""
+    def map(self, function: Callable[..., T], *mapped: Any, last: bool = False) -> T:
+        """``function(kernel, target, *mapped)``, for each data set if there are several. Their axis may be ``last``."""
         if self.each is None:
             return function(self.kernel, self.target, *mapped)
-        return jax.vmap(lambda kernel, own, *rest: function(kernel, observe(self.target, own), *rest))(
-            self.kernel, self.each, *mapped
-        )
+
+        def one(kernel: Kernel, own: Values, *rest: Any) -> T:
+            return function(kernel, observe(self.target, own), *rest)
+
+        arguments: Any = self.kernel, self.each, *mapped
+        return map_last(one, *arguments) if last else jax.vmap(one)(*arguments)
 
 
 class Carry(NamedTuple):
@@ -90,6 +100,10 @@ def _zeros_like(tree: Any, dtype: Any = None) -> Any:
     return jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, dtype or leaf.dtype), tree)
 
 
+def _move(tree: T, source: int, destination: int) -> T:
+    return jax.tree.map(lambda leaf: jnp.moveaxis(leaf, source, destination), tree)
+
+
 def _step(kernel: Kernel, target: Target, carry: Carry, number: Any) -> tuple[Carry, Info]:
     key = variates.fold_in(variates.as_key(carry.key), number)
     states, info = kernel.step_all(key, Targets(target), carry.states, carry.tuning)
@@ -98,7 +112,7 @@ def _step(kernel: Kernel, target: Target, carry: Carry, number: Any) -> tuple[Ca
 
 def _begin(kernel: Kernel, target: Target, key: Array, index: Array, starts: Values, first: Values | None) -> Carry:
     """Every piece of one target tunes from the same ``first`` start, so that their statistics add up."""
-    states = Targets(target).map(kernel.init, jax.tree.map(lambda leaf: jnp.moveaxis(leaf, 0, -1), starts))
+    states = Targets(target).map(kernel.init, _move(starts, 0, -1))
     count = len(jax.tree.leaves(starts)[0])
     state = jax.tree.map(lambda leaf: leaf[..., 0], states) if first is None else kernel.init(target, first)
     tuning, words = kernel.adaptation.init(target, state, count), jax.random.key_data(variates.fold_in(key, index))
@@ -122,41 +136,52 @@ class Stretch(NamedTuple):
 
 
 def _advance(
-    kernel: Kernel, target: Target, carry: Carry, stretch: Stretch, rows: int, derived: tuple[str, ...] = ()
+    piece: Piece, carry: Carry, stretch: Stretch, rows: int, derived: tuple[str, ...] = (), last: bool = False
 ) -> tuple[Carry, Values]:
     """Record every ``thin``-th step's latent and ``derived`` values, in the first ``count`` of ``rows`` rows."""
     first, count, thin, adapt_until, kept = stretch
-    blank = _zeros_like(jax.eval_shape(_step, kernel, target, carry, 0)[1])
+    each = functools.partial(piece.map, last=last)
+    take_step = jax.jit(lambda carry, number: each(functools.partial(_step, number=number), carry))
 
-    def values(state: Any) -> Values:
+    @jax.jit
+    def record(states: Any) -> Values:
+        found = each(lambda kernel, target, own: jax.vmap(functools.partial(values, kernel, target), -1)(own), states)
+        return found if last or piece.each is None else _move(found, 0, -1)
+
+    def values(kernel: Kernel, target: Target, state: Any) -> Values:
         latent = kernel.values(target, state)
         return {**latent, **(_evaluate.derived(target, latent, derived) if derived else {})}
 
     def step(number: Array, state: tuple[Carry, Info]) -> tuple[Carry, Info]:
-        carry, info = _step(kernel, target, state[0], number)
+        carry, info = take_step(state[0], number)
         return carry, jax.tree.map(jnp.add, state[1], info)
 
     def row(index: Array, state: tuple[Carry, Values]) -> tuple[Carry, Values]:
         steps = first + (index + 1) * thin
         carry, sums = lax.fori_loop(steps - thin, steps, step, (state[0], blank))
 
-        def adapt() -> tuple[Any, Any]:
+        def adapt(kernel: Kernel, target: Target, carry: Carry, sums: Info) -> tuple[Any, Any]:
             info, progress = jax.tree.map(lambda leaf: leaf / thin, sums), steps.astype(float) / adapt_until
             tuning, statistics = kernel.adaptation.update(carry.tuning, carry.states, info, progress)
             return tuning, jax.tree.map(jnp.add, carry.statistics, statistics)
 
-        tuning, statistics = lax.cond(steps <= adapt_until, adapt, lambda: (carry.tuning, carry.statistics))
-        added = Totals(thin, sums.accepted, sums.undefined, sums.divergent)
-        totals = jax.tree.map(lambda total, part: total + kept * part, carry.totals, added)
-        carry, found = carry._replace(tuning=tuning, statistics=statistics, totals=totals), record(carry.states)
+        def add(kernel: Kernel, target: Target, totals: Totals, sums: Info) -> Totals:
+            added = Totals(thin, sums.accepted, sums.undefined, sums.divergent)
+            return jax.tree.map(lambda total, part: total + kept * part, totals, added)
+
+        tuning, statistics = lax.cond(
+            steps <= adapt_until, lambda: each(adapt, carry, sums), lambda: (carry.tuning, carry.statistics)
+        )
+        carry = carry._replace(tuning=tuning, statistics=statistics, totals=each(add, carry.totals, sums))
         return carry, jax.tree.map(
-            lambda old, new: lax.dynamic_update_index_in_dim(old, new, index, 1), state[1], found
+            lambda old, new: lax.dynamic_update_index_in_dim(old, new, index, 1), state[1], record(carry.states)
         )
 
-    record = jax.vmap(values, -1)
-    shapes = jax.eval_shape(record, carry.states)
-    buffers = jax.tree.map(lambda leaf: jnp.zeros((leaf.shape[0], rows, *leaf.shape[1:]), leaf.dtype), shapes)
-    return lax.fori_loop(0, count, row, (carry, buffers))
+    def buffer(leaf: Any) -> Array:
+        return jnp.zeros((leaf.shape[0], rows, *leaf.shape[1:]), leaf.dtype)
+
+    blank = _zeros_like(take_step.eval_shape(carry, first)[1])
+    return lax.fori_loop(0, count, row, (carry, jax.tree.map(buffer, record.eval_shape(carry.states))))
 
 
 def _retune(kernel: Kernel, target: Target, carry: Carry, statistics: Any, last: Array) -> Carry:
@@ -171,10 +196,15 @@ def begin(piece: Piece, key: Array, index: Array, starts: Values, first: Values 
     return piece.map(lambda kernel, target, k, own: _begin(kernel, target, key, k, own, first), index, starts)
 
 
-@functools.partial(jax.jit, static_argnums=(3, 4))
+@functools.partial(jax.jit, static_argnums=(3, 4), compiler_options=_WIDE_VECTORS)
 @unblocked
 def chunk(piece: Piece, carry: Carry, stretch: Stretch, rows: int, derived: tuple[str, ...]) -> tuple[Carry, Values]:
-    return piece.map(functools.partial(_advance, stretch=stretch, rows=rows, derived=derived), carry)
+    """The buffers of a batch have their axis of data sets last, since the host has to copy them anyway."""
+    if piece.each is None or not on_cpu() or len(carry.key) < _FEWEST_SIDELONG:
+        return _advance(piece, carry, stretch, rows, derived)
+    kernel, each, carry = _move((piece.kernel, piece.each, carry), 0, -1)
+    carry, buffers = _advance(Piece(kernel, piece.target, each), carry, stretch, rows, derived, last=True)
+    return _move(carry, -1, 0), buffers
 
 
 @jax.jit
@@ -193,7 +223,7 @@ def warm_up(key: Array, kernel: Kernel, target: Target, starts: Values, lengths:
 
     def window(carry: Carry, index: Array) -> tuple[Carry, None]:
         stretch = Stretch(ends[index], ends[index + 1] - ends[index], 1, sum(windows), 0.0)
-        carry = _advance(kernel, target, carry, stretch, 1)[0]
+        carry = _advance(Piece(kernel, target), carry, stretch, 1)[0]
         retuned = functools.partial(_retune, kernel, target, carry, carry.statistics, index == len(windows) - 1)
         return lax.cond(index < len(windows), retuned, lambda: carry), None
 
@@ -205,5 +235,5 @@ def warm_up(key: Array, kernel: Kernel, target: Target, starts: Values, lengths:
 def run_traced(key: Array, kernel: Kernel, target: Target, starts: Values, lengths: Lengths) -> tuple[Values, Totals]:
     carry = warm_up(key, kernel, target, starts, lengths)
     stretch = Stretch(lengths.num_warmup, lengths.num_draws, lengths.thin, 0, 1.0)
-    carry, draws = _advance(kernel, target, carry, stretch, lengths.num_draws)
+    carry, draws = _advance(Piece(kernel, target), carry, stretch, lengths.num_draws)
     return draws, carry.totals

@@ -48,7 +48,7 @@ class Record:
         """Store ``count`` rows of a piece's buffers as the draws from ``first`` on. Spare items are dropped."""
         real = slice(len(range(self.leading[0])[items]))
         for name, buffer in buffers.items():
-            rows = np.asarray(buffer)
+            rows = np.asarray(buffer) if len(self.leading) == 1 else np.moveaxis(np.asarray(buffer), -1, 0)
             if name in self.draws:
                 self.draws[name][self._at(items, slice(first, first + count))] = rows[self._at(real, slice(count))]
             if name in self.last:

@@ -19,6 +19,7 @@ from jbayes.mcmc._record import Record
 
 # A chunk grows until it takes about this long, which keeps progress and Ctrl-C prompt.
 _CHUNK_SECONDS, _FEWEST_STEPS = 0.1, 1
+_MOST_ROWS = 256
 
 
 def buffer_bytes() -> int:
@@ -54,7 +55,7 @@ class Run:
         for index, (_, carry) in zip(self.own, begun, strict=False):
             self.carries[index] = carry
         self.window_ends = np.cumsum(lengths.windows if jax.tree.leaves(begun[0][1].tuning) else [], dtype=int).tolist()
-        self.rows = int(np.clip(buffer_bytes() // max(size * record.row_bytes // record.leading[0], 1), 1, 1024))
+        self.rows = int(np.clip(buffer_bytes() // max(size * record.row_bytes // record.leading[0], 1), 1, _MOST_ROWS))
         self._steps_per_chunk, self._shared = 32.0, 0
 
     @property

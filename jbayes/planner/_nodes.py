@@ -14,17 +14,9 @@ import numpy as np
 from jax.extend.core import Literal
 
 from jbayes._numerics.inputs import is_tracer
+from jbayes._numerics.sidelong import CALLS
 from jbayes.models._program import Values
 
-# Primitives that only call another program, and the parameter that holds it.
-_CALLS = {
-    "jit": "jaxpr",
-    "closed_call": "call_jaxpr",
-    "custom_jvp_call": "call_jaxpr",
-    "custom_vjp_call": "call_jaxpr",
-    "checkpoint": "jaxpr",
-    "remat2": "jaxpr",
-}
 _IDENTITIES = frozenset(["copy", "stop_gradient", "name"])
 _numbers = itertools.count()
 
@@ -75,8 +67,8 @@ def flatten(program: Any, inputs: Sequence[Node], known: dict[Any, Any] | None =
     nodes.update(zip(jaxpr.invars, inputs, strict=True))
     for equation in jaxpr.eqns:
         op, operands = equation.primitive.name, tuple(map(read, equation.invars))
-        if op in _CALLS:
-            results = flatten(equation.params[_CALLS[op]], operands, known)
+        if op in CALLS:
+            results = flatten(equation.params[CALLS[op]], operands, known)
         elif op in _IDENTITIES or (op == "convert_element_type" and operands[0].dtype == equation.params["new_dtype"]):
             results = list(operands)
         else:

@@ -38,7 +38,7 @@ if TYPE_CHECKING:
     from jaxtyping import Array
 
 # The most chains in a piece on a CPU, and the most pieces in a wave.
-_CPU_CHAINS, _PIECES = 128, 16
+_CPU_CHAINS, _PIECES = 256, 16
 # Pieces are not cut to fewer data sets than this merely to occupy more lanes.
 _NARROWEST = 8
 
@@ -74,6 +74,9 @@ class Job:
     init: Values | None
     skipped: Any
     after: Sequel | None = None
+
+
+_fold_in = jax.jit(variates.fold_in)
 
 
 @jax.jit
@@ -155,6 +158,7 @@ class _Wave:
         self.shared = jax.device_put(bucket.shared, self.workers.device(0))
         self.index, self.each = bucket.index[padded], {key: value[padded] for key, value in bucket.each.items()}
         self.prepared: dict[bool, Kernel] = {}
+        self.keys: dict[int, Array] = {}
         self.starts, usable = self._starts()
         wanted = (np.arange(waves.size) < len(rows)) & ~self.job.skipped[self.index]
         self.level = np.where(wanted & usable, self._first_levels(), _FINISHED)
@@ -196,8 +200,10 @@ class _Wave:
         return np.argmin([np.where(shortcut == r.shortcut, abs(factor - r.factor), np.inf) for r in LADDER], axis=0)
 
     def begin(self, step: int, rows: np.ndarray) -> Run:
-        job, rung, key = self.job, LADDER[step], variates.fold_in(self.job.key, 2**31 + step)
+        job, rung = self.job, LADDER[step]
         kernel: Any = self.waves.shortcut if rung.shortcut else self.waves.kernel
+        if step not in self.keys:
+            self.keys[step] = jax.device_put(_fold_in(job.key, np.uint32(2**31 + step)), self.workers.device(0))
         if rung.shortcut not in self.prepared:
             self.prepared[rung.shortcut] = jax.device_get(_prepared(kernel, self.shared, self.each))
         arrays = self.prepared[rung.shortcut], self.each, self.index, self.starts
@@ -206,7 +212,7 @@ class _Wave:
 
         def begin(_: int, device: Any) -> tuple[Piece, Carry]:
             piece = jax.device_put(Piece(prepared, self.shared, each), device)
-            return piece, _programs.begin(piece, jax.device_put(key, device), index, starts, None)
+            return piece, _programs.begin(piece, self.keys[step], index, starts, None)
 
         lengths = job.settings.lengths(kernel.schedule(self.member), job.num_draws, rung.factor)
         return Run(self.workers, Hosts(), len(filled), begin, self._record(len(rows)), lengths)
