@@ -124,7 +124,9 @@ class _Mapped:
         def body(state: tuple[Any, list[Any]]) -> tuple[Any, list[Any]]:
             going, old = state
             new = self.run_whole(params["body_jaxpr"], [*operands[middle:end], *old])
-            return with_condition([jnp.where(going, *pair) for pair in zip(new, old, strict=True)])
+            # A loop that has met vmap has a condition for each index of its values' leading axes.
+            flags = (lax.broadcast_in_dim(going, x.shape, (*range(going.ndim - 1), x.ndim - 1)) for x in old)
+            return with_condition(list(map(lax.select, flags, new, old)))
 
         start = with_condition(list(map(self._spread, operands[end:], types[end:])))
         return lax.while_loop(lambda state: state[0].any(), body, start)[1]

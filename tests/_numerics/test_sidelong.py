@@ -39,6 +39,7 @@ FUNCTIONS = {
     "others": lambda a, b: (a.sum(0), jnp.sort(b), a[jnp.argmax(b[:3])], jnp.linalg.cholesky(a @ a.T), a.at[1].add(b)),
     "control": lambda a, b: (lax.cond(b[0] > 0, jnp.sin, jnp.cos, a), lax.scan(lambda c, x: (c * x, c), b, a)),
     "loop": halve_until_small,
+    "mapped loop": lambda a, b: jax.vmap(halve_until_small, (0, None))(a[:, None] * a, b),
     "derivative": lambda a, b: jax.grad(lambda v: jax.nn.softplus(a @ v).sum())(b),
     "constant": lambda a, b: (1.0, SHARED, jnp.arange(3)),
     "random": draws,
