@@ -63,8 +63,8 @@ FAULTS = {
     ),
     "adaptation after warm-up": (
         "mcmc/_programs.py",
-        "cond(steps <= adapt_until",
-        "cond(steps > 0",
+        "steps <= adapt_until, lambda",
+        "steps > 0, lambda",
         "mcmc/test_random_walk.py::test_tuning_is_frozen_after_warmup",
     ),
     "no constant for the intercept in a regression's evidence": (
