@@ -10,7 +10,8 @@ from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
 UPDATES = "planner/test_updates.py::test_the_expected_updates_keep_the_joint_distribution"
-# The file, its right text, the wrong one, and the tests that must then fail.
+# The file, its right text, the wrong one, and the tests that must then fail. An ignored child or mask leaves the draws
+# right, as the planner's guard refuses the update, and the test fails because a general kernel takes its place.
 FAULTS = {
     "no Hastings term for a user's proposal": (
         "mcmc/_user_moves.py",
@@ -77,7 +78,7 @@ FAULTS = {
         "_numerics/newton.py",
         "size * LOG_2PI",
         "0",
-        "evidence/test_estimates.py",
+        "evidence/test_estimates.py::test_the_laplace_approximation_keeps_its_constants",
     ),
     "an ignored mask in the density": (
         "models/_distributions.py",

@@ -91,6 +91,15 @@ def test_given_draws_fit_the_proposal_and_new_data_compile_nothing(no_compilatio
         jb.evidence.compute(KEY, target.condition(y=[3, 1, 4, 1, 5]))
 
 
+def test_the_laplace_approximation_keeps_its_constants():
+    """Along each hidden axis the mode solves n = t + exp(t), and the curvature there is 1 + exp(t)."""
+    counts = np.arange(5)
+    modes = counts - special.lambertw(np.exp(counts)).real
+    heights = stats.norm.logpdf(modes) + stats.poisson.logpmf(counts, np.exp(modes))
+    expected = np.sum(heights + np.log(2 * np.pi / (1 + np.exp(modes))) / 2)
+    assert jb.evidence.compute(KEY, skewed(5)[0], method="laplace").log_evidence == pytest.approx(expected, abs=1e-5)
+
+
 def test_pima(published):
     known, (x, y) = published["pima"]["computed"], plain_models.load("G3").args
     model = jb.Model(

@@ -13,17 +13,19 @@ from tests.planner.zoo import ZOO, prior_of
 @pytest.mark.parametrize("name", ZOO)
 def test_the_expected_updates_keep_the_joint_distribution(name):
     variables, updates = ZOO[name]
+    plans = []
 
     def planned(target):
-        plan = jb.plan(target)
-        found = {frozenset(block.names): block.update for block in plan.blocks}
-        assert found.keys() == {frozenset(names.split()) for names in updates}, plan
-        assert all(words in found[frozenset(names.split())] for names, words in updates.items()), plan
-        return plan
+        plans.append(jb.plan(target))
+        return plans[0]
 
     p, moved = geweke(*prior_of(variables), planned)
     assert p > 1e-3
     assert moved > 0.3
+    # The draws are judged first, so that a planted fault shows whether they alone would give it away.
+    found = {frozenset(block.names): block.update for block in plans[0].blocks}
+    assert found.keys() == {frozenset(names.split()) for names in updates}, plans[0]
+    assert all(words in found[frozenset(names.split())] for names, words in updates.items()), plans[0]
 
 
 def test_a_markov_chain_is_drawn_whole_and_keeps_the_joint_distribution(lowers_for_cuda):
