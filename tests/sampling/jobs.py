@@ -15,7 +15,7 @@ import numpyro.distributions as dist
 
 import jbayes as jb
 from jbayes.mcmc import _runner
-from jbayes.sampling import _watch, _waves
+from jbayes.sampling import _checkpoint, _watch, _waves
 
 MODEL = jb.Model(m=dist.Normal(0.0, 2.0), y=lambda m: dist.Normal(m, 1.0))
 Y = np.random.default_rng(0).normal(size=(71, 3))
@@ -37,14 +37,14 @@ def save_after_every_chunk(patch):
         patch(_watch, name, 0)
 
 
-def signal_at(owner, name, count, number):
-    """Send this process a signal just before the ``count``-th call of a function."""
+def signal_at(owner, name, count, number, counts=lambda *arguments: True):
+    """Send this process a signal just before the ``count``-th call of a function, of those that it ``counts``."""
     original, calls = getattr(owner, name), iter(range(count - 1, -(10**9), -1))
 
-    def wrapper(*arguments):
-        if next(calls) == 0:
+    def wrapper(*arguments, **options):
+        if counts(*arguments) and next(calls) == 0:
             os.kill(os.getpid(), number)
-        return original(*arguments)
+        return original(*arguments, **options)
 
     return wrapper
 
@@ -56,8 +56,13 @@ if __name__ == "__main__":
     save_after_every_chunk(setattr)
     if "KILL" in os.environ:
         where, count = os.environ["KILL"].split()
-        owner = {"advance": _runner.Run, "replace": pathlib.Path, "fsync": os}[where]
-        setattr(owner, where, signal_at(owner, where, int(count), signal.SIGKILL))
+        owner, *counts = {
+            "advance": [_runner.Run],
+            "replace": [pathlib.Path],
+            "fsync": [os],
+            "remove": [_checkpoint.Checkpoint, lambda _, pattern: pattern.endswith("rung*")],
+        }[where]
+        setattr(owner, where, signal_at(owner, where, int(count), signal.SIGKILL, *counts))
     chunks, chunk = [], _runner.Run._chunk
     _runner.Run._chunk = lambda *arguments: (chunks.append(1), chunk(*arguments))[1]
     names, out, *folder = sys.argv[1:]

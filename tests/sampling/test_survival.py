@@ -37,13 +37,22 @@ def often(monkeypatch):
     jobs.save_after_every_chunk(monkeypatch.setattr)
 
 
+@pytest.fixture
+def ctrl_c():
+    """A shell's background job starts with the signal ignored."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
+
+
 @pytest.mark.parametrize("name", ["single", "batch"])
 def test_a_killed_process_resumes_bit_for_bit(name, tmp_path):
-    """It dies before its first file is whole, in warm-up, between a write and its renaming, and among the draws."""
+    """It dies before its first file is whole, in warm-up, between a write and its renaming, and among the draws.
+
+    A batch also dies when the results of some data sets are written, and their states not yet removed.
+    """
     out, sizes = tmp_path / "out.npz", []
-    for seed, point in enumerate(
-        ["fsync 1", "advance 6", "replace 5", "advance 8" if name == "single" else "advance 70"]
-    ):
+    for seed, point in enumerate(["fsync 1", "advance 6", "replace 5", "advance 8"] + ["remove 1"] * (name == "batch")):
         assert start(name, out, tmp_path, KILL=point, PYTHONHASHSEED=str(seed)).wait(300) == -signal.SIGKILL
         sizes.append(sum(path.stat().st_size for path in (tmp_path / name).glob("*.npz")))
     assert sizes[0] == 0 < sizes[1] < sizes[3]
@@ -120,7 +129,7 @@ def test_a_full_disk_and_a_damaged_file_leave_the_last_good_state(tmp_path, monk
     assert_same(jobs.run("single", checkpoint=tmp_path), jobs.run("single"))
 
 
-@pytest.mark.usefixtures("often")
+@pytest.mark.usefixtures("often", "ctrl_c")
 def test_ctrl_c_keeps_what_was_drawn_and_the_run_can_be_extended(monkeypatch):
     whole = jobs.run("single", min_ess=None)
 
