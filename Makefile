@@ -1,7 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
+PYTEST := $(BIN)/pytest --numprocesses auto --maxprocesses 4
 
-.PHONY: demo test validate faults lint docs notebooks bench
+.PHONY: demo test test-all validate faults lint docs notebooks bench
 
 demo: .venv/ready
 	$(BIN)/jbayes fit notebooks/data/penguins.csv \
@@ -11,13 +12,16 @@ demo: .venv/ready
 		--crosscheck
 
 # The tests mostly compile, and XLA's older code generator halves that. Workers must not compete for BLAS threads.
-test validate faults: export XLA_FLAGS += --xla_cpu_use_fusion_emitters=false
-test validate faults: export OPENBLAS_NUM_THREADS = 1
+test test-all validate faults: export XLA_FLAGS += --xla_cpu_use_fusion_emitters=false
+test test-all validate faults: export OPENBLAS_NUM_THREADS = 1
 test: .venv/ready
-	$(BIN)/pytest -q --numprocesses auto --maxprocesses 4 --dist loadfile --durations 25
+	$(PYTEST) -q --dist loadfile --durations 10 -m "quick or not slow" tests
+
+test-all: .venv/ready
+	$(PYTEST) -q --dist loadfile --durations 25
 
 validate: .venv/ready
-	$(BIN)/pytest -v --numprocesses auto --maxprocesses 4 --durations 0 tests/validation/long_checks.py
+	$(PYTEST) -v --durations 0 tests/validation/long_checks.py
 
 faults: .venv/ready
 	$(BIN)/python tests/planted_faults.py

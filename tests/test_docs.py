@@ -11,6 +11,7 @@ def code_in(page):
     return re.findall(r"^```python\n(.*?)^```", page.read_text(encoding="utf-8"), re.M | re.S)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("page", [page for page in PAGES if code_in(page)], ids=lambda page: page.name)
 def test_code_runs_without_a_warning(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

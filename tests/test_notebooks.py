@@ -15,6 +15,7 @@ def count_figures(notebook):
     return sum("image/png" in output.get("data", {}) for output in outputs(notebook))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
 def test_a_notebook_runs_without_a_warning_and_is_kept_with_its_outputs(path, tmp_path, monkeypatch):
     monkeypatch.delenv("MPLBACKEND")

@@ -7,6 +7,7 @@ from scipy import stats
 from jbayes._numerics.special import student_cdf
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("x64", "tolerance"), [(True, 1e-12), (False, 3e-5)])
 def test_few_degrees_of_freedom_keep_their_digits_in_the_tail(x64, tolerance):
     t, dof = np.r_[-np.geomspace(1e-9, 30, 12), np.linspace(-2, 2, 41)][:, None], np.array([0.1, 1, 2.5, 4, 12, 29.9])

@@ -11,11 +11,13 @@ SIZES = np.array([1e-3, 0.03, 0.5, 1.0, 2.5, 14.0, 16.0, 300.0, 1e5, 1e8, 1e10, 
 CHANCES = np.array([1e-12, 1e-4, 0.025, 0.4, 0.5, 0.6, 0.975, 1 - 1e-6])
 
 
+@pytest.mark.slow
 def test_gamma_quantiles_match_scipy():
     found = entry_point(jax.jit(tails.gamma_quantile))(CHANCES[2:-1, None], SIZES, 2.0)
     np.testing.assert_allclose(found, stats.gamma.ppf(CHANCES[2:-1, None], SIZES, scale=0.5), rtol=1e-10, atol=1e-300)
 
 
+@pytest.mark.slow
 def test_student_quantiles_match_scipy():
     found = entry_point(jax.jit(tails.student_quantile))(CHANCES[1:, None], SIZES[2:])
     np.testing.assert_allclose(found, stats.t.ppf(CHANCES[1:, None], SIZES[2:]), rtol=1e-9, atol=1e-9)
@@ -58,6 +60,7 @@ def test_gamma_log_density_matches_mpmath():
     assert (abs(found - exact) < 1e-12 + 2e-15 * np.sqrt(SIZES)).all()
 
 
+@pytest.mark.slow
 def test_quantiles_are_differentiable_in_their_parameters():
     a, b = np.array([0.3, 4.0, 50.0]), np.array([2.0, 4.0, 0.7])
     with jax.enable_x64():

@@ -36,6 +36,7 @@ def with_the_rest():
     return everything() + basis.identity() + basis.from_function(contrast, at=1.0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("scale", "shift"), [(1e6, 0), (1e-6, 0), (1e200, 0), (1e-200, 0), (1, 1000)])
 def test_units_and_origin_do_not_matter(scale, shift):
     moved = everything().learn(X * scale + shift)
@@ -97,6 +98,7 @@ def test_batches_and_traces_equal_single_problems():
     np.testing.assert_allclose(traced, expected, rtol=1e-4, atol=1e-4)
 
 
+@pytest.mark.slow
 def test_parameters_are_leaves_with_the_right_gradients():
     spec = basis.gaussian(centers=[-1.0, 1.0], width=0.7) + basis.fourier(2, period=3.0) + basis.bspline(knots=[0.1])
     learned = (spec + basis.polynomial(2, orthogonal=True)).learn(X[:, 0])
@@ -115,6 +117,7 @@ def test_parameters_are_leaves_with_the_right_gradients():
         learned.left = None
 
 
+@pytest.mark.slow
 def test_compiles_once_and_for_cuda(no_compilation, lowers_for_cuda):
     def use(x):
         learned = with_the_rest().learn(x)

@@ -62,6 +62,7 @@ def test_concentration_is_exact_from_diffuse_to_sharp():
     np.testing.assert_allclose(ratio, 1, rtol=1e-11)
 
 
+@pytest.mark.slow
 def test_turtles(published):
     case = published["turtles_von_mises"]
     degrees, computed = np.array(case["data"]["degrees"]), case["computed"]
@@ -106,6 +107,7 @@ def test_weights_repeat_angles():
     np.testing.assert_allclose(jax.tree.leaves(weighted), jax.tree.leaves(repeated), rtol=1e-12)
 
 
+@pytest.mark.slow
 def test_degenerate_problems_are_named_and_spoil_no_others():
     angles = [[10, 10, 370], [0, 120, 240], [1, 2, 3], [10, 20, 30]]
     with pytest.warns(FitWarning) as caught:
@@ -135,6 +137,7 @@ def test_bad_input(arguments, message):
         jb.circular.fit(**arguments)
 
 
+@pytest.mark.slow
 def test_draws_follow_the_distribution():
     kappa = np.array([0, 0.01, 1, 30, 1e12])
     with jax.enable_x64(True):
@@ -150,6 +153,7 @@ def test_draws_follow_the_distribution():
     assert 0 <= degrees.min() < degrees.max() < 360
 
 
+@pytest.mark.slow
 def test_gradient_matches_differences():
     def score(angles):
         fit = jb.circular.fit(angles)
@@ -161,6 +165,7 @@ def test_gradient_matches_differences():
     np.testing.assert_allclose(gradient, (score(ANGLES + steps) - score(ANGLES - steps)) / 2e-6, atol=1e-7)
 
 
+@pytest.mark.slow
 def test_compiles_once_and_for_cuda(no_compilation, lowers_for_cuda):
     def use(angles):
         fit = jb.circular.fit(angles)

@@ -54,6 +54,7 @@ def solved(informative):
     return result, Grid(ANGLES, result.mean, lambda mu, k: priors[0].logpdf(mu) + priors[1].logpdf(k))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("informative", [False, pytest.param(True, marks=pytest.mark.quick)])
 def test_evidence_mean_and_intervals_agree_with_a_grid(informative):
     result, grid = solved(informative)
@@ -69,12 +70,14 @@ def test_evidence_mean_and_intervals_agree_with_a_grid(informative):
     assert "log_evidence" in repr(result)
 
 
+@pytest.mark.slow
 def test_predictive_density_agrees_with_a_grid():
     result, grid = solved(True)
     expected = [np.log(grid.integral(grid.density * np.exp(grid.log_likelihood(a)))) for a in (0.0, 3.0)]
     np.testing.assert_allclose(result.predictive().log_density([0.0, 3.0]), expected, atol=1e-8)
 
 
+@pytest.mark.slow
 def test_draws_agree_with_a_grid():
     (result, grid), count = solved(True), 20_000
     draws = result.sample(KEY, count)
@@ -105,6 +108,7 @@ def pair_evidence(count, half, outliers=0):
     return peak + np.log(area) - total * np.log(2 * np.pi)
 
 
+@pytest.mark.slow
 def test_evidence_from_two_angles_to_millions_and_from_diffuse_to_sharp():
     count, half = (grid.ravel() for grid in np.meshgrid([2, 3, 4, 50, 1e3, 1e7], [1.57, 1.3, 0.5, 1e-2, 1e-6]))
     result = jb.circular.posterior(half[:, None] * [-1, 1], weights=count[:, None] * [0.5, 0.5])
@@ -118,12 +122,14 @@ def test_evidence_from_two_angles_to_millions_and_from_diffuse_to_sharp():
     )
 
 
+@pytest.mark.slow
 def test_predictive_density_of_a_far_outlier():
     result = jb.circular.posterior([-1e-3, 1e-3], weights=[25, 25])
     expected = pair_evidence(50, 1e-3, outliers=1) - pair_evidence(50, 1e-3)
     assert result.predictive().log_density(np.pi) == pytest.approx(expected, abs=1e-7)
 
 
+@pytest.mark.slow
 def test_no_data_gives_back_the_prior():
     result = jb.circular.posterior([])
     assert result.log_evidence == pytest.approx(0, abs=1e-9)
@@ -132,6 +138,7 @@ def test_no_data_gives_back_the_prior():
     np.testing.assert_allclose(ends["mean"], [-0.9 * np.pi, 0.9 * np.pi], rtol=1e-9)
 
 
+@pytest.mark.slow
 def test_units_origin_order_and_weights_do_not_matter():
     weights, unit = np.array([2, 0, 1, 1, 2, 0]), 24 / (2 * np.pi)
     base, prior = informed(np.repeat(ANGLES, weights)[::-1]), dist.Gamma(2.0, 0.5)
@@ -147,6 +154,7 @@ def test_units_origin_order_and_weights_do_not_matter():
     np.testing.assert_allclose(hours.predictive().log_density([5, 5 + unit]), expected)
 
 
+@pytest.mark.slow
 def test_equal_angles_need_a_lighter_tail():
     with pytest.raises(DataError, match="all equal"):
         jb.circular.posterior(np.ones(6))
@@ -187,6 +195,7 @@ def test_bad_priors_and_levels():
         jb.circular.posterior(ANGLES).interval(95)
 
 
+@pytest.mark.slow
 def test_gradient_matches_differences():
     def score(angles):
         result = jb.circular.posterior(angles)
@@ -210,10 +219,12 @@ def test_new_data_compile_nothing(no_compilation):
         use_everything(ANGLES / 2)
 
 
+@pytest.mark.slow
 def test_lowers_for_cuda(lowers_for_cuda):
     lowers_for_cuda(use_everything, ANGLES)
 
 
+@pytest.mark.slow
 def test_single_precision():
     single = jax.jit(informed)(ANGLES)
     assert single.converged

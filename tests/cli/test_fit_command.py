@@ -43,6 +43,7 @@ def test_penguins(report, complete):
     assert posterior["noise_sd"]["median"] == pytest.approx(np.sqrt(ols.scale), rel=0.01)
 
 
+@pytest.mark.slow
 def test_tables_and_crosscheck(run, report):
     status, out, err = run("fit", PENGUINS, BEST, "--crosscheck")
     assert (status, err) == (0, "")
@@ -84,6 +85,7 @@ def test_narrower_formulas_compile_nothing_and_keep_their_evidence(report, compl
     assert ranking[2]["optimized_log_evidence"] == pytest.approx(evidence.max(), abs=0.01)
 
 
+@pytest.mark.slow
 def test_on_noise_the_empty_model_usually_wins(report, tmp_path):
     wins = 0
     for seed in range(10):

@@ -24,6 +24,7 @@ def rows_of(text):
     return list(csv.DictReader(io.StringIO(text)))
 
 
+@pytest.mark.slow
 def test_a_saved_fit_predicts_a_new_file(run, complete, tmp_path):
     formula, new = f"{LINE} + species + sex", tmp_path / "new.csv"
     assert run("fit", PENGUINS, formula, "--save", tmp_path / "fit", "--plot", tmp_path / "a.svg")[::2] == (0, "")
@@ -49,6 +50,7 @@ def test_a_saved_fit_predicts_a_new_file(run, complete, tmp_path):
         assert message in err
 
 
+@pytest.mark.slow
 def test_each_group_gets_the_fit_that_it_would_get_alone(run, complete, tmp_path):
     data = complete.assign(kind=complete.species.replace("Gentoo", "$G_{$"))
     data.iloc[:2, -1] = "rare"
@@ -69,6 +71,7 @@ def test_each_group_gets_the_fit_that_it_would_get_alone(run, complete, tmp_path
         np.testing.assert_allclose(rows.predicted_mean, alone.predict(rows.flipper_length_mm).mean, rtol=1e-7)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [("y ~ 1",), ("--by", "g")], ids=str)
 def test_robust_noise(run, tmp_path, options):
     rng = np.random.default_rng(0)
@@ -105,6 +108,7 @@ def test_a_workbook_reads_as_its_csv_does(run, report, complete, tmp_path):
     assert "never computed" in run("fit", file, LINE, "--sheet", "Sheet", "--skip", 2)[2]
 
 
+@pytest.mark.slow
 def test_a_second_run_finds_its_programs_in_the_cache(tmp_path):
     command, environment = (
         [sys.executable, "-m", "jbayes", "fit", PENGUINS, LINE],

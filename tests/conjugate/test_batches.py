@@ -10,6 +10,7 @@ from jbayes import conjugate as c
 from jbayes.errors import DataError, FitWarning, MemoryLimitError, ModelError
 
 
+@pytest.mark.slow
 def test_batch_axes_of_prior_and_data_broadcast(case):
     priors = [case.prior, case.prior.update(*case.rows(0))]
     stacked = jax.tree.map(lambda *leaves: np.stack(leaves), *priors)[:, None]
@@ -22,6 +23,7 @@ def test_batch_axes_of_prior_and_data_broadcast(case):
         )
 
 
+@pytest.mark.slow
 def test_a_million_problems(no_compilation):
     rng = np.random.default_rng(0)
     trials = rng.integers(1, 50, (1_000_000, 1))
@@ -33,6 +35,7 @@ def test_a_million_problems(no_compilation):
         c.BetaBinomial(2, 3).update(trials - successes, trials)
 
 
+@pytest.mark.slow
 def test_a_bad_problem_is_flagged_and_spoils_no_other():
     counts = np.array([[1, 2], [3, -1], [0, 5.0]])
     with pytest.warns(FitWarning, match=r"problems are NaN: 1\. counts\[1, 1\] is -1"):
@@ -59,6 +62,7 @@ SMOOTH = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", SMOOTH)
 def test_gradients_match_differences_even_at_deficient_rank(name):
     def total(t):
@@ -70,6 +74,7 @@ def test_gradients_match_differences_even_at_deficient_rank(name):
     assert_allclose(found, [(total(point + h) - total(point - h)) / 2e-5 for h in 1e-5 * np.eye(3)], rtol=1e-6)
 
 
+@pytest.mark.slow
 def test_second_derivatives_in_the_data_at_deficient_rank():
     def evidence(scale):
         return c.GaussianGammaRegression([0, 0], 1, 2, 1).update(RANK_ONE * scale, [1, 0, 2]).log_evidence
@@ -79,6 +84,7 @@ def test_second_derivatives_in_the_data_at_deficient_rank():
     assert found == pytest.approx((evidence(2.001) - 2 * evidence(2.0) + evidence(1.999)) / 1e-6, rel=1e-5)
 
 
+@pytest.mark.slow
 def test_follows_single_precision_under_jit_and_vmap():
     x = np.random.default_rng(0).normal(size=(4, 9))
     prior = c.GaussianGamma(0, 1, 2, 3)

@@ -23,6 +23,7 @@ def check_draws(draws, mean, std, interval):
         assert np.all((draws <= end).mean(0) > probability - slack)
 
 
+@pytest.mark.slow
 def test_draws_moments_and_intervals_agree(case):
     posterior = case.prior.update(*case.rows(slice(3)))
     for law in (posterior, posterior.predictive(*case.ask(*case.rows(0))[0])):

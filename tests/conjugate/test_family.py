@@ -52,6 +52,7 @@ def test_moments_and_information_by_autodiff():
     assert_allclose(GAMMA.log_density(natural, [-1, 0.3, 2]), stats.gamma.logpdf([-1, 0.3, 2], shape, scale=1 / rate))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("unit", [1, 1e-9, 1e9])
 def test_maximum_likelihood_from_merged_statistics_in_any_units(unit):
     shape, _, scale = stats.gamma.fit(X, floc=0)
@@ -77,6 +78,7 @@ def test_a_likelihood_without_a_maximum_is_named():
         assert_allclose(BERNOULLI.natural([[1e-12], [1.0], [0.75]])[:, 0], [special.logit(1e-12), np.nan, np.log(3)])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("a", "b"), [(0.01, 0.02), (2.0, 1.5), (1e6, 3e6)])
 def test_bernoulli_family_equals_the_beta_prior(a, b):
     flips = [1, 1, 0, 1]
@@ -96,6 +98,7 @@ def test_bernoulli_family_equals_the_beta_prior(a, b):
     assert factor.log_factor == pytest.approx(4 * np.log(0.5) - posterior.log_evidence)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("unit", "origin", "count"), [(1, 0, 1), (1e-6, 0, 0.3), (1e6, 50, 2)])
 def test_gaussian_family_equals_the_gaussian_gamma_prior(unit, origin, count):
     x, location, rate = unit * (X + origin), unit * origin, 2 * unit**2
@@ -110,6 +113,7 @@ def test_gaussian_family_equals_the_gaussian_gamma_prior(unit, origin, count):
     assert stats.binomtest(int((draws["mean"] * draws["precision"] < lower[0]).sum()), DRAWS, 0.05).pvalue > 1e-4
 
 
+@pytest.mark.slow
 def test_three_parameters_and_the_refusal_beyond():
     labels, concentration = [0, 3, 3, 1, 2, 3], np.array([1.0, 2.0, 0.7, 1.5])
     posterior = categorical(3).prior(concentration[:3], concentration.sum()).update(labels)
@@ -122,6 +126,7 @@ def test_three_parameters_and_the_refusal_beyond():
         _ = wide.log_evidence
 
 
+@pytest.mark.slow
 def test_a_parameter_with_two_bounds():
     """The Laplace distribution tilted by exp(ηx), whose conjugate prior is exp(η total)(1 - η²)^count."""
     family = ExponentialFamily(
@@ -133,6 +138,7 @@ def test_a_parameter_with_two_bounds():
     assert family.prior(0, 0.1).update(3.0).log_evidence == pytest.approx(np.log(after / before / 2) - 3, abs=1e-7)
 
 
+@pytest.mark.slow
 def test_order_splitting_weights_and_no_data(no_compilation):
     prior = GAMMA.prior([-0.5, -2], 1)
     whole = prior.update(np.repeat(X, 2))
@@ -143,6 +149,7 @@ def test_order_splitting_weights_and_no_data(no_compilation):
     assert prior.update([]).log_evidence == 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", [GAMMA, GAUSSIAN])
 def test_the_posterior_can_be_sampled(family):
     posterior = family.prior(family.mean(family.init), 1).update(X)
@@ -162,6 +169,7 @@ def test_derivatives():
     assert found == pytest.approx(2 / 1.2)
 
 
+@pytest.mark.slow
 def test_lowers_for_cuda(lowers_for_cuda):
     def everything(x):
         posterior = BERNOULLI.prior(1.0, 2.0).update(x)

@@ -20,6 +20,7 @@ def test_radiata_pine(published):
     assert_allclose(found, pine["computed"]["log_evidence"], rtol=0, atol=1e-8)
 
 
+@pytest.mark.slow
 def test_bayes_factor_in_the_tail():
     x, y = map(stats.zscore, load_diabetes(return_X_y=True))
     full, without_bmi = (
@@ -48,6 +49,7 @@ def test_one_column_may_be_a_vector():
     assert posterior.log_evidence == pytest.approx(-4.306122, abs=5e-7)
 
 
+@pytest.mark.slow
 def test_fair_coin():
     result = c.bayes_factor(0.5, c.BetaBinomial(1, 1), 115, trials=200)
     assert result.factor == pytest.approx(201 * stats.binom.pmf(115, 200, 0.5))
@@ -58,6 +60,7 @@ def test_fair_coin():
     assert c.bayes_factor(0.5, c.BetaBinomial(1, 1).update([1, 1]), 1).factor == pytest.approx(0.5 / 0.75)
 
 
+@pytest.mark.slow
 def test_a_sharp_prior_gives_the_likelihood():
     big, x, matrix = 1e15, np.array([[0.3, -1.0], [2.0, 0.5], [1.0, 1.0]]), np.array([[2.0, 0.5], [0.5, 1.0]])
     assert c.BetaBinomial(big, big).update(3, 10).log_evidence == pytest.approx(-2.143980, abs=5e-7)
@@ -92,6 +95,7 @@ def test_a_hypothesis_comes_back_from_underflow():
     assert posterior.log_evidence == pytest.approx(-5000)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(5))
 def test_units_and_origin_do_not_matter(seed):
     """With the prior in the same new units, only the Jacobian enters the evidence."""

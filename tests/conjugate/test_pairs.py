@@ -44,6 +44,7 @@ def test_every_pair_has_a_case(cases):
     assert {t.__name__ for t in exported if isinstance(t, type) and issubclass(t, c.Conjugate)} == {*cases, "Conjugate"}
 
 
+@pytest.mark.slow
 def test_agrees_with_quadrature(case):
     data, new = case.rows(slice(1, None)), case.rows(0)
     posterior = case.prior.update(*data)
@@ -58,6 +59,7 @@ def test_agrees_with_quadrature(case):
     assert posterior.predictive(*arguments).log_density(outcome) == pytest.approx(expected, abs=tolerance)
 
 
+@pytest.mark.slow
 def test_bayes_rule_and_the_bayes_factor_hold_at_any_point(case):
     posterior = case.prior.update(*case.data)
     values, log_prior, _ = case.prior_at(np.random.default_rng(1).normal(size=(3, case.size)))
@@ -70,6 +72,7 @@ def test_bayes_rule_and_the_bayes_factor_hold_at_any_point(case):
         assert c.bayes_factor(point, case.prior, *case.data).log_factor == pytest.approx(log_factor, abs=1e-9)
 
 
+@pytest.mark.slow
 def test_order_and_splitting_do_not_matter(case, no_compilation):
     whole = case.prior.update(*case.data)
     case.prior.update(case.prior.statistics(*case.data) + case.prior.statistics(*case.rows(slice(0))))
@@ -122,6 +125,7 @@ def test_results_print_pickle_and_are_immutable(case):
         posterior.log_evidence = 0
 
 
+@pytest.mark.slow
 def test_everything_traces_and_lowers_for_cuda(case, lowers_for_cuda):
     arguments, outcome = case.ask(*case.rows(0))
 

@@ -48,6 +48,7 @@ def test_good_chains_of_any_distribution_pass(ar1, chains, draws, rho, superchai
         assert verdict.reasons == ()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("distribution", [scipy.stats.norm(), scipy.stats.t(5), scipy.stats.gamma(2)])
 @pytest.mark.parametrize(("draws", "step"), [(3, 3.0), (12, 10.0), (60, 10.0), (300, 3.0)])
 def test_rejections_in_short_metropolis_chains_are_not_frozen(metropolis, distribution, draws, step):
@@ -55,6 +56,7 @@ def test_rejections_in_short_metropolis_chains_are_not_frozen(metropolis, distri
     assert verdict.converged, verdict
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", SHAPES)
 @pytest.mark.parametrize(("chains", "draws", "superchains"), [(4, 10_000, None), (256, 160, 16)])
 def test_verdict_agrees_with_the_table_around_the_limits(ar1, name, chains, draws, superchains):
@@ -179,6 +181,7 @@ def test_traced_verdicts_equal_eager_ones(ar1):
     assert verdict.converged.tolist()[:5] == [True, False, False, False, False]
 
 
+@pytest.mark.slow
 def test_lowers_for_cuda(lowers_for_cuda):
     lowers_for_cuda(lambda x: check({"x": x}), np.zeros((4, 100), np.float32))
     lowers_for_cuda(lambda x: check({"x": x}, 16, circular=["x"]), np.zeros((256, 100, 2), np.float32))

@@ -55,6 +55,7 @@ def test_equals_arviz(varied, name, shape):
     np.testing.assert_allclose(ours(draws), by_arviz(theirs, draws), rtol=1e-9)
 
 
+@pytest.mark.slow
 def test_traced_and_batched_equal_eager(varied):
     batch = np.stack([varied(4, 301), -varied(4, 301)])
     functions = [ours for ours, _ in STATISTICS.values()] + [
@@ -66,6 +67,7 @@ def test_traced_and_batched_equal_eager(varied):
         np.testing.assert_allclose(found, [function(x) for x in batch], rtol=1e-9)
 
 
+@pytest.mark.slow
 def test_lowers_for_cuda(varied, lowers_for_cuda):
     def everything(x):
         return [ours(x) for ours, _ in STATISTICS.values()], jb.diagnostics.nested_rhat(x, 2)
@@ -104,6 +106,7 @@ def nested_by_definition(x, ids, drift):
     return max(one(x), one(abs(x - np.median(x))))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("draws", "drift"), [(1, False), (3, True), (9, False)])
 def test_nested_rhat_with_uneven_shuffled_superchains(varied, draws, drift):
     x, ids = varied(50, draws), np.random.default_rng(0).permutation(np.arange(50) % 7 * 3)

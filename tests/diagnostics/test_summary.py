@@ -46,6 +46,7 @@ def test_many_short_chains(ar1, draws):
     assert row.notna().all()
 
 
+@pytest.mark.slow
 def test_an_angle_is_summarised_on_the_circle():
     theta = np.random.default_rng(0).vonmises(np.pi, 20, (4, 1000))
     row = jb.diagnostics.summary({"theta": theta}, circular=["theta"]).loc["theta"]

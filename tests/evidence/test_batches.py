@@ -25,6 +25,7 @@ def test_exact_evidences_of_unequal_data_sets_with_a_bad_one():
     assert found.methods == ("exact",) * 5 + (None,)
 
 
+@pytest.mark.slow
 def test_estimated_evidences_compare_with_exact_ones():
     free = jb.evidence.compute(KEY, NORMAL.condition_each(y=ROWS))
     expected = [
@@ -42,6 +43,7 @@ def test_estimated_evidences_compare_with_exact_ones():
         jb.evidence.compute(KEY, NORMAL.condition_each(y=ROWS), method="exact")
 
 
+@pytest.mark.slow
 def test_each_data_set_gets_its_own_optimum():
     with pytest.warns(FitWarning, match=r"flat in sd at the optimum for 1 of 6 data sets \(5\)"):
         found = jb.evidence.optimize(KEY, NORMAL.condition_each(y=[*ROWS, [0.1, -0.1]]), "sd")

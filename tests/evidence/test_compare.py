@@ -40,6 +40,7 @@ def test_probabilities_and_bayes_factors_of_a_mix(results):
     assert (comparison.best, comparison.notes) == (list(results)[np.argmax(weights * [5, 1, 2])], ())
 
 
+@pytest.mark.slow
 def test_errors_add_and_optimised_evidences_are_marked():
     model = jb.Model(w=dist.Normal(np.zeros(4), 1.0), y=lambda w, scale: dist.Logistic(w, scale))
     a, b = (jb.evidence.compute(KEY, model.condition(y=Y[:4], scale=scale)) for scale in (1.0, 2.0))
@@ -64,6 +65,7 @@ def test_the_average_has_the_quantiles_of_the_mixture(results):
     assert pooled.mean() == pytest.approx(weights[1], abs=4 * 0.5 / 200)
 
 
+@pytest.mark.slow
 def test_a_batch_is_compared_problem_by_problem():
     y = np.stack([5 * X + Y, rng.normal(size=30)])
     fits = {degree: jb.regression.integrate(X, y, basis=jb.basis.polynomial(degree)) for degree in (0, 1)}
@@ -88,6 +90,7 @@ def test_false_comparisons_are_refused(results, other, message):
         jb.evidence.compare({"cube": results["cube"], "other": other()})
 
 
+@pytest.mark.slow
 def test_flat_priors_of_one_name_and_two_sizes_do_not_match():
     model = jb.Model(w=lambda X: jb.flat(X.shape[1]), y=lambda w, X: dist.Normal(X @ w, 1.0))
     results = {size: jb.evidence.compute(KEY, model.condition(X=np.vander(X, size), y=Y)) for size in (2, 3)}
@@ -117,6 +120,7 @@ def test_leaving_each_row_out_gives_the_closed_form():
     assert check.coverage == np.mean(np.abs(errors) < stats.norm.ppf(0.9) * sds)
 
 
+@pytest.mark.slow
 def test_a_model_that_only_interpolates_fails_forward_in_time():
     t = np.linspace(0, 1, 80)
     y = np.exp(4 * t) + rng.normal(0, 0.1, 80)
@@ -129,6 +133,7 @@ def test_a_model_that_only_interpolates_fails_forward_in_time():
         assert not jb.evidence.check_forecast(fit, t, y, folds=2).calibrated
 
 
+@pytest.mark.slow
 def test_the_best_of_bad_models_of_co2_is_warned_of(co2):
     seasons = jb.basis.fourier(3, period=1.0)
     with pytest.warns(ModelCheckWarning, match=r"correlated: 0\.(4[6-9]|[5-9]\d) at lag 1"):

@@ -63,11 +63,13 @@ def assert_honest_errors(build, method, asked):
     assert 1 / 1.5 < ses.mean() / np.sqrt(np.mean(errors**2)) < 1.5
 
 
+@pytest.mark.slow
 def test_the_errors_are_honest_over_100_seeds():
     """``make validate`` does the same for the slower methods."""
     assert_honest_errors(lambda: skewed(5), "importance", None)
 
 
+@pytest.mark.slow
 def test_several_modes_are_noticed():
     target, truth = many_modes()
     close(jb.evidence.compute(KEY, target), truth, "smc")
@@ -75,12 +77,14 @@ def test_several_modes_are_noticed():
         assert not jb.evidence.compute(KEY, target, method="bridge").reliable
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("size", "asked", "method"), [(60, None, "bridge"), (20, "smc", "smc")])
 def test_many_dimensions(size, asked, method):
     target, truth = skewed(size)
     close(jb.evidence.compute(KEY, target, method=asked), truth, method)
 
 
+@pytest.mark.slow
 def test_given_draws_fit_the_proposal_and_new_data_compile_nothing(no_compilation):
     target, truth = skewed(5)
     draws = jb.sample(KEY, target)
@@ -100,6 +104,7 @@ def test_the_laplace_approximation_keeps_its_constants():
     assert jb.evidence.compute(KEY, skewed(5)[0], method="laplace").log_evidence == pytest.approx(expected, abs=1e-5)
 
 
+@pytest.mark.slow
 def test_pima(published):
     known, (x, y) = published["pima"]["computed"], plain_models.load("G3").args
     model = jb.Model(
@@ -116,6 +121,7 @@ def test_pima(published):
             assert (laplace.method, np.isnan(laplace.se)) == ("laplace", True)
 
 
+@pytest.mark.slow
 def test_pumps(published):
     result = jb.evidence.compute(KEY, plain_models.load("pumps").target())
     assert (result.method, result.integrated) == ("quadrature", ("theta",))
@@ -132,6 +138,7 @@ def test_the_regression_hierarchy_equals_its_own_quadrature():
     assert jb.evidence.compare(results).log_bayes_factor("general", "own")[0] == pytest.approx(0, abs=1e-5)
 
 
+@pytest.mark.slow
 def test_quadrature_over_modes_that_are_far_apart_for_their_width():
     model = jb.Model(w=dist.Normal(1.0, 3.0), y=lambda w: dist.Normal(w**2, 0.01))
     result = jb.evidence.compute(KEY, model.condition(y=9.0))
@@ -140,6 +147,7 @@ def test_quadrature_over_modes_that_are_far_apart_for_their_width():
     assert result.log_evidence == pytest.approx(expected, abs=1e-6)
 
 
+@pytest.mark.slow
 def test_an_angle_whose_mode_is_on_the_seam():
     y = np.array([3.0, -3.1, 2.9, -2.8])
     target = jb.Model(mu=dist.VonMises(0.0, 0.5), y=lambda mu: dist.VonMises(mu, 2.0)).condition(y=y)
@@ -149,6 +157,7 @@ def test_an_angle_whose_mode_is_on_the_seam():
     close(jb.evidence.compute(KEY, target, method="smc"), truth, "smc")
 
 
+@pytest.mark.slow
 def test_a_bare_log_density_with_two_modes():
     def log_density(v):
         return jnp.logaddexp(-8 * jnp.sum((v["x"] - 1.5) ** 2), -2 * jnp.sum((v["x"] + 2) ** 2) - 2)
@@ -158,6 +167,7 @@ def test_a_bare_log_density_with_two_modes():
     assert result.improper == ()
 
 
+@pytest.mark.slow
 def test_a_count_that_cannot_be_summed_out():
     model = jb.Model(n=dist.Poisson(20.0), s=dist.LogNormal(0.0, 0.5), y=lambda n, s: dist.Normal(n, s))
     n, y = np.arange(80), np.array([26.0, 27.5, 25.0])
@@ -166,6 +176,7 @@ def test_a_count_that_cannot_be_summed_out():
     close(jb.evidence.compute(KEY, model.condition(y=y)), np.log(integrate.trapezoid(joint.sum(1), s[:, 0])), "smc")
 
 
+@pytest.mark.slow
 def test_a_mixture_counts_both_orders_of_its_components():
     y = np.r_[np.linspace(-4, -2, 6), np.linspace(2, 4, 6)]
     model = jb.Model(
@@ -185,6 +196,7 @@ def test_a_mixture_counts_both_orders_of_its_components():
     close(jb.evidence.compute(KEY, model.condition(y=y), method="smc"), special.logsumexp(logs), "smc")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", [None, "smc"])
 def test_an_improper_posterior_is_not_given_a_trusted_evidence(method):
     model = jb.Model(a=jb.flat(), b=jb.flat(), y=lambda a, b: dist.Logistic(a + b, 1.0))
@@ -192,6 +204,7 @@ def test_an_improper_posterior_is_not_given_a_trusted_evidence(method):
         assert not jb.evidence.compute(KEY, model.condition(y=[0.0, 1.0]), method=method).reliable
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("arguments", "error", "message"),
     [
@@ -209,6 +222,7 @@ def test_bad_arguments(arguments, error, message):
         jb.evidence.compute(KEY, skewed(5)[0], **arguments)
 
 
+@pytest.mark.slow
 def test_lowers_for_cuda(lowers_for_cuda):
     target = skewed(5)[0]
 

@@ -26,6 +26,7 @@ def exact(target):
     return result.log_evidence
 
 
+@pytest.mark.slow
 def test_radiata_pine(published):
     known = published["radiata_pine"]
     model = jb.Model(
@@ -53,6 +54,7 @@ def test_a_bayes_factor_far_in_the_tail():
     assert (full, full - without) == pytest.approx((-498.8222, 26.6065), abs=1e-4)
 
 
+@pytest.mark.slow
 def test_crossed_effects_with_a_mask_and_a_log_normal():
     seen = np.arange(30) % 4 > 0
     model = jb.Model(
@@ -66,6 +68,7 @@ def test_crossed_effects_with_a_mask_and_a_log_normal():
     assert exact(model.condition(g=G, h=H, seen=seen, y=np.exp(Y))) == pytest.approx(expected, abs=1e-9)
 
 
+@pytest.mark.slow
 def test_flat_priors_are_integrated_and_recorded():
     x, y = np.arange(6.0), np.array([1.1, 2.9, 5.2, 6.8, 9.1, 10.9])
     model = jb.Model(
@@ -84,6 +87,7 @@ def test_an_integral_that_diverges_is_refused():
         jb.evidence.compute(KEY, model.condition(y=Y))
 
 
+@pytest.mark.slow
 def test_a_scale_that_misses_part_of_the_block_is_not_exact():
     model = jb.Model(
         t=dist.Gamma(3.0, 2.0),
@@ -100,6 +104,7 @@ def test_a_scale_that_misses_part_of_the_block_is_not_exact():
     assert result.log_evidence == pytest.approx(np.log(integrate.quad(joint, 0.05, 9)[0] / 1e20), abs=1e-7)
 
 
+@pytest.mark.slow
 def test_counts_and_strong_priors():
     model = jb.Model(
         rate=dist.Gamma(np.full(2, 2.5), 0.5),
@@ -114,6 +119,7 @@ def test_counts_and_strong_priors():
     assert exact(model.condition(n=[4, 0], k=3, m=[1, 5, 0])) == pytest.approx(expected, abs=1e-6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("inverse", [False, True])
 def test_wishart(inverse):
     scale, role = np.array([[1.0, 0.4], [0.4, 0.5]]), "covariance_matrix" if inverse else "precision_matrix"
@@ -128,6 +134,7 @@ def test_wishart(inverse):
     assert exact(model.condition(y=rows)) == pytest.approx(expected, abs=1e-9)
 
 
+@pytest.mark.slow
 def test_a_change_point_and_a_selection_are_summed_over():
     counts = np.array([4, 5, 3, 6, 1, 0, 2, 1])
     model = jb.Model(
@@ -151,6 +158,7 @@ def test_a_change_point_and_a_selection_are_summed_over():
     assert exact(model.condition(X=X, y=Y)) == pytest.approx(special.logsumexp(logs) - np.log(8), abs=1e-9)
 
 
+@pytest.mark.slow
 def test_labels_and_a_markov_chain():
     means, moves = np.array([-1.0, 0.0, 2.0]), np.array([[0.8, 0.2, 0.0], [0.1, 0.6, 0.3], [0.3, 0.3, 0.4]])
     densities = stats.norm.pdf(Y[:, None], means)
@@ -190,6 +198,7 @@ def test_it_traces_and_lowers(lowers_for_cuda):
         jax.jit(lambda y: jb.evidence.compute(KEY, HIERARCHY.condition(y=y)))(1.0)
 
 
+@pytest.mark.slow
 def test_the_guard_stops_a_wrong_integral(monkeypatch):
     monkeypatch.setitem(_scale_shares._TABLE, (dist.Poisson, "rate"), (1, lambda at: (at("value") + 1, at("rate"))))
     target = jb.Model(rate=dist.Gamma(2.0, 1.0), y=lambda rate: dist.Poisson(rate)).condition(y=3)

@@ -49,6 +49,7 @@ def test_the_exact_evidence_and_its_curvature(optimizer):
     np.testing.assert_allclose(np.diag(result.curvature), bends, rtol=1e-3)
 
 
+@pytest.mark.slow
 def test_the_hyperprior_counts_only_on_request_and_units_do_not_matter(no_compilation):
     result = jb.evidence.optimize(KEY, REGRESSION.condition(X=X, y=Y), ["alpha", "beta"], hyperprior=True)
     logs = maximum(lambda u: log_evidence(u) + stats.gamma.logpdf(np.exp(u), [5, 1]).sum(), [0, 0])[0]
@@ -60,6 +61,7 @@ def test_the_hyperprior_counts_only_on_request_and_units_do_not_matter(no_compil
     assert moved.values["alpha"] * 1e12 == pytest.approx(base.values["alpha"], rel=1e-3)
 
 
+@pytest.mark.slow
 def test_a_location_in_large_units_and_a_start_from_a_fixed_value():
     y = 1e6 * (3 + rng.normal(size=20))
     model = jb.Model(
@@ -73,6 +75,7 @@ def test_a_location_in_large_units_and_a_start_from_a_fixed_value():
     assert result.improper == ()
 
 
+@pytest.mark.slow
 def test_distinct_optima_are_listed():
     model = jb.Model(c=dist.Normal(0.0, 2.0), y=lambda c: dist.Normal(jnp.stack([c**2, c / 4]), 1.0))
     result = jb.evidence.optimize(KEY, model.condition(y=[4.0, 1.0]), "c", num_starts=16)
@@ -81,6 +84,7 @@ def test_distinct_optima_are_listed():
     np.testing.assert_allclose(found, [(c[0], height) for c, height in expected], atol=1e-4)
 
 
+@pytest.mark.slow
 def test_an_optimum_at_the_edge_is_reported():
     model = jb.Model(sd=POSITIVE, u=lambda sd: dist.Normal(0.0, sd), y=lambda u: dist.Normal(u, 1.0))
     with pytest.warns(FitWarning, match="flat in sd"):
@@ -92,6 +96,7 @@ COUNTS = np.array([0, 1, 7, 2, 0, 12, 3, 1])
 GROUPS = jb.Model(sd=POSITIVE, u=lambda sd: dist.Normal(jnp.zeros(8), sd), y=lambda u: dist.Poisson(2 * jnp.exp(u)))
 
 
+@pytest.mark.slow
 def test_the_laplace_approximation_is_differentiated_through_its_mode():
     def laplace(log_sd):
         sd = np.exp(log_sd[0])
@@ -104,6 +109,7 @@ def test_the_laplace_approximation_is_differentiated_through_its_mode():
     assert (result.values["sd"], result.log_evidence) == pytest.approx((np.exp(logs[0]), height), abs=1e-4)
 
 
+@pytest.mark.slow
 def test_gradients_from_draws_reach_the_true_optimum():
     nodes, weights = np.polynomial.hermite_e.hermegauss(120)
 
@@ -118,6 +124,7 @@ def test_gradients_from_draws_reach_the_true_optimum():
     assert result.log_evidence == pytest.approx(height, abs=4 * result.se + 1e-3)
 
 
+@pytest.mark.slow
 def test_the_bayesian_lasso(published):
     from sklearn.datasets import load_diabetes
 

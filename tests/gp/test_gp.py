@@ -14,6 +14,7 @@ Y = np.sin(2 * X[:, 0]) + 0.3 * X[:, 1] + rng.normal(0, 0.2, 200)
 NEW = rng.uniform(0.1, 2.9, (5, 2))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("ours", "theirs", "columns"),
     [
@@ -49,6 +50,7 @@ def test_the_optimum_agrees_with_scikit_learn(optimizer):
     np.testing.assert_allclose(found, np.exp(peer.kernel_.theta), rtol=0.01)
 
 
+@pytest.mark.slow
 def test_a_basis_kernel_is_a_regression():
     basis = jb.basis.polynomial(5)
     fit, line = gp.fit(X, Y, gp.features(basis), num_starts=1), jb.regression.fit(X, Y, basis=basis)
@@ -60,6 +62,7 @@ def test_a_basis_kernel_is_a_regression():
     np.testing.assert_allclose(average.interval(), theirs.interval(), atol=1e-3)
 
 
+@pytest.mark.slow
 def test_units_and_origin_do_not_matter_and_compile_nothing(no_compilation):
     base = gp.fit(X, Y, gp.matern(), num_starts=2)
     with no_compilation():
@@ -83,6 +86,7 @@ def test_jitter_is_added_only_where_needed_and_is_reported():
     assert fit.predict([0.5]).mean == pytest.approx(np.sin(0.5), abs=1e-6)
 
 
+@pytest.mark.slow
 def test_the_gradient_at_coincident_points(lowers_for_cuda):
     def log_evidence(length):
         x, kernel = np.array([[0.0, 0], [0, 0], [1, 1]]), gp.matern(1.5, length, 1.0)
@@ -95,6 +99,7 @@ def test_the_gradient_at_coincident_points(lowers_for_cuda):
         jax.grad(lambda y: gp.fit(X, y).log_evidence)(Y)
 
 
+@pytest.mark.slow
 def test_several_starts_find_the_better_optimum_for_co2(co2):
     fit = gp.fit(*co2)
     assert fit.log_evidence - fit.start_evidences.min() > 340
@@ -104,6 +109,7 @@ def test_several_starts_find_the_better_optimum_for_co2(co2):
     assert fit.log_evidence - poor.log_evidence == pytest.approx(347, abs=5)
 
 
+@pytest.mark.slow
 def test_a_period_is_refined_and_far_points_are_flagged():
     t = rng.uniform(0, 20, 120)
     x, y = np.c_[rng.normal(size=120), t], np.sin(2 * np.pi * t / 2.03) ** 3 + rng.normal(0, 0.1, 120)
@@ -113,6 +119,7 @@ def test_a_period_is_refined_and_far_points_are_flagged():
         assert list(fit.predict([[0, 10], [0, 30]]).extrapolated) == [False, True]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("y", [np.full(20, 7.0), np.sin(np.arange(20) / 5)], ids=["constant", "smooth"])
 def test_an_exact_fit_says_that_the_noise_is_not_identified(y):
     with pytest.warns(FitWarning, match="noise is not identified"):

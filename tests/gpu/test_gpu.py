@@ -25,6 +25,7 @@ def test_jax_has_a_gpu(request):
     assert jax.default_backend() == "gpu"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kernel", "dtype"), [(None, np.float64), (None, np.float32), (jb.mcmc.hmc(), np.float32)], ids=str
 )
@@ -34,6 +35,7 @@ def test_sampling(kernel, dtype, assert_moments):
     assert_moments(draws["w"], MEANS[0], SDS)
 
 
+@pytest.mark.slow
 def test_a_batch_on_a_shared_design(tmp_path):
     batch = LINEAR.condition_each(y=Y)
     draws = jb.sample(KEY, batch, checkpoint=tmp_path)
@@ -45,6 +47,7 @@ def test_a_batch_on_a_shared_design(tmp_path):
     np.testing.assert_allclose(fit.log_evidence, exact, rtol=1e-10)
 
 
+@pytest.mark.slow
 def test_a_batch_with_no_exact_update_in_float32():
     model = jb.Model(a=dist.Normal(0.0, 2.0), y=lambda a: dist.Bernoulli(logits=a))
     y, grid = Y[:, :20] > 0.5, np.linspace(-8, 8, 2001)
@@ -53,6 +56,7 @@ def test_a_batch_with_no_exact_update_in_float32():
     assert np.all(np.abs(table["mean"] - weights @ grid) < 5 * table["mcse_mean"])
 
 
+@pytest.mark.slow
 def test_float32_warns_at_a_million_rows():
     target = jb.Model(m=dist.Normal(), y=lambda m: dist.Cauchy(m, 1.0)).condition(y=RNG.standard_cauchy(10**6))
     options = dict(kernel=jb.mcmc.random_walk(), num_chains=4, num_warmup=0, num_draws=2, thin=1, init={"m": 0.0})

@@ -80,6 +80,7 @@ CALLS = {
 each_call = pytest.mark.parametrize("name", CALLS)
 
 
+@pytest.mark.slow
 @each_call
 def test_units(name):
     call, oracle, tolerance = CALLS[name]
@@ -87,6 +88,7 @@ def test_units(name):
         np.testing.assert_allclose(call(Y * unit, unit), oracle(Y), rtol=0, atol=tolerance)
 
 
+@pytest.mark.slow
 @each_call
 def test_types(name):
     call, oracle, tolerance = CALLS[name]
@@ -95,6 +97,7 @@ def test_types(name):
         np.testing.assert_allclose(call(y, 1.0), oracle(Y), rtol=0, atol=tolerance)
 
 
+@pytest.mark.slow
 @each_call
 @pytest.mark.parametrize("y", [Y[:0], Y[:1], np.ones(len(Y), bool)], ids=["no rows", "one row", "all true"])
 def test_little_data(name, y):
@@ -114,6 +117,7 @@ def test_a_value_that_is_no_number_is_refused(name, bad):
         CALLS[name][0]([*Y[1:], bad], 1.0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["gaussian", "sigmoid", "tanh", "bspline", "wavelet", "fourier"])
 def test_a_learned_basis_has_no_units(family):
     basis, x = getattr(jb.basis, family)(4), np.random.default_rng(0).uniform(size=20)
@@ -121,6 +125,7 @@ def test_a_learned_basis_has_no_units(family):
         np.testing.assert_allclose(basis.learn(x * unit)(x * unit), basis.learn(x)(x), atol=1e-9)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["rhat", "ess_bulk", "ess_tail", "mcse_mean", "mcse_sd"])
 def test_diagnostics_have_no_units_or_types(name):
     function, x = getattr(diagnostics, name), np.random.default_rng(0).integers(-128, 128, (4, 300)).astype(float)
@@ -133,6 +138,7 @@ def test_diagnostics_have_no_units_or_types(name):
         function(x[:, :0])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", [bool, np.int8, np.uint8, np.float32])
 def test_counts_do_not_overflow_their_type(kind):
     y = np.ones(300, kind)

@@ -76,6 +76,7 @@ def assert_near_least_squares(found, x, y):
         assert np.all((spread > 0.8 * noise) & (spread < 2 * noise))
 
 
+@pytest.mark.slow
 def test_units_change_nothing(name):
     plain = FITS[name](X, Y)
     assert_near_least_squares(plain, X, Y)
@@ -86,6 +87,7 @@ def test_units_change_nothing(name):
         np.testing.assert_allclose(found, plain, rtol=0, atol=TOLERANCES.get(name, 1e-3))
 
 
+@pytest.mark.slow
 def test_types_change_nothing(name):
     table = pd.DataFrame({"a": X[:, 0].astype(np.int8), "b": X[:, 1].astype(bool)}, index=np.arange(len(X))[::-1])
     nullable = table.convert_dtypes(), pd.Series(Y, dtype="Int64")
@@ -111,6 +113,7 @@ def outcome(name, x, y):
     return None if caught else found
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("second", [X[:, 0], np.zeros(len(X)), np.full(len(X), 1e9)], ids=["twin", "zero", "constant"])
 def test_a_column_that_adds_nothing(name, second):
     y = Y + 80 * X[:, 1]
@@ -120,6 +123,7 @@ def test_a_column_that_adds_nothing(name, second):
         assert_near_least_squares(found, X[:, 0], y)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rows", [slice(1), slice(None)], ids=["one row", "constant y"])
 def test_a_constant_is_its_own_fit(name, rows):
     if (found := outcome(name, X[rows], np.full(len(X), 7.0)[rows])) is not None:

@@ -42,6 +42,7 @@ def call(name, seed):
     return CALLS[name](jax.random.key(seed), X + np.random.default_rng(seed).normal(size=len(X)))
 
 
+@pytest.mark.slow
 def test_threads_give_what_calls_in_turn_give(name):
     """The threads come first, so that they also plan and compile at once."""
     with ThreadPoolExecutor(4) as pool:
@@ -49,6 +50,7 @@ def test_threads_give_what_calls_in_turn_give(name):
     np.testing.assert_array_equal(together, [call(name, seed) for seed in range(12)])
 
 
+@pytest.mark.slow
 def test_a_thousand_refits_compile_nothing_and_keep_nothing(name, no_compilation):
     def held():
         sys._clear_type_cache()

@@ -78,6 +78,7 @@ def test_categories_on_request(build):
     assert "8 levels in 8 rows" in build(TABLE, "y ~ C(id)").notes[0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("formulas", "message"),
     [

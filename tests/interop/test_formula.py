@@ -25,6 +25,7 @@ def test_coefficients_keep_their_names(frame):
     np.testing.assert_allclose(fit.predict(frame[:4]).mean, expected.fittedvalues[:4], atol=2e-3)
 
 
+@pytest.mark.slow
 def test_new_rows_get_the_training_encoding_also_after_saving(tmp_path):
     terms = "bspline(x, 5):site + scale(z) + poly(day, 2) + cr(z, df=3) + bs(x, df=4) + C(z > 0) + C(site, Sum):z"
     fit = formula.fit(f"log(x + y + 9) ~ {terms} + gaussian(x, z, 2)", DATA)
@@ -39,6 +40,7 @@ def test_new_rows_get_the_training_encoding_also_after_saving(tmp_path):
         jb.load(rewritten(tmp_path / "fit", "scale(z)", "__import__('os')")).predict(rows)
 
 
+@pytest.mark.slow
 def test_declared_categories_keep_their_order_and_new_levels_are_refused():
     data = DATA.assign(dose=pd.Categorical(DATA.site.map({"a": 10, "b": 5, "c": 1}), [10, 5, 1, 99]))
     fit = formula.fit("y ~ dose + log(x)", data)
@@ -52,6 +54,7 @@ def test_declared_categories_keep_their_order_and_new_levels_are_refused():
         fit.predict({"dose": [5], "x": ["wide"]})
 
 
+@pytest.mark.slow
 def test_weights_follow_the_rows_that_are_dropped():
     data = DATA.assign(z=DATA.z.mask(DATA.index < 3), n=np.arange(90) % 3)
     with pytest.warns(FitWarning, match="3 of 90 rows were dropped: z is missing in 3"):

@@ -31,6 +31,7 @@ def slope_given(y):
     return X @ y / (1 + X @ X), (1 + X @ X) ** -0.5
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options",
     [
@@ -60,6 +61,7 @@ def test_the_kernel_stands_in_for_nuts(options, assert_moments, capsys):
     assert az.from_numpyro(run).posterior["mean"].shape == (options["num_chains"], 2000, 9)
 
 
+@pytest.mark.slow
 def test_parallel_chains_with_a_discrete_variable():
     code = """
 import jax, numpy as np, numpyro, numpyro.distributions as dist
@@ -89,6 +91,7 @@ def test_a_target_exports_a_numpyro_model():
             np.testing.assert_allclose(found["y"].mean(0), [6, 10], atol=0.2)
 
 
+@pytest.mark.slow
 def test_blackjax_runs_on_the_flat_density(assert_moments):
     import blackjax
 

@@ -18,6 +18,7 @@ X = pd.DataFrame({"dose": RNG.uniform(-2, 2, 60), "age": RNG.normal(size=60)})
 Y = X["dose"] ** 3 + X["age"] + 0.3 * RNG.normal(size=60)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::jbayes.errors.JbayesWarning")
 @pytest.mark.parametrize("estimator", [BayesianRegressor(), GPRegressor(num_starts=1), BasisTransformer()], ids=str)
 def test_check_estimator(estimator):
@@ -35,6 +36,7 @@ def test_it_equals_bayesian_ridge_where_the_models_are_the_same():
     np.testing.assert_allclose([ours.result_.beta, ours.result_.alpha], [theirs.alpha_, theirs.lambda_], rtol=1e-6)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::jbayes.errors.ModelCheckWarning")
 def test_pipelines_searches_and_joblib(tmp_path):
     pipeline = make_pipeline(BasisTransformer(), BayesianRegressor(ard=True)).set_output(transform="pandas")
@@ -48,6 +50,7 @@ def test_pipelines_searches_and_joblib(tmp_path):
     check_transformer_get_feature_names_out_pandas("BasisTransformer", BasisTransformer())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("noise", "variance"), [("student_t", lambda b: 2 / b), ("laplace", lambda b: 2 / b**2)])
 def test_robust_noise_ignores_an_outlier_and_predicts_as_its_draws_do(noise, variance):
     x, y = X[["age"]], 2 * X["age"] + 0.3 * RNG.normal(size=60) + 30 * (np.arange(60) == X["age"].argmax())

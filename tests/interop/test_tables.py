@@ -98,11 +98,13 @@ REFUSED = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", SAME)
 def test_gives_the_clean_result(build, case):
     assert_clean(build(SAME[case][0], **SAME[case][1]))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", REFUSED)
 def test_names_the_cause(build, case):
     content, options, message = REFUSED[case]

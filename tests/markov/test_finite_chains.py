@@ -38,6 +38,7 @@ def test_two_states():
     assert markov.is_irreducible(matrix)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("weights", [WEIGHTS, np.array([3.0, 0.0, 0.0, 2.0])])
 def test_metropolis_agrees_with_exact_arithmetic(weights):
     accept, matrix = np.ones((4, 4)), np.zeros((4, 4))
@@ -87,6 +88,7 @@ def test_gibbs_on_a_batch_with_empty_lines_and_islands():
         np.testing.assert_allclose(markov.stationary(matrices), [[0.25, 0.75, 0, 0], [np.nan] * 4])
 
 
+@pytest.mark.slow
 def test_closed_classes_of_random_sparse_chains():
     rng = np.random.default_rng(2)
     matrices = rng.exponential(size=(400, 6, 6)) * (rng.random((400, 6, 6)) < 0.25) + 0.1 * np.eye(6)
@@ -116,6 +118,7 @@ def test_a_reducible_chain_is_an_error_that_names_states():
         markov.stationary(np.kron(np.eye(2), np.full((2, 2), 0.5)))
 
 
+@pytest.mark.slow
 def test_a_large_chain_and_tiny_probabilities_keep_their_digits():
     dense = np.random.default_rng(3).dirichlet(np.full(100, 0.1), 100)
     np.testing.assert_allclose(markov.stationary(dense), left_null_vector(dense), rtol=1e-11)
@@ -156,6 +159,7 @@ def test_simulated_chains_have_the_law_of_the_matrix_power():
     assert stats.chisquare(np.bincount(paths[:, -1]), 20_000 * np.linalg.matrix_power(matrix, 12)[3]).pvalue > 1e-3
 
 
+@pytest.mark.slow
 def test_gradients():
     def log_probability(weights):
         return jax.numpy.log(markov.stationary(markov.metropolis_matrix(weights, PROPOSAL))[0])
@@ -210,6 +214,7 @@ def test_bad_input_under_a_trace_gives_no_plausible_number():
     assert (path == -1).all()
 
 
+@pytest.mark.slow
 def test_compiles_once_and_for_cuda(no_compilation, lowers_for_cuda):
     def use(weights, proposal):
         matrix = jb.markov.metropolis_matrix(weights, proposal)

@@ -20,6 +20,7 @@ def assert_transitions(states, matrix):
     assert stats.chisquare(counts[possible], expected[possible], ddof=len(matrix) - 1).pvalue > 1e-3
 
 
+@pytest.mark.slow
 def test_matrix_metropolis_follows_its_exact_matrix():
     weights, proposal = np.array([1.0, 2.0, 5.0]), np.array([[0.1, 0.6, 0.3], [0.2, 0.0, 0.8], [0.0, 0.5, 0.5]])
     supports = {"z": dist.constraints.integer_interval(4, 6)}
@@ -28,6 +29,7 @@ def test_matrix_metropolis_follows_its_exact_matrix():
     assert_transitions(draws["z"] - 4, jb.markov.metropolis_matrix(weights, proposal))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("order", ["systematic", "random"])
 def test_enumeration_follows_its_exact_matrix(order):
     grid = np.array([[1.0, 4.0, 2.0], [5.0, 0.0, 3.0]])
@@ -41,12 +43,14 @@ def test_enumeration_follows_its_exact_matrix(order):
     assert_transitions(states, jb.markov.gibbs_matrix(grid, order)[live][:, live])
 
 
+@pytest.mark.slow
 def test_the_default_kernel_takes_discrete_and_continuous_variables(assert_moments):
     model = jb.Model(z=dist.Bernoulli(0.3), m=lambda z: dist.Normal(2.0 * z, 1.0), y=lambda m: dist.Normal(m, 1.0))
     odds = 0.3 / 0.7 * np.exp(np.diff(stats.norm([0, 2], np.sqrt(2)).logpdf(1.5))[0])
     assert_moments(jb.sample(KEY, model.condition(y=1.5))["z"], odds / (1 + odds), np.sqrt(odds) / (1 + odds))
 
 
+@pytest.mark.slow
 def test_a_support_that_depends_on_data(assert_moments):
     target = jb.Model(k=lambda n: dist.Binomial(n, 0.5)).condition(n=np.array(4))
     with pytest.raises(ModelError, match=r"k has no fixed, finite set.*num_states"):

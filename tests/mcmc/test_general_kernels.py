@@ -19,6 +19,7 @@ CURVED = dict(
 )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [*KERNELS, "random walk"])
 def test_the_joint_distribution_is_kept(name):
     kernel = KERNELS.get(name, jb.mcmc.random_walk())
@@ -27,6 +28,7 @@ def test_the_joint_distribution_is_kept(name):
     assert moved > 0.3
 
 
+@pytest.mark.slow
 def test_the_integer_walk_keeps_the_joint_distribution():
     variables = dict(n=dist.Poisson(np.full(2, 5.0)), y=lambda n: dist.Normal(n.sum(), 2.0))
     p, moved = geweke(*prior_of(variables), lambda target: jb.mcmc.integer_walk())
@@ -34,6 +36,7 @@ def test_the_integer_walk_keeps_the_joint_distribution():
     assert moved > 0.3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", KERNELS)
 def test_scales_and_correlations_are_learned(name, assert_moments):
     def log_density(v):
@@ -46,6 +49,7 @@ def test_scales_and_correlations_are_learned(name, assert_moments):
     assert_moments(draws["s"], 3, np.sqrt(3))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", KERNELS)
 def test_lowers_for_cuda(name, lowers_for_cuda):
     model = jb.Model(w=dist.Normal(np.zeros(2), 1.0), y=lambda w: dist.Cauchy(jnp.sin(w), 1.0))
@@ -56,12 +60,14 @@ def test_lowers_for_cuda(name, lowers_for_cuda):
     )
 
 
+@pytest.mark.slow
 def test_independence_proposals_reach_heavy_tails():
     target = jb.from_log_density(lambda v: -2 * jnp.log1p(v["x"] ** 2 / 3), {"x": 0.0})
     far = np.abs(jb.sample(KEY, target, kernel=jb.mcmc.independence())["x"]) > 6.0
     assert abs(far.mean() - 2 * stats.t(3).sf(6)) < 4 * jb.diagnostics.mcse_mean(far * 1.0)
 
 
+@pytest.mark.slow
 def test_divergences_are_counted_and_warned_of():
     def funnel(v):
         return -(v["s"] ** 2) / 18 - jnp.sum(v["x"] ** 2) * jnp.exp(-2 * v["s"]) / 2 - 5 * v["s"]

@@ -16,6 +16,7 @@ def walk(target, **options):
     return jb.sample(KEY, target, kernel=jb.mcmc.random_walk(), **options)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("mean", "sds", "correlation"),
     [
@@ -34,6 +35,7 @@ def test_adapts_to_hard_gaussians(mean, sds, correlation, assert_moments):
     assert jb.diagnostics.ess_bulk(draws["x"]).min() > 0.06 * draws["x"][..., 0].size * 4
 
 
+@pytest.mark.slow
 def test_one_chain_adapts_too(assert_moments):
     root = np.array([[100.0, 0.0], [0.99, 0.1]])
     target = GAUSSIAN.condition(mean=np.zeros(2), root=root)
@@ -41,6 +43,7 @@ def test_one_chain_adapts_too(assert_moments):
     assert_moments(draws["x"], 0, np.linalg.norm(root, axis=1))
 
 
+@pytest.mark.slow
 def test_many_dimensions_get_a_diagonal_proposal(assert_moments):
     sds = np.logspace(-2, 2, 120)
     draws = walk(jb.Model(x=lambda: dist.Normal(0.0, sds)).condition(), num_warmup=5000, num_draws=300)
@@ -63,6 +66,7 @@ def test_constrained_variables_keep_their_priors(assert_moments):
     assert_moments(draws["d"][..., 1, 0], 0, np.sqrt(1 / 5))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("concentration", [20.0, 1e-6])
 def test_an_angle_is_an_angle(concentration, assert_moments):
     draws = walk(jb.Model(t=dist.VonMises(np.pi, concentration)).condition())
@@ -79,6 +83,7 @@ def test_a_fixed_scale_has_the_known_acceptance_rate():
     assert abs(draws.acceptance_rate.mean() - 2 / np.pi * np.arctan(2 / 5)) < 4 * stats.sem(draws.acceptance_rate)
 
 
+@pytest.mark.slow
 def test_tuning_is_frozen_after_warmup():
     kernel, target = jb.mcmc.random_walk(1e-3), jb.Model(x=dist.Normal(0.0, 1.0)).condition()
     with pytest.warns(ConvergenceWarning):

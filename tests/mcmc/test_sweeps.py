@@ -29,6 +29,7 @@ def multiplicative(key, x):
     return new, jnp.log(new / x)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "proposal",
     [
@@ -44,17 +45,20 @@ def test_asymmetric_proposals(proposal, assert_moments):
     assert_moments(draws["x"], 3, np.sqrt(3))
 
 
+@pytest.mark.slow
 def test_a_drifting_proposal_around_a_circle(assert_moments):
     kernel = metropolis_hastings(lambda t: dist.Normal(t + 0.3, 1.0))
     draws = jb.sample(KEY, jb.Model(t=dist.VonMises(np.pi, 2.0)).condition(), kernel=kernel)
     assert_moments(draws["t"] % (2 * np.pi), np.pi, stats.vonmises(2).std())
 
 
+@pytest.mark.slow
 def test_a_count_by_metropolis_hastings(assert_moments):
     kernel = metropolis_hastings(lambda n: dist.Poisson(n + 1.0))
     assert_moments(jb.sample(KEY, jb.Model(n=dist.Poisson(4.0)).condition(), kernel=kernel)["n"], 4, 2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "kernel", [None, gibbs(PUMP_BLOCKS), gibbs(PUMP_BLOCKS, order="random")], ids=["default", "gibbs", "random"]
 )
@@ -84,6 +88,7 @@ def test_nested_sweeps_of_every_kind_of_block(assert_moments):
     assert_moments(draws["c"], 0, np.sqrt(3))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("order", "share"), [("systematic", 1.0), ("random", 0.5)])
 def test_the_order_of_a_sweep(order, share):
     """Each block copies the other and adds 1, so the larger is the one that went last."""
@@ -93,6 +98,7 @@ def test_the_order_of_a_sweep(order, share):
     assert np.mean(draws["b"] > draws["a"]) == pytest.approx(share, abs=4 * np.sqrt(share * (1 - share) / 4000))
 
 
+@pytest.mark.slow
 def test_no_two_blocks_share_their_noise():
     normal = dist.Normal(0.0, 1.0)
     kernel = gibbs({"a": lambda: normal, "b": lambda: normal})
@@ -100,6 +106,7 @@ def test_no_two_blocks_share_their_noise():
     assert abs(np.mean(draws["a"] * draws["b"])) < 4 / np.sqrt(draws["a"].size)
 
 
+@pytest.mark.slow
 def test_a_block_whose_support_another_block_moves(assert_moments):
     model = jb.Model(a=dist.Gamma(3.0, 2.0), b=lambda a: dist.Uniform(0.0, a))
     draws = jb.sample(KEY, model.condition(), kernel=gibbs({"a": random_walk(), "b": random_walk()}), thin=3)
@@ -124,6 +131,7 @@ def test_ill_formed_kernels(kernel, message):
         jb.sample(KEY, CHAIN, kernel=kernel)
 
 
+@pytest.mark.slow
 def test_lowers_for_cuda(lowers_for_cuda):
     model = jb.Model(
         z=dist.Bernoulli(0.5),

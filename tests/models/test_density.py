@@ -159,6 +159,7 @@ def test_from_log_density(no_compilation):
         assert build(2 * Y).log_density({"m": 0.5, "s": 5.0}) == -np.inf
 
 
+@pytest.mark.slow
 def test_lowers_for_cuda(lowers_for_cuda):
     def everything(key, y, values):
         target = MODEL.condition(X=X, y=y)

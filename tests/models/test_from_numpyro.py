@@ -130,6 +130,7 @@ class Settings:
 FRAME = pd.DataFrame({"x": X, "y": Y, "site": list("abcabc")}, index=range(10, 16))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("model", "argument", "static"),
     [
@@ -149,6 +150,7 @@ def test_nested_and_pandas_arguments(model, argument, static):
     assert target.program.static_arrays == static
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("count", [lambda g: len(np.unique(g)), lambda g: g.max() + 1, lambda g: int(jnp.max(g)) + 1])
 def test_an_array_that_is_needed_concretely_is_keyed_by_content(count, no_compilation):
     def model(group, y):
@@ -182,6 +184,7 @@ def test_nan_behind_a_mask():
     np.testing.assert_array_equal(target.observations["y"], GAPS)
 
 
+@pytest.mark.slow
 def test_obs_mask_has_numpyros_density_and_a_proper_posterior(same_density, assert_moments):
     model = with_slope(lambda w, y: sample("y", dist.Normal(w, 1.0).expand([3]), obs=y, obs_mask=~jnp.isnan(y)))
     target = same_density(model, {"w": 0.4, "y_unobserved": X[:3]}, GAPS[:3])
@@ -193,6 +196,7 @@ def test_obs_mask_has_numpyros_density_and_a_proper_posterior(same_density, asse
     np.testing.assert_array_equal(arviz.observed_data["y_observed"], GAPS[:3])
 
 
+@pytest.mark.slow
 def test_conditioning_on_sites_and_arguments():
     prior = jb.from_numpyro(line, X)
     assert prior.latent == ("w", "sd", "y")
@@ -206,6 +210,7 @@ def test_conditioning_on_sites_and_arguments():
         assert predicted["y"].std() == pytest.approx(1.3, abs=4 * 1.3 / np.sqrt(24_000))
 
 
+@pytest.mark.slow
 def test_a_site_may_share_its_name_with_an_argument(same_density):
     def model(sd, y):
         sample("y", dist.Normal(y[:-1], sample("sd", dist.Exponential(sd))), obs=y[1:])
@@ -218,6 +223,7 @@ def test_a_site_may_share_its_name_with_an_argument(same_density):
     assert target.sample_prior(KEY, 7)["y"].shape == (7, 5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("extra", [{}, {"y": None}])
 def test_prediction_at_new_inputs(extra):
     predicted = jb.from_numpyro(line, X, Y).predict(

@@ -77,6 +77,7 @@ def test_a_markov_chain_is_a_shift_with_its_real_distributions(same_density):
     assert target.variables["z"].support.upper_bound == 1
 
 
+@pytest.mark.slow
 def test_lags_and_conditioning_round_the_scan(same_density):
     target = same_density(ar2, {"a": 0.7}, Y)
     assert "scan[" not in str(jax.make_jaxpr(joint)(target, {"a": 0.7}))
@@ -120,6 +121,7 @@ def panel(y, lower, seen):
         scan(step, jnp.zeros(3), (y, lower, seen))
 
 
+@pytest.mark.slow
 def test_plates_masks_scales_and_supports_inside(same_density):
     arguments = RNG.normal(size=(5, 3)), -np.arange(5.0), STATES == 0
     values = {"spread": 0.8, "level": RNG.uniform(size=(5, 3)), "free": RNG.uniform(size=(5, 2))}
@@ -141,6 +143,7 @@ def test_a_scope_round_the_scan_and_conditioning_by_name():
     assert target.log_density({"m/means": means}) == pytest.approx(expected + stats.norm(0, 3).logpdf(means).sum())
 
 
+@pytest.mark.slow
 def test_a_static_array_beside_a_scan():
     def model(y, sizes):
         garch(y[: int(jnp.sum(sizes))])
@@ -150,6 +153,7 @@ def test_a_static_array_beside_a_scan():
     assert target.log_density({"a": 0.4}) == pytest.approx(jb.from_numpyro(garch, Y).log_density({"a": 0.4}))
 
 
+@pytest.mark.slow
 def test_prior_draws_and_starts_follow_the_chain():
     moves = np.array([[0.5, 0.5, 0.0], [0.0, 0.5, 0.5], [0.0, 0.0, 1.0]])
     target = jb.from_numpyro(hmm, np.zeros(40), moves)
@@ -159,6 +163,7 @@ def test_prior_draws_and_starts_follow_the_chain():
     assert dispersed_starts(KEY, target, 4)[1].all()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", list(_PARAMETERS), ids=lambda family: family.__name__)
 def test_a_rebuilt_family_keeps_its_density(family):
     def of_step(shift):

@@ -29,6 +29,7 @@ def test_prior_predictive_of_a_hierarchy():
     np.testing.assert_allclose(draws["level"], draws["effect"] + [0, 10])
 
 
+@pytest.mark.slow
 def test_posterior_predictive_for_new_groups():
     target = GROUPS.condition(x=[0.0, 10.0], y=[0.0, 1.0])
     draws = {"mu": np.full((4, 2000), 5.0), "effect": np.zeros((4, 2000, 2))}
@@ -44,6 +45,7 @@ def test_a_fixed_parameter_is_not_redrawn():
     assert_normal(draws["y"], 50, 1.25)
 
 
+@pytest.mark.slow
 def test_vague_gamma_family_gives_no_zero_and_no_nan():
     model = jb.Model(
         precision=dist.Gamma(0.001, 0.001),
@@ -59,6 +61,7 @@ def test_vague_gamma_family_gives_no_zero_and_no_nan():
     assert abs(draws["p"].mean() - 0.25) < 4 * np.sqrt(0.25 * 0.75 / 10_000)
 
 
+@pytest.mark.slow
 def test_gamma_family_laws():
     model = jb.Model(a=dist.Gamma(2.0, 3.0), b=dist.InverseGamma(3.0, 2.0), c=dist.Beta(0.5, 2.0), d=dist.Chi2(3.0))
     laws = dict(a=stats.gamma(2, scale=1 / 3), b=stats.invgamma(3, scale=2), c=stats.beta(0.5, 2), d=stats.chi2(3))

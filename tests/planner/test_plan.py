@@ -18,6 +18,7 @@ def updates(target, **options):
     return {frozenset(block.names): block.update for block in jb.plan(target, **options).blocks}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "mean",
     [
@@ -35,6 +36,7 @@ def test_the_spelling_does_not_matter(mean, assert_moments):
     assert_moments(jb.sample(KEY, target)["w"], covariance @ X.T @ y, np.sqrt(np.diag(covariance)))
 
 
+@pytest.mark.slow
 def test_a_product_is_not_jointly_gaussian(assert_moments):
     model = jb.Model(a=dist.Normal(2.0, 0.5), b=dist.Normal(), y=lambda a, b: dist.Normal(a * b, 1.0))
     a, b = np.meshgrid(np.linspace(-2, 6, 400), np.linspace(-6, 6, 400))
@@ -45,6 +47,7 @@ def test_a_product_is_not_jointly_gaussian(assert_moments):
         assert_moments(found, mean, np.sqrt(np.average((grid - mean) ** 2, weights=weights)))
 
 
+@pytest.mark.slow
 def test_a_location_joins_a_block_that_far_outnumbers_it_and_a_scale_does_not():
     model = jb.Model(
         level=dist.Normal(0.0, 1.0),
@@ -64,6 +67,7 @@ def test_a_near_miss_is_explained():
     assert "a is also in the scale of y" in repr(jb.plan(model.condition(y=1.0)))
 
 
+@pytest.mark.slow
 def test_the_guard_catches_a_wrong_proof(monkeypatch, assert_moments):
     wrong = (1, lambda at: (at("value") + 1, at("rate")))
     monkeypatch.setitem(_scale_shares._TABLE, (dist.Poisson, "rate"), wrong)
@@ -73,6 +77,7 @@ def test_the_guard_catches_a_wrong_proof(monkeypatch, assert_moments):
     assert_moments(jb.sample(KEY, target)["rate"], law.mean(), law.std())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("prior", "child"),
     [
@@ -87,6 +92,7 @@ def test_parameters_that_float32_would_round_pass_the_guard(prior, child):
     assert "exact" in jb.plan(jb.Model(t=prior, y=child).condition(y=1)).blocks[0].update
 
 
+@pytest.mark.slow
 def test_replacing_a_block():
     target = target_of(ZOO["regression"][0])
     found = updates(target, replace={"b": jb.mcmc.random_walk()})
@@ -116,6 +122,7 @@ def test_new_data_compile_nothing(no_compilation):
         jb.sample(KEY, prior.condition(y=y[1], g=np.arange(14) % 10), thin=2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ZOO)
 def test_lowers_for_cuda(name):
     def run(key, target):
@@ -129,6 +136,7 @@ def test_lowers_for_cuda(name):
     assert "callback" not in module
 
 
+@pytest.mark.slow
 def test_the_modes_of_an_exchangeable_mixture_are_reported():
     model = jb.Model(
         mu=dist.Normal(np.zeros(2), 5.0),
@@ -139,6 +147,7 @@ def test_the_modes_of_an_exchangeable_mixture_are_reported():
         assert not jb.sample(KEY, model.condition(y=X[:, 0] + 4 * np.sign(X[:, 1]))).converged
 
 
+@pytest.mark.slow
 def test_the_centred_eight_schools_mix(assert_moments):
     y, sd = np.array([28.0, 8, -3, 7, -1, 1, 18, 12]), np.array([15.0, 10, 16, 11, 9, 11, 10, 18])
     model = jb.Model(

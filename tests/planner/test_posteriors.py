@@ -12,6 +12,7 @@ from bench import nuts, plain_models, posteriors
 KEY = jax.random.key(0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", posteriors.MODELS)
 def test_posteriordb(name, reference_dir):
     problem = posteriors.load(name)
@@ -19,6 +20,7 @@ def test_posteriordb(name, reference_dir):
     assert problem.faults(jb.sample(KEY, problem.target())) == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["pumps", "G3", "lasso"])
 def test_published(name, reference_dir):
     problem = plain_models.load(name)
@@ -33,6 +35,7 @@ def by_nuts(model, *arguments, **options):
         return jax.device_get(mcmc.get_samples(group_by_chain=True))
 
 
+@pytest.mark.slow
 def test_crossed_effects_agree_with_nuts():
     problem = plain_models.load("crossed_effects", subjects=20, items=12, rows=300)
     nuts.check_moments(jb.sample(KEY, problem.target()), by_nuts(problem.model, *problem.args))
@@ -60,6 +63,7 @@ def summed_chain(centers, y):
     numpyro.factor("y", jax.lax.scan(step, np.eye(3)[0], densities)[1].sum())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "summed"), [("mixture", summed_mixture), ("hidden_markov", summed_chain)])
 def test_sampled_labels_agree_with_nuts_on_the_summed_model(name, summed):
     problem = plain_models.load(name)

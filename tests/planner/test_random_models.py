@@ -110,6 +110,7 @@ def random_data(rng):
     return dict(X=X, x=rng.normal(size=ROWS), g=g, seen=rng.random(ROWS) < 0.6, y=rng.normal(size=ROWS))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(24))
 def test_derived_conditionals_equal_the_joint_density_on_other_data(seed):
     rng = np.random.default_rng(seed)

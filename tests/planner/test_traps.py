@@ -93,6 +93,7 @@ def proved(target):
     return plan
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", TRAPS)
 def test_the_posterior_is_right(name, assert_moments):
     (prior, law), variables, data, log_likelihood = TRAPS[name]
@@ -100,6 +101,7 @@ def test_the_posterior_is_right(name, assert_moments):
     assert_moments(jb.sample(KEY, target, kernel=proved(target))["t"], *moments(law, log_likelihood))
 
 
+@pytest.mark.slow
 def test_only_a_slice_is_used(assert_moments):
     model = jb.Model(t=GAMMA[0].expand([3]), y=lambda t: dist.Normal(0.0, t[1:] ** -0.5))
     target = model.condition(y=[0.5, 3.0])
@@ -107,6 +109,7 @@ def test_only_a_slice_is_used(assert_moments):
     assert_moments(jb.sample(KEY, target, kernel=proved(target))["t"], shape / rate, np.sqrt(shape) / rate)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("prior", "child", "neutral", "log_likelihood"),
     [

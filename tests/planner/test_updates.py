@@ -9,8 +9,11 @@ import jbayes as jb
 from tests.planner.geweke import geweke
 from tests.planner.zoo import ZOO, prior_of
 
+QUICK = "regression", "rates"
 
-@pytest.mark.parametrize("name", ZOO)
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", [pytest.param(n, marks=pytest.mark.quick) if n in QUICK else n for n in ZOO])
 def test_the_expected_updates_keep_the_joint_distribution(name):
     variables, updates = ZOO[name]
     plans = []
@@ -28,6 +31,7 @@ def test_the_expected_updates_keep_the_joint_distribution(name):
     assert all(words in found[frozenset(names.split())] for names, words in updates.items()), plans[0]
 
 
+@pytest.mark.slow
 def test_a_markov_chain_is_drawn_whole_and_keeps_the_joint_distribution(lowers_for_cuda):
     def model():
         moves = numpyro.sample("moves", dist.Dirichlet(np.eye(3) + 1))
@@ -52,6 +56,7 @@ def test_a_markov_chain_is_drawn_whole_and_keeps_the_joint_distribution(lowers_f
     lowers_for_cuda(lambda key, y: jb.sample(key, prior.condition(y=y))["mu"], jax.random.PRNGKey(0), np.ones(8))
 
 
+@pytest.mark.slow
 def test_a_conditional_that_is_off_by_a_fifth_of_its_sd_fails():
     variables = dict(rate=dist.Gamma(2.0, 1.0), y=lambda rate: dist.Poisson(rate).expand([3]))
 

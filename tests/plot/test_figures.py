@@ -45,6 +45,7 @@ def test_bands_are_the_predictive_intervals(line):
         np.testing.assert_allclose(abs(y - slope * x), stats.norm.ppf(0.9) * np.sqrt(x**2 / precision + noise))
 
 
+@pytest.mark.slow
 def test_curves_bases_and_kernels(line):
     fit, precision, slope = line
     ends = [curve.get_ydata()[-1] for curve in jb.plot.curves(KEY, fit, X, num_draws=300).lines]
@@ -56,6 +57,7 @@ def test_curves_bases_and_kernels(line):
     assert len(jb.plot.fit(jb.gp.fit(X, Y), X).collections) == 2
 
 
+@pytest.mark.slow
 def test_updates_show_densities():
     prior = jb.conjugate.BetaBinomial(2, 2)
     for curve, shape in zip(jb.plot.update(prior, prior.update(7, trials=9)).lines, [(2, 2), (9, 4)], strict=True):
@@ -77,6 +79,7 @@ def test_a_rose_has_areas_in_proportion():
         jb.plot.rose(hours, ax=plt.subplots()[1])
 
 
+@pytest.mark.slow
 def test_evidences_by_model_and_by_precisions():
     pairs = {r"$\nosuch$": (1, 1), "_b": (30, 10)}
     results = {name: jb.conjugate.BetaBinomial(*pair).update(7, trials=9) for name, pair in pairs.items()}
@@ -93,6 +96,7 @@ def test_evidences_by_model_and_by_precisions():
     assert np.median(drops) == pytest.approx(-0.5, abs=0.03)
 
 
+@pytest.mark.slow
 def test_paths_and_bias_with_variance():
     ax = jb.plot.path(jb.regression.map_estimate(X, Y, [3.0, 0.1, 1.0], **PLAIN))
     penalty, coef = ax.lines[1].get_data()
@@ -114,6 +118,7 @@ def test_a_graph_has_an_arrow_for_each_step():
     assert [text.get_text() for text in ax.texts][3:] == ["0.75", "0.25", "1", "0.5", "0.5"]
 
 
+@pytest.mark.slow
 def test_the_crosscheck_shows_both_samplers():
     target = jb.Model(m=dist.Normal(3.0, 2.0)).condition()
     shifted = {"m": np.random.default_rng(0).normal(5, 2, (4, 2000))}
@@ -122,6 +127,7 @@ def test_the_crosscheck_shows_both_samplers():
     assert "disagrees" in ax.get_title()
 
 
+@pytest.mark.slow
 def test_a_batch_or_several_inputs_are_refused(line):
     with pytest.raises(DataError, match="not of a batch"):
         jb.plot.fit(jb.regression.fit(X[:, None], np.array([Y, -Y])), X)

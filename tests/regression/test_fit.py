@@ -49,6 +49,7 @@ def test_matches_the_fixed_point(given):
     assert result.log_evidence == pytest.approx(marginal(x, y, result.alpha, result.beta), rel=1e-12)
 
 
+@pytest.mark.slow
 def test_defaults_match_the_fixed_point_on_scaled_columns():
     x, y = problem(1)
     result, scale = fit(x, y), x.std(0)
@@ -68,6 +69,7 @@ def test_defaults_match_the_fixed_point_on_scaled_columns():
     np.testing.assert_allclose(white @ white.T / 40_000, np.eye(3), atol=4 * np.sqrt(2 / 40_000))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("optimizer", [optax.adam(0.1), optax.sgd(0.5), optax.lbfgs()], ids=["adam", "sgd", "lbfgs"])
 def test_any_optax_optimizer(optimizer):
     x, y = problem(2, batch=(3,))
@@ -76,11 +78,13 @@ def test_any_optax_optimizer(optimizer):
     assert_same(result, fit(x, y), rtol=1e-6)
 
 
+@pytest.mark.slow
 def test_an_optimizer_that_does_not_move_is_reported():
     with pytest.warns(ConvergenceWarning, match="optimiser did not converge"):
         assert not fit(*problem(2), optimizer=optax.sgd(0.0)).converged
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(8))
 def test_finds_the_highest_of_several_peaks(seed):
     rng = np.random.default_rng(seed)
@@ -92,6 +96,7 @@ def test_finds_the_highest_of_several_peaks(seed):
     assert fit(x, y, **TEXTBOOK).log_evidence == pytest.approx(profile.max(), abs=1e-3)
 
 
+@pytest.mark.slow
 def test_bishop_evidences(published):
     case = published["bishop_sinusoid"]
     for degree, expected in enumerate(case["evidence"]["computed"]["log_evidence"]):
@@ -100,6 +105,7 @@ def test_bishop_evidences(published):
         assert result.log_evidence == pytest.approx(expected, abs=1e-8)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("basis", [None, jb.basis.polynomial(2), jb.basis.gaussian(3)], ids=repr)
 @pytest.mark.parametrize(("y_unit", "x_unit", "origin"), [(1e6, 1, 0), (1e-6, 1, 0), (1, 1, 1000), (1e12, 1e-12, 0)])
 def test_units_and_origin_do_not_matter(basis, y_unit, x_unit, origin):
@@ -114,6 +120,7 @@ def test_evidence_keeps_its_constants():
     assert fit(D_X, D_Y, alpha=1, beta=1, standardize=False).log_evidence == pytest.approx(-8.853782, abs=1e-6)
 
 
+@pytest.mark.slow
 def test_more_columns_than_rows_keep_the_null_space():
     result = fit([[1, 0, 0], [0, 2, 0]], [1, 2], alpha=1, beta=1, **TEXTBOOK)
     np.testing.assert_allclose(result.covariance, np.diag([1 / 2, 1 / 5, 1]), atol=1e-15)
@@ -121,6 +128,7 @@ def test_more_columns_than_rows_keep_the_null_space():
     assert result.sample(jax.random.key(0), 20_000)["coef"].var(0) == pytest.approx([1 / 2, 1 / 5, 1], rel=0.04)
 
 
+@pytest.mark.slow
 def test_wide_design_with_a_free_alpha():
     x, y = problem(3, rows=10, columns=25)
     result = fit(x, y, beta=1.0, **TEXTBOOK)
@@ -147,6 +155,7 @@ def test_an_exact_fit_says_that_the_noise_is_not_identified(y, at_ten, alpha):
     assert np.isfinite(result.predict([10]).interval()).all()
 
 
+@pytest.mark.slow
 def test_a_wide_optimum_without_noise_has_the_limiting_evidence():
     x = problem(4, rows=10, columns=25)[0]
     y = x @ x.T @ x @ np.ones(25) / 100
@@ -163,6 +172,7 @@ def test_a_constant_column_changes_nothing(constant):
     assert result.log_evidence == pytest.approx(base.log_evidence)
 
 
+@pytest.mark.slow
 def test_an_optimum_at_infinite_alpha_is_reported():
     y = np.array([1.0, -1.0, -1.0, 1.0, 1.0, -1.0])
     result, empty = fit(D_X, y), fit(np.zeros((6, 0)), y)
@@ -172,6 +182,7 @@ def test_an_optimum_at_infinite_alpha_is_reported():
     assert result.predict([100]).std == pytest.approx(y.std(ddof=1) * np.sqrt(7 / 6))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "x",
     [
@@ -213,6 +224,7 @@ def test_batches_equal_single_fits(x_batch, y_batch):
         np.testing.assert_allclose(result.predict(np.ones((5, 4))).std[index], single.predict(np.ones((5, 4))).std)
 
 
+@pytest.mark.slow
 def test_a_large_batch_and_a_batch_of_precisions():
     x, y = problem(9, batch=(3001,))
     result = fit(x, y)
@@ -222,6 +234,7 @@ def test_a_large_batch_and_a_batch_of_precisions():
     assert grid.log_evidence[1, 2] == pytest.approx(marginal(x[0], y[0], 2.0, 3.0))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("duplicate", [False, True])
 def test_a_tall_problem_in_blocks(duplicate):
     x, y = problem(10, rows=250_001)
@@ -236,6 +249,7 @@ def test_a_tall_problem_in_blocks(duplicate):
     assert result.log_evidence == pytest.approx(expected, abs=1e-6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("basis", [None, jb.basis.polynomial(2)], ids=repr)
 def test_bad_problems_do_not_spoil_a_batch(basis):
     x, y = problem(11, batch=(5,))
@@ -297,6 +311,7 @@ def test_the_peak_is_found_however_the_compiler_rounds():
     assert_same(unoptimised(x, y), fit(x, y), rtol=3e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shape", [(12, 3), (5, 8)], ids=["orthogonal", "wide"])
 def test_derivatives_where_eigenvalues_coincide(shape):
     rng = np.random.default_rng(15)
@@ -313,6 +328,7 @@ def test_derivatives_where_eigenvalues_coincide(shape):
         np.testing.assert_allclose(slope, (above - below) / 2e-5, rtol=1e-4, atol=1e-7)
 
 
+@pytest.mark.slow
 def test_lowers_for_cuda(lowers_for_cuda):
     def everything(key, x, y):
         result = fit(x, y, basis=jb.basis.polynomial(2))

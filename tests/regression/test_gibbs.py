@@ -19,6 +19,7 @@ def problem(rows, columns):
     return x, x[:, 0] / x[:, 0].std() + rng.normal(size=rows) + 10
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("shape", "options"),
     [
@@ -40,6 +41,7 @@ def test_matches_the_quadrature(shape, options, assert_moments):
     )
 
 
+@pytest.mark.slow
 def test_matches_nuts_on_a_model_written_in_numpyro():
     x, y = problem(30, 3)
 
@@ -76,6 +78,7 @@ def test_units_do_not_matter_and_compile_nothing(no_compilation):
     np.testing.assert_allclose(moved["coef"], base["coef"] * 1e9, rtol=1e-6, atol=1)
 
 
+@pytest.mark.slow
 def test_no_columns(assert_moments):
     y = problem(30, 3)[1]
     law = stats.t(29, y.mean(), stats.sem(y))
@@ -90,5 +93,6 @@ def test_bad_input():
         jb.regression.sample(KEY, x, y * np.nan)
 
 
+@pytest.mark.slow
 def test_lowers_for_cuda(lowers_for_cuda):
     lowers_for_cuda(jb.regression.sample, jax.random.PRNGKey(0), *problem(30, 3))

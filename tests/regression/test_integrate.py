@@ -49,6 +49,7 @@ def test_matches_a_grid_over_alpha_and_beta(columns):
     assert abs(squares.mean() - prediction.latent_std**2) < 4 * stats.sem(squares)
 
 
+@pytest.mark.slow
 def test_the_band_is_student_t():
     """Flat priors give 0.49925, which the default priors approach and vaguer ones reach."""
     low, high = integrate(D_X, D_Y).predict([2.5]).interval(0.95)
@@ -67,6 +68,7 @@ def test_default_priors_follow_the_units(y_unit, x_unit, origin, standardize):
     assert moved.predict([7 * x_unit + origin]).std == pytest.approx(base.predict([7]).std * y_unit)
 
 
+@pytest.mark.slow
 def test_the_empty_model_has_a_closed_form_and_usually_wins_on_noise():
     rng = np.random.default_rng(0)
     x, y = rng.normal(size=(400, 50, 2)), rng.normal(size=(400, 50))
@@ -79,6 +81,7 @@ def test_the_empty_model_has_a_closed_form_and_usually_wins_on_noise():
     assert np.all(integrate(x, y + 2 * x[..., 0]).log_evidence > integrate(x[..., :0], y + 2 * x[..., 0]).log_evidence)
 
 
+@pytest.mark.slow
 def test_weights_are_repeated_rows():
     weights = [1, 2, 0, 3, 1, 1]
     one, other = integrate(D_X, D_Y, weights=weights), integrate(np.repeat(D_X, weights), np.repeat(D_Y, weights))
@@ -93,6 +96,7 @@ def test_an_exact_fit_is_flagged(y, at_ten):
     assert result.predict([10]).mean == pytest.approx(at_ten)
 
 
+@pytest.mark.slow
 def test_bad_input():
     with pytest.raises(DataError, match="alpha_prior must be a NumPyro Gamma"):
         integrate(D_X, D_Y, alpha_prior=dist.HalfNormal(1.0))
@@ -101,6 +105,7 @@ def test_bad_input():
     assert result.log_evidence[0] == pytest.approx(integrate(D_X, D_Y).log_evidence)
 
 
+@pytest.mark.slow
 def test_derivatives():
     with jax.enable_x64():
         slope = jax.grad(lambda c: integrate(D_X, D_Y * c).log_evidence)(2.0)
@@ -109,6 +114,7 @@ def test_derivatives():
         jax.grad(lambda c: integrate(D_X * c, D_Y).log_evidence)(2.0)
 
 
+@pytest.mark.slow
 def test_lowers_for_cuda(lowers_for_cuda):
     def everything(key, x, y):
         result = integrate(x, y)

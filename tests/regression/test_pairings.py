@@ -21,6 +21,7 @@ LAWS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("noise", LAWS)
 @pytest.mark.parametrize("prior", [*LAWS, "horseshoe"])
 def test_the_density_and_its_default_priors_are_as_documented(noise, prior):
@@ -41,6 +42,7 @@ def test_the_density_and_its_default_priors_are_as_documented(noise, prior):
     assert target.log_density(values) == pytest.approx(expected)
 
 
+@pytest.mark.slow
 def test_matches_a_grid_and_ignores_units(assert_moments, no_compilation):
     x, priors = X[:, 0] - 3, dict(noise="student_t", noise_df=3, prior="laplace", intercept=False)
     y, slope, beta = Y - 30, np.linspace(-15, 35, 600)[:, None], np.geomspace(0.02, 20, 300)
@@ -58,6 +60,7 @@ def test_matches_a_grid_and_ignores_units(assert_moments, no_compilation):
     np.testing.assert_allclose(moved["coef"], draws["coef"] * 1e9, rtol=1e-5, atol=1e3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("noise", "prior", "weights"), [("laplace", "student_t", None), ("gaussian", "cauchy", np.arange(30) % 3)]
 )
@@ -67,6 +70,7 @@ def test_agrees_with_nuts(noise, prior, weights):
     assert jb.crosscheck(KEY, draws.target, draws).agrees
 
 
+@pytest.mark.slow
 def test_the_horseshoe_matches_importance_sampling():
     x, y = (X[:, :2] - X[:, :2].mean(0)) / X[:, :2].std(0), Y - Y.mean()
     draws = jb.regression.sample(KEY, x, y, prior="horseshoe", beta_prior=dist.Gamma(4.0, 6.0), intercept=False)

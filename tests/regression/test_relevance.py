@@ -37,6 +37,7 @@ def test_ard_is_the_posterior_at_a_maximum_of_the_evidence(optimizer):
     np.testing.assert_allclose(fit.predict(X[:3]).latent_std ** 2, np.diag(X[:3] @ fit.covariance @ X[:3].T))
 
 
+@pytest.mark.slow
 def test_ard_agrees_with_scikit_learn_in_a_batch_and_ignores_units():
     scales = np.array([1.0, 1e6, 1e-6])[:, None]
     fit = jb.regression.fit(np.stack([X, X * 1e3 + 1e5, X]), scales * Y, ard=True)
@@ -46,12 +47,14 @@ def test_ard_agrees_with_scikit_learn_in_a_batch_and_ignores_units():
     assert fit.predict(X[:4]).mean.shape == (3, 4)
 
 
+@pytest.mark.slow
 def test_two_columns_that_only_help_together_are_kept():
     base, gap = rng.normal(size=(2, 80))
     fit = jb.regression.fit(np.c_[base, base + 1e-3 * gap], gap + rng.normal(0, 0.1, 80), ard=True)
     np.testing.assert_allclose(fit.coef, [-1000, 1000], rtol=0.05)
 
 
+@pytest.mark.slow
 def test_a_relevance_vector_machine_is_sparse():
     x = rng.uniform(-10, 10, 100)
     fit = jb.regression.fit(
@@ -62,6 +65,7 @@ def test_a_relevance_vector_machine_is_sparse():
     assert np.std(fit.predict(grid).mean - np.sinc(grid / np.pi)) < 0.05
 
 
+@pytest.mark.slow
 def test_groups_share_a_precision():
     t = rng.uniform(0, 5, 80)
     y, basis = (
@@ -81,6 +85,7 @@ def test_groups_share_a_precision():
     np.testing.assert_allclose(same.coef, fit.coef)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("y", [np.full(60, 7.0), 3 * X[:, 0]], ids=["constant", "exact"])
 def test_ard_on_an_exact_fit(y):
     with pytest.warns(FitWarning, match="noise is not identified"):
@@ -88,6 +93,7 @@ def test_ard_on_an_exact_fit(y):
     np.testing.assert_allclose(fit.predict(np.c_[X, np.ones(60)]).mean, y, atol=1e-6)
 
 
+@pytest.mark.slow
 def test_the_tools_for_understanding_a_fit_take_ard():
     fit = jb.regression.fit(X, Y, ard=True, **TEXTBOOK)
     precision = np.linalg.inv(X / fit.alpha @ X.T + np.eye(60) / fit.beta)
@@ -97,6 +103,7 @@ def test_the_tools_for_understanding_a_fit_take_ard():
     assert jb.regression.evidence_parts(fit).best_fit == pytest.approx(expected)
 
 
+@pytest.mark.slow
 def test_a_width_is_tuned_to_the_peak_of_the_evidence():
     x = rng.uniform(0, 1, 60)
     y = np.sin(9 * x) + rng.normal(0, 0.2, 60)
@@ -111,6 +118,7 @@ def test_a_width_is_tuned_to_the_peak_of_the_evidence():
     assert fit.evidence.optimized == ("alpha", "beta", "width")
 
 
+@pytest.mark.slow
 def test_periods_centres_and_own_parameters_are_found():
     t = rng.uniform(0, 100, 300)
     y = np.sin(2 * np.pi * t / np.array([[3.1], [2.6]])) + rng.normal(0, 0.3, 300)
@@ -125,6 +133,7 @@ def test_periods_centres_and_own_parameters_are_found():
     np.testing.assert_allclose(found, [42, 6, 71], atol=0.7)
 
 
+@pytest.mark.slow
 def test_it_lowers_for_cuda_and_refuses_a_derivative(lowers_for_cuda):
     def coef(x, y):
         return jb.regression.fit(x, y, basis=jb.basis.gaussian(3), ard=True, tune="width").coef
@@ -148,6 +157,7 @@ def test_bad_options(options, message):
         jb.regression.fit(X, Y, **options)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [{}, dict(alpha=0.5, beta=4.0)], ids=["integrated", "given"])
 def test_a_family_of_bases_equals_its_members(options):
     x, y = X[:12, 0], Y[:12]
@@ -162,6 +172,7 @@ def test_a_family_of_bases_equals_its_members(options):
         np.testing.assert_allclose(member.predict(x[:3]).interval(), own.predict(x[:3]).interval(), rtol=1e-6)
 
 
+@pytest.mark.slow
 def test_21_degrees_compile_no_more_than_3(compilations):
     counts = []
     for rows, top in ((40, 3), (41, 21)):

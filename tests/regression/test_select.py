@@ -64,6 +64,7 @@ def test_the_evidence_keeps_its_constants():
     assert jb.regression.select(X[:6, 0], Y[:6]).log_evidence == pytest.approx(expected, abs=1e-6)
 
 
+@pytest.mark.slow
 def test_chains_agree_with_enumeration(monkeypatch):
     x = np.c_[X, rng.normal(size=(40, 8)) + X[:, :1]]
     exact = jb.regression.select(x, Y)
@@ -77,6 +78,7 @@ def test_chains_agree_with_enumeration(monkeypatch):
     np.testing.assert_allclose(np.sqrt(np.diag(found.covariance)), sd, rtol=0.05)
 
 
+@pytest.mark.slow
 def test_more_columns_than_rows():
     x = rng.normal(size=(40, 60))
     found = jb.regression.select(x, x[:, 3] - x[:, 50] + rng.normal(0, 0.3, 40), prior_inclusion=0.05)
@@ -104,6 +106,7 @@ def test_bad_input(x, y, options, message):
         jb.regression.select(x, y, **options)
 
 
+@pytest.mark.slow
 def test_lowers_for_cuda(lowers_for_cuda):
     def both(key, gram):
         prior, chains = _subsets.Prior(39.0, 40.0, 0 * gram[0, 1:]), (np.arange(2), np.zeros((2, 5), bool))

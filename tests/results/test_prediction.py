@@ -9,6 +9,7 @@ from jbayes.results import Prediction
 LOCATION, LATENT, NOISE = np.array([0.0, 1e6, -3.0]), np.array([1.0, 2.0, 1e-3]), 0.5
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dof", [0.7, 1, 2.5, 4, 29.9, 30, 200, 1e7, np.inf])
 def test_one_member_matches_scipy(dof):
     prediction = Prediction._single(LOCATION, LATENT, NOISE, dof)
@@ -30,6 +31,7 @@ def test_quantiles_of_a_mixture_with_a_gap(probability):
     assert prediction.std == pytest.approx(np.sqrt(weight @ (scale**2 * 5 / 3 + (location[0] - 5.5) ** 2)))
 
 
+@pytest.mark.slow
 def test_quantile_is_differentiable():
     slope = jax.grad(lambda s: Prediction._single(jax.numpy.zeros(1), s, 0.0, 4.0).quantile(0.975)[0])(2.0)
     assert slope == pytest.approx(stats.t(4).ppf(0.975), rel=1e-4)

@@ -52,6 +52,7 @@ def test_each_data_set_gets_its_posterior_and_new_data_compile_nothing(no_compil
         np.testing.assert_array_equal(jb.sample(KEY, RATES.condition_each(y=COUNTS))["rate"], draws["rate"])
 
 
+@pytest.mark.slow
 def test_a_bad_data_set_is_flagged_and_changes_no_other():
     spoilt = COUNTS.astype(float)
     clean = jb.sample(KEY, RATES.condition_each(y=spoilt))
@@ -84,6 +85,7 @@ def table():
     return ROBUST.condition_each(groups, x=x, y=y), *np.transpose([moments(m, log) for log in logs])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kernel", [None, jb.mcmc.random_walk()], ids=["plan", "tuned for each"])
 def test_a_long_table_is_padded_and_masked(table, kernel):
     batch, mean, sd = table
@@ -95,6 +97,7 @@ def test_a_long_table_is_padded_and_masked(table, kernel):
     assert batch.predict(KEY, draws, x=np.ones(2))["y"].shape == (12, 4, 250, 2)
 
 
+@pytest.mark.slow
 def test_crosscheck_takes_the_worst_members_and_a_sample(table):
     batch = table[0]
     draws = dict(jb.sample(KEY, batch, min_ess=3000))
@@ -107,6 +110,7 @@ def test_crosscheck_takes_the_worst_members_and_a_sample(table):
     assert "data set 9 ('j')" in found.reasons[0]
 
 
+@pytest.mark.slow
 def test_proposals_about_a_mode_give_way_where_they_miss_mass():
     """Two Cauchy observations far apart give two modes, and one alone gives tails that the proposals lack."""
     model = jb.Model(m=dist.Normal(0.0, 8.0), y=lambda m, on: dist.Cauchy(m, 1.0).mask(on))
@@ -118,6 +122,7 @@ def test_proposals_about_a_mode_give_way_where_they_miss_mass():
     assert_each(draws["m"], *np.transpose([moments(grid, log) for log in logs]))
 
 
+@pytest.mark.slow
 def test_the_verdict_is_per_data_set():
     model = jb.Model(m=dist.Normal(0.0, 3.0), y=lambda m: dist.Normal(m**2, 0.2))
     batch, init = model.condition_each(y=[0.0, 16.0, 0.1]), {"m": np.array([-1.0, -0.5, 0.5, 1.0])}
@@ -127,6 +132,7 @@ def test_the_verdict_is_per_data_set():
     assert jb.diagnostics.check(draws).converged.tolist() == [True, False, True]
 
 
+@pytest.mark.slow
 def test_a_numpyro_model_with_a_latent_for_each_row():
     def model(y):
         z = numpyro.sample("z", dist.Normal(jnp.zeros(len(y)), 1.0))
@@ -139,6 +145,7 @@ def test_a_numpyro_model_with_a_latent_for_each_row():
     assert draws.extend(10).converged.all()
 
 
+@pytest.mark.slow
 def test_a_budget_and_running_summaries_change_no_result():
     batch = RATES.condition_each(y=COUNTS)
     whole, tight = jb.sample(KEY, batch), jb.sample(KEY, batch, max_memory=2e5, keep="wait")
@@ -155,6 +162,7 @@ def test_a_budget_and_running_summaries_change_no_result():
         jb.sample(KEY, batch, num_draws=10**9)
 
 
+@pytest.mark.slow
 def test_a_batch_can_be_traced():
     def means(y):
         draws = jb.sample(KEY, RATES.condition_each(y=y))

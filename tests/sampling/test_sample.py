@@ -35,6 +35,7 @@ def test_defaults(assert_moments):
         draws["mus"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("chains", "count"), [(1, 20_000), (3, 5000), (1001, 20), (100_000, 1)])
 def test_any_number_of_chains(chains, count, assert_moments):
     draws = jb.sample(KEY, TARGET, num_chains=chains, num_draws=count, num_warmup=200)
@@ -62,12 +63,14 @@ def test_under_jit_and_vmap(assert_moments):
     assert_moments(np.moveaxis(draws["mu"], 0, -1), [1.5, -1], 0.5)
 
 
+@pytest.mark.slow
 def test_float32(assert_moments):
     draws = jb.sample(KEY, TARGET, dtype=np.float32)
     assert draws["mu"].dtype == np.float32
     assert_moments(draws["mu"], 1.5, 0.5)
 
 
+@pytest.mark.slow
 @unconverged
 def test_init_is_used_as_it_is():
     options = dict(kernel=jb.mcmc.random_walk(1e-9, adapt=False), num_warmup=0, num_draws=1)
@@ -78,12 +81,14 @@ def test_init_is_used_as_it_is():
     assert starts.std() > 0.5
 
 
+@pytest.mark.slow
 def test_nan_proposals_are_rejected_and_counted(assert_moments):
     draws = jb.sample(KEY, GAMMA, init={"x": 1.0})
     assert_moments(draws["x"], 3, np.sqrt(3))
     assert draws.num_undefined.min() > 0
 
 
+@pytest.mark.slow
 def test_starts_without_a_finite_density():
     with pytest.raises(InitializationError, match=r"chain 1 .* is nan at x = -0\.1.*init"):
         jb.sample(KEY, GAMMA, init={"x": [1.0, -0.1]})
@@ -94,18 +99,21 @@ def test_starts_without_a_finite_density():
         jb.sample(KEY, model.condition(noise=-1.0, y=0.0))
 
 
+@pytest.mark.slow
 def test_starts_are_found_where_the_data_push_a_support(assert_moments):
     model = jb.Model(top=jb.flat(support=dist.constraints.positive), y=lambda top: dist.Uniform(0.0, top))
     draws, law = jb.sample(KEY, model.condition(y=np.linspace(1, 500, 20)), thin=3), stats.pareto(19, scale=500)
     assert_moments(draws["top"], law.mean(), law.std())
 
 
+@pytest.mark.slow
 def test_slow_chains_warn_and_say_why():
     with pytest.warns(ConvergenceWarning, match="R-hat.*mu|mu.*R-hat"):
         draws = jb.sample(KEY, TARGET, kernel=jb.mcmc.random_walk(1e-4, adapt=False), num_chains=2048, num_draws=20)
     assert not draws.converged
 
 
+@pytest.mark.slow
 def test_separate_modes_are_not_averaged_in_silence():
     def two_modes(values):
         return jnp.logaddexp(-50 * jnp.sum((values["x"] - 1) ** 2), -50 * jnp.sum((values["x"] + 1) ** 2) + 2)
@@ -167,6 +175,7 @@ assert used == set(jax.devices()) and np.abs(draws["x"].mean((1, 2)) - np.arange
     run_python(code, XLA_FLAGS="--xla_force_host_platform_device_count=3", JAX_PLATFORMS="cpu")
 
 
+@pytest.mark.slow
 def test_factorisations_in_a_model_do_not_deadlock_the_cores():
     code = """
 import jax, numpy as np, numpyro.distributions as dist, jbayes as jb
@@ -192,6 +201,7 @@ jax.config.update("jax_num_cpu_devices", 2)  # Fails once a backend exists.
     run_python(code)
 
 
+@pytest.mark.slow
 def test_a_prior_with_no_variance(assert_moments):
     model = jb.Model(v=lambda: dist.InverseGamma(2.0, 1.0), y=lambda v: dist.Normal(0.0, jnp.sqrt(v)))
     law = stats.invgamma(12, scale=11)

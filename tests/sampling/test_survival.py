@@ -45,6 +45,7 @@ def ctrl_c():
     signal.signal(signal.SIGINT, before)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["single", "batch"])
 def test_a_killed_process_resumes_bit_for_bit(name, tmp_path):
     """It dies before its first file is whole, in warm-up, between a write and its renaming, and among the draws.
@@ -91,6 +92,7 @@ def test_two_hosts_share_the_work_and_get_the_same_results(tmp_path):
         assert "differ in the key" in result["refusal"]
 
 
+@pytest.mark.slow
 def test_a_checkpoint_of_another_call_is_refused(tmp_path, monkeypatch):
     draws = jobs.run("single", checkpoint=tmp_path)
     others = {
@@ -158,6 +160,7 @@ def test_ctrl_c_keeps_what_was_drawn_and_the_run_can_be_extended(monkeypatch):
     assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
 
 
+@pytest.mark.slow
 def test_running_summaries_judge_a_run_whose_draws_are_not_kept():
     target = jb.Model(x=dist.Normal(1e6, np.array([1.0, 1e-3]))).condition()
     options = dict(kernel=jb.mcmc.random_walk(), num_chains=16, thin=4)

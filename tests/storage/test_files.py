@@ -45,6 +45,7 @@ def test_the_fixtures_hold_every_type():
     assert [name for name in TYPES if f'"type": {json.dumps(name)}' not in headers] == []
 
 
+@pytest.mark.slow
 def test_loaded_draws_go_on_with_their_target(tmp_path, assert_moments):
     model = jb.Model(
         m=examples.dist.Normal(0.0, 1.0), rows=lambda m, y: m + y, y=lambda m: examples.dist.Normal(m, 1.0)

@@ -1,6 +1,6 @@
 """``make validate``: calibration of every kind of update, and the coverage of bands and error bars.
 
-The name keeps it out of ``make test``. Each check raises a false alarm about once in 1,000 runs with a new seed.
+The name keeps it out of ``make test-all``. Each check raises a false alarm about once in 1,000 runs with a new seed.
 """
 
 import functools

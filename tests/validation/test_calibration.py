@@ -28,6 +28,7 @@ def test_exact_draws_pass_with_p_values_that_are_not_too_small():
     assert "Calibrated on 1,000 data sets." in repr(results[0])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("fault", "words"),
     [
@@ -52,6 +53,7 @@ def test_a_sampler_that_returns_the_prior_fails_on_the_density_alone():
     assert ax.lines[0].get_ydata()[50] == pytest.approx(np.mean(result.ranks["log density"] < 50) - 0.5)
 
 
+@pytest.mark.slow
 def test_the_plan_passes_with_a_discrete_variable_and_a_wrong_conditional_fails():
     model = jb.Model(
         z=dist.Bernoulli(0.3), rate=dist.Gamma(3.0, 2.0).expand([2]), y=lambda z, rate: dist.Poisson(rate * (1 + z))

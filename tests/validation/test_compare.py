@@ -36,11 +36,13 @@ def verdicts(repeats, name, shape=(4, 1000, 1), rho=0.2, change=lambda x: x, cir
     return found
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", SHAPES)
 def test_good_draws_agree(name):
     assert verdicts(60, name, (4, 1000, 2))["agrees"] >= 57
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("shape", "rho"), [((4, 1000, 50), 0.2), ((4000, 1, 2), 0.0), ((2000, 12, 2), 0.95)])
 def test_many_parameters_and_many_short_chains_agree(shape, rho):
     assert verdicts(20, "normal", shape, rho)["agrees"] >= 19
@@ -53,6 +55,7 @@ CHANGES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", SHAPES)
 @pytest.mark.parametrize("change", CHANGES)
 def test_errors_are_rejected(name, change):
@@ -61,6 +64,7 @@ def test_errors_are_rejected(name, change):
     assert found["agrees"] == 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("change", CHANGES)
 @pytest.mark.parametrize(("draws", "rho"), [(1, 0.0), (25, 0.0), (100, 0.0), (1000, 0.99)])
 def test_weak_draws_do_not_hide_an_error(change, draws, rho):
@@ -94,6 +98,7 @@ def discrete_verdicts(repeats, ours, theirs, entries, rho=0.6):
     return found
 
 
+@pytest.mark.slow
 def test_labels_from_fair_to_never_seen_agree():
     def labels(u):
         return (u < np.geomspace(1e-6, 0.5, 40)) * np.resize([1, 2], 40)

@@ -69,6 +69,7 @@ def test_a_shift_and_a_wrong_sd_are_named():
     assert result.table.z_mean["w[1]"] > result.threshold < result.table.z_sd["beta"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("beta", [1.0, -1.0])
 def test_nuts_finds_the_posterior_whatever_the_draws(beta):
     target, draws = regression(0)
@@ -86,6 +87,7 @@ def test_too_few_draws_are_inconclusive():
     assert "Take more draws" in result.reasons[0]
 
 
+@pytest.mark.slow
 def test_modes_that_the_draws_missed():
     missed = jb.crosscheck(KEY, *mixture(gap=12.0))
     assert missed.verdict == "inconclusive"
@@ -94,6 +96,7 @@ def test_modes_that_the_draws_missed():
     assert jb.crosscheck(KEY, *mixture(gap=24.0, weight=-25.0)).agrees
 
 
+@pytest.mark.slow
 def test_divergences_are_inconclusive():
     target, draws = mixture(wall=0.0)
     result = jb.crosscheck(KEY, target, {**draws, "v": abs(draws["v"])})
@@ -102,6 +105,7 @@ def test_divergences_are_inconclusive():
     assert result.divergences > 0
 
 
+@pytest.mark.slow
 def test_angles_and_entries_that_a_constraint_fixes():
     model = jb.Model(tight=dist.VonMises(np.pi, 20.0), loose=dist.VonMises(1.0, 0.1), R=dist.LKJ(2, 2.0))
     rng, R = np.random.default_rng(0), np.ones((*SHAPE, 2, 2))
@@ -143,6 +147,7 @@ def test_gradients_give_a_gaussians_covariance_from_any_points():
     np.testing.assert_allclose(found.T @ found, covariance, rtol=1e-5)
 
 
+@pytest.mark.slow
 def test_lowers_for_cuda(lowers_for_cuda):
     def chain(start, root):
         target, whitening = jb.Model(a=dist.VonMises(0.0, 1.0)).condition(), Whitening(start, root)

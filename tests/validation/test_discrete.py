@@ -38,6 +38,7 @@ def exact_hidden_markov(moves):
     return {"level": rng.normal((8 + state @ Y) / precision, precision**-0.5), "state": state}
 
 
+@pytest.mark.slow
 def test_hidden_states_in_a_scan(no_compilation):
     target = jb.from_numpyro(hidden_markov, Y, MOVES)
     with numpyro.handlers.trace() as seen:
@@ -51,6 +52,7 @@ def test_hidden_states_in_a_scan(no_compilation):
     assert "The mean of state[" in wrong.reasons[0]
 
 
+@pytest.mark.slow
 def test_counts_and_ranges_with_nothing_continuous():
     """Thinning leaves a Poisson number unseen. The support of ``kept`` moves with that count."""
     model = jb.Model(

@@ -1,11 +1,13 @@
 import jax
 import numpy as np
 import numpyro.distributions as dist
+import pytest
 from scipy.special import gammaln
 
 import jbayes as jb
 
 
+@pytest.mark.slow
 def test_a_skewed_hierarchy_against_exact_draws(published):
     t, x = (np.array(published["pumps"]["data"][name]) for name in "tx")
     model = jb.Model(

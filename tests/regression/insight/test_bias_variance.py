@@ -77,6 +77,7 @@ def test_matches_the_closed_form_for_a_linear_smoother(options, sd):
     assert np.all(np.abs(result.mean - ridge_smoothers() @ truth(X)) < 4.5 * result.std / DRAWS**0.5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [{}, dict(noise_std=None, truth=None, simulate=laplace_noise)])
 def test_few_data_sets_leave_no_bias_and_errors_are_honest(options):
     """With 10 data sets, the plain square of the mean is many standard errors too high in this test."""
@@ -95,6 +96,7 @@ def test_few_data_sets_leave_no_bias_and_errors_are_honest(options):
         assert np.all(np.mean(errors**2, 0) <= 2.5 * values.var(0)), name
 
 
+@pytest.mark.slow
 def test_a_loop_and_small_pieces_give_the_same_numbers(monkeypatch):
     def scikit(x, y, x_test, penalty):
         return Ridge(penalty, fit_intercept=False).fit(powers(x), y).predict(powers(x_test))
@@ -128,6 +130,7 @@ def bayesian(x, y, x_test, penalty):
     )
 
 
+@pytest.mark.slow
 def test_a_prediction_of_fit_is_vectorised():
     result = gaussian(estimator=bayesian)
     assert result.vectorized
@@ -138,6 +141,7 @@ def shrunk_mean(x, y, x_test, factor):
     return jnp.full(len(x_test), factor * y.mean())
 
 
+@pytest.mark.slow
 def test_random_inputs_and_a_simulator_with_its_own_generator():
     rng, factors = np.random.default_rng(0), np.array([0.2, 0.6, 1.0])
     expected = dict(
@@ -151,6 +155,7 @@ def test_random_inputs_and_a_simulator_with_its_own_generator():
         assert_within_error(bias_variance(key(), shrunk_mean, **options, **common), expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("held_out", [False, True])
 def test_the_bootstrap_matches_every_resample_enumerated(held_out):
     x, y, factors = np.arange(4.0), np.array([1.0, 4.0, 2.0, 9.0]), np.array([0.2, 0.6, 1.0])
@@ -185,6 +190,7 @@ def test_units_and_origin_do_not_matter():
         assert getattr(moved, name) == pytest.approx(1e-6 * getattr(plain, name), rel=1e-6, abs=0)
 
 
+@pytest.mark.slow
 def test_failures_are_named():
     def fragile(x, y, x_test, penalty=0.3):
         return jnp.where((penalty == 0.3) & (y[0] > 1), jnp.nan, shrunk_mean(x, y, x_test, penalty))
@@ -218,6 +224,7 @@ def test_failures_are_named():
         bootstrap_bias_variance(key(), ridge, X, X[:, None])
 
 
+@pytest.mark.slow
 def test_compiles_once_and_lowers_for_cuda(no_compilation, lowers_for_cuda):
     def both(key, x, settings):
         common = dict(settings=settings, num_draws=DRAWS)

@@ -24,6 +24,7 @@ def whole(chunks):
     return tuple(map(np.concatenate, zip(*chunks, strict=True)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dependent", [False, True])
 def test_chunks_give_the_fit_to_all_rows(dependent, no_compilation):
     chunks = [chunk(seed, dependent=dependent) for seed in range(6)]
@@ -68,6 +69,7 @@ def test_a_bad_chunk_is_named():
             empty.update_from(chunks)
 
 
+@pytest.mark.slow
 def test_map_and_merge_on_a_local_dask_cluster():
     import dask.array as da
     from dask import delayed

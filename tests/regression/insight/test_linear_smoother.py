@@ -78,6 +78,7 @@ def assert_matches(result, dense, x, y, weights, atol=1e-10):
     np.testing.assert_allclose(left_out.latent_std, sd, 1e-8, atol**0.5 * np.isinf(result.beta))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("columns", "options"), [pytest.param(TALL, {}, marks=pytest.mark.quick), (WIDE, {}), (WIDE, TEXTBOOK)]
 )
@@ -136,6 +137,7 @@ def test_infinite_alpha_is_the_weighted_mean():
         leave_one_out(result, x, 2 * y - np.average(y, weights=WEIGHTS), WEIGHTS)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("traced", [False, True])
 @pytest.mark.parametrize("columns", [TALL, WIDE])
 @pytest.mark.filterwarnings("ignore:The noise is not identified")
@@ -213,6 +215,7 @@ def test_one_row_leaves_nothing_for_the_intercept():
         leave_one_out(fit(x, y, weights=weights, alpha=1.0, beta=1.0), x, y, weights)
 
 
+@pytest.mark.slow
 def test_a_bad_problem_spoils_no_other():
     x, y = problem(TALL)
     targets = np.stack([y, y + x[:, 0], np.where(np.arange(ROWS), y, np.nan)])
@@ -247,6 +250,7 @@ def everything(x, y, weights, **given):
     return left_out.mean @ ONES, left_out.std @ ONES, parts.log_occam_factor, kernel[0, 1], matrix[0, 1]
 
 
+@pytest.mark.slow
 def test_derivatives_match_finite_differences():
     (x, y), (dx, dy) = problem(WIDE), problem(WIDE, 1)
 
@@ -258,6 +262,7 @@ def test_derivatives_match_finite_differences():
     np.testing.assert_allclose(found, np.subtract(along(1e-6), along(-1e-6)) / 2e-6, 1e-6)
 
 
+@pytest.mark.slow
 def test_single_precision_fits_are_recognised():
     x, y = problem(TALL)
     single, double = (fit(x, y, weights=WEIGHTS, alpha=0.7, beta=3.0, dtype=t) for t in (np.float32, np.float64))
@@ -266,6 +271,7 @@ def test_single_precision_fits_are_recognised():
     )
 
 
+@pytest.mark.slow
 def test_compiles_once_and_lowers_for_cuda(no_compilation, lowers_for_cuda):
     everything(*problem(TALL), WEIGHTS, alpha=0.7, beta=3.0)
     with no_compilation():

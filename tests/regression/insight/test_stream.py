@@ -29,6 +29,7 @@ def assert_same(one, other, index=(), rtol=1e-7):
         np.testing.assert_allclose(getattr(one, name)[index], getattr(other, name), rtol, 1e-12, err_msg=name)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [pytest.param({}, marks=pytest.mark.quick), TEXTBOOK])
 def test_order_and_splitting_do_not_matter(options):
     for seed in range(4):
@@ -106,6 +107,7 @@ def test_a_basis_must_have_learned():
             state.merge(other)
 
 
+@pytest.mark.slow
 def test_a_bad_problem_spoils_no_other():
     x, y, weights = problem()
     targets = np.stack([y, np.where(np.arange(ROWS) == 3, np.nan, y)])
@@ -136,6 +138,7 @@ def test_bad_input_and_empty_chunks():
         stream(1_000_000)
 
 
+@pytest.mark.slow
 def test_derivatives_pass_through_singular_states():
     (x, y, _), (dx, dy, _) = problem(), problem(1)
 

@@ -54,6 +54,7 @@ def test_an_ill_conditioned_design_with_large_residuals_gets_the_exact_solution(
     np.testing.assert_allclose(padded(x, y)[0], expected[:, 0], rtol=1e-11)
 
 
+@pytest.mark.slow
 def test_awkward_problems_match_numpy_on_the_columns_that_are_kept(awkward):
     _, x, y, weights = awkward(30, 6, 4)
     with pytest.warns(FitWarning):
@@ -122,6 +123,7 @@ def test_bad_input_is_named():
         least_squares(np.broadcast_to(1.0, (6, 10**6)), Y)
 
 
+@pytest.mark.slow
 def test_the_errors_have_derivatives_and_so_has_the_fit_to_a_constant():
     @jax.jit
     def outputs(data):

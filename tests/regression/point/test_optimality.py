@@ -47,6 +47,7 @@ def solved(awkward, count, width, options, **pairing):
         yield x[i], y[i], weights[i], fit.penalty[i, j], scale, fit.coef[i, j], residuals[i, j], fit.objective[i, j]
 
 
+@pytest.mark.slow
 @SETTINGS
 def test_ridge_is_least_squares_with_extra_rows(awkward, count, width, options):
     for x, y, w, penalty, scale, coef, r, objective in solved(awkward, count, width, options):
@@ -58,6 +59,7 @@ def test_ridge_is_least_squares_with_extra_rows(awkward, count, width, options):
         np.testing.assert_allclose(objective, (w @ r**2 + penalty * np.sum((coef * scale) ** 2)) / 2, atol=1e-9)
 
 
+@pytest.mark.slow
 @SETTINGS
 def test_the_lasso_meets_its_optimality_conditions(awkward, count, width, options):
     for x, y, w, penalty, scale, coef, r, objective in solved(awkward, count, width, options, prior="laplace"):
@@ -69,6 +71,7 @@ def test_the_lasso_meets_its_optimality_conditions(awkward, count, width, option
         np.testing.assert_allclose(objective, w @ r**2 / 2 + bound @ np.abs(coef), atol=1e-9)
 
 
+@pytest.mark.slow
 @SETTINGS
 def test_laplace_noise_and_prior_reach_the_linear_programmes_minimum(awkward, count, width, options):
     for x, y, w, penalty, scale, coef, r, objective in solved(
@@ -79,6 +82,7 @@ def test_laplace_noise_and_prior_reach_the_linear_programmes_minimum(awkward, co
         assert np.all((coef == 0) | (np.abs(coef * scale) > 1e-10))
 
 
+@pytest.mark.slow
 @SETTINGS
 def test_laplace_noise_with_a_gaussian_prior_has_a_zero_subgradient(awkward, count, width, options):
     for x, _, w, penalty, scale, coef, r, objective in solved(awkward, count, width, options, noise="laplace"):
@@ -90,6 +94,7 @@ def test_laplace_noise_with_a_gaussian_prior_has_a_zero_subgradient(awkward, cou
         assert np.abs(rest).max() < 1e-7
 
 
+@pytest.mark.slow
 def test_lad_lands_on_an_optimal_vertex(awkward):
     _, x, y, weights = awkward(30, 6, 4)
     with pytest.warns(FitWarning, match="rank-deficient in problems 4, 5, 6"):
@@ -104,6 +109,7 @@ def test_lad_lands_on_an_optimal_vertex(awkward):
         assert np.linalg.matrix_rank(np.c_[np.ones(30), x[i]][through]) == 7 - fit.dependent[i].sum()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("pairing", ["least squares", "lad", *itertools.product(POWER, POWER)], ids=str)
 def test_units_origin_order_and_repeats_do_not_matter_and_bad_problems_spoil_no_other(awkward, pairing, no_compilation):
     _, xs, ys, ws = awkward(30, 6, 4)
@@ -144,6 +150,7 @@ def test_units_origin_order_and_repeats_do_not_matter_and_bad_problems_spoil_no_
         estimate(xs + 1, ys * 2, weights=ws)
 
 
+@pytest.mark.slow
 def test_stack_loss_also_with_a_wild_outlier(published):
     data = pytest.importorskip("statsmodels.datasets.stackloss").load_pandas()
     expected = published["stackloss_lad"]["computed"]
@@ -175,6 +182,7 @@ def test_the_automatic_lasso_path_agrees_with_scikit_learn():
     assert repr(fit).split()[:3] == ["penalty", "nonzero", "objective"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["plain", "far origin", "weights", "correlated", "exact", "constant y"])
 def test_a_large_lasso_agrees_with_scikit_learn_by_either_route(kind):
     rng = np.random.default_rng(0)

@@ -27,6 +27,7 @@ def problem(count=12, width=3):
     return x, x[:, 0] - 2 * x[:, 1] + rng.normal(size=count) / 2, rng.uniform(0.5, 1.5, count)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "shape"),
     [(name, (12, 3)) for name in [least_squares, lad, *PAIRINGS]] + [(PAIRINGS[0], (4, 6))],
@@ -74,6 +75,7 @@ def test_batch_axes_and_penalties_broadcast():
     assert fit.predict([0, 1, 2, 3]).shape == (2, 3, 2, 4)
 
 
+@pytest.mark.slow
 @every_estimator
 def test_lowers_for_cuda(name, lowers_for_cuda):
     lowers_for_cuda(lambda *data: estimate(name, *data), *problem())
