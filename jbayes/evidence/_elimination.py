@@ -13,7 +13,7 @@ from jbayes.evidence._integrals import Integral, integral_of
 from jbayes.mcmc._discrete import states_of
 from jbayes.planner._discrete import discrete_block
 from jbayes.planner._factors import Layout
-from jbayes.planner._gaussian import Gaussian, System, _require_affordable, layouts, prove_jointly_gaussian
+from jbayes.planner._gaussian import Gaussian, System, layouts, prove_jointly_gaussian, require_affordable
 from jbayes.planner._graph import Graph
 from jbayes.planner._matrices import has_matrix_prior, matrix_block
 from jbayes.planner._mixtures import MIXTURES
@@ -117,7 +117,7 @@ def _one_layout(graph: Graph, names: list[str]) -> Layout:
     prove_jointly_gaussian(graph, names)
     first = layouts(graph, names)[0]
     dense = {name: graph.variables[name].shape for name in names if name not in first.grouped}
-    _require_affordable(graph, list(dense))
+    require_affordable(graph, list(dense))
     return Layout(dense, first.grouped, first.sizes)
 
 

@@ -56,7 +56,7 @@ class Run:
             self.carries[index] = carry
         self.window_ends = np.cumsum(lengths.windows if jax.tree.leaves(begun[0][1].tuning) else [], dtype=int).tolist()
         self.rows = int(np.clip(buffer_bytes() // max(size * record.row_bytes // record.leading[0], 1), 1, _MOST_ROWS))
-        self._steps_per_chunk, self._shared = 32.0, 0
+        self.steps_per_chunk, self._shared = 32.0, 0
 
     @property
     def drawn(self) -> int:
@@ -73,12 +73,12 @@ class Run:
         warm = self.done >= self.lengths.num_warmup
         thin = self.lengths.thin if warm else 1
         end = next(end for end in (*self.window_ends, self.lengths.num_warmup, self.lengths.total) if end > self.done)
-        count = min((end - self.done) // thin, max(1, int(self._steps_per_chunk / thin)), self.rows if warm else end)
+        count = min((end - self.done) // thin, max(1, int(self.steps_per_chunk / thin)), self.rows if warm else end)
         numbers = self.first_step + self.done, count, thin, max(self.window_ends, default=0)
         stretch, began = Stretch(*map(np.int32, numbers), float_dtype().type(warm)), time.perf_counter()  # type: ignore[call-arg]
         self._update(functools.partial(self._chunk, stretch))
         seconds, *flags = np.max(self.hosts.gather([time.perf_counter() - began, *signals()]), axis=0)
-        self._steps_per_chunk = max(count * thin * _CHUNK_SECONDS / (seconds + 1e-5), _FEWEST_STEPS)
+        self.steps_per_chunk = max(count * thin * _CHUNK_SECONDS / (seconds + 1e-5), _FEWEST_STEPS)
         self.done += count * thin
         if self.done in self.window_ends and jax.tree.leaves(self.carries[0].statistics):
             self._retune(np.bool(self.done == self.window_ends[-1]))

@@ -159,7 +159,7 @@ class Equations(NamedTuple):
 
     def at(self, change: Vector) -> Array:
         w, u = change
-        value = self.level + w @ (self.shift.dense - self._matrix @ w / 2)
+        value = self.level + w @ (self.shift.dense - self.matrix @ w / 2)
         for i, pairs in enumerate(self.group_group):
             coupled = sum(part * u[j] * (0.5 if j == i else 1) for j, part in pairs.items())
             value += u[i] @ (self.shift.groups[i] - w @ self.dense_group[i] - coupled)
@@ -173,12 +173,12 @@ class Equations(NamedTuple):
         return jnp.where(eps * size < _MOST_ROUNDING + eps**0.5 * jnp.abs(value), value, jnp.nan)
 
     @property
-    def _matrix(self) -> Float[Array, "d d"]:
+    def matrix(self) -> Float[Array, "d d"]:
         return jnp.where(jnp.eye(len(self.diagonal), dtype=bool), self.diagonal, self.dense_dense)
 
     def solve(self, noise: Vector, eliminate: Any = eliminate) -> tuple[Vector, Array]:
         """δ drawn with this standard normal noise, and log ∫ p dδ up to a constant. NaN if Q is nearly singular."""
-        (dense, shifts), dense_dense = (self.shift.dense, list(self.shift.groups)), self._matrix
+        (dense, shifts), dense_dense = (self.shift.dense, list(self.shift.groups)), self.matrix
         cross, pairs = list(self.dense_group), tuple(map(dict, self.group_group))
         log_integral, sound = self.level, jnp.bool(True)
         tolerance = _LEAST_PIVOT * jnp.finfo(dense.dtype).eps

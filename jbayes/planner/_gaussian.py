@@ -48,10 +48,10 @@ def prove_jointly_gaussian(graph: Graph, names: Sequence[str]) -> None:
         if not any(name in term.nodes["residual"].depends for term in _terms(graph, [name])):
             raise Unproved(f"{name} has a flat prior and no children")
         if graph.variables[name].size > _FEW_GROUPS and routes(graph, name) is None:
-            _require_affordable(graph, [name])
+            require_affordable(graph, [name])
 
 
-def _require_affordable(graph: Graph, dense: Sequence[str]) -> None:
+def require_affordable(graph: Graph, dense: Sequence[str]) -> None:
     columns = sum(graph.variables[name].size for name in dense)
     rows = max((term.nodes["residual"].size for term in _terms(graph, dense)), default=0)
     if columns > _MOST_DENSE or rows * columns > _LARGEST_DESIGN:
@@ -90,7 +90,7 @@ def layouts(graph: Graph, names: Sequence[str]) -> list[Layout]:
             if sizes[name] > _FEW_GROUPS or not groupings:
                 groupings.append(([name], own))
     dense = [name for name in names if not any(name in members for members, _ in groupings)]
-    _require_affordable(graph, dense)
+    require_affordable(graph, dense)
 
     def shapes(chosen: Sequence[str]) -> dict[str, tuple[int, ...]]:
         return {name: graph.variables[name].shape for name in names if name in chosen}

@@ -17,7 +17,6 @@ from jbayes.mcmc import Kernel, gibbs, integer_walk
 from jbayes.mcmc._general import general_kernel
 from jbayes.mcmc._gibbs import _Gibbs
 from jbayes.mcmc._kernel import Adaptation, Ensemble, Info, Schedule, Targets
-from jbayes.mcmc._laplace import AboutMode
 from jbayes.models import Batch, Model, Target
 from jbayes.models._batch import member_of
 from jbayes.models._evaluate import observe
@@ -25,7 +24,7 @@ from jbayes.models._program import Values, suggest
 from jbayes.planner._assign import Assignment, assign
 from jbayes.planner._graph import Graph, graph_of, signature_of
 from jbayes.planner._guard import failures
-from jbayes.planner._shortcut import DESCRIPTION, suits_shortcut
+from jbayes.planner._shortcut import describe, shortcut_for
 from jbayes.planner._swaps import swap_block
 from jbayes.planner._update import Block, Update
 
@@ -57,7 +56,7 @@ def plan(target: Target | Batch, *, replace: Mapping[Any, Any] | None = None, dt
     """
     if isinstance(target, Batch):
         found = plan(member := member_of(target), replace=replace, dtype=dtype)
-        shortcut = not replace and suits_shortcut(member, found.schedule(member))
+        shortcut = "" if replace else describe(shortcut_for(member, found.schedule(member)))
         return Plan(found._sweep, dataclasses.replace(found._label, shortcut=shortcut))
     require_latent(target, "plan")
     graph, own = graph_of(target), [] if replace is None else _own_blocks(target, replace)
@@ -81,8 +80,7 @@ def kernels_for(kernel: Kernel, member: Target) -> tuple[Kernel | None, Kernel]:
     if label.signature != signature_of(member) and label.signature[0].model == member.program.model:
         own = {block.names: block.kernel for block in kernel.blocks if block.update == _OWN}
         kernel = plan(member, replace=own, dtype=float_dtype())
-    shortcut = label.shortcut and suits_shortcut(member, kernel.schedule(member))
-    return AboutMode() if shortcut else None, kernel
+    return shortcut_for(member, kernel.schedule(member)) if label.shortcut else None, kernel
 
 
 def require_target(target: Any, caller: str) -> None:
@@ -143,7 +141,7 @@ class _Label:
 
     steps: tuple[tuple[tuple[str, ...], str, str], ...]
     signature: Any
-    shortcut: bool = False
+    shortcut: str = ""
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -190,7 +188,7 @@ class Plan(Ensemble):
         return self._sweep.schedule(target)
 
     def __repr__(self) -> str:
-        lines = textwrap.wrap(DESCRIPTION, 104) if self._label.shortcut else []
+        lines = textwrap.wrap(self._label.shortcut, 104)
         for names, update, reason in self._label.steps:
             lines.append(f"{', '.join(names)}: {update}")
             lines += textwrap.wrap(reason, 100, initial_indent=" " * 4, subsequent_indent=" " * 4)

@@ -73,12 +73,12 @@ def _of_batch(
     key: Any, draws: Draws, sequel: Sequel, kernel: Kernel, settings: Settings, last: Any, num_draws: int
 ) -> Draws:
     skipped, count = draws._steps[:, 0] == 0, draws._steps.shape[1]
-    more = run_waves(
-        draws.target, kernel, Job(key, settings, count, num_draws, draws.superchains, last, skipped, sequel)
-    )[0]
+    job = Job(key, settings, count, num_draws, draws.superchains, last, skipped, sequel)
+    more, found = run_waves(draws.target, kernel, job)
+    independent = draws.converged & sequel.shortcut & found["independent"]
     longer, converged = _after(draws, more), np.zeros(len(skipped), bool)
     for bucket in draws.target._buckets:
         member, rows = bucket.member(0), slice(None) if len(bucket.index) == len(skipped) else bucket.index
         stored = {name: trimmed(member, name, longer._stored[name][rows]) for name in member.latent}
         converged[rows] = judge_each(member, stored, {}, draws.superchains, None)[0]
-    return with_verdict(longer, converged & (more._steps[:, 0] > 0))
+    return with_verdict(longer, (converged | independent) & (more._steps[:, 0] > 0))

@@ -27,6 +27,7 @@ from jbayes.models._buckets import Bucket
 from jbayes.models._evaluate import observe, working_bytes
 from jbayes.models._program import Values
 from jbayes.planner._plan import kernels_for
+from jbayes.planner._shortcut import is_exact
 from jbayes.sampling._draws import Sequel
 from jbayes.sampling._run import ATTEMPTS
 from jbayes.sampling._settings import Settings, step_bytes
@@ -139,10 +140,12 @@ class Waves:
         wave = _Wave(self, rows)
         watch.bar.update(np.count_nonzero(wave.level[: len(rows)] == _FINISHED))
         for step in range(len(LADDER)):
-            pending = np.flatnonzero(wave.level == step)
+            pending, pace = np.flatnonzero(wave.level == step), 0.0
             for first in (first for first in range(0, len(pending), self.width) if not watch.pressed):
                 run = wave.begin(step, own := pending[first : first + self.width])
+                run.steps_per_chunk = pace or run.steps_per_chunk
                 watch.drive(run, f"{stage}rung{step}piece{first}", whole=False)
+                pace = run.steps_per_chunk
                 wave.take(step, own, run)
                 watch.bar.update(np.count_nonzero(wave.level[own] == _FINISHED))
         draws = {name: without_padding(self.bucket, rows, name, x) for name, x in wave.result["draws"].items()}
@@ -189,6 +192,7 @@ class _Wave:
             "running": {name: {field: np.full(shape, np.nan) for field in fields} for name, shape in shapes.items()},
             "totals": np.zeros((count, 4, self.job.num_chains)),
             "converged": np.zeros(count, bool),
+            "independent": np.zeros(count, bool),
             "shortfall": np.full(count, np.inf),
             "level": np.full(count, _PLAN),
         }
@@ -223,6 +227,7 @@ class _Wave:
         if not run.drawn:
             return
         sound = ~(LADDER[step].shortcut & totals.divergent.any(1))
+        exact = LADDER[step].shortcut and is_exact(self.waves.shortcut)
         running = running_figures(record, run.drawn, job.superchains)
         converged, shortfall = np.zeros(len(rows), bool), np.ones(len(rows))
         if run.drawn < job.num_draws:
@@ -230,8 +235,11 @@ class _Wave:
             for array in record.draws.values():
                 array[:, :, run.drawn :] = blank(array.dtype)
         else:
-            if job.after is None:
-                least = job.settings.min_ess
+            least = job.settings.min_ess
+            if exact and job.num_chains * job.num_draws >= max(MIN_ESS, least or 0):
+                # Each is worth one draw. R-hat could only raise false alarms, in one data set of a hundred.
+                converged = sound
+            elif job.after is None:
                 converged, shortfall = judge_each(self.member, record.draws, running, job.superchains, least)
             self.level[rows] = np.where(sound, self._next_levels(step, shortfall), _PLAN)
 
@@ -240,7 +248,7 @@ class _Wave:
 
         found = dict(draws=record.draws, last=record.last, converged=converged, shortfall=shortfall)
         found["running"] = {name: vars(figures) for name, figures in running.items()}
-        found |= dict(totals=np.stack(totals, axis=1), level=np.full(len(rows), step))
+        found |= dict(totals=np.stack(totals, axis=1), level=np.full(len(rows), step), independent=sound & exact)
         jax.tree.map(assign, {name: self.result[name] for name in found}, found)
         # Chains go on from where they are, so that any separate modes that they have found stay in sight.
         jax.tree.map(assign, self.starts, record.last)

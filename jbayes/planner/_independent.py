@@ -1,0 +1,156 @@
+"""Independent draws of a whole posterior that is Gaussian but for one precision with a Gamma conditional."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.scipy.linalg import solve_triangular
+from numpyro.distributions import constraints
+
+from jbayes._numerics import variates
+from jbayes._numerics.elimination import eliminate
+from jbayes.mcmc._kernel import Ensemble, Info, Kernel, Schedule, Targets, choose
+from jbayes.models import Target
+from jbayes.models._program import Values
+from jbayes.planner._envelope import Envelope, Marginal, envelope
+from jbayes.planner._equations import Equations, Vector
+from jbayes.planner._factors import Layout
+from jbayes.planner._gaussian import Gaussian, System, prove_jointly_gaussian, require_affordable
+from jbayes.planner._graph import Graph
+from jbayes.planner._nodes import Point
+from jbayes.planner._picks import EVERYWHERE
+from jbayes.planner._scales import Scales, is_positive, scale_block
+from jbayes.planner._update import Unproved, Update
+
+if TYPE_CHECKING:
+    from jaxtyping import Array, Float
+
+_MOST_WEIGHTS, _CENTERING_STEPS = 32, 6
+# The envelope reaches until rounding may change a precision by this share, or the product of them all may overflow.
+_MOST_ROUNDING, _LOG_LARGEST = 1e-4, 650.0
+
+
+class _Joint(NamedTuple):
+    """log p(w + δ, log τ) = ``shape`` log τ - ``rate`` τ + ``fixed``(δ) + τ ``scaled``(δ) + a constant."""
+
+    shape: Array
+    rate: Array
+    fixed: Equations
+    scaled: Equations
+
+    def equations(self, precision: Array) -> tuple[Array, Array]:
+        """Q and b of δ."""
+        parts = self.fixed, self.scaled
+        return parts[0].matrix + precision * parts[1].matrix, parts[0].shift.dense + precision * parts[1].shift.dense
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class SemiConjugate(Update):
+    """The weights, and a scale s for which τ = s^exponent has a Gamma conditional. It steps only once prepared."""
+
+    gaussian: Gaussian
+    scale: Scales
+
+    def summarized(self, summary_of: Callable[[Any], Any]) -> SemiConjugate:
+        return SemiConjugate(self.gaussian.summarized(summary_of), self.scale.summarized(summary_of))
+
+    def _joint(self, point: Point) -> _Joint:
+        name, system, exponent = self.scale.name, self.gaussian.system, self.scale.exponent
+        one = point.replace({name: jnp.ones(self.scale.shares[0].shape)})
+        sides = [Equations.zeros(*system.layout.counts)] * 2
+        for factor in system.factors:
+            side, summary = name in factor.term.parents, self.gaussian.summaries.get(factor.term.name)
+            sides[side] = sides[side].plus(factor.equations(one, summary, 1.0)._replace(level=jnp.zeros(())))
+        sums = self.scale.statistics(one)
+        return _Joint((sums[0.0][0] + 1) / exponent, sums[exponent][0], *sides)
+
+    def log_ratio(self, point: Point, values: Values) -> Array:
+        joint, layout, exponent = self._joint(point), self.gaussian.system.layout, self.scale.exponent
+        change = layout.vector({name: values[name] - point.inputs[name] for name in layout.names})
+        old, new = (own[self.scale.name].reshape(()) for own in (point.inputs, values))
+        rates = joint.rate * old**exponent - (joint.rate - joint.scaled.at(change)) * new**exponent
+        return (joint.shape * exponent - 1) * jnp.log(new / old) + rates + joint.fixed.at(change)
+
+    def prepare(self, target: Target) -> Kernel:
+        """Expand about a joint mode, where nothing cancels, in axes that make both quadratic forms diagonal."""
+        own: Any = super().prepare(target)
+        layout = self.gaussian.system.layout
+        zeros = jnp.zeros(layout.counts[0])
+
+        def at(weights: Array) -> _Joint:
+            return own._joint(Point({**target.data, **layout.values(Vector(weights, ()))}))
+
+        def improve(_: Array, state: tuple[Array, Array, _Joint]) -> tuple[Array, Array, _Joint]:
+            center = state[0] + state[1]
+            joint = at(center)
+            return center, eliminate(*joint.equations(joint.shape / joint.rate), zeros)[0], joint
+
+        blank = jax.tree.map(jnp.zeros_like, jax.eval_shape(at, zeros))
+        center, _, joint = jax.lax.fori_loop(0, _CENTERING_STEPS, improve, (zeros, zeros, blank))
+        guess = joint.shape / joint.rate
+        whole = joint.equations(guess)[0]
+        inverse = solve_triangular(jnp.linalg.cholesky(whole), jnp.eye(len(zeros)), lower=True)
+        share, axes = jnp.linalg.eigh(jnp.nan_to_num(guess * inverse @ joint.scaled.matrix @ inverse.T))
+        root = inverse.T @ axes
+        shifts = joint.fixed.shift.dense @ root, guess * joint.scaled.shift.dense @ root
+        marginal = Marginal(joint.shape, joint.shape, jnp.clip(share, 0, 1), *shifts)
+        rounding = np.finfo(float).eps * jnp.diagonal(whole) @ jnp.sum(root**2, 1)
+        found = envelope(marginal, jnp.minimum(jnp.log(_MOST_ROUNDING / rounding), _LOG_LARGEST / len(zeros)))
+        return Independent(layout, self.scale.name, self.scale.exponent, found, jnp.log(guess), center, root)
+
+    def step_all(self, key: Array, targets: Targets, states: Values, tuning: None) -> tuple[Values, Info]:
+        return self.prepare(targets.shared).step_all(key, targets, states, tuning)
+
+    def schedule(self, target: Target) -> Schedule:
+        return Schedule(num_warmup=0, work=8 + self.gaussian.system.layout.counts[0])
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Independent(Ensemble):
+    """τ = exp(``log_guess`` + u), and the weights are ``center`` + ``root`` z. No step looks at the one before.
+
+    It counts a step as divergent if the envelope does not serve. Draws of a run with any such step must not be used.
+    """
+
+    layout: Layout
+    name: str
+    exponent: float
+    envelope: Envelope
+    log_guess: Float[Array, ""]
+    center: Float[Array, " d"]
+    root: Float[Array, "d d"]
+
+    def step_all(self, key: Array, targets: Targets, states: Values, tuning: None) -> tuple[Values, Info]:
+        keys, old = variates.split(key), states[self.name]
+        u, found = self.envelope.draw(keys[0], old.shape[-1])
+        precision, shift = self.envelope.marginal.given(jnp.exp(u))
+        z = (shift + jnp.sqrt(precision) * variates.normal(keys[1], shift.shape)) / precision
+        weights = self.center[:, None] + self.root @ z
+        values = jax.vmap(lambda own: self.layout.values(Vector(own, ())), -1, -1)(weights)
+        values[self.name] = variates.exp_positive((u + self.log_guess) / self.exponent).reshape(old.shape)
+        return choose(found, values, dict(states)), Info(found, divergent=~found)
+
+
+def semi_conjugate(graph: Graph) -> SemiConjugate:
+    """Prove that a graph has this form."""
+    variables = {name: graph.variables[name] for name in graph.latent}
+    weights = {name: variable for name, variable in variables.items() if variable.support is constraints.real}
+    rest, sizes = [name for name in variables if name not in weights], {name: v.size for name, v in weights.items()}
+    if len(rest) != 1 or variables[rest[0]].size != 1 or not is_positive(variables[rest[0]].support):
+        raise Unproved("it has not just one scale")
+    if not 0 < sum(sizes.values()) <= _MOST_WEIGHTS:
+        raise Unproved("it has no weights, or too many")
+    prove_jointly_gaussian(graph, list(weights))
+    require_affordable(graph, list(weights))
+    system = System(graph, Layout({name: variable.shape for name, variable in weights.items()}, {}, sizes))
+    scale: Any = scale_block(graph, rest[0], system.factors, ()).kernel
+    if system.mixtures or scale.prior is not None or any(share.mixed for share in scale.shares):
+        raise Unproved("it is not conjugate")
+    if any(share.source is share and share.power.route != EVERYWHERE for share in scale.shares):
+        raise Unproved("it scales only some rows of a term")
+    return SemiConjugate(Gaussian(system), scale)
