@@ -96,7 +96,7 @@ def run_waves(batch: Batch, kernel: Kernel, job: Job) -> tuple[Draws, dict[str, 
         watch.hosts.deal(task, len(tasks), receive)
     if job.settings.max_memory:
         release_memory()
-    found = gathered.arrays
+    found = gathered.finish()
     if gathered.interrupted and not (found and found["totals"].any()):
         raise KeyboardInterrupt
     shortcut, factor = np.array([rung[:2] for rung in LADDER])[found["level"]].T
@@ -122,12 +122,13 @@ class _Gathered:
             name: tuple(map(max, zip(*(own[name].shape for own in variables), strict=True))) for name in variables[0]
         }
         self.count, self.interrupted, self._lock = len(batch), False, threading.Lock()
-        self.arrays: dict[str, Any] = {}
+        self._arrays: dict[str, Any] = {}
+        self._missing = np.ones(len(batch), bool)
 
     def _allocate(self, path: tuple[Any, ...], part: np.ndarray) -> np.ndarray:
+        """Left empty, so that the lanes share the cost of touching new memory."""
         own = self.shapes[path[1].key] if len(path) > 1 else ()
-        fill = 0 if path[0].key in ("totals", "level") else blank(part.dtype)
-        return np.full((self.count, *part.shape[1 : part.ndim - len(own)], *own), fill, part.dtype)
+        return np.empty((self.count, *part.shape[1 : part.ndim - len(own)], *own), part.dtype)
 
     def add(self, result: dict[str, Any] | None) -> None:
         if result is None or not result["whole"]:
@@ -135,9 +136,18 @@ class _Gathered:
         if result is not None:
             parts = {name: value for name, value in result.items() if name not in ("index", "whole")}
             with self._lock:
-                self.arrays = self.arrays or jax.tree.map_with_path(self._allocate, parts)
-            for whole, part in zip(jax.tree.leaves(self.arrays), jax.tree.leaves(parts), strict=True):
+                self._arrays = self._arrays or jax.tree.map_with_path(self._allocate, parts)
+            for whole, part in zip(jax.tree.leaves(self._arrays), jax.tree.leaves(parts), strict=True):
+                if part.shape[1:] != whole.shape[1:]:
+                    whole[result["index"]] = blank(whole.dtype)
                 whole[(result["index"], *map(slice, part.shape[1:]))] = part
+            self._missing[result["index"]] = False
+
+    def finish(self) -> dict[str, Any]:
+        """The arrays, blank for the data sets of waves that did not run."""
+        for path, whole in jax.tree.leaves_with_path(self._arrays):
+            whole[self._missing] = 0 if path[0].key in ("totals", "level") else blank(whole.dtype)
+        return self._arrays
 
 
 def with_verdict(draws: Draws, converged: Any) -> Draws:
