@@ -86,5 +86,5 @@ FLOORS: dict[str, Callable[[Any], float]] = {
     "G1": lambda draws: _noise(_kept(draws) * 14),
     "G2": lambda draws: _noise(_kept(draws) * 32),
     "G3": lambda draws: _logistic_terms(_kept(draws) * 532),
-    "B2": lambda draws: _noise(_kept(draws) * 7),
+    "B2": lambda draws: _noise(_kept(draws) * 8),
 }

@@ -44,6 +44,12 @@ FAULTS = {
         "+ jnp.log(sums[self.exponent])",
         f"{UPDATES}[rates]",
     ),
+    "no determinant for a precision whose weights are integrated out": (
+        "planner/_envelope.py",
+        " - log(precision.prod(0)) / 2",
+        "",
+        "planner/test_independent.py::test_the_noise_precision_is_drawn_with_the_weights_integrated_out",
+    ),
     "an ignored child": (
         "planner/_graph.py",
         "if term.name != name]",

@@ -113,7 +113,10 @@ class Draws(Mapping[str, Any]):
 
     @property
     def converged(self) -> Any:
-        """Whether R-hat ≤ 1.01, ESS ≥ 400 and no chain is frozen, for each data set. ``convergence`` says why not."""
+        """Whether R-hat ≤ 1.01, ESS ≥ 400 and no chain is frozen, for each data set. ``convergence`` says why not.
+
+        The exact, independent draws that some batches get need only be 400 in number.
+        """
         return self.convergence.converged
 
     def at(self, index: int) -> Draws:

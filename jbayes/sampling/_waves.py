@@ -114,8 +114,10 @@ class Waves:
         most = int(max(1, min(piece_bytes() // stepping, budget // (stepping + waiting))))
         self.width = min(most, share)
         if on_cpu():
+            # The few data sets that run again cost a whole piece. With exact draws there are seldom any.
+            chains = _CPU_CHAINS * (2 if is_exact(self.shortcut) else 1)
             # With a power of two, a data set meets the same instructions wherever it lies in its piece.
-            self.width = 1 << (min(most, 2 * share - 1, max(_CPU_CHAINS // job.num_chains, 1)).bit_length() - 1)
+            self.width = 1 << (min(most, 2 * share - 1, max(chains // job.num_chains, 1)).bit_length() - 1)
             # Whole pieces round a share up, which could leave a lane with nothing.
             while self.width > _NARROWEST and (share + -share % self.width) * (num_lanes - 1) >= len(bucket.index):
                 self.width //= 2

@@ -10,7 +10,7 @@ from scipy import integrate, stats
 
 import jbayes as jb
 from jbayes._numerics.precision import precision_scope
-from jbayes.errors import ConvergenceWarning
+from jbayes.errors import ConvergenceWarning, FitWarning
 from jbayes.planner._envelope import Marginal, envelope
 from jbayes.planner._graph import graph_of
 from jbayes.planner._independent import semi_conjugate
@@ -224,6 +224,23 @@ def test_the_verdict_counts_independent_draws():
     assert not np.isin(longer["tau"][:, :, 100:], draws["tau"]).any()
     with pytest.warns(ConvergenceWarning, match="ESS"):
         assert not jb.sample(KEY, batch, num_draws=30).converged.any()
+
+
+@pytest.mark.slow
+def test_a_bad_data_set_a_checkpoint_and_running_summaries_change_no_draw(tmp_path):
+    (x, y), shared = data(12), REGRESSION.condition(a=2.0, b=2.0, unit=1.0)
+    batch = shared.condition_each(x=x, y=y)
+    draws = jb.sample(KEY, batch)
+    for _ in range(2):
+        np.testing.assert_array_equal(jb.sample(KEY, batch, checkpoint=tmp_path)["w"], draws["w"])
+    summed = jb.sample(KEY, batch, keep=())
+    assert summed.converged.all()
+    np.testing.assert_allclose(summed.summary()[["mean", "sd"]], draws.summary()[["mean", "sd"]], rtol=1e-8)
+    good = np.arange(16) > 0
+    with pytest.warns(FitWarning, match="1 of 16"):
+        spoilt = jb.sample(KEY, shared.condition_each(x=x, y=np.where(good[:, None], y, np.nan)))
+    np.testing.assert_array_equal(spoilt.converged, good)
+    np.testing.assert_array_equal(spoilt["w"][good], draws["w"][good])
 
 
 @pytest.mark.slow

@@ -49,6 +49,17 @@ def test_kernel(name):
     assert result.calibrated, result
 
 
+def test_independent_draws():
+    model = jb.Model(
+        beta=dist.Gamma(2.0, 2.0),
+        w=dist.Normal(0.0, 2.0).expand([2]),
+        y=lambda w, beta, x: dist.Normal(w[0] + w[1] * x, beta**-0.5),
+    ).condition(x=X)
+    assert "exact, independent draws" in repr(jb.plan(model.condition_each(y=np.eye(8))))
+    result = jb.validation.calibrate(KEY, model.condition(y=X))
+    assert result.calibrated, result
+
+
 @pytest.mark.parametrize("latent", [False, True], ids=["observation", "curve"])
 @pytest.mark.parametrize("known", [False, True], ids=["integrate", "fit"])
 def test_bands_cover_what_the_prior_simulates(known, latent):
