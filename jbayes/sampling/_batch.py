@@ -90,12 +90,12 @@ def run_waves(batch: Batch, kernel: Kernel, job: Job) -> tuple[Draws, dict[str, 
     def receive(index: int, result: dict[str, Any] | None) -> None:
         gathered.add(result)
         watch.bar.update(len(result["index"]) if result and index not in counted else 0)
+        if job.settings.max_memory:
+            release_memory()
 
     watch.bar.total = len(batch)
     with watch.catching():
         watch.hosts.deal(task, len(tasks), receive)
-    if job.settings.max_memory:
-        release_memory()
     found = gathered.finish()
     if gathered.interrupted and not (found and found["totals"].any()):
         raise KeyboardInterrupt
