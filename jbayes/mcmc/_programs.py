@@ -33,6 +33,8 @@ T = TypeVar("T")
 _FEWEST_SIDELONG = 16
 # XLA otherwise leaves half of each AVX-512 register empty.
 _WIDE_VECTORS = {"xla_cpu_prefer_vector_width": 512}
+# A batch has pieces that wide only when every core has its own. Loops that XLA splits would wait for busy cores.
+_ONE_CORE = {"xla_disable_hlo_passes": "cpu-parallel-task-assigner"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -196,12 +198,20 @@ def begin(piece: Piece, key: Array, index: Array, starts: Values, first: Values 
     return piece.map(lambda kernel, target, k, own: _begin(kernel, target, key, k, own, first), index, starts)
 
 
-@functools.partial(jax.jit, static_argnums=(3, 4), compiler_options=_WIDE_VECTORS)
-@unblocked
 def chunk(piece: Piece, carry: Carry, stretch: Stretch, rows: int, derived: tuple[str, ...]) -> tuple[Carry, Values]:
     """The buffers of a batch have their axis of data sets last, since the host has to copy them anyway."""
-    if piece.each is None or not on_cpu() or len(carry.key) < _FEWEST_SIDELONG:
-        return _advance(piece, carry, stretch, rows, derived)
+    sidelong = piece.each is not None and on_cpu() and len(carry.key) >= _FEWEST_SIDELONG
+    return (_sidelong_chunk if sidelong else _plain_chunk)(piece, carry, stretch, rows, derived)
+
+
+_plain_chunk = jax.jit(unblocked(_advance), static_argnums=(3, 4), compiler_options=_WIDE_VECTORS)
+
+
+@functools.partial(jax.jit, static_argnums=(3, 4), compiler_options=_WIDE_VECTORS | _ONE_CORE)
+@unblocked
+def _sidelong_chunk(
+    piece: Piece, carry: Carry, stretch: Stretch, rows: int, derived: tuple[str, ...]
+) -> tuple[Carry, Values]:
     kernel, each, carry = _move((piece.kernel, piece.each, carry), 0, -1)
     carry, buffers = _advance(Piece(kernel, piece.target, each), carry, stretch, rows, derived, last=True)
     return _move(carry, -1, 0), buffers
