@@ -35,12 +35,14 @@ class Contest:
     """jbayes against the best of its peers. ``check(ours, theirs)`` raises an error unless the two results agree.
 
     ``peers`` imports what it needs, so that a missing package skips the peer alone. ``others`` are only reported.
+    With ``turns``, the two sides are then timed alternately so many times, which cancels drift in the machine's speed.
     """
 
     ours: Side
     peers: Callable[[], list[Side]]
     check: Callable[[Any, Any], None]
     others: Callable[[], list[Side]] = list
+    turns: int = 0
 
 
 @dataclasses.dataclass(frozen=True)
@@ -79,6 +81,13 @@ def measure(side: Side) -> tuple[dict[str, Any], Any]:
     }, result
 
 
+def _time_in_turns(sides: list[Side], figures: list[dict[str, Any]], turns: int) -> None:
+    times = [[timed(side.run)[0] for side in sides] for _ in range(turns)]
+    for own, seconds in zip(figures, zip(*times, strict=True), strict=True):
+        warm = statistics.median(seconds)
+        own.update(warm_s=warm, rate=own["rate"] * own["warm_s"] / warm)
+
+
 def peak_megabytes() -> float:
     """The most memory that this process has held, its inputs included."""
     import resource
@@ -100,10 +109,13 @@ def run_workload(workload: Workload, with_peers: bool = True) -> dict[str, Any]:
     if not with_peers:
         return row | {"skipped": "peers left out"}
     try:
-        peers = [measure(side) for side in contest.peers()]
+        sides = contest.peers()
+        peers = [measure(side) for side in sides]
         others = [measure(side)[0] for side in contest.others()]
     except ModuleNotFoundError as error:
         return row | {"skipped": f"{error.name} is not installed"}
+    if contest.turns:
+        _time_in_turns([contest.ours, *sides], [ours, *(peer for peer, _ in peers)], contest.turns)
     best, theirs = max(peers, key=lambda pair: pair[0]["rate"])
     contest.check(result, theirs)
     others += [peer for peer, _ in peers if peer is not best]

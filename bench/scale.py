@@ -44,7 +44,7 @@ def cores() -> Contest:
     def check(ours: Any, theirs: Any) -> None:
         np.testing.assert_allclose(ours["beta"].mean(), theirs["mean"], rtol=2e-3)
 
-    return Contest(_on_cores(), peers, check)
+    return Contest(_on_cores(), peers, check, turns=9)
 
 
 def serve() -> None:
