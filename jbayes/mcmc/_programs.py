@@ -16,6 +16,7 @@ import numpy as np
 from jax import lax
 
 from jbayes._numerics import variates
+from jbayes._numerics.compiling import WIDE_VECTORS, on_one_core
 from jbayes._numerics.lapack import unblocked
 from jbayes._numerics.pieces import on_cpu
 from jbayes._numerics.sidelong import map_last
@@ -29,12 +30,8 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
-# With this many data sets in a piece, a CPU does best to vectorise across them.
-_FEWEST_SIDELONG = 16
-# XLA otherwise leaves half of each AVX-512 register empty.
-_WIDE_VECTORS = {"xla_cpu_prefer_vector_width": 512}
-# A batch has pieces that wide only when every core has its own. Loops that XLA splits would wait for busy cores.
-_ONE_CORE = {"xla_disable_hlo_passes": "cpu-parallel-task-assigner"}
+# With this many data sets in a piece, a CPU does best to vectorise across them, and every core has a piece of its own.
+_FEWEST_WIDE = 16
 
 
 @dataclasses.dataclass(frozen=True)
@@ -66,6 +63,10 @@ class Piece(NamedTuple):
     kernel: Kernel
     target: Target
     each: Values | None = None
+
+    @property
+    def wide(self) -> bool:
+        return self.each is not None and on_cpu() and len(jax.tree.leaves(self.each)[0]) >= _FEWEST_WIDE
 
     def map(self, function: Callable[..., T], *mapped: Any, last: bool = False) -> T:
         """``function(kernel, target, *mapped)``, for each data set if there are several. Their axis may be ``last``."""
@@ -192,22 +193,24 @@ def _retune(kernel: Kernel, target: Target, carry: Carry, statistics: Any, last:
     )
 
 
-@jax.jit
+def begin(piece: Piece, key: Array, index: Any, starts: Values, first: Values | None) -> Carry:
+    return (on_one_core(_begin_each) if piece.wide else _plain_begin)(piece, key, index, starts, first)
+
+
 @unblocked
-def begin(piece: Piece, key: Array, index: Array, starts: Values, first: Values | None) -> Carry:
+def _begin_each(piece: Piece, key: Array, index: Array, starts: Values, first: Values | None) -> Carry:
     return piece.map(lambda kernel, target, k, own: _begin(kernel, target, key, k, own, first), index, starts)
 
 
 def chunk(piece: Piece, carry: Carry, stretch: Stretch, rows: int, derived: tuple[str, ...]) -> tuple[Carry, Values]:
     """The buffers of a batch have their axis of data sets last, since the host has to copy them anyway."""
-    sidelong = piece.each is not None and on_cpu() and len(carry.key) >= _FEWEST_SIDELONG
-    return (_sidelong_chunk if sidelong else _plain_chunk)(piece, carry, stretch, rows, derived)
+    return (on_one_core(_sidelong_chunk, 3, 4) if piece.wide else _plain_chunk)(piece, carry, stretch, rows, derived)
 
 
-_plain_chunk = jax.jit(unblocked(_advance), static_argnums=(3, 4), compiler_options=_WIDE_VECTORS)
+_plain_begin = jax.jit(_begin_each)
+_plain_chunk = jax.jit(unblocked(_advance), static_argnums=(3, 4), compiler_options=WIDE_VECTORS)
 
 
-@functools.partial(jax.jit, static_argnums=(3, 4), compiler_options=_WIDE_VECTORS | _ONE_CORE)
 @unblocked
 def _sidelong_chunk(
     piece: Piece, carry: Carry, stretch: Stretch, rows: int, derived: tuple[str, ...]
