@@ -30,8 +30,8 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
-# With this many data sets in a piece, a CPU does best to vectorise across them, and every core has a piece of its own.
-_FEWEST_WIDE = 16
+# A CPU vectorises across this many data sets at a time. Pieces are this wide only if every core has one of its own.
+_BLOCK = 16
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,15 +58,23 @@ class Lengths:
 
 
 class Piece(NamedTuple):
-    """What some chains run on. For a batch, ``each`` and the kernel's arrays have a leading axis of data sets."""
+    """What some chains run on. For a batch, ``each`` and the kernel's arrays have a leading axis of data sets.
+
+    The first ``live`` of them are wanted. The others only keep the piece's shape, and their results may be anything.
+    """
 
     kernel: Kernel
     target: Target
     each: Values | None = None
+    live: Any = None
+
+    @property
+    def width(self) -> int:
+        return 1 if self.each is None else len(jax.tree.leaves(self.each)[0])
 
     @property
     def wide(self) -> bool:
-        return self.each is not None and on_cpu() and len(jax.tree.leaves(self.each)[0]) >= _FEWEST_WIDE
+        return on_cpu() and self.width >= _BLOCK
 
     def map(self, function: Callable[..., T], *mapped: Any, last: bool = False) -> T:
         """``function(kernel, target, *mapped)``, for each data set if there are several. Their axis may be ``last``."""
@@ -78,6 +86,36 @@ class Piece(NamedTuple):
 
         arguments: Any = self.kernel, self.each, *mapped
         return map_last(one, *arguments) if last else jax.vmap(one)(*arguments)
+
+    def in_blocks(self, function: Callable[..., T], *mapped: Any, axes: Any = 0) -> T:
+        """``function(piece, *mapped)``, whose results have their data sets on ``axes``, for one block after another.
+
+        A loop waits only for the slowest data set of its block. Blocks of spare data sets are left out, so that a few
+        data sets run cheaply with no compilation of their own.
+        """
+        if not self.wide or self.width == _BLOCK or self.width % _BLOCK:
+            return function(self, *mapped)
+
+        @jax.jit
+        def block(first: Array) -> T:
+            cut = functools.partial(lax.dynamic_slice_in_dim, start_index=first, slice_size=_BLOCK)
+            kernel, each, *rest = jax.tree.map(cut, (self.kernel, self.each, *mapped))
+            return function(Piece(kernel, self.target, each), *rest)
+
+        def blank(part: Any, axis: int) -> Array:
+            shape = list(part.shape)
+            shape[axis] = self.width
+            return jnp.zeros(shape, part.dtype)
+
+        def store(first: Array, whole: Array, part: Array, axis: int) -> Array:
+            return lax.dynamic_update_slice_in_dim(whole, part, first, axis % part.ndim)
+
+        def add(index: Array, whole: T) -> T:
+            return jax.tree.map(functools.partial(store, index * _BLOCK), whole, block(index * _BLOCK), axes)
+
+        shapes = block.eval_shape(self.live)
+        axes = jax.tree.broadcast(axes, shapes)
+        return lax.fori_loop(np.int32(0), -(-self.live // _BLOCK), add, jax.tree.map(blank, shapes, axes))
 
 
 class Carry(NamedTuple):
@@ -199,7 +237,10 @@ def begin(piece: Piece, key: Array, index: Any, starts: Values, first: Values | 
 
 @unblocked
 def _begin_each(piece: Piece, key: Array, index: Array, starts: Values, first: Values | None) -> Carry:
-    return piece.map(lambda kernel, target, k, own: _begin(kernel, target, key, k, own, first), index, starts)
+    def block(piece: Piece, index: Array, starts: Values) -> Carry:
+        return piece.map(lambda kernel, target, k, own: _begin(kernel, target, key, k, own, first), index, starts)
+
+    return piece.in_blocks(block, index, starts)
 
 
 def chunk(piece: Piece, carry: Carry, stretch: Stretch, rows: int, derived: tuple[str, ...]) -> tuple[Carry, Values]:
@@ -215,9 +256,12 @@ _plain_chunk = jax.jit(unblocked(_advance), static_argnums=(3, 4), compiler_opti
 def _sidelong_chunk(
     piece: Piece, carry: Carry, stretch: Stretch, rows: int, derived: tuple[str, ...]
 ) -> tuple[Carry, Values]:
-    kernel, each, carry = _move((piece.kernel, piece.each, carry), 0, -1)
-    carry, buffers = _advance(Piece(kernel, piece.target, each), carry, stretch, rows, derived, last=True)
-    return _move(carry, -1, 0), buffers
+    def block(piece: Piece, carry: Carry) -> tuple[Carry, Values]:
+        kernel, each, carry = _move((piece.kernel, piece.each, carry), 0, -1)
+        carry, buffers = _advance(Piece(kernel, piece.target, each), carry, stretch, rows, derived, last=True)
+        return _move(carry, -1, 0), buffers
+
+    return piece.in_blocks(block, carry, axes=(0, -1))
 
 
 @jax.jit

@@ -114,7 +114,7 @@ class Waves:
         most = int(max(1, min(piece_bytes() // stepping, budget // (stepping + waiting))))
         self.width = min(most, share)
         if on_cpu():
-            # The few data sets that run again cost a whole piece. With exact draws there are seldom any.
+            # Exact draws are so cheap that the cost of each call counts.
             chains = _CPU_CHAINS * (2 if is_exact(self.shortcut) else 1)
             # With a power of two, a data set meets the same instructions wherever it lies in its piece.
             self.width = 1 << (min(most, 2 * share - 1, max(chains // job.num_chains, 1)).bit_length() - 1)
@@ -217,7 +217,7 @@ class _Wave:
         prepared, each, index, starts = jax.tree.map(lambda array: array[filled], arrays)
 
         def begin(_: int, device: Any) -> tuple[Piece, Carry]:
-            piece = jax.device_put(Piece(prepared, self.shared, each), device)
+            piece = jax.device_put(Piece(prepared, self.shared, each, np.int32(len(rows))), device)
             return piece, _programs.begin(piece, self.keys[step], index, starts, None)
 
         lengths = job.settings.lengths(kernel.schedule(self.member), job.num_draws, rung.factor)
