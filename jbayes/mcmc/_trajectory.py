@@ -19,6 +19,9 @@ if TYPE_CHECKING:
 
 # The longest trajectory that suits a standard normal distribution.
 _GAUSSIAN_LENGTH = 2.5
+# With fewer chains than this, the slope beyond the best length is all noise, and the length would wander to its limit.
+# So it is pulled back by this much per √chain, which is well under the slope where trajectories are too short.
+_FEW_CHAINS, _PULL = 8, 0.125
 
 
 @record
@@ -92,6 +95,8 @@ class DynamicsAdaptation(Adaptation):
         slope_size = jnp.where(tuning.slope_size > 0, 0.8 * tuning.slope_size + 0.2 * slope**2, slope**2)
         slope_size = jnp.where(jnp.isfinite(slope_size), slope_size, 0)
         ascent = jnp.where(slope_size > 0, slope / jnp.sqrt(slope_size), 0) - 2 * mean(states.blocked)
+        if len(counted) < _FEW_CHAINS:
+            ascent -= _PULL * len(counted) ** 0.5 * jnp.clip(tuning.log_length - math.log(_GAUSSIAN_LENGTH), 0, 1)
         log_length = tuning.log_length + (0.05 + 0.2 * (1 - progress)) * ascent
         # While chains fall toward the bulk, a long trajectory would fling them far beyond it.
         limit = jnp.minimum(2 * 2 ** (14 * progress), self.max_steps)
