@@ -60,7 +60,7 @@ class Lengths:
 class Piece(NamedTuple):
     """What some chains run on. For a batch, ``each`` and the kernel's arrays have a leading axis of data sets.
 
-    The first ``live`` of them are wanted. The others only keep the piece's shape, and their results may be anything.
+    If only the first ``live`` are wanted, the others keep the piece's shape, and their results may be anything.
     """
 
     kernel: Kernel
@@ -93,7 +93,7 @@ class Piece(NamedTuple):
         A loop waits only for the slowest data set of its block. Blocks of spare data sets are left out, so that a few
         data sets run cheaply with no compilation of their own.
         """
-        if not self.wide or self.width == _BLOCK or self.width % _BLOCK:
+        if self.live is None or not self.wide or self.width == _BLOCK or self.width % _BLOCK:
             return function(self, *mapped)
 
         @jax.jit

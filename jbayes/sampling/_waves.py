@@ -215,9 +215,11 @@ class _Wave:
         arrays = self.prepared[rung.shortcut], self.each, self.index, self.starts
         filled = np.resize(rows, self.waves.width)
         prepared, each, index, starts = jax.tree.map(lambda array: array[filled], arrays)
+        # Exact draws seldom leave a data set to run again, and are faster in one block.
+        live = None if is_exact(kernel) else np.int32(len(rows))
 
         def begin(_: int, device: Any) -> tuple[Piece, Carry]:
-            piece = jax.device_put(Piece(prepared, self.shared, each, np.int32(len(rows))), device)
+            piece = jax.device_put(Piece(prepared, self.shared, each, live), device)
             return piece, _programs.begin(piece, self.keys[step], index, starts, None)
 
         lengths = job.settings.lengths(kernel.schedule(self.member), job.num_draws, rung.factor)
