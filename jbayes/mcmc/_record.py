@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import jax
@@ -11,6 +11,19 @@ import numpy as np
 from jbayes.diagnostics._running import POWERS, block_of, num_blocks
 from jbayes.models._program import Values
 from jbayes.models._variables import Variable
+
+# From a variable's name, a shape and a dtype: an array for its draws.
+Room = Callable[[str, tuple[int, ...], Any], np.ndarray]
+
+
+def new_room(_: str, shape: tuple[int, ...], dtype: Any) -> np.ndarray:
+    return np.zeros(shape, dtype)
+
+
+def rows_of(whole: np.ndarray, rows: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+    """Room for draws that belong in these ``rows``: a view if it can be, since touching new memory is slow."""
+    view = whole[rows[0] : rows[0] + len(rows)]
+    return view if view.shape == shape and (np.diff(rows) == 1).all() else np.zeros(shape, whole.dtype)
 
 
 class Record:
@@ -21,18 +34,23 @@ class Record:
     """
 
     def __init__(
-        self, variables: Mapping[str, Variable], keep: Collection[str], leading: tuple[int, ...], num_draws: int
+        self,
+        variables: Mapping[str, Variable],
+        keep: Collection[str],
+        leading: tuple[int, ...],
+        num_draws: int,
+        room: Room = new_room,
     ) -> None:
         self.leading, self.num_draws, self.blocks = leading, num_draws, num_blocks(leading[-1], num_draws)
         latent = [name for name, variable in variables.items() if variable.role == "latent"]
         self.derived = tuple(name for name in keep if name not in latent)
 
-        def allocate(names: Collection[str], *axes: int, dtype: Any = None) -> dict[str, np.ndarray]:
+        def allocate(names: Collection[str], *axes: int, dtype: Any = None, room: Room = new_room) -> dict[str, Any]:
             kinds = {name: jax.dtypes.canonicalize_dtype(int if variables[name].discrete else float) for name in names}
-            return {n: np.zeros((*leading, *axes, *variables[n].shape), dtype or kind) for n, kind in kinds.items()}
+            return {n: room(n, (*leading, *axes, *variables[n].shape), dtype or kind) for n, kind in kinds.items()}
 
         dropped = [name for name in latent if name not in keep]
-        self.draws, self.last, self.origins = allocate(keep, num_draws), allocate(latent), allocate(dropped)
+        self.draws, self.last, self.origins = allocate(keep, num_draws, room=room), allocate(latent), allocate(dropped)
         self.sums = allocate(dropped, self.blocks, POWERS, dtype=np.float64)
 
     @property

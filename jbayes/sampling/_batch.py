@@ -20,6 +20,7 @@ from jbayes.diagnostics._running import Running
 from jbayes.errors import ConvergenceWarning
 from jbayes.mcmc import Kernel
 from jbayes.mcmc._programs import Totals
+from jbayes.mcmc._record import Room, rows_of
 from jbayes.models import Batch
 from jbayes.models._batch import member_of
 from jbayes.models._blanks import blank, trimmed
@@ -81,7 +82,7 @@ def run_waves(batch: Batch, kernel: Kernel, job: Job) -> tuple[Draws, dict[str, 
         result = checkpoint.read(name) if checkpoint else None
         if result is None and not watch.pressed:
             counted.add(index)
-            result = waves.sample(number, watch, name)
+            result = waves.sample(number, watch, name, gathered.room)
             if checkpoint and result["whole"]:
                 checkpoint.write(name, result)
                 checkpoint.remove(f"{name}rung*")
@@ -121,14 +122,29 @@ class _Gathered:
         self.shapes = {
             name: tuple(map(max, zip(*(own[name].shape for own in variables), strict=True))) for name in variables[0]
         }
-        self.count, self.interrupted, self._lock = len(batch), False, threading.Lock()
+        self.count, self.interrupted, self._lock = len(batch), False, threading.RLock()
         self._arrays: dict[str, Any] = {}
+        self._draws: dict[str, np.ndarray] = {}
         self._missing = np.ones(len(batch), bool)
 
-    def _allocate(self, path: tuple[Any, ...], part: np.ndarray) -> np.ndarray:
+    def _empty(self, name: str | None, shape: tuple[int, ...], dtype: Any) -> np.ndarray:
         """Left empty, so that the lanes share the cost of touching new memory."""
-        own = self.shapes[path[1].key] if len(path) > 1 else ()
-        return np.empty((self.count, *part.shape[1 : part.ndim - len(own)], *own), part.dtype)
+        own = self.shapes[name] if name is not None else ()
+        return np.empty((self.count, *shape[1 : len(shape) - len(own)], *own), dtype)
+
+    def _draws_of(self, name: str, shape: tuple[int, ...], dtype: Any) -> np.ndarray:
+        with self._lock:
+            if name not in self._draws:
+                self._draws[name] = self._empty(name, shape, dtype)
+            return self._draws[name]
+
+    def _allocate(self, path: tuple[Any, ...], part: np.ndarray) -> np.ndarray:
+        if path[0].key == "draws":
+            return self._draws_of(path[1].key, part.shape, part.dtype)
+        return self._empty(path[1].key if len(path) > 1 else None, part.shape, part.dtype)
+
+    def room(self, index: np.ndarray) -> Room:
+        return lambda name, shape, dtype: rows_of(self._draws_of(name, shape, dtype), index, shape)
 
     def add(self, result: dict[str, Any] | None) -> None:
         if result is None or not result["whole"]:
@@ -140,7 +156,8 @@ class _Gathered:
             for whole, part in zip(jax.tree.leaves(self._arrays), jax.tree.leaves(parts), strict=True):
                 if part.shape[1:] != whole.shape[1:]:
                     whole[result["index"]] = blank(whole.dtype)
-                whole[(result["index"], *map(slice, part.shape[1:]))] = part
+                if not np.may_share_memory(whole, part):
+                    whole[(result["index"], *map(slice, part.shape[1:]))] = part
             self._missing[result["index"]] = False
 
     def finish(self) -> dict[str, Any]:

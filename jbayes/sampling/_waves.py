@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import math
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
@@ -19,7 +20,7 @@ from jbayes.diagnostics._figures import MIN_ESS
 from jbayes.diagnostics._running import Running
 from jbayes.mcmc import Kernel, _programs
 from jbayes.mcmc._programs import Carry, Piece
-from jbayes.mcmc._record import Record
+from jbayes.mcmc._record import Record, Room, new_room, rows_of
 from jbayes.mcmc._runner import Run
 from jbayes.models import Target
 from jbayes.models._blanks import blank, trimmed, without_padding
@@ -136,10 +137,10 @@ class Waves:
     def __len__(self) -> int:
         return -(-len(self.bucket.index) // self.size)
 
-    def sample(self, number: int, watch: Watch, stage: str) -> dict[str, Any]:
-        """The results of one wave, as plain arrays. A data set whose ``totals`` show no step has none."""
+    def sample(self, number: int, watch: Watch, stage: str, room: Callable[[np.ndarray], Room]) -> dict[str, Any]:
+        """The results of one wave, with its draws in ``room(index)``. A data set whose ``totals`` are 0 has none."""
         rows = np.arange(len(self.bucket.index))[number * self.size : (number + 1) * self.size]
-        wave = _Wave(self, rows)
+        wave = _Wave(self, rows, room(self.bucket.index[rows]))
         watch.bar.update(np.count_nonzero(wave.level[: len(rows)] == _FINISHED))
         for step in range(len(LADDER)):
             pending, pace = np.flatnonzero(wave.level == step), 0.0
@@ -150,6 +151,8 @@ class Waves:
                 pace = run.steps_per_chunk
                 wave.take(step, own, run)
                 watch.bar.update(np.count_nonzero(wave.level[own] == _FINISHED))
+        for array in wave.result["draws"].values():
+            array[~wave.result["totals"].any((1, 2))] = blank(array.dtype)
         draws = {name: without_padding(self.bucket, rows, name, x) for name, x in wave.result["draws"].items()}
         return wave.result | {"draws": draws, "whole": bool((wave.level == _FINISHED).all())}
 
@@ -157,7 +160,7 @@ class Waves:
 class _Wave:
     """``level`` is the rung that each data set has yet to take. A short wave repeats data sets to keep its shape."""
 
-    def __init__(self, waves: Waves, rows: np.ndarray) -> None:
+    def __init__(self, waves: Waves, rows: np.ndarray, room: Room) -> None:
         self.waves, self.job, self.member, bucket = waves, waves.job, waves.member, waves.bucket
         self.workers, padded = Workers(alone=True), np.resize(rows, waves.size)
         self.shared = jax.device_put(bucket.shared, self.workers.device(0))
@@ -167,7 +170,7 @@ class _Wave:
         self.starts, usable = self._starts()
         wanted = (np.arange(waves.size) < len(rows)) & ~self.job.skipped[self.index]
         self.level = np.where(wanted & usable, self._first_levels(), _FINISHED)
-        self.result = self._no_result(len(rows)) | {"startless": (wanted & ~usable)[: len(rows)]}
+        self.result = self._no_result(len(rows), room) | {"startless": (wanted & ~usable)[: len(rows)]}
 
     def _starts(self) -> tuple[Values, np.ndarray]:
         job = self.job
@@ -178,13 +181,19 @@ class _Wave:
         starts, found = jax.device_get(_dispersed(job.key, self.shared, self.each, self.index, int(groups[-1]) + 1))
         return {name: value[:, groups] for name, value in starts.items()}, found
 
-    def _record(self, count: int) -> Record:
-        job = self.job
-        return Record(self.member.variables, job.settings.kept(self.member), (count, job.num_chains), job.num_draws)
+    def _record(self, count: int, room: Room) -> Record:
+        job, member = self.job, self.member
+        return Record(member.variables, job.settings.kept(member), (count, job.num_chains), job.num_draws, room)
 
-    def _no_result(self, count: int) -> dict[str, Any]:
-        record, fields = self._record(count), [field.name for field in dataclasses.fields(Running)]
-        for array in jax.tree.leaves((record.draws, record.last)):
+    def _room(self, rows: np.ndarray) -> Room:
+        """A run draws straight into the result, unless that holds draws which must outlast its failure."""
+        if self.result["totals"][rows].any():
+            return new_room
+        return lambda name, shape, _: rows_of(self.result["draws"][name], rows, shape)
+
+    def _no_result(self, count: int, room: Room) -> dict[str, Any]:
+        record, fields = self._record(count, room), [field.name for field in dataclasses.fields(Running)]
+        for array in record.last.values():
             array.fill(blank(array.dtype))
         shapes = {name: (count, *self.member.variables[name].shape) for name in record.sums}
         return {
@@ -223,7 +232,7 @@ class _Wave:
             return piece, _programs.begin(piece, self.keys[step], index, starts, None)
 
         lengths = job.settings.lengths(kernel.schedule(self.member), job.num_draws, rung.factor)
-        return Run(self.workers, Hosts(), len(filled), begin, self._record(len(rows)), lengths)
+        return Run(self.workers, Hosts(), len(filled), begin, self._record(len(rows), self._room(rows)), lengths)
 
     def take(self, step: int, rows: np.ndarray, run: Run) -> None:
         """Judge a run, and keep its results. One that Ctrl-C cut short is kept only where there is nothing else."""
@@ -248,7 +257,8 @@ class _Wave:
             self.level[rows] = np.where(sound, self._next_levels(step, shortfall), _PLAN)
 
         def assign(whole: np.ndarray, part: np.ndarray) -> None:
-            whole[rows[sound]] = part if sound.all() else part[sound]
+            if not np.may_share_memory(whole, part):
+                whole[rows[sound]] = part if sound.all() else part[sound]
 
         found = dict(draws=record.draws, last=record.last, converged=converged, shortfall=shortfall)
         found["running"] = {name: vars(figures) for name, figures in running.items()}
