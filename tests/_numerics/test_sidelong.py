@@ -22,6 +22,19 @@ def draws(a, b):
     return variates.gamma(key, a**2), jax.random.normal(key, (2,)), jax.random.key_data(jax.random.split(key))
 
 
+def long_products(a, b, terms):
+    x, v = jnp.sin(a[..., None] * jnp.arange(terms)), jnp.cos(b[:, None] * jnp.arange(terms))
+    return (
+        v[0] @ v[1],
+        x[0] @ v[0],
+        v[:2] @ x[1].T,
+        jnp.einsum("ijk,jk->ji", x, v),
+        jnp.einsum("kij,lk->lji", x.transpose(2, 0, 1), v[:2]),
+        jnp.einsum("ijk,jk->i", x, v),
+        x[0].at[0, -1].set(jnp.inf) @ (2 + v[0]),
+    )
+
+
 FUNCTIONS = {
     "elementwise": lambda a, b: (jnp.where(a > b, a * 2, SHARED[0, :4]), jnp.clip(a, -0.5, b[0] ** 2), a[:, :1] + b),
     "logs": lambda a, b: (jnp.log(a), jnp.log1p(b), a**-0.5, (a * a) ** b, 2.0**b),
@@ -36,6 +49,7 @@ FUNCTIONS = {
         (a / 0) @ jnp.abs(b),
         a[:0] @ b,
     ),
+    "long products": lambda a, b: [long_products(a, b, terms) for terms in (17, 32, 35, 200)],
     "others": lambda a, b: (a.sum(0), jnp.sort(b), a[jnp.argmax(b[:3])], jnp.linalg.cholesky(a @ a.T), a.at[1].add(b)),
     "control": lambda a, b: (lax.cond(b[0] > 0, jnp.sin, jnp.cos, a), lax.scan(lambda c, x: (c * x, c), b, a)),
     "loop": halve_until_small,
