@@ -8,13 +8,14 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from jbayes._numerics import variates
 from jbayes._numerics.angles import wrap_where
 from jbayes._numerics.records import record
 from jbayes.mcmc import _proposal_shape
 from jbayes.mcmc._ensemble import Frame, Moments, first_frame, fit_positions, moments, transform, typical
-from jbayes.mcmc._kernel import Adaptation, Ensemble, Info, Schedule, Targets, metropolis
+from jbayes.mcmc._kernel import Adaptation, Ensemble, Info, Schedule, Targets, choose, metropolis
 from jbayes.mcmc._proposal_shape import Proposal, ShapeAdaptation
 from jbayes.models import Target, _unconstrained
 from jbayes.models._program import Values
@@ -27,6 +28,10 @@ if TYPE_CHECKING:
 # No chain jumps before this share of the adaptation, so that each can first reach the mode that its start leads to.
 FIRST_JUMP = 0.3
 _LEAST_LOCAL, _LEAST_TAIL = 0.08, 0.08
+# Fewer chains than this could all gather in one mode by chance, and the next fit would then forget the others.
+FEW_CHAINS = 16
+# A valley is this far below both ends of a move. Only a mode this far below another may be left across one.
+_VALLEY, _NEGLIGIBLE = 2.0, 12.0
 
 
 def independence() -> Kernel:
@@ -34,7 +39,8 @@ def independence() -> Kernel:
 
     The approximation is a mixture of a normal distribution and a Student-t with 4 degrees of freedom. It is fitted to
     all chains during warm-up, and then frozen. Some steps are a random walk instead, so that no chain sticks where the
-    fit is poor, and the worse the fit, the more are. It needs no gradient, and suits up to about ten dimensions.
+    fit is poor, and the worse the fit, the more are. It needs no gradient, and suits up to about ten dimensions. A few
+    chains keep to their modes during warm-up, so that the fit covers them all.
 
     >>> target = jb.Model(x=dist.Gamma(3.0, 1.0)).condition()
     >>> draws = jb.sample(jax.random.key(0), target, kernel=jb.mcmc.independence())
@@ -81,6 +87,24 @@ def _log_proposal(tuning: Approximation, white: Float[Array, "size chain"]) -> F
     return student + jnp.log(1 + jnp.exp(normal - student))
 
 
+def _keeping_to_modes(key: Array, targets: Targets, states: State, position: Array, tuning: Approximation) -> Any:
+    """The log density of the proposals, and which of them cross a valley while the approximation is still learning.
+
+    The test is the same in both directions, so refusing those leaves the move valid.
+    """
+    learning = (tuning.progress > 0) & (tuning.progress < 1)
+    share = 0.3 + 0.4 * variates.uniform(key, states.log_density.shape)
+    between = states.position + share * wrap_where(tuning.frame.angles, position - states.position)
+
+    def evaluate(index: Array, found: tuple[Array, Array]) -> tuple[Array, Array]:
+        density = targets.map(_unconstrained.log_density, jnp.where(index == 0, position, between))
+        return jnp.where(index == 0, density, found[0]), density
+
+    density, middle = lax.fori_loop(0, 1 + learning, evaluate, (states.log_density,) * 2)
+    valley = middle < jnp.minimum(density, states.log_density) - _VALLEY
+    return density, valley & (jnp.abs(density - states.log_density) < _NEGLIGIBLE)
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class Independence(Ensemble):
     def init(self, target: Target, values: Values) -> State:
@@ -91,7 +115,7 @@ class Independence(Ensemble):
         return _unconstrained.to_values(target, state.position)
 
     def step_all(self, key: Array, targets: Targets, states: State, tuning: Approximation) -> tuple[State, Info]:
-        frame, walk, keys = tuning.frame, tuning.walk, variates.split(key, 3)
+        frame, walk, keys = tuning.frame, tuning.walk, variates.split(key, 4)
         noise = variates.normal(keys[0], states.position.shape)
         kind, first, second = variates.uniform(keys[1], (3, *states.log_density.shape))
         jumped = kind > tuning.local
@@ -101,7 +125,10 @@ class Independence(Ensemble):
         offset = transform(frame.factor, white)
         stepped = states.position + jnp.exp(walk.log_scale) * transform(walk.factor, noise)
         position = wrap_where(frame.angles, jnp.where(jumped, frame.center[:, None] + offset, stepped))
-        density = targets.map(_unconstrained.log_density, position)
+        if len(jumped) < FEW_CHAINS:
+            density, refused = _keeping_to_modes(keys[3], targets, states, position, tuning)
+        else:
+            density, refused = targets.map(_unconstrained.log_density, position), None
 
         correction = _log_proposal(tuning, frame.whiten(states.position)) - _log_proposal(tuning, white)
         if any(frame.angles):
@@ -110,7 +137,8 @@ class Independence(Ensemble):
             correction = jnp.where(beyond, -jnp.inf, correction)
         log_ratio = density - states.log_density + jnp.where(jumped, correction, 0)
         point, info = metropolis(keys[2], states[:2], (position, density), log_ratio)
-        return State(*point, jumped), info
+        # A refused move still counts as accepted, since it will be once the tuning is frozen.
+        return State(*(point if refused is None else choose(refused, states[:2], point)), jumped), info
 
     @property
     def adaptation(self) -> Adaptation:

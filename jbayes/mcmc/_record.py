@@ -59,6 +59,12 @@ class Record:
         derived = (self.draws[name].nbytes // self.num_draws for name in self.derived)
         return sum(array.nbytes for array in self.last.values()) + sum(derived)
 
+    @property
+    def first(self) -> dict[str, np.ndarray]:
+        """The latent values of each chain's first draw."""
+        stored = {name: array[self._at(slice(None), 0)] for name, array in self.draws.items() if name in self.last}
+        return stored | self.origins
+
     def _at(self, items: slice, *index: Any) -> tuple[Any, ...]:
         return (items, *[slice(None)] * (len(self.leading) - 1), *index)
 

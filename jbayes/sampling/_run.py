@@ -27,7 +27,7 @@ from jbayes.models._program import Values
 from jbayes.sampling._draws import Draws, Sequel, counts, naming
 from jbayes.sampling._identity import identity
 from jbayes.sampling._settings import Settings, step_bytes
-from jbayes.sampling._starts import superchains_for
+from jbayes.sampling._starts import restarts, superchains_for
 from jbayes.sampling._verdict import free_entries, judge, running_figures, warn_of_faults, warn_of_rounding
 from jbayes.sampling._watch import Watch
 
@@ -82,7 +82,10 @@ def run_chains(
 
 
 class Chains:
-    """``count`` chains of one target, in pieces of ``size``. ``last`` holds their latest values."""
+    """``count`` chains of one target, in pieces of ``size``. ``last`` holds their latest values.
+
+    A longer attempt begins at ``restarts``, so that any separate modes that they have found stay in sight.
+    """
 
     def __init__(
         self, workers: Workers, target: Target, kernel: Kernel, settings: Settings, count: int, superchains: Any
@@ -95,6 +98,7 @@ class Chains:
         piece = Piece(kernel.prepare(target), kernel._sees(target))
         self._pieces = {device: jax.device_put(piece, device) for device in set(workers.devices)}
         self.last: Values = {}
+        self.restarts: Values = {}
 
     def agree(self, key: Array, starts: Values, num_draws: int) -> None:
         parts = key, self.target, [(self.target, self.kernel)], starts, self.settings, (self.count, num_draws)
@@ -120,6 +124,7 @@ class Chains:
         if not run.drawn:
             return None
         self.last, stored = record.last, {name: value[:, : run.drawn] for name, value in record.draws.items()}
+        self.restarts = restarts(record)
         options = self.settings.num_warmup, self.settings.thin, float_dtype().name
         words, state = np.asarray(jax.random.key_data(key)), (run.leaves(), self.size, run.first_step + run.done)
         return Draws(
@@ -157,7 +162,7 @@ def _attempts(chains: Chains, key: Array, starts: Values, num_draws: int) -> Dra
         if draws is not None:
             if chains.watch.stopped or (draws.convergence._shortfall or math.inf) > most:
                 break
-            starts, draws = chains.last, draws if spare else None
+            starts, draws = chains.restarts, draws if spare else None
         own_key = variates.fold_in(key, 2**31 + factor) if number else key
         new = chains.run(
             f"attempt{number}", own_key, starts, settings.lengths(chains.schedule, num_draws, factor), factor

@@ -12,6 +12,8 @@ import numpy as np
 from jbayes._numerics.inputs import describe_indices, require_finite
 from jbayes._numerics.precision import array_module, to_numpy, tracing
 from jbayes.errors import DataError, InitializationError
+from jbayes.mcmc._independence import FEW_CHAINS
+from jbayes.mcmc._record import Record
 from jbayes.models import Batch, Target, _evaluate
 from jbayes.models._batch import member_of
 from jbayes.models._distributions import bijection
@@ -31,6 +33,29 @@ def superchains_for(num_chains: int) -> np.ndarray | None:
     if num_chains < 128:
         return None
     return np.arange(num_chains) * int(np.clip(num_chains // 256, USUAL_COUNT, 64)) // num_chains
+
+
+def restarts(record: Record) -> dict[str, np.ndarray]:
+    """Where the chains of a run that fell short start again: at their last draws, unless they are few.
+
+    Few chains that cross between modes now and then can end in one by chance, and would then seem to converge. So each
+    takes its first draw if that is the farther from the first chain's last.
+    """
+    leading, first, last = record.leading, record.first, record.last
+    if leading[-1] >= FEW_CHAINS:
+        return last
+    early, late = (
+        np.concatenate([own[name].reshape(*leading, -1) for name in last], -1, dtype=float) for own in (first, last)
+    )
+    with np.errstate(all="ignore"):
+        # Most chains end in the mode that they began in, so a short move measures a mode's width.
+        width = np.quantile(np.abs(late - early), 0.25, axis=-2, keepdims=True)
+        away = [np.sum(np.abs(own - late[..., :1, :]) / np.where(width > 0, width, 1), -1) for own in (early, late)]
+    back = (away[0] > away[1]) & (np.arange(leading[-1]) > 0)
+    return {
+        name: np.where(back.reshape(*leading, *[1] * (value.ndim - len(leading))), first[name], value)
+        for name, value in last.items()
+    }
 
 
 def starter_for(target: Target, init: Values | None) -> Callable[[Array, int, np.ndarray | None], dict[str, Any]]:

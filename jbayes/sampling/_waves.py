@@ -32,7 +32,7 @@ from jbayes.planner._shortcut import is_exact
 from jbayes.sampling._draws import Sequel
 from jbayes.sampling._run import ATTEMPTS
 from jbayes.sampling._settings import Settings, step_bytes
-from jbayes.sampling._starts import is_usable, spread_starts
+from jbayes.sampling._starts import is_usable, restarts, spread_starts
 from jbayes.sampling._verdict import judge_each, running_figures
 from jbayes.sampling._watch import Watch
 
@@ -264,8 +264,8 @@ class _Wave:
         found["running"] = {name: vars(figures) for name, figures in running.items()}
         found |= dict(totals=np.stack(totals, axis=1), level=np.full(len(rows), step), independent=sound & exact)
         jax.tree.map(assign, {name: self.result[name] for name in found}, found)
-        # Chains go on from where they are, so that any separate modes that they have found stay in sight.
-        jax.tree.map(assign, self.starts, record.last)
+        if (self.level[rows] < _FINISHED).any():
+            jax.tree.map(assign, self.starts, restarts(record))
 
     def _next_levels(self, step: int, shortfall: np.ndarray) -> np.ndarray:
         """The first longer rung that is likely to do. What the shortcut cannot do goes to the plan."""
