@@ -36,8 +36,16 @@ def gaussian(x: Any, y: Any) -> None:
     _regression(dist.Normal, x, y)
 
 
+def logistic(x: Any, y: Any) -> None:
+    coef = numpyro.sample("coef", dist.Normal(0.0, 2.0).expand([x.shape[1]]))
+    numpyro.sample("y", dist.Bernoulli(logits=x @ coef), obs=y)
+
+
 def data_sets(model: Callable[..., None], count: int, rows: int = 100) -> tuple[np.ndarray, np.ndarray]:
     rng = np.random.default_rng(0)
+    if model is logistic:
+        x, coef = rng.normal(size=(count, rows, 24)), rng.normal(0, 0.4, (count, 24, 1))
+        return x, 1 * (rng.logistic(size=(count, rows)) < (x @ coef)[..., 0])
     x, coef = rng.normal(size=(count, rows, 5)), rng.normal(size=(count, 5, 1))
     return x, (x @ coef)[..., 0] + (
         rng.standard_t(4, (count, rows)) if model is student else rng.normal(size=(count, rows))
@@ -50,20 +58,20 @@ def sample_each(model: Callable[..., None], x: np.ndarray, y: np.ndarray, **opti
 
 def finished(draws: Any) -> int:
     """How many data sets have an ESS of 400."""
-    return sum(nuts.smallest_ess({name: draws[name][k] for name in draws}) >= 400 for k in range(len(draws["beta"])))
+    return sum(nuts.smallest_ess({name: draws[name][k] for name in draws}) >= 400 for k in range(len(draws["coef"])))
 
 
-def contest(model: Callable[..., None]) -> Contest:
+def contest(model: Callable[..., None], draws: int = _DRAWS, best_width: int = _WIDTH) -> Contest:
     x, y = data_sets(model, 1000)
 
     def side(count: int, warmup: int, width: int | None, label: str) -> Side:
-        return Side(nuts_on_each(model, (x[:count], y[:count]), warmup, _DRAWS, width), finished, label, once=True)
+        return Side(nuts_on_each(model, (x[:count], y[:count]), warmup, draws, width), finished, label, once=True)
 
     def check(ours: Any, theirs: Any) -> None:
         """Differences of means and sds, in Monte Carlo errors, look like standard normal numbers."""
         assert ours.converged.all()
         mine, other = (
-            jb.diagnostics.summary({name: draws[name][: len(theirs["beta"])] for name in theirs}, batched=True)
+            jb.diagnostics.summary({name: draws[name][: len(theirs["coef"])] for name in theirs}, batched=True)
             for draws in (ours, theirs)
         )
         for column in ("mean", "sd"):
@@ -73,9 +81,9 @@ def contest(model: Callable[..., None]) -> Contest:
 
     return Contest(
         Side(lambda: sample_each(model, x, y), finished),
-        lambda: [side(len(x), _WARMUP, _WIDTH, "NUTS under vmap"), side(_FEW, _WARMUP, None, "in a loop")],
+        lambda: [side(len(x), _WARMUP, best_width, "NUTS under vmap"), side(_FEW, _WARMUP, None, "in a loop")],
         check,
-        lambda: [side(_FEW, 1000, _WIDTH, "under vmap with 1,000 warm-up steps")],
+        lambda: [side(_FEW, 1000, best_width, "under vmap with 1,000 warm-up steps")],
     )
 
 
@@ -84,4 +92,5 @@ WORKLOADS = [
         "B1", "1,000 Student-t regressions, each 100 × 5, to ESS 400", "data sets/s", (5,), lambda: contest(student)
     ),
     Workload("B2", "The same with Gaussian noise", "data sets/s", (20,), lambda: contest(gaussian)),
+    Workload("B3", "1,000 logistic regressions, each 100 × 24", "data sets/s", (), lambda: contest(logistic, 1100, 25)),
 ]

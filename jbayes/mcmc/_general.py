@@ -28,28 +28,33 @@ if TYPE_CHECKING:
 _MODEST, _FEW = 40, 5
 # Jumps alone are used if, on average, a chain has rejected no more than this many since its last.
 _MOST_REFUSALS = 2.5
+# The few chains of a data set learn slowly, and their R-hat passes in many components only if draws are independent.
+_HMC_IN_A_BATCH = Schedule(num_warmup=300, thin=3)
 
 
-def general_kernel(target: Target, alone: bool) -> tuple[Kernel, str]:
+def general_kernel(target: Target, alone: bool, batched: bool) -> tuple[Kernel, str]:
     """The best kernel for the latent variables of ``target``, which are continuous, and the reason for it.
 
     ``alone`` is false for a block of a sweep. Only the shapes of the target's data count.
     """
     size, fault = target.unconstrained.size, gradient_fault(target)
+    flow = dataclasses.replace(hmc(), fixed=_HMC_IN_A_BATCH if batched else None)  # type: ignore[type-var]
     rough = () if fault else stepwise(target)
     if rough:
         fault = f"the density is piecewise constant in {', '.join(rough)}"
         if smooth := tuple(name for name in target.latent if name not in rough):
-            return gibbs({rough: random_walk(), smooth: hmc()}), f"{fault}: a random walk there, and HMC for the rest"
+            return gibbs({rough: random_walk(), smooth: flow}), f"{fault}: a random walk there, and HMC for the rest"
     if fault and alone and size <= _FEW:
         return independence(), f"{fault}: a random walk, with independence proposals"
     if fault:
         return random_walk(), f"{fault}: a random walk"
-    if alone and size <= _MODEST:
+    if alone and batched and size <= _FEW:
+        return _JumpOrFlow(flow, both=True), "HMC, with independence proposals if warm-up shows that they work"
+    if alone and not batched and size <= _MODEST:
         return _JumpOrFlow(hmc()), "independence proposals if warm-up shows that they work, and HMC if not"
     if size == 1:
         return independence(), "one number: independence proposals and a random walk, mixed as warm-up shows best"
-    return hmc(), f"HMC, since the density has a gradient in all {size:,} dimensions"
+    return flow, f"HMC, since the density has a gradient in all {size:,} dimensions"
 
 
 class State(NamedTuple):
@@ -76,9 +81,11 @@ class _JumpOrFlow(Ensemble):
     """HMC brings the chains to the posterior. Jumps then join in, and take over if the chains accept them readily.
 
     A jump is a valid Metropolis-Hastings move, so it frees a chain from a mode only if that mode has little mass.
+    A batch keeps ``both``: its few chains give a rough fit, and a piece pays for HMC if any data set needs it.
     """
 
     flow: Any
+    both: bool = False
 
     def init(self, target: Target, values: Values) -> State:
         no = jnp.zeros((), bool)
@@ -110,16 +117,17 @@ class _JumpOrFlow(Ensemble):
 
     @property
     def adaptation(self) -> Adaptation:
-        return _Choice(self.flow.adaptation, FitAdaptation(None))
+        return _Choice(self.flow.adaptation, FitAdaptation(None), self.both)
 
     def schedule(self, target: Target) -> Schedule:
-        return Schedule(num_warmup=120 + 5 * target.unconstrained.size)
+        return self.flow.fixed or Schedule(num_warmup=120 + 5 * target.unconstrained.size)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class _Choice(Adaptation):
     dynamics: Adaptation
     fit: Adaptation
+    both: bool
 
     def init(self, target: Target, state: State, num_chains: int) -> Tuning:
         dynamics, fit = (part.init(target, state.flow, num_chains) for part in (self.dynamics, self.fit))
@@ -140,6 +148,7 @@ class _Choice(Adaptation):
         refusals, landing = fit_sums.refusals / fit_sums.jumps, fit_sums.landings / fit_sums.jumps
         # HMC can be taken up again only while there is warm-up left to tune it.
         enough = (refusals < _MOST_REFUSALS * jnp.where(last, 1, 0.5)) | (last & ~tuning.flows)
+        enough &= not self.both
         repeats = jnp.where(last & enough, jnp.clip(jnp.ceil(jnp.nan_to_num(refusals)), 1, 8), 1).astype(int)
         useless = jnp.where(last, ~enough & ~(landing > 0.1), fit.progress < FIRST_JUMP)
         return Tuning(dynamics, fit, ~enough | useless, jnp.where(useless, 0, repeats))

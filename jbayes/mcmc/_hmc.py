@@ -90,9 +90,12 @@ def _density_and_gradient(target: Target, position: Array) -> tuple[Array, Array
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Hamiltonian(Ensemble):
+    """A ``fixed`` schedule takes the place of the one that suits the target."""
+
     acceptance: float
     max_steps: int
     dense: bool | None
+    fixed: Schedule | None = None
 
     def init(self, target: Target, values: Values) -> State:
         position, zero, no = _unconstrained.to_vector(target, values), jnp.zeros(()), jnp.zeros((), bool)
@@ -146,6 +149,8 @@ class Hamiltonian(Ensemble):
         size = target.unconstrained.size
         if fault := gradient_fault(target):
             raise ModelError(f"hmc and mala need a gradient, but {fault}. Use random_walk or independence.")
+        if self.fixed:
+            return self.fixed
         if self.max_steps > 1:
             return Schedule(num_warmup=200 if size <= 20 else 300)
         thin = round(2 * max(size, 1) ** (1 / 3))

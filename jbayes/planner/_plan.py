@@ -32,8 +32,8 @@ if TYPE_CHECKING:
     from jaxtyping import Array
 
 _OWN = "your own kernel"
-# The blocks of each assignment that has passed the guard, with a general kernel for what is left.
-_completed: weakref.WeakKeyDictionary[Assignment, list[Block]] = weakref.WeakKeyDictionary()
+# The blocks of each assignment that has passed the guard, with a general kernel for what is left in or out of a batch.
+_completed: weakref.WeakKeyDictionary[Assignment, dict[bool, list[Block]]] = weakref.WeakKeyDictionary()
 
 
 @entry_point
@@ -55,21 +55,25 @@ def plan(target: Target | Batch, *, replace: Mapping[Any, Any] | None = None, dt
     'your own kernel'
     """
     if isinstance(target, Batch):
-        found = plan(member := member_of(target), replace=replace, dtype=dtype)
+        found = _plan(member := member_of(target), replace, batched=True)
         shortcut = "" if replace else describe(shortcut_for(member, found.schedule(member)))
         return Plan(found._sweep, dataclasses.replace(found._label, shortcut=shortcut))
+    return _plan(target, replace, batched=False)
+
+
+def _plan(target: Target, replace: Mapping[Any, Any] | None, batched: bool) -> Plan:
     require_latent(target, "plan")
     graph, own = graph_of(target), [] if replace is None else _own_blocks(target, replace)
     names = tuple(name for name in graph.latent if not any(name in block.names for block in own))
     assignment = assign(graph, names)
-    if (blocks := _completed.get(assignment)) is None:
-        blocks = _complete(target, graph, assignment)
+    if (blocks := _completed.get(assignment, {}).get(batched)) is None:
+        blocks = _complete(target, graph, assignment, batched)
         if not tracing():
-            _completed[assignment] = blocks
+            _completed.setdefault(assignment, {})[batched] = blocks
     blocks = [*blocks, *own]
     sweep = _Gibbs(tuple(block.names for block in blocks), tuple(block.kernel for block in blocks), False)
     steps = tuple((block.names, block.update, block.reason) for block in blocks)
-    return Plan(sweep if len(blocks) > 1 else blocks[0].kernel, _Label(steps, graph.signature))
+    return Plan(sweep if len(blocks) > 1 else blocks[0].kernel, _Label(steps, graph.signature, batched))
 
 
 def kernels_for(kernel: Kernel, member: Target) -> tuple[Kernel | None, Kernel]:
@@ -79,7 +83,7 @@ def kernels_for(kernel: Kernel, member: Target) -> tuple[Kernel | None, Kernel]:
     label = kernel._label
     if label.signature != signature_of(member) and label.signature[0].model == member.program.model:
         own = {block.names: block.kernel for block in kernel.blocks if block.update == _OWN}
-        kernel = plan(member, replace=own, dtype=float_dtype())
+        kernel = _plan(member, own, label.batched)
     return shortcut_for(member, kernel.schedule(member)) if label.shortcut else None, kernel
 
 
@@ -112,7 +116,7 @@ def _prepared(kernels: Sequence[Kernel], target: Target) -> tuple[Any, ...]:
     return tuple(k.summarized(summary_of) if isinstance(k, Update) else k.prepare(target) for k in kernels)
 
 
-def _complete(target: Target, graph: Graph, assignment: Assignment) -> list[Block]:
+def _complete(target: Target, graph: Graph, assignment: Assignment, batched: bool) -> list[Block]:
     blocks, misses = list(assignment.blocks), dict(assignment.misses)
     failed = [] if tracing() or not blocks else failures(target, blocks, _prepared([b.kernel for b in blocks], target))
     left = {*assignment.left, *(name for block in failed for name in block.names)}
@@ -126,7 +130,7 @@ def _complete(target: Target, graph: Graph, assignment: Assignment) -> list[Bloc
         given = observe(
             target, {n: np.zeros(v.shape, int if v.discrete else float_dtype()) for n, v in variables.items()}
         )
-        kernel, update = general_kernel(given, alone=not variables)
+        kernel, update = general_kernel(given, alone=not variables, batched=batched)
         reason = "; ".join(dict.fromkeys(misses.values())) or "no exact update is known for its prior"
         blocks.insert(
             sum(not graph.variables[b.names[0]].discrete for b in blocks), Block(names, kernel, update, reason)
@@ -141,6 +145,7 @@ class _Label:
 
     steps: tuple[tuple[tuple[str, ...], str, str], ...]
     signature: Any
+    batched: bool
     shortcut: str = ""
 
 

@@ -1,3 +1,5 @@
+import tracemalloc
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -120,6 +122,44 @@ def test_proposals_about_a_mode_give_way_where_they_miss_mass():
     draws = jb.sample(KEY, model.condition_each(y=y, on=on), num_draws=2000)
     assert not draws._sequel.shortcut[:3].any()
     assert_each(draws["m"], *np.transpose([moments(grid, log) for log in logs]))
+
+
+@pytest.mark.slow
+def test_hmc_seldom_runs_a_data_set_again():
+    """Twenty log rates, each with a posterior of its own on a grid."""
+    model = jb.Model(u=dist.Normal(0.0, 1.0).expand([20]), y=lambda u: dist.Poisson(jnp.exp(u)))
+    y, grid = np.random.default_rng(0).poisson(6.0, (32, 20)), np.linspace(-6, 5, 2001)
+    draws = jb.sample(KEY, model.condition_each(y=y))
+    assert draws.converged.all()
+    assert np.mean(draws._sequel.factor > 1) < 0.5
+    assert_each(draws["u"], *np.transpose([moments(grid, k * grid - np.exp(grid) - grid**2 / 2) for k in y.ravel()]))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kernel", [None, jb.mcmc.independence()], ids=["plan", "independence"])
+def test_four_chains_do_not_lose_a_mode_that_one_has_found(kernel):
+    """By symmetry the two modes have equal mass, and all four starts lead to the same one in an eighth of the runs."""
+    model = jb.Model(
+        m=dist.StudentT(5.0, 0.0, 3.0).expand([2]), y=lambda m: dist.StudentT(30.0, m.at[0].set(m[0] ** 2), 1.0)
+    )
+    with pytest.warns(ConvergenceWarning, match="have not converged"):
+        draws = jb.sample(KEY, model.condition_each(y=np.tile([9.0, 0.0], (128, 1))), kernel=kernel)
+    lopsided = np.abs(np.mean(draws["m"][..., 0] > 0, (1, 2)) - 0.5) > 0.4
+    assert np.sum(lopsided & draws.converged) <= stats.binom.isf(1e-4, 128, 1 / 8)
+
+
+@pytest.mark.slow
+def test_the_host_holds_the_draws_only_once():
+    model = jb.Model(m=dist.Normal(0.0, 1.0), p=dist.Gamma(2.0, 2.0), y=lambda m, p: dist.Normal(m, p**-0.5))
+    batch = model.condition_each(y=np.random.default_rng(0).normal(size=(256, 10)))
+    jb.sample(KEY, batch, num_draws=2000)
+    tracemalloc.start()
+    try:
+        draws = jb.sample(KEY, batch, num_draws=2000)
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert peak < 1.3 * (draws["m"].nbytes + draws["p"].nbytes)
 
 
 @pytest.mark.slow
