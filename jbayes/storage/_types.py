@@ -95,6 +95,8 @@ TYPES: dict[str, Any] = {
 NAMES = {kind: name for name, kind in TYPES.items()}
 # Code, and states whose layout may change. They have defaults, or None.
 _NOT_SAVED = {Draws: ("target",), Sequel: ("kernel", "carries", "size", "next_step")}
+# The fields that a type has gained, each with the value that stands for it in a file that lacks it.
+_ADDED: dict[Any, dict[str, Any]] = {}
 
 
 def fields_of(kind: Any) -> tuple[str, ...]:
@@ -105,6 +107,7 @@ def fields_of(kind: Any) -> tuple[str, ...]:
 
 
 def build(kind: Any, fields: dict[str, Any]) -> Any:
+    fields = _ADDED.get(kind, {}) | fields
     if fields.keys() != {*fields_of(kind)}:
         raise ValueError(f"its {NAMES[kind]} has the fields {', '.join(fields)}")
     if issubclass(kind, Batched):
