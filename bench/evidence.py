@@ -80,7 +80,7 @@ def subsets(rows: int = 200, columns: int = 20) -> Contest:
         return 2**columns
 
     peer = Side(loop, work, "NumPy loop", once=True)
-    return Contest(Side(lambda: jb.regression.select(x, y), work), lambda: [peer], check)
+    return Contest(Side(lambda: jb.regression.select(x, y, g=rows), work), lambda: [peer], check)
 
 
 def pima() -> Contest:

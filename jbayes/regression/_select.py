@@ -18,6 +18,7 @@ from jbayes._numerics.precision import entry_point, tracing
 from jbayes._numerics.records import format_table
 from jbayes.basis import Basis, identity
 from jbayes.errors import ConvergenceWarning, DataError
+from jbayes.regression._g_prior import FixedG, ZellnerSiow, gauss_rule, least_unexplained
 from jbayes.regression._problem import as_problem, input_names, new_design
 from jbayes.regression._subsets import BLOCK, Moments, Prior, advance_chains, enumerate_subsets
 from jbayes.results import Evidence, Prediction
@@ -63,7 +64,7 @@ class Selection:
     method: str
     converged: bool
     _data: _Data
-    _g: float
+    _g: float | None
     _members: tuple[np.ndarray, np.ndarray]
 
     @property
@@ -74,18 +75,25 @@ class Selection:
 
     @entry_point
     def predict(self, x: ArrayLike) -> Prediction:
-        """The mixture over up to 1,024 subsets, which are picked at even steps through the posterior."""
-        data, shrink = self._data, self._g / (1 + self._g)
+        """The mixture over g and up to 1,024 subsets, which are picked at even steps through the posterior."""
+        data, (subsets, shares) = self._data, self._members
         rows, outside = new_design(x, data.basis, data.num_inputs, data.labels, warns=True)
-        rows, members = (np.asarray(rows) - data.mean[:-1]) / data.norm[:-1], []
-        for inside in self._members[0]:
+        rows, fits = (np.asarray(rows) - data.mean[:-1]) / data.norm[:-1], []
+        for inside in subsets:
             inverse, own = np.linalg.inv(data.gram[:-1, :-1][inside][:, inside]), rows[..., inside]
             cross = data.gram[-1, :-1][inside]
-            noise = (1 - shrink * cross @ inverse @ cross) / (data.rows - 1)
-            curve = noise * (1 / data.rows + shrink * np.sum(own @ inverse * own, -1))
-            members.append(np.broadcast_arrays(shrink * own @ inverse @ cross, np.sqrt(curve), np.sqrt(noise)))
-        location, latent, noise = data.norm[-1] * np.stack(members, -1)
-        mixture: Any = np.full((1, 1), data.rows - 1.0), self._members[1][None], outside
+            fits.append((own @ inverse @ cross, np.sum(own @ inverse * own, -1), 1 - cross @ inverse @ cross))
+        fitted, leverage, unexplained = (np.stack(part, -1) for part in zip(*fits, strict=True))
+        unexplained = np.clip(unexplained, least_unexplained(unexplained.dtype), 1)
+        if self._g is None:
+            u, weights = (part.T.astype(fitted.dtype) for part in gauss_rule(data.rows, unexplained, subsets.sum(1)))
+        else:
+            u, weights = np.full((2, 1, len(subsets)), [[[1 / (1 + self._g)]], [[1]]], fitted.dtype)
+        variance = (unexplained + u * (1 - unexplained)) / (data.rows - 1)
+        curve = variance * (1 / data.rows + (1 - u) * leverage[..., None, :])
+        members = np.broadcast_arrays((1 - u) * fitted[..., None, :], np.sqrt(curve), np.sqrt(variance))
+        location, latent, noise = (data.norm[-1] * part.reshape(*fitted.shape[:-1], u.size) for part in members)
+        mixture: Any = np.full((1, 1), data.rows - 1.0), (weights * shares).reshape(1, -1), outside
         return Prediction(data.mean[-1] + location, latent, noise, *mixture)
 
     def __repr__(self) -> str:
@@ -116,7 +124,7 @@ def select(
         x: Inputs, (N,) or (N, D).
         y: Targets, (N,).
         basis: Features of x to select among. By default its columns.
-        g: By default N.
+        g: By default it is integrated out under InverseGamma(1/2, N/2), the prior of Zellner and Siow (1980).
         prior_inclusion: The prior probability of each column, or of all. At ½, all subsets are equally likely.
         key: For the chains. By default ``jax.random.key(0)``.
         num_draws: The sweeps that each chain keeps, after a quarter as many.
@@ -129,10 +137,11 @@ def select(
         raise DataError("regression.select cannot be traced. Call it outside jit, vmap and grad.")
     data = _summarize(x, y, basis)
     size, chances = len(data.gram) - 1, as_probability("prior_inclusion", prior_inclusion)
-    g = as_positive("g", data.rows if g is None else g)
+    g = None if g is None else as_positive("g", g)
     if np.ndim(g) or chances.shape not in ((), (size,)):
         raise DataError(f"g must be one number, and prior_inclusion one number or one for each of {size} columns.")
-    prior = Prior(np.float64(data.rows - 1), g, np.broadcast_to(logit(chances), size))
+    g_prior = ZellnerSiow.of(data.rows, size, data.gram.dtype) if g is None else FixedG(np.float64(data.rows - 1), g)
+    prior = Prior(g_prior, np.broadcast_to(logit(chances), size))
     count = as_count("num_draws", num_draws, 1)
     if size <= _MOST_ENUMERATED:
         moments, weights, log_factor = jax.device_get(enumerate_subsets(data.gram, prior))
@@ -155,9 +164,10 @@ def select(
     else:
         marks = np.searchsorted(np.cumsum(weights), (np.arange(_MEMBERS) + 0.5) / _MEMBERS)
         picked, shares = np.unique(marks, return_counts=True)
-    shrink, units, half = g / (1 + g), data.norm[-1] / data.norm[:-1], prior.dof / 2
-    coef = shrink * moments.first * units
-    covariance = shrink**2 * (moments.second - np.outer(moments.first, moments.first)) + shrink * moments.spread
+    units, half = data.norm[-1] / data.norm[:-1], (data.rows - 1) / 2
+    coef, covariance = moments.first * units, moments.second - np.outer(moments.first, moments.first)
+    # Where y has no noise, this difference is lost in rounding.
+    np.fill_diagonal(covariance, np.maximum(covariance.diagonal(), np.finfo(coef.dtype).eps * moments.first**2))
     empty = gammaln(half) - half * (math.log(math.pi) + 2 * math.log(data.norm[-1])) - math.log(data.rows) / 2
     return Selection(
         np.minimum(moments.inclusion, 1),
@@ -171,7 +181,7 @@ def select(
         method,
         converged,
         data,
-        float(g),
+        None if g is None else float(g),
         (flags(picked), shares / shares.sum()),
     )
 

@@ -1,7 +1,7 @@
 """The posterior over subsets of columns under Zellner's g-prior, by enumeration and by Gibbs chains.
 
-Both work on the Gram matrix of the columns and y, each centred and of norm 1. With p columns and the share r of y left
-unexplained, the Bayes factor over no column is (1 + g)^((N - 1 - p)/2) (1 + g r)^(-(N - 1)/2).
+Both work on the Gram matrix of the columns and y, each centred and of norm 1. A subset counts only through the number
+of its columns and the share r of y that it leaves unexplained.
 """
 
 from __future__ import annotations
@@ -15,6 +15,7 @@ from jax import lax
 from jax.scipy.special import logsumexp
 
 from jbayes._numerics import variates
+from jbayes.regression._g_prior import FixedG, ZellnerSiow, least_unexplained
 from jbayes.regression._tableau import leverages, reweigh
 
 if TYPE_CHECKING:
@@ -25,31 +26,24 @@ BLOCK = 25
 
 
 class Prior(NamedTuple):
-    """``dof`` is N - 1, and ``log_odds`` are those of each column's being in."""
+    """``log_odds`` are those of each column's being in."""
 
-    dof: Any
-    g: Any
+    g: FixedG | ZellnerSiow
     log_odds: Any
 
-    def log_fit(self, unexplained: Array) -> Array:
-        return self.dof / 2 * (jnp.log1p(self.g) - jnp.log1p(self.g * jnp.maximum(unexplained, 0)))
-
-    @property
-    def log_costs(self) -> Float[Array, " m"]:
-        return self.log_odds - jnp.log1p(self.g) / 2
-
-    def noise_variance(self, unexplained: Array) -> Array:
-        """The posterior mean of σ²."""
-        return (1 + self.g * jnp.maximum(unexplained, 0)) / (1 + self.g) / (self.dof - 2)
+    def multipliers(self, unexplained: Array, columns: Array) -> tuple[Array, Array, Array]:
+        """The posterior means of s, s² and sσ², where a subset's weights are N(s b, sσ²(ΦᵀΦ)⁻¹) and s = g/(1 + g)."""
+        u, square = self.g.shrinkage(unexplained, columns)
+        r = jnp.maximum(unexplained, least_unexplained(unexplained.dtype))
+        return 1 - u, 1 - 2 * u + square, (r * (1 - u) + (1 - r) * (u - square)) / (self.g.dof - 2)
 
 
 class Moments(NamedTuple):
-    """Posterior means: of being in, of the least-squares weights b, of bbᵀ, and of σ²(ΦᵀΦ)⁻¹."""
+    """Posterior means: of being in, of the weights w, and of wwᵀ."""
 
     inclusion: Float[Array, " m"]
     first: Float[Array, " m"]
     second: Float[Array, "m m"]
-    spread: Float[Array, "m m"]
 
 
 def _is_new(pivot: Array) -> Array:
@@ -76,22 +70,24 @@ def _all_subsets(gram: Float[Array, "m+1 m+1"], costs: Array) -> tuple[tuple[Arr
 def enumerate_subsets(gram: Float[Array, "m+1 m+1"], prior: Prior) -> tuple[Moments, Float[Array, " subset"], Array]:
     """The moments, each subset's probability, and the log of the mean Bayes factor.
 
-    The moments are derivatives: ∂r/∂(ΦᵀΦ) = bbᵀ, ∂r/∂(Φᵀy) = -2b and ∂ log |ΦᵀΦ|/∂(ΦᵀΦ) = (ΦᵀΦ)⁻¹.
+    The moments are derivatives. With the least-squares weights b, ∂r/∂(ΦᵀΦ) = bbᵀ, ∂r/∂(Φᵀy) = -2b and
+    ∂ log |ΦᵀΦ|/∂(ΦᵀΦ) = (ΦᵀΦ)⁻¹.
     """
-    function: Any = functools.partial(_all_subsets, costs=prior.log_costs)
+    function: Any = functools.partial(_all_subsets, costs=prior.log_odds)
     (unexplained, _), pull, costs = jax.vjp(function, gram, has_aux=True)
-    logs = costs + prior.log_fit(unexplained)
+    columns = lax.population_count(jnp.arange(len(costs)))
+    logs = costs + prior.g.log_factor(unexplained, columns)
     total, size = logsumexp(logs), len(gram) - 1
     weights = jnp.exp(logs - total)
-    none = jnp.zeros_like(weights)
-    cotangents = jnp.stack([weights, none]), jnp.stack([none, weights * prior.noise_variance(unexplained)])
-    fit, spread = lax.map(lambda pair: pull(pair)[0], cotangents)
+    shrink, square, spread = (weights * mean for mean in prior.multipliers(unexplained, columns))
+    cotangents = jnp.stack([shrink, square]), jnp.stack([jnp.zeros_like(spread), spread])
+    first, second = lax.map(lambda pair: pull(pair)[0], cotangents)
     inclusion, rest = [], weights
     for _ in range(size):
         without, within = jnp.split(rest, 2)
         inclusion.append(within.sum())
         rest = without + within
-    moments = Moments(jnp.array(inclusion[::-1]), -fit[-1, :-1], fit[:-1, :-1], spread[:-1, :-1])
+    moments = Moments(jnp.array(inclusion[::-1]), -first[-1, :-1], second[:-1, :-1])
     return moments, weights, total - jax.nn.softplus(prior.log_odds).sum()
 
 
@@ -101,7 +97,10 @@ def _chances(tableau: Array, inside: Array, prior: Prior) -> Float[Array, " m"]:
     possible = inside | _is_new(s)
     explained = jnp.where(possible, q * q / s, 0)
     without = tableau[-1, -1] + jnp.where(inside, explained, 0)
-    log_odds = prior.log_costs + prior.log_fit(without - explained) - prior.log_fit(without)
+    others = inside.sum() - inside
+    log_odds = (
+        prior.log_odds + prior.g.log_factor(without - explained, others + 1) - prior.g.log_factor(without, others)
+    )
     return jnp.where(possible, jax.nn.sigmoid(log_odds), 0)
 
 
@@ -129,12 +128,14 @@ def _chain(index: Array, inside: Array, key: Array, gram: Array, prior: Prior) -
     def step(carry: tuple[Any, ...], uniforms: Array) -> tuple[tuple[Any, ...], tuple[Array, Array]]:
         tableau, inside = _sweep(carry[0], carry[1], lambda t, now: uniforms < _chances(t, now, prior))
         b, unexplained = jnp.where(inside, tableau[-1, :-1], 0), tableau[-1, -1]
-        spread = jnp.where(inside & inside[:, None], -tableau[:-1, :-1], 0) * prior.noise_variance(unexplained)
-        sums = jax.tree.map(jnp.add, carry[2], Moments(_chances(tableau, inside, prior), b, b * b[:, None], spread))
-        return (tableau, inside, sums), (inside, prior.log_fit(unexplained) + inside @ prior.log_costs)
+        shrink, square, spread = prior.multipliers(unexplained, inside.sum())
+        second = square * b * b[:, None] - spread * jnp.where(inside & inside[:, None], tableau[:-1, :-1], 0)
+        sums = jax.tree.map(jnp.add, carry[2], Moments(_chances(tableau, inside, prior), shrink * b, second))
+        log_posterior = prior.g.log_factor(unexplained, inside.sum()) + inside @ prior.log_odds
+        return (tableau, inside, sums), (inside, log_posterior)
 
-    vector, matrix = jnp.zeros(len(inside)), jnp.zeros((len(inside),) * 2)
-    carry = tableau, inside, Moments(vector, vector, matrix, matrix)
+    vector = jnp.zeros(len(inside))
+    carry = tableau, inside, Moments(vector, vector, jnp.zeros((len(inside),) * 2))
     (*_, sums), (states, logs) = lax.scan(step, carry, variates.uniform(key, (BLOCK, len(inside))))
     return states, logs, sums
 

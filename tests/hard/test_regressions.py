@@ -47,7 +47,7 @@ FITS = {
     "fit": lambda x, y: _band(regression.fit(x, y), x),
     "ard": lambda x, y: _band(regression.fit(x, y, ard=True), x),
     "integrate": lambda x, y: _band(regression.integrate(x, y), x),
-    "select": lambda x, y: _band(regression.select(x, y, g=1e6), x),
+    "select": lambda x, y: _band(regression.select(x, y), x),
     "stream": lambda x, y: _band(regression.stream(2).update(x, y).fit(), x),
     "sample": lambda x, y: _sampled(x, y, "gaussian"),
     "robust": lambda x, y: _sampled(x, y, "student_t"),

@@ -8,7 +8,7 @@ from scipy import integrate, special, stats
 import jbayes as jb
 from jbayes._numerics.variates import as_key
 from jbayes.errors import DataError
-from jbayes.regression import _select, _subsets
+from jbayes.regression import _g_prior, _select, _subsets
 
 rng = np.random.default_rng(0)
 X = rng.normal(size=(40, 6)) @ (np.eye(6) + 0.4) * [1, 1e3, 1e-3, 1, 1, 1] + 5
@@ -32,10 +32,10 @@ def by_loop(x, y, g, chance):
 
 
 @pytest.mark.quick
-@pytest.mark.parametrize("options", [{}, dict(g=7.0, prior_inclusion=np.linspace(0.1, 0.6, 6))])
+@pytest.mark.parametrize("options", [dict(g=40), dict(g=7.0, prior_inclusion=np.linspace(0.1, 0.6, 6))])
 def test_enumeration_equals_a_loop_over_the_subsets(options):
     found = jb.regression.select(X, Y, **options)
-    subsets, weights, means, covariances = by_loop(X, Y, options.get("g", 40), options.get("prior_inclusion", 0.5))
+    subsets, weights, means, covariances = by_loop(X, Y, options["g"], options.get("prior_inclusion", 0.5))
     mean = weights @ means
     np.testing.assert_allclose([found.inclusion, found.coef], [weights @ subsets, mean], rtol=1e-8)
     covariance = np.tensordot(weights, covariances, 1) + (means - mean).T * weights @ (means - mean)
@@ -61,7 +61,7 @@ def test_the_evidence_keeps_its_constants():
         return np.mean([law.pdf(y) for law in laws]) * np.sqrt(2 * np.pi * np.exp(log_variance) / 6)
 
     expected = np.log(integrate.quad(given, -8, 15, epsabs=0)[0])
-    assert jb.regression.select(X[:6, 0], Y[:6]).log_evidence == pytest.approx(expected, abs=1e-6)
+    assert jb.regression.select(X[:6, 0], Y[:6], g=6).log_evidence == pytest.approx(expected, abs=1e-6)
 
 
 @pytest.mark.slow
@@ -109,7 +109,8 @@ def test_bad_input(x, y, options, message):
 @pytest.mark.slow
 def test_lowers_for_cuda(lowers_for_cuda):
     def both(key, gram):
-        prior, chains = _subsets.Prior(39.0, 40.0, 0 * gram[0, 1:]), (np.arange(2), np.zeros((2, 5), bool))
+        g = jax.tree.map(jax.numpy.asarray, _g_prior.ZellnerSiow.of(40, 5, gram.dtype))
+        prior, chains = _subsets.Prior(g, 0 * gram[0, 1:]), (np.arange(2), np.zeros((2, 5), bool))
         return _subsets.enumerate_subsets(gram, prior), _subsets.advance_chains(*chains, as_key(key), gram, prior)
 
     lowers_for_cuda(both, jax.random.PRNGKey(0), np.corrcoef(X.T))
