@@ -3,6 +3,7 @@
 import contextlib
 import io
 import os
+import re
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -20,6 +21,11 @@ from jbayes.regression._hierarchy import Noise, Prior
 # Typer takes this class from Click or from its own copy of Click, by version, and exports only the subclass.
 _UsageError = typer.BadParameter.__mro__[1]
 
+# The exit statuses besides 0.
+_BAD_INPUT, _BAD_USAGE, _UNTRUSTWORTHY = 1, 2, 3
+# What may name a column in a formula: anything in backticks, or a word that is no number, text or function.
+_NAME = re.compile(r"""`([^`]+)`|"[^"]*"|'[^']*'|[\w.]+\s*\(|[\d.]+(?![\w.])|([\w.]+)""")
+
 app = typer.Typer(add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False)
 
 
@@ -33,9 +39,9 @@ def _commands(context: typer.Context) -> None:
 _File = Annotated[str, Argument(metavar="FILE", help="A local CSV, TSV, Parquet or xlsx file.")]
 _Json = Annotated[bool, Option("--json", help="Print JSON, for programs.")]
 _Sep = Annotated[str | None, Option(metavar="CHAR", help="The field separator, or 'tab'. Found if not given.")]
-_Decimal = Annotated[str | None, Option(metavar="CHAR", help="The decimal mark, '.' or ','.")]
-_Skip = Annotated[int, Option(min=0, metavar="N", help="The number of lines above the header.")]
-_Encoding = Annotated[str, Option(metavar="NAME", help="The text encoding, such as cp1252.")]
+_Decimal = Annotated[str | None, Option(metavar="CHAR", help="The decimal mark, '.' or ','. Found if not given.")]
+_Skip = Annotated[int, Option(min=0, metavar="N", help="The number of lines to pass over at the top.")]
+_Encoding = Annotated[str | None, Option(metavar="NAME", help="The text encoding, if not Unicode or Windows-1252.")]
 _Sheet = Annotated[str | None, Option(metavar="NAME", help="The sheet of a workbook that has several.")]
 
 
@@ -55,7 +61,7 @@ def fit(
     sep: _Sep = None,
     decimal: _Decimal = None,
     skip: _Skip = 0,
-    encoding: _Encoding = "utf-8",
+    encoding: _Encoding = None,
     sheet: _Sheet = None,
 ) -> None:
     """Rank formulas by their evidence, and sample the best one's posterior.
@@ -63,15 +69,17 @@ def fit(
     \b
     Example:
       jbayes fit penguins.csv 'body_mass_g ~ 1' 'body_mass_g ~ species + sex'
+
+    The exit status is 3 if a result is printed but cannot be trusted.
     """
     from jbayes.cli._figure import draw, require_drawable
     from jbayes.cli._parts import Options
-    from jbayes.cli._report import fit_report
+    from jbayes.cli._report import distrust, fit_report
     from jbayes.interop._tables import read_table
 
     for formula in formulas:
         if "~" not in formula:
-            _fail(f"{formula!r} has no ~. Put each whole formula in quotes, as in 'y ~ x + z'.", 2)
+            _fail(f"{formula!r} has no ~. Put each whole formula in quotes, as in 'y ~ x + z'.", _BAD_USAGE)
     _check_outputs({"--plot": plot, "--save": save}, file)
     if plot is not None:
         require_drawable(plot)
@@ -81,7 +89,8 @@ def fit(
             typer.echo(f"{printable(text)} ...", err=True)
 
     step(f"Reading {file}")
-    table = read_table(Path(file), sep=sep, decimal=decimal, skip=skip, encoding=encoding, sheet=sheet)
+    names = [*filter(None, (by, *map("".join, _NAME.findall(" ".join(formulas)))))]
+    table = read_table(Path(file), sep=sep, decimal=decimal, skip=skip, encoding=encoding, sheet=sheet, expected=names)
     outcome = fit_report(file, table, formulas, Options(noise, prior, by, seed, crosscheck, step), bool(save or plot))
     if json:
         typer.echo(as_json(outcome.report))
@@ -92,6 +101,8 @@ def fit(
     if plot is not None:
         step(f"Drawing {plot}")
         draw(plot, table, outcome)
+    if not outcome.report["trustworthy"]:
+        _fail(distrust(outcome.report), _UNTRUSTWORTHY)
 
 
 @app.command()
@@ -104,7 +115,7 @@ def predict(
     sep: _Sep = None,
     decimal: _Decimal = None,
     skip: _Skip = 0,
-    encoding: _Encoding = "utf-8",
+    encoding: _Encoding = None,
     sheet: _Sheet = None,
 ) -> None:
     """Print a file's rows as CSV, with a saved fit's prediction for each.
@@ -113,14 +124,15 @@ def predict(
     Example:
       jbayes predict fit.npz new.csv --out predictions.csv
     """
-    from jbayes.cli._predict import load_fits, predictions
+    from jbayes.cli._predict import load_fits, names_in, predictions
     from jbayes.interop._tables import read_table
 
     if not 0 < level < 1:
-        _fail(f"--level must lie between 0 and 1, such as 0.9, not {level:g}.", 2)
+        _fail(f"--level must lie between 0 and 1, such as 0.9, not {level:g}.", _BAD_USAGE)
     _check_outputs({"--out": out}, file, saved)
     fits = load_fits(saved)
-    table = read_table(Path(file), sep=sep, decimal=decimal, skip=skip, encoding=encoding, sheet=sheet)
+    names = [*filter(None, names_in(fits))]
+    table = read_table(Path(file), sep=sep, decimal=decimal, skip=skip, encoding=encoding, sheet=sheet, expected=names)
     report = predictions(fits, table, level)
     for note in report["notes"]:
         typer.echo(f"Note: {printable(note)}", err=True)
@@ -129,6 +141,8 @@ def predict(
         sys.stdout.write(text)
     else:
         out.write_text(text, encoding="utf-8", newline="")
+    if not report["trustworthy"]:
+        _fail("Do not trust these predictions: their fit is not reliable.", _UNTRUSTWORTHY)
 
 
 def _check_outputs(outputs: dict[str, Path | None], *inputs: str | Path) -> None:
@@ -138,9 +152,9 @@ def _check_outputs(outputs: dict[str, Path | None], *inputs: str | Path) -> None
         if path is None:
             continue
         if path.resolve() in taken:
-            _fail(f"{option} would overwrite {path}, which this command also uses. Name another file.", 2)
+            _fail(f"{option} would overwrite {path}, which this command also uses. Name another file.", _BAD_USAGE)
         if path.is_dir() or not path.parent.is_dir():
-            _fail(f"{option} needs the name of a file in a folder that exists, not {path}.", 2)
+            _fail(f"{option} needs the name of a file in a folder that exists, not {path}.", _BAD_USAGE)
         taken.append(path.resolve())
 
 
@@ -171,9 +185,9 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
     try:
         status = app(arguments, prog_name="jbayes", standalone_mode=False, windows_expand_args=False)
     except JbayesError as error:
-        _fail(str(error), 1)
+        _fail(str(error), _BAD_INPUT)
     except OSError as error:
-        _fail(f"{error.filename or 'The output'} cannot be used: {error.strerror}.", 1)
+        _fail(f"{error.filename or 'The output'} cannot be used: {error.strerror}.", _BAD_INPUT)
     except _UsageError as error:  # type: ignore[misc]
-        _fail(f"{error.format_message()} See --help.", 2)
+        _fail(f"{error.format_message()} See --help.", _BAD_USAGE)
     sys.exit(status or 0)

@@ -64,7 +64,8 @@ def as_csv(table: Any, report: dict[str, Any]) -> str:
 
     def cell(value: Any) -> str:
         if not isinstance(value, str):
-            return "" if math.isnan(value) else f"{value:.15g}"
+            # An identifier of 16 digits keeps them all.
+            return "" if math.isnan(value) else f"{value:.{16 if float(value).is_integer() else 15}g}"
         return "'" * (value.startswith(tuple("=+-@")) and not _NUMBER.fullmatch(value)) + printable(value)
 
     figures = [name for name in report["predictions"][0] if name != "position"]

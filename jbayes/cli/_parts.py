@@ -13,14 +13,16 @@ import numpy as np
 from scipy.special import softmax
 
 from jbayes import diagnostics
-from jbayes.errors import JbayesWarning
+from jbayes.errors import ConvergenceWarning, JbayesWarning
 from jbayes.interop._designs import Design
 from jbayes.regression._hierarchy import scale_of
 from jbayes.validation import Crosscheck
 
+# A note that starts so makes the result untrustworthy, for the exit status and in a saved fit.
+DISTRUST = "Do not trust"
 # The library's own warning names arguments that the command does not have.
 NOISELESS = (
-    "Do not trust {!r}: it can fit the response exactly or nearly so. The noise is not identified, and its evidence is "
+    DISTRUST + " {!r}: it can fit the response exactly or nearly so. The noise is not identified, and its evidence is "
     "unreliable."
 )
 
@@ -57,7 +59,18 @@ class Fitted(NamedTuple):
 def noting(notes: list[str], prefix: str = "") -> Iterator[None]:
     with warnings.catch_warnings(record=True, action="always", category=JbayesWarning) as caught:
         yield
-    notes += dict.fromkeys(f"{prefix}{warning.message}" for warning in caught or ())
+    notes += dict.fromkeys(as_note(warning, prefix) for warning in caught or ())
+
+
+def as_note(warning: warnings.WarningMessage, prefix: str = "") -> str:
+    return f"{DISTRUST} this result. " * issubclass(warning.category, ConvergenceWarning) + f"{prefix}{warning.message}"
+
+
+def doubts(entries: dict[str, Any]) -> list[str]:
+    """Why one fit's result cannot be trusted, if it cannot. An inconclusive cross-check is no reason."""
+    found = ["the chains have not converged"] * (not entries["convergence"]["converged"])
+    found += ["NUTS disagrees"] * bool(entries["crosscheck"] and entries["crosscheck"]["verdict"] == "disagrees")
+    return found + ["a note says why"] * any(note.startswith(DISTRUST) for note in entries["notes"])
 
 
 def ranked(designs: list[Design], optimized: Any, integrated: Any, errors: Any) -> tuple[list[dict[str, Any]], int]:

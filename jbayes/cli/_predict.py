@@ -8,10 +8,11 @@ from typing import Any
 import numpy as np
 
 from jbayes import storage
+from jbayes.cli._parts import DISTRUST
 from jbayes.errors import DataError
 from jbayes.interop._columns import read_like
 from jbayes.interop._fitted import FormulaFit, GroupFits
-from jbayes.interop._new_rows import new_design, require_seen
+from jbayes.interop._new_rows import inputs_of, new_design, require_seen
 from jbayes.interop._tables import Table
 
 FIGURES = ("mean", "sd", "lower", "upper", "curve_sd")
@@ -23,6 +24,11 @@ def load_fits(path: Path) -> FormulaFit | GroupFits:
     if not isinstance(found, FormulaFit | GroupFits):
         raise DataError(f"{path} holds a {type(found).__name__}, not a fit from a formula. Use jbayes fit --save.")
     return found
+
+
+def names_in(saved: FormulaFit | GroupFits) -> tuple[str, ...]:
+    """The header of the table that was fitted."""
+    return (next(iter(saved.fits.values())) if isinstance(saved, GroupFits) else saved)._encoding.header
 
 
 def figures_at(result: Any, x: np.ndarray, level: float) -> np.ndarray:
@@ -39,9 +45,11 @@ def figures_at(result: Any, x: np.ndarray, level: float) -> np.ndarray:
 
 def predictions(saved: FormulaFit | GroupFits, table: Table, level: float) -> dict[str, Any]:
     """In the layout of ``--json``."""
-    fits, labels, notes = {None: saved}, np.full(len(table), None), []
+    fits, labels, notes = {None: saved}, np.full(len(table), None), [*table.notes]
+    trustworthy = True
     if isinstance(saved, GroupFits):
-        column, fits = read_like(table, saved.by, list(saved.fits)), saved.fits  # type: ignore[assignment]
+        exact = getattr(next(iter(saved.fits.values()))._encoding, "exact_levels", True)
+        column, fits = read_like(table, saved.by, list(saved.fits), exact), saved.fits  # type: ignore[assignment]
         labels, known = column.values, np.flatnonzero(~column.missing)
         require_seen(saved.by, labels[known], list(fits), table, known)
         notes += _lacking(table, {f"{saved.by} is missing": np.flatnonzero(column.missing)})
@@ -53,10 +61,13 @@ def predictions(saved: FormulaFit | GroupFits, table: Table, level: float) -> di
         fit: Any = fits[label]
         if fit.formula not in designs:
             designs[fit.formula] = new_design(fit._encoding, table)
+            for key, name in inputs_of(fit._encoding).items():
+                notes += read_like(table, name, kind).notes if isinstance(kind := fit._encoding.kinds[key], str) else ()
         (x, dropped), rows = designs[fit.formula], np.array(members[label])
         rows = rows[~np.isnan(x[rows]).any(1)]
         found[rows] = figures_at(fit.result, x[rows], level)
-        if not fit.result.converged:
+        if not fit.result.converged or any(note.startswith(DISTRUST) for note in fit.notes):
+            trustworthy = False
             notes.append(f"The fit{'' if label is None else f' of {label}'} is not reliable. {' '.join(fit.notes)}")
     for _, dropped in designs.values():
         notes += _lacking(table, {why: rows[np.isnan(found[rows, 0])] for why, rows in dropped.items()})
@@ -65,7 +76,7 @@ def predictions(saved: FormulaFit | GroupFits, table: Table, level: float) -> di
         for row in zip(table.positions.tolist(), *found.T.tolist(), strict=True)
     ]
     head = {"schema": 1, "response": next(iter(fits.values())).response, "level": level, "unit": table.unit}  # type: ignore[union-attr]
-    return head | {"predictions": entries, "notes": list(dict.fromkeys(notes))}
+    return head | {"trustworthy": trustworthy, "predictions": entries, "notes": list(dict.fromkeys(notes))}
 
 
 def _lacking(table: Table, dropped: dict[str, np.ndarray]) -> list[str]:

@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from jbayes.cli._groups import fit_groups
-from jbayes.cli._parts import Fitted, Options
+from jbayes.cli._parts import DISTRUST, Fitted, Options, doubts
 from jbayes.cli._whole import fit_whole
 from jbayes.errors import DataError
 from jbayes.interop._designs import MIN_ROWS, Designs, build_designs
@@ -36,22 +36,39 @@ def fit_report(file: str, table: Table, formulas: Sequence[str], options: Option
     report = {"schema": _SCHEMA, "file": file, "response": data.response, "seed": options.seed, **options.model}
     if by is None:
         fitted = fit_whole(data, options, keeps_result)
-        report |= {"by": None, "rows": rows, "notes": [], "fits": [{"group": None, "rows": rows, **fitted.entries}]}
+        report |= {"by": None, "rows": rows, "notes": [*table.notes], **_fits([_entry(None, rows, fitted)])}
         return Outcome(report, _saved(data, fitted, len(data.y)), data, [np.arange(len(data.y))])
 
     groups, notes = _usable_groups(data, by)
     entries, fits = [], {}
     for (label, own), fitted in zip(groups.items(), fit_groups(data, list(groups.values()), options), strict=True):
         counts = rows | {"read": len(own), "used": len(own), "dropped": 0, "reasons": []}
-        entries.append({"group": label, "rows": counts, **fitted.entries})
+        entries.append(_entry(label, counts, fitted))
         fits[label] = _saved(data, fitted, len(own))
-    report |= {"by": by, "rows": rows, "notes": [*data.notes, *notes], "fits": entries}
+    report |= {"by": by, "rows": rows, "notes": [*table.notes, *data.notes, *notes], **_fits(entries)}
     return Outcome(report, GroupFits(by, fits), data, list(groups.values()))
 
 
+def _entry(group: Any, rows: dict[str, Any], fitted: Fitted) -> dict[str, Any]:
+    return {"group": group, "rows": rows, **fitted.entries, "trustworthy": not doubts(fitted.entries)}
+
+
+def _fits(entries: list[dict[str, Any]]) -> dict[str, Any]:
+    return {"trustworthy": all(entry["trustworthy"] for entry in entries), "fits": entries}
+
+
+def distrust(report: dict[str, Any]) -> str:
+    """One line on why a report is not trustworthy."""
+    first, *others = (fit for fit in report["fits"] if not fit["trustworthy"])
+    where = "" if report["by"] is None else f" for {report['by']} = {first['group']}"
+    more = f" Nor that of {len(others):,} more group(s)." * bool(others)
+    return f"{DISTRUST} the result{where}: {', and '.join(doubts(first))}.{more}"
+
+
 def _saved(data: Designs, fitted: Fitted, num_rows: int) -> FormulaFit:
-    doubts = (*fitted.entries["notes"], *fitted.entries["convergence"]["reasons"])
-    return FormulaFit(data.response, fitted.result, num_rows, doubts, fitted.design.encoding)
+    notes = (*fitted.entries["notes"], *fitted.entries["convergence"]["reasons"])
+    notes += tuple(f"{DISTRUST} this fit: {doubt}." for doubt in doubts(fitted.entries | {"notes": []}))
+    return FormulaFit(data.response, fitted.result, num_rows, notes, fitted.design.encoding)
 
 
 def _usable_groups(data: Designs, by: str) -> tuple[dict[Any, np.ndarray], list[str]]:

@@ -11,6 +11,7 @@ import numpy as np
 import pandas as pd
 
 from jbayes.errors import DataError
+from jbayes.interop._numbers import EXACT_BELOW
 from jbayes.interop._tables import Table, tidy
 
 
@@ -19,18 +20,24 @@ def table_of(data: Any) -> Table:
     if isinstance(data, Table):
         return data
     try:
-        frame = nw.from_native(pd.DataFrame(data) if isinstance(data, Mapping) else data, eager_only=True)
+        if isinstance(data, Mapping):
+            data = pd.DataFrame({name: _with_all_digits(column) for name, column in data.items()})
+        frame = nw.from_native(data, eager_only=True)
     except (TypeError, ValueError) as error:
         cause = str(error).partition("\n")[0]
         raise DataError(f"data must be a pandas or Polars frame, or a dict of equally long columns. {cause}") from None
-    columns, levels = [], {}
+    columns, levels, durations, float32 = [], {}, {}, set()
     for index, name in enumerate(frame.columns):
         series = frame.get_column(name)
         if series.dtype.is_numeric():
-            columns.append(np.array(series.cast(nw.Float64).to_numpy(), float))
-            continue
+            numbers = np.array(series.cast(nw.Float64).to_numpy(), float)
+            # Whole numbers that a float would round are kept as text.
+            if series.dtype.is_float() or not (np.abs(numbers) >= EXACT_BELOW).any():
+                columns.append(numbers)
+                float32 |= {index} if series.dtype == nw.Float32 else set()
+                continue
         cells = np.fromiter(series.to_list(), object, len(series))
-        cells[series.is_null().to_numpy()] = None
+        cells[absent := series.is_null().to_numpy()] = None
         if series.dtype in (nw.Categorical, nw.Enum):
             if series.dtype == nw.Enum:
                 own = series.dtype.categories
@@ -39,8 +46,21 @@ def table_of(data: Any) -> Table:
                 ordered = frame.implementation.is_pandas_like()
                 own = series.to_native().cat.categories if ordered else sorted(set(cells) - {None})
             levels[index] = tuple(dict.fromkeys(map(_text, own)))
+        elif not absent.all() and all(isinstance(cell, datetime.timedelta | np.timedelta64) for cell in cells[~absent]):
+            # Polars lists its durations in whole microseconds.
+            spans = series.to_numpy() if frame.implementation.is_polars() else cells
+            durations[index] = np.array(pd.to_timedelta(spans) / pd.Timedelta(days=1), float)
         columns.append(np.array([_text(cell) for cell in cells], object))
-    return Table([tidy(str(name)) for name in frame.columns], columns, np.arange(len(frame)), levels=levels)
+    names = [tidy(str(name)) for name in frame.columns]
+    return Table(names, columns, np.arange(len(frame)), levels=levels, durations=durations, float32=frozenset(float32))
+
+
+def _with_all_digits(column: Any) -> Any:
+    """pandas makes floats of a list of whole numbers that has a gap."""
+    if not isinstance(column, list | tuple):
+        return column
+    long = any(isinstance(x, int | np.int64 | np.uint64) and abs(int(x)) >= EXACT_BELOW for x in column)
+    return np.array(column, object) if long else column
 
 
 def _text(cell: Any) -> str:

@@ -1,15 +1,11 @@
-"""Reading a CSV, TSV or Parquet file with DuckDB, or a workbook with openpyxl.
-
-DuckDB takes a path for a glob or a URL, so it never sees the user's: it reads a copy under a fixed name. It is not
-asked to guess the types or where the table starts either, as a wrong guess would lose rows or numbers in silence.
-"""
+"""A table of named columns, from delimited text, a workbook or a Parquet file."""
 
 from __future__ import annotations
 
 import dataclasses
 import shutil
 import tempfile
-import unicodedata
+from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -17,18 +13,18 @@ import duckdb
 import numpy as np
 
 from jbayes.errors import DataError
-from jbayes.interop._workbooks import read_sheet
+from jbayes.interop._delimited import decode, read_records
+from jbayes.interop._layout import HEAD_ROWS, MISSING, excerpt, find_header, is_data, is_units, tidy
+from jbayes.interop._numbers import EXACT_BELOW
+from jbayes.interop._workbooks import Sheet, read_sheet
 from jbayes.models._program import suggest
 
 if TYPE_CHECKING:
     from jaxtyping import Int
 
 _OFFLINE = {"autoinstall_known_extensions": False, "autoload_known_extensions": False}
-_DIALECT = """header = false, skip = 0, quote = '"', escape = '"', comment = ''"""
 _WORKBOOKS = (".xlsx", ".xlsm")
 _UNREADABLE = (".xls", ".ods", ".gz", ".zip", ".json")
-# How far down a column's name is looked for, when the first line lacks it.
-_TITLE_ROWS = 30
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -37,7 +33,10 @@ class Table:
 
     ``positions`` gives each row's line in a text file, or its number in Parquet, and ``unit`` says which. ``sep`` and
     ``decimal`` are None where the file has no separator, or the user has not named the decimal mark. ``levels`` holds
-    those of each column that a data frame declares as categories. ``titled`` says that lines may precede the header.
+    those of each column that a data frame declares as categories. ``notes`` say how the file was read.
+
+    The rest is by a column's index too: the days in each row of ``durations``, the columns that were stored as
+    ``float32``, and those that a workbook shows as ``percentages``.
     """
 
     names: list[str]
@@ -47,7 +46,10 @@ class Table:
     sep: str | None = None
     decimal: str | None = None
     levels: dict[int, tuple[Any, ...]] = dataclasses.field(default_factory=dict)
-    titled: bool = False
+    notes: tuple[str, ...] = ()
+    durations: dict[int, np.ndarray] = dataclasses.field(default_factory=dict)
+    float32: frozenset[int] = frozenset()
+    percentages: frozenset[int] = frozenset()
 
     def __len__(self) -> int:
         return len(self.positions)
@@ -67,15 +69,11 @@ class Table:
         return found[0]
 
     def _hint(self, name: str) -> str:
-        if self.titled:
-            for row, cells in enumerate(zip(*(column[:_TITLE_ROWS] for column in self.columns), strict=True)):
-                if name.casefold() in map(str.casefold, cells):
-                    return f"If the header is on {self.where(row)}, give --skip {self.positions[row] - 1}."
-            if len(self.names) == 1 and self.unit == "line":
-                return (
-                    f"The file reads as the one column {excerpt(self.names[0])}. If it has more, give --skip for "
-                    "lines above the header or --sep for the separator, and check that its quotation marks pair up."
-                )
+        if len(self.names) == 1 and self.unit == "line":
+            return (
+                f"The file reads as the one column {excerpt(self.names[0])}. If it has more, give --skip for lines "
+                "above the header or --sep for the separator, and check that its quotation marks pair up."
+            )
         known = [known for known in self.names if known]
         longer = [other for other in known if _words(other).startswith(_words(name)) and not other.isidentifier()]
         if longer:
@@ -87,27 +85,21 @@ def _words(name: str) -> str:
     return name.casefold().replace("_", " ")
 
 
-def tidy(text: str) -> str:
-    """One spelling for texts that look alike: composed accents, single spaces, and no padding."""
-    return unicodedata.normalize("NFC", " ".join(text.replace("\0", " ").split()))
-
-
-def excerpt(text: str) -> str:
-    """The start of ``text``, in quotes."""
-    return repr(text if len(text) <= 50 else f"{text[:47]}...")
-
-
 def read_table(
     path: Path,
     *,
     sep: str | None = None,
     decimal: str | None = None,
     skip: int = 0,
-    encoding: str = "utf-8",
+    encoding: str | None = None,
     sheet: str | None = None,
+    expected: Iterable[str] = (),
 ) -> Table:
-    """Read a local file: Parquet or xlsx by its name, or else delimited text. ``skip`` lines precede a header."""
-    suffix = path.suffix.lower()
+    """Read a local file: Parquet or xlsx by its name, or else delimited text.
+
+    The header is looked for below the first ``skip`` lines, and is told from titles by the ``expected`` names.
+    """
+    suffix, wanted = path.suffix.lower(), {tidy(name).casefold() for name in expected}
     sep = "\t" if sep in ("tab", r"\t") or (sep is None and suffix == ".tsv") else sep
     if suffix in _UNREADABLE:
         raise DataError(f"{path} is a {suffix} file, which jbayes does not read. Save it as CSV, TSV, Parquet or xlsx.")
@@ -117,99 +109,96 @@ def read_table(
         raise DataError(f"--sheet is for an xlsx file, and {path} is none. Leave it out.")
     if decimal not in (None, ".", ","):
         raise DataError(f"--decimal must be '.' or ',', not {decimal!r}.")
-    with tempfile.TemporaryDirectory() as folder, duckdb.connect(config={**_OFFLINE, "temp_directory": folder}) as db:
-        copy = Path(folder, "table")
-        db.execute("set enable_progress_bar = false")
-        try:
-            if suffix in (".parquet", ".pq"):
-                with path.open("rb") as source, copy.open("wb") as target:
-                    shutil.copyfileobj(source, target)
-                table = _read_parquet(db, copy)
-            elif suffix in _WORKBOOKS:
-                cells = [_tidy_all(column[skip:]) for column in read_sheet(path, sheet, decimal or ".").T]
-                table = _below_header(cells, skip + 1 + np.arange(len(cells[0])), "row", None)
-            else:
-                table = _read_text(db, copy, _copy_lines(path, copy, skip, encoding), sep)
-        except OSError as error:
-            raise DataError(f"Cannot read {path}: {error.strerror}. FILE is the path of one local file.") from None
-        except duckdb.Error as error:
-            cause = str(error).splitlines()[0].replace(str(copy), str(path))
-            raise DataError(f"Cannot read {path} as a table. {cause}") from None
+    try:
+        if suffix in (".parquet", ".pq"):
+            table = _read_parquet(path)
+        elif suffix in _WORKBOOKS:
+            table = _read_workbook(read_sheet(path, sheet, decimal or "."), skip, wanted)
+        else:
+            table = _read_text(path, encoding, skip, sep, wanted)
+    except OSError as error:
+        raise DataError(f"Cannot read {path}: {error.strerror}. FILE is the path of one local file.") from None
     if not len(table):
         raise DataError(f"{path} has column names but no rows of data.")
     return dataclasses.replace(table, decimal=decimal)
 
 
-def _copy_lines(path: Path, copy: Path, skip: int, encoding: str) -> Int[np.ndarray, " line"]:
-    """Copy the lines that hold something as UTF-8, and return their numbers."""
-    try:
-        lines = path.read_text(encoding=encoding).removeprefix("\ufeff").split("\n")
-    except LookupError:
-        raise DataError(f"--encoding {encoding!r} is unknown. Common ones are utf-8, cp1252 and utf-16.") from None
-    except UnicodeError:
-        raise DataError(
-            f"{path} is not {encoding} text. Give --encoding: Excel writes cp1252 for CSV, and utf-16 for Unicode text."
-        ) from None
-    kept = [k for k in range(skip, len(lines)) if lines[k].strip()]
-    if not kept:
-        raise DataError(f"{path} is empty" + f" after the {skip} lines that --skip passes over" * bool(skip) + ".")
-    copy.write_text("".join(lines[k] + "\n" for k in kept), encoding="utf-8", newline="")
-    return np.array(kept) + 1
+def _read_text(path: Path, encoding: str | None, skip: int, sep: str | None, wanted: set[str]) -> Table:
+    text, notes = decode(path, encoding)
+    records = read_records(path, text, skip, sep, wanted)
+    table = _below_header(records.rows, records.lines, records.header, "line")
+    return dataclasses.replace(table, sep=records.sep, notes=(*notes, *table.notes))
 
 
-def _read_text(db: duckdb.DuckDBPyConnection, copy: Path, lines: Int[np.ndarray, " line"], sep: str | None) -> Table:
-    given = {} if sep is None else {"sep": sep}
-    options = f"{_DIALECT}, all_varchar = true, ignore_errors = true, sample_size = 1" + ", delim = $sep" * len(given)
-    sniff = f"select Delimiter, len(Columns) from sniff_csv($file, {options})"
-    try:
-        [(sep, width)] = db.execute(sniff, {"file": str(copy), **given}).fetchall()
-    except duckdb.InvalidInputException:
-        odd = lines[[line.count(b'"') % 2 == 1 for line in copy.read_bytes().split(b"\n")[:-1]]]
-        where = f" Line {odd[0]} is the first with an odd number." if len(odd) else ""
-        raise DataError(f"The file is not valid CSV. Check that its quotation marks pair up.{where}") from None
-    read = f"from read_csv(?, {_DIALECT}, delim = ?, columns = ?, auto_detect = false, store_rejects = true)"
-    raw = _fetch(db.execute(read, [str(copy), sep, {f"c{k}": "VARCHAR" for k in range(width)}]))
-
-    # A quoted cell may hold line breaks, which move the later records down.
-    heights = 1 + sum(np.array([cell.count("\n") for cell in column], dtype=int) for column in raw)
-    starts = np.concatenate([[0], np.cumsum(heights)])
-    first_reject = "select line, error_type, csv_line from reject_errors order by line limit 1"
-    for record, fault, text in db.execute(first_reject).fetchall():
-        number = lines[min(starts[record - 1], len(lines) - 1)]
-        line = f"Line {number}, {excerpt(text.strip())},"
-        if "COLUMNS" not in fault:
-            raise DataError(f"{line} is not valid CSV. Check that its quotation marks pair up.")
-        may_be_header = "MANY" in fault and record <= _TITLE_ROWS
-        skip = f"--skip {number - 1} if it is the header" if may_be_header else "--skip for lines above the header"
-        raise DataError(
-            f"{line} does not have the {width} field(s) of line {lines[0]}, which was taken for the header. Give "
-            f"{skip}, or --sep if the separator is not {sep!r}. Otherwise mend or delete it."
-        )
-
-    return _below_header([_tidy_all(column) for column in raw], lines[starts[:-1]], "line", sep)
+def _read_workbook(sheet: Sheet, skip: int, wanted: set[str]) -> Table:
+    numbered = ((k + 1, [tidy(cell) for cell in row]) for k, row in enumerate(sheet.cells) if k >= skip)
+    rows = {number: row for number, row in numbered if any(row)}
+    if not rows:
+        raise DataError(f"The sheet is empty after the {skip} rows that --skip passes over.")
+    cells = list(rows.values())
+    table = _below_header(cells, list(rows), find_header(cells[:HEAD_ROWS], wanted), "row")
+    days, in_percent = sheet.days[table.positions - 1].T, sheet.in_percent[table.positions - 1].T
+    durations, percentages = {}, set()
+    for k, column in enumerate(table.columns):
+        if (present := np.array([cell not in MISSING for cell in column])).any():
+            durations |= {} if np.isnan(days[k, present]).any() else {k: days[k]}
+            percentages |= {k} if in_percent[k, present].all() else set()
+    return dataclasses.replace(table, durations=durations, percentages=frozenset(percentages))
 
 
-def _below_header(columns: list[np.ndarray], positions: np.ndarray, unit: str, sep: str | None) -> Table:
-    """The first row that holds something is the header, and rows that hold nothing are left out."""
-    filled = np.flatnonzero(np.any([column != "" for column in columns], axis=0))
-    if not len(filled):
-        raise DataError("The file holds only separators, and no column names or data.")
-    header, rows = filled[0], filled[1:]
-    return Table([c[header] for c in columns], [c[rows] for c in columns], positions[rows], unit, sep, titled=True)
+def _below_header(rows: list[list[str]], positions: list[int], header: int, unit: str) -> Table:
+    """The table under ``rows[header]``, with a note on each part of the file that is passed over."""
+    notes, first, body = [], header + 1, rows[header + 1 : header + HEAD_ROWS]
+    if header:
+        above, where = positions[header - 1], f"{unit} {positions[header]}"
+        if above + 1 == positions[header] and is_data(rows[header - 1], body):
+            raise DataError(
+                f"The header seems to be on {where}, but {unit} {above} looks like a row of data. Move the header to "
+                f"the top, or give --skip {above} to leave out what is above it."
+            )
+        skipped = f"{unit} {above}" if header == 1 else f"{unit}s {positions[0]} to {above}"
+        notes.append(f"The header is on {where}. Skipped as a title or notes: {skipped}, {_quote(rows[0])}.")
+    if body and is_units(body[0], body[1:]):
+        notes.append(f"Skipped as a row of units: {unit} {positions[first]}, {_quote(body[0])}.")
+        first += 1
+    columns = [np.array(column, object) for column in zip(*rows[first:], strict=True)]
+    return Table(rows[header], columns, np.array(positions[first:], int), unit, notes=tuple(notes))
 
 
-def _read_parquet(db: duckdb.DuckDBPyConnection, copy: Path) -> Table:
-    source = db.read_parquet(str(copy), hive_partitioning=False)
-    numeric = [kind.id.endswith(("int", "integer", "float", "double", "decimal")) for kind in source.types]
-    casts = (f"#{k + 1}::{'double' if flag else 'varchar'} as c{k}" for k, flag in enumerate(numeric))
-    raw = _fetch(source.select(", ".join(casts)))
-    columns = [column if flag else _tidy_all(column) for column, flag in zip(raw, numeric, strict=True)]
-    return Table([tidy(name) for name in source.columns], columns, np.arange(len(columns[0])) + 1)
+def _quote(row: list[str]) -> str:
+    return excerpt(", ".join(filter(None, row)))
 
 
-def _fetch(result: duckdb.DuckDBPyConnection | duckdb.DuckDBPyRelation) -> list[np.ndarray]:
-    return [np.ma.filled(v, "" if v.dtype == object else np.nan) for v in result.fetchnumpy().values()]
+def _read_parquet(path: Path) -> Table:
+    """DuckDB takes a path for a glob or a URL, so it never sees the user's: it reads a copy under a fixed name."""
+    with tempfile.TemporaryDirectory() as folder, duckdb.connect(config={**_OFFLINE, "temp_directory": folder}) as db:
+        copy = Path(folder, "table")
+        with path.open("rb") as source, copy.open("wb") as target:
+            shutil.copyfileobj(source, target)
+        db.execute("set enable_progress_bar = false")
+        try:
+            return _parquet_columns(db.read_parquet(str(copy), hive_partitioning=False))
+        except duckdb.Error as error:
+            cause = str(error).splitlines()[0].replace(str(copy), str(path))
+            raise DataError(f"Cannot read {path} as a table. {cause}") from None
 
 
-def _tidy_all(column: np.ndarray) -> np.ndarray:
-    return np.array([tidy(cell) for cell in column], dtype=object)
+def _parquet_columns(source: duckdb.DuckDBPyRelation) -> Table:
+    def fetch(code: str) -> np.ndarray:
+        (found,) = source.select(code).fetchnumpy().values()
+        if found.dtype != object:
+            return np.ma.filled(found, np.nan)
+        return np.array([tidy(cell) for cell in np.ma.filled(found, "")], object)
+
+    columns, durations, kinds = [], {}, [kind.id for kind in source.types]
+    for k, kind in enumerate(kinds):
+        is_number = kind.endswith(("int", "integer", "float", "double", "decimal"))
+        column = fetch(f"#{k + 1}::{'double' if is_number else 'varchar'}")
+        if is_number and kind not in ("float", "double") and (np.abs(column) >= EXACT_BELOW).any():
+            # Whole numbers that a float would round are kept as text.
+            column = fetch(f"#{k + 1}::varchar")
+        if kind == "interval":
+            durations[k] = fetch(f"epoch(#{k + 1}) / 86400")
+        columns.append(column)
+    names, float32 = [tidy(name) for name in source.columns], frozenset(k for k, x in enumerate(kinds) if x == "float")
+    return Table(names, columns, np.arange(len(columns[0])) + 1, durations=durations, float32=float32)

@@ -3,18 +3,30 @@
 from __future__ import annotations
 
 import datetime
+import re
 import warnings
 import zipfile
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from jbayes.errors import DataError
 from jbayes.models._program import suggest
 
+# The parts of a number format that are only printed. A percent sign elsewhere also multiplies by 100.
+_LITERAL = re.compile(r'"[^"]*"|\\.')
 
-def read_sheet(path: Path, name: str | None, decimal: str) -> np.ndarray:
+
+class Sheet(NamedTuple):
+    """The text of each cell, its days if it is a duration and otherwise NaN, and whether it is shown in percent."""
+
+    cells: np.ndarray
+    days: np.ndarray
+    in_percent: np.ndarray
+
+
+def read_sheet(path: Path, name: str | None, decimal: str) -> Sheet:
     """A cell with a formula gives the value that was saved with it."""
     import openpyxl
 
@@ -28,7 +40,7 @@ def read_sheet(path: Path, name: str | None, decimal: str) -> np.ndarray:
             for sheet in chosen:
                 # The size that a sheet claims can be too small, or a million empty rows.
                 sheet.reset_dimensions()
-            return {sheet.title: list(sheet.iter_rows(values_only=True)) for sheet in chosen}
+            return {sheet.title: [[(c.value, c.number_format) for c in row] for row in sheet.rows] for sheet in chosen}
 
     try:
         values, typed = rows_of(True), rows_of(False)
@@ -36,18 +48,23 @@ def read_sheet(path: Path, name: str | None, decimal: str) -> np.ndarray:
         raise
     except (zipfile.BadZipFile, KeyError, ValueError, SyntaxError) as error:
         raise DataError(f"Cannot read {path} as a workbook ({error}). Save it again, with no password.") from None
-    filled = [title for title, rows in typed.items() if any(cell is not None for row in rows for cell in row)]
+    filled = [title for title, rows in typed.items() if any(cell is not None for row in rows for cell, _ in row)]
     if len(filled) != 1:
         listed = ", ".join(map(repr, filled))
         raise DataError(f"{path} has the sheets {listed}. Name one with --sheet." if filled else f"{path} is empty.")
     rows = values[filled[0]]
     cells = np.full((len(rows), max(map(len, rows))), "", object)
-    for number, row in enumerate(rows):
-        cells[number, : len(row)] = [_text(cell, decimal) for cell in row]
+    days, in_percent = np.full(cells.shape, np.nan), np.zeros(cells.shape, bool)
+    for i, row in enumerate(rows):
+        for j, (cell, form) in enumerate(row):
+            cells[i, j] = _text(cell, decimal)
+            if isinstance(cell, datetime.timedelta):
+                days[i, j] = cell / datetime.timedelta(days=1)
+            in_percent[i, j] = isinstance(cell, int | float) and "%" in _LITERAL.sub("", form or "")
     computed = [cells[i, j] for i, row in enumerate(typed[filled[0]]) for j, x in enumerate(row) if x != rows[i][j]]
     if computed and not any(computed):
         raise DataError(f"{path} has formulas that were never computed. Open it in a spreadsheet program, and save it.")
-    return cells
+    return Sheet(cells, days, in_percent)
 
 
 def _text(cell: Any, decimal: str) -> str:

@@ -1,3 +1,4 @@
+import json
 import subprocess
 import sys
 from pathlib import Path
@@ -100,9 +101,11 @@ def test_on_noise_the_empty_model_usually_wins(report, tmp_path):
     assert wins >= 8
 
 
-def test_an_exact_fit_is_noted_and_its_json_is_strict(run, report, complete, tmp_path):
+def test_an_exact_fit_is_noted_and_its_json_is_strict(run, complete, tmp_path):
     complete.assign(body_mass_g=2 * complete.flipper_length_mm).to_csv(tmp_path / "a.csv")
-    fit = report(tmp_path / "a.csv", BEST)
+    status, out, _ = run("fit", tmp_path / "a.csv", BEST, "--json")
+    (fit,) = json.loads(out, parse_constant=pytest.fail)["fits"]
+    assert status == 3
     assert fit["ranking"][0]["optimized_log_evidence"] is None
     assert any("noise is not identified" in note for note in fit["notes"])
     assert "Note: Do not trust" in run("fit", tmp_path / "a.csv", BEST)[1]

@@ -97,7 +97,6 @@ def test_a_workbook_reads_as_its_csv_does(run, report, complete, tmp_path):
     book.save(file := tmp_path / "a.xlsx")
     complete.to_csv(tmp_path / "a.csv", index=False)
     assert "Name one with --sheet" in run("fit", file, LINE)[2]
-    assert "If the header is on row 3, give --skip 2" in run("fit", file, LINE, "--sheet", "Sheet")[2]
     formula = f"{LINE} + C(year) + bill_depth_mm"
     assert (
         report(file, formula, "--sheet", "Sheet", "--skip", 2)["ranking"]

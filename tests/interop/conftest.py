@@ -11,6 +11,6 @@ def build(tmp_path):
     def run(content, *formulas, name="data.csv", **options):
         path = tmp_path / name
         path.write_bytes(content if isinstance(content, bytes) else content.encode())
-        return build_designs(read_table(path, **options), formulas or ["y ~ x + tree"])
+        return build_designs(read_table(path, expected=["x", "y"], **options), formulas or ["y ~ x + tree"])
 
     return run

@@ -58,20 +58,12 @@ SAME = {
 }
 
 REFUSED = {
-    "title": ("Trees\n\n" + CLEAN, {}, "Line 3, .* of line 1, .*--skip 2 if it is the header"),
-    "padded title": ("Trees,,\n,,\n\n" + CLEAN, {}, "header is on line 4, give --skip 3"),
-    "title over semicolons": ("Trees\n" + SEMICOLONS, {}, "--skip"),
-    "separator line": ("sep=;\n" + SEMICOLONS, {}, "--skip"),
-    "units": (CLEAN.replace("y\n", "y\n,m,kg\n"), {}, "'y' looks numeric, but has 'kg' on line 2"),
     "long footer": (CLEAN + "Source: " + "us " * 30, {}, r"Line 7, 'Source: [us ]+\.\.\.', does not"),
     "footer": (CLEAN + "Source: us\n", {}, "Line 7, 'Source: us'"),
     "long row": (CLEAN.replace("2.25", "2,25"), {}, "Line 3, 'frêne,2,25,3400'"),
     "after a cell of two lines": (CLEAN.replace("oak", '"o\nak"', 1).replace("-3", "3,3"), {}, "Line 5,"),
     "open quote": (CLEAN.replace("oak,-3", '"oak,-3'), {}, "quotation marks pair up. Line 4 is"),
     "totals": (CLEAN + "Total,5.25,9280.5\n", {}, "line 7 is the sum of the rows above"),
-    "decimal comma": (EUROPEAN, {}, "'1200,5' on line 2. Give --decimal , to read it as 1200.5"),
-    "comma of either kind": (CLEAN.replace("3400", '"3,400"'), {}, "as 3.4, or --decimal . to read it as 3400"),
-    "point of either kind": (SEMICOLONS.replace("1200.5", "1.200"), {}, "'1.200' on line 2.*--decimal"),
     "wrong decimal mark": (CLEAN, {"decimal": ","}, "Give --decimal . to read it as 1200.5"),
     "two thousands marks": (SEMICOLONS.replace("3400", "3 400,125"), {"decimal": "."}, "--decimal , .* 3400.125"),
     "wrong separator": (CLEAN, {"sep": ";"}, "one column 'tree,x,y'.*--sep"),
@@ -81,9 +73,7 @@ REFUSED = {
         {},
         "'none' on line 4",
     ),
-    "currency": (re.sub(r"(?<=[ke]),(?!x)", ",$", CLEAN), {}, r"'\$1.5' on line 2"),
-    "cp1252": (CLEAN.encode("cp1252"), {}, "not utf-8 text. Give --encoding"),
-    "utf-16": (CLEAN.encode("utf-16"), {}, "--encoding"),
+    "wrong encoding": (CLEAN.encode("cp1252"), {"encoding": "utf-8"}, "not utf-8 text. Give its --encoding"),
     "unknown encoding": (CLEAN, {"encoding": "klingon"}, "'klingon' is unknown"),
     "bad separator": (CLEAN, {"sep": "comma"}, "--sep must be"),
     "bad decimal mark": (CLEAN, {"decimal": "comma"}, "--decimal must be"),
@@ -139,7 +129,7 @@ def test_dates(build):
     data = build(content, "y ~ day")
     assert data.designs[0].x.ravel().tolist() == [1, 365, 2.5, 1]
     assert "days since 1970-01-01" in data.notes[0]
-    for written in ("02/01/1970", "2 Jan 1970"):
+    for written in ("02/01/1970", "31 Feb 1970"):
         with pytest.raises(DataError, match=f"'{written}' on line 2 is not a date in the form YYYY-MM-DD"):
             build(content.replace("1970-01-02", written), "y ~ day")
 
@@ -178,5 +168,6 @@ def test_duckdb_may_not_fetch_extensions(build, monkeypatch):
         return db
 
     monkeypatch.setattr(duckdb, "connect", spy)
-    build(CLEAN)
+    with pytest.raises(DataError, match="as a table"):
+        build(CLEAN, name="a.parquet")
     assert settings == [("false",), ("false",)]
