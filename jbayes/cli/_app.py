@@ -7,7 +7,7 @@ import re
 import sys
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated, NoReturn
+from typing import Annotated, Literal, NoReturn
 
 import jax
 import typer
@@ -51,6 +51,10 @@ def fit(
     formulas: Annotated[list[str], Argument(metavar="FORMULA...", help="Formulas for one response, each in quotes.")],
     noise: Annotated[Noise, Option(help="The distribution of the noise.")] = "gaussian",
     prior: Annotated[Prior, Option(help="The prior on the coefficients.")] = "gaussian",
+    priors: Annotated[
+        Literal["independent"] | None,
+        Option(help="'independent' shrinks each column on its own, as jb.regression.integrate does."),
+    ] = None,
     by: Annotated[str | None, Option(metavar="COLUMN", help="Fit each group of this column on its own.")] = None,
     crosscheck: Annotated[bool, Option("--crosscheck", help="Compare the draws with NumPyro's NUTS.")] = False,
     plot: Annotated[Path | None, Option(metavar="FILE", help="Draw the fit in a .png, .svg or .pdf file.")] = None,
@@ -91,7 +95,8 @@ def fit(
     step(f"Reading {file}")
     names = [*filter(None, (by, *map("".join, _NAME.findall(" ".join(formulas)))))]
     table = read_table(Path(file), sep=sep, decimal=decimal, skip=skip, encoding=encoding, sheet=sheet, expected=names)
-    outcome = fit_report(file, table, formulas, Options(noise, prior, by, seed, crosscheck, step), bool(save or plot))
+    options = Options(noise, prior, by, seed, crosscheck, step, priors)
+    outcome = fit_report(file, table, formulas, options, bool(save or plot))
     if json:
         typer.echo(as_json(outcome.report))
     else:

@@ -37,6 +37,7 @@ class Options:
     seed: int
     crosscheck: bool
     step: Callable[[str], None]
+    priors: str | None = None
 
     @property
     def exact(self) -> bool:
