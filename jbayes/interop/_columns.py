@@ -183,6 +183,8 @@ class _Text:
         shown = set() if table.sep is None else {_shown_mark(cells) for cells in table.columns} - {None}
         if shown != {","} and table.sep != ";" and not any("," in cell for cell in bare):
             return ["."]
+        if table.sep == ";" and not shown and all("," in cell for cell in bare):
+            return [","]
         settled = shown == {"."} or (shown == {","} and table.sep != ",")
         return [mark for mark in marks if mark in shown or not settled]
 
@@ -219,11 +221,12 @@ class _Text:
         other = parse_numbers(bare, "," if mark == "." else ".")
         flags = ~np.isnan(other) & (other != values)
         if mark == "," and self.table.sep in _CONTINENTAL:
-            flags &= np.array(["." in cell for cell in bare])
+            # A decimal comma is expected there, unless no value shows that it is one.
+            flags &= np.array(["." in cell for cell in bare]) | flags.all()
         elif mark == ",":
             flags = np.array(["," in cell for cell in bare])
         read = f"{self.cite(flags)} is read as {values[np.argmax(flags)]:.15g}"
-        return (f"In {self.name!r}, {read}, as only the decimal mark {mark!r} fits.",) * bool(flags.any())
+        return (f"In {self.name!r}, {read}, with {mark!r} as the decimal mark.",) * bool(flags.any())
 
     def times(self) -> Column | None:
         """Dates or durations. A column that is mostly dates must be so throughout."""
@@ -289,6 +292,8 @@ class _Text:
             remedy = f"Give --decimal {others[0]} to read it as {parse_numbers(stray, others[0])[0]:.15g}."
         elif others:
             remedy = "Write all its values with the same decimal mark."
+        elif self.table.sep and unread[0] and self.codes[0] == 0:
+            remedy = "Write a plain number there, or NA if it is missing, or delete that line if it holds no data."
         else:
             remedy = "Write a plain number there, or NA if it is missing."
         found = f"{self.name!r} looks numeric, but has {self.cite(unread)}"

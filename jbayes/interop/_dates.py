@@ -13,8 +13,9 @@ from jbayes.interop._numbers import matches
 if TYPE_CHECKING:
     from jaxtyping import Float
 
-_MONTHS = ("jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec")
-_MONTH = rf"(?:{'|'.join(_MONTHS)})[a-z]*\.?"
+_NAMES = "january|february|march|april|may|june|july|august|september|october|november|december"
+_MONTHS = [name[:3] for name in _NAMES.split("|")]
+_MONTH = rf"(?:{_NAMES}|sept|{'|'.join(_MONTHS)})\.?"
 _DAY, _YEAR, _TIME = r"\d\d?(?:st|nd|rd|th|\.)?", r"\d{4}|\d\d", r"(?:,?[ T](?P<time>.*))?"
 _WEEKDAY = r"(?:(?:mon|tue|wed|thu|fri|sat|sun)[a-z]*,? )?"
 _ISO = re.compile(r"\d{4}-\d\d-\d\d([ T].*)?")

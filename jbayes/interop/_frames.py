@@ -56,7 +56,9 @@ def table_of(data: Any) -> Table:
 
 
 def _with_all_digits(column: Any) -> Any:
-    """pandas makes floats of a list of whole numbers that has a gap."""
+    """pandas makes floats of a list of whole numbers that has a gap, and of such a Polars series."""
+    if nw.dependencies.is_polars_series(column) and column.dtype.is_integer():
+        column = column.to_list()
     if not isinstance(column, list | tuple):
         return column
     long = any(isinstance(x, int | np.int64 | np.uint64) and abs(int(x)) >= EXACT_BELOW for x in column)

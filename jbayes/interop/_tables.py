@@ -138,7 +138,7 @@ def _read_workbook(sheet: Sheet, skip: int, wanted: set[str]) -> Table:
     cells = list(rows.values())
     table = _below_header(cells, list(rows), find_header(cells[:HEAD_ROWS], wanted), "row")
     days, in_percent = sheet.days[table.positions - 1].T, sheet.in_percent[table.positions - 1].T
-    durations, percentages = {}, set()
+    durations, percentages = dict[int, np.ndarray](), set[int]()
     for k, column in enumerate(table.columns):
         if (present := np.array([cell not in MISSING for cell in column])).any():
             durations |= {} if np.isnan(days[k, present]).any() else {k: days[k]}

@@ -121,6 +121,7 @@ def test_rows_that_resemble_a_header_stay(read):
         (["1.200", "560"], {"sep": "\t", "beside": "0,5"}, [1200, 560]),
         (["1,200", "560"], {"sep": ";", "beside": "0,5"}, [1.2, 560]),
         (["1.200", "560"], {}, [1.2, 560]),
+        (["1,200", "12,345"], {"sep": ";"}, [1.2, 12.345]),
         (["0,125", "1,200"], {"sep": ";"}, [0.125, 1.2]),
         (["1'200.5", "12,34,567"], {}, [1200.5, 1234567]),
         (["$1,200.50", "($3.00)", "$-2", "NA"], {}, [1200.5, -3, -2, np.nan]),
@@ -169,6 +170,10 @@ def test_dates(column, form, padded):
     cells = [time.strftime(form) if padded else re.sub(r"(?<![\d:])0", "", time.strftime(form)) for time in times]
     days = np.array([(time - datetime.datetime(1970, 1, 1)) / datetime.timedelta(1) for time in times])
     np.testing.assert_array_equal(column([*cells, ""]).values, [*(days if "%M" in form else days // 1), np.nan])
+
+
+def test_a_word_that_starts_like_a_month_is_no_date(column):
+    assert column(["marker 1 22", "marker 2 23"]).is_categorical
 
 
 def test_a_mark_of_a_missing_value_is_never_a_level_without_a_word(column):
