@@ -31,6 +31,7 @@ from jbayes.mcmc._discrete import states_of
 from jbayes.mcmc._kernel import Targets
 from jbayes.mcmc._smoothness import gradient_fault, stepwise
 from jbayes.models import Target, flat
+from jbayes.models._mask_analysis import with_own_pseudo_priors
 from jbayes.models._program import Internal, Values, Visitor
 from jbayes.planner._potentials import FEW_STATES, usable
 
@@ -191,6 +192,7 @@ def _next_power(gains: np.ndarray, power: float) -> float:
 
 def by_tempering(key: Array, reduced: Reduced, tolerance: float) -> Estimate:
     """``reduced`` must keep its prior."""
+    reduced = dataclasses.replace(reduced, target=with_own_pseudo_priors(reduced.target))
     (kernel, moves), real = _kernel(reduced), float_dtype().type
     path: list[Any] = []
     faults: list[str] = []

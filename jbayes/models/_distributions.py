@@ -14,10 +14,13 @@ from numpyro.distributions import biject_to, constraints, transforms
 from jbayes._numerics import variates
 from jbayes._numerics.angles import wrap
 from jbayes._numerics.bessel import von_mises_log_density
+from jbayes.errors import ModelError
+from jbayes.models._censoring import CENSORED, Limits, censored_log_prob, limits_of
 
 if TYPE_CHECKING:
     from jaxtyping import Array
 
+# Types are matched exactly, since a subclass may have another density.
 _WRAPPERS = (dist.ExpandedDistribution, dist.Independent, dist.MaskedDistribution)
 
 
@@ -42,10 +45,6 @@ class Weighted(dist.Distribution):
         return jnp.where(self.weight == 0, 0.0, self.weight * log_prob(self.base_dist, value))
 
 
-class Padding(dist.Unit):
-    """A proper density for entries that a model never uses. It leaves the posterior of everything else as it is."""
-
-
 def flat(shape: int | tuple[int, ...] = (), support: Any = constraints.real) -> dist.Distribution:
     """The improper prior with density 1 on ``support``.
 
@@ -58,43 +57,76 @@ def flat(shape: int | tuple[int, ...] = (), support: Any = constraints.real) -> 
 
 def unwrap(distribution: Any) -> Any:
     """The distribution inside any ``expand``, ``to_event`` and ``mask``."""
-    while isinstance(distribution, _WRAPPERS):
+    while type(distribution) in _WRAPPERS:
         distribution = distribution.base_dist
+    return distribution
+
+
+def _layers(distribution: Any) -> list[Any]:
+    """A distribution, and all that lie inside it through ``expand``, ``to_event``, ``mask`` and scales."""
+    wrapped = type(distribution) in (*_WRAPPERS, Weighted)
+    return [distribution, *(_layers(distribution.base_dist) if wrapped else ())]
+
+
+def core(distribution: Any) -> Any:
+    """The distribution inside any wrapper and scale. It is the one that :func:`draw` draws from."""
+    return _layers(distribution)[-1]
+
+
+def unscaled(distribution: Any) -> Any:
+    """The distribution with its masks, and without its scales."""
+    if type(distribution) is Weighted:
+        return unscaled(distribution.base_dist)
+    if type(distribution) in _WRAPPERS:
+        distribution = copy.copy(distribution)
+        distribution.base_dist = unscaled(distribution.base_dist)
     return distribution
 
 
 def base_support(distribution: Any) -> Any:
     """The constraint on one entry (or one vector or matrix) of a value."""
-    support = unwrap(distribution).support
+    inner = core(distribution)
+    support = limits_of(inner) if type(inner) in CENSORED else inner.support
     while isinstance(support, constraints.independent):
         support = support.base_constraint
+    if support is None or constraints.is_dependent(support):
+        raise ModelError(
+            f"The distribution {type(inner).__name__} does not say which values it takes. Give its class a support, "
+            "such as `support = numpyro.distributions.constraints.real`."
+        )
     return support
+
+
+def is_censored(distribution: Any) -> bool:
+    return isinstance(base_support(distribution), Limits)
 
 
 def is_circular(distribution: Any) -> bool:
     return type(base_support(distribution)) is type(constraints.circular)
 
 
-def is_improper(distribution: Any) -> bool:
-    while isinstance(distribution, (*_WRAPPERS, Weighted)):
-        if isinstance(distribution, dist.MaskedDistribution) and distribution._mask is False:
-            return True
-        distribution = distribution.base_dist
-    return isinstance(distribution, dist.ImproperUniform)
+def _masks(distribution: Any) -> list[Any]:
+    return [layer for layer in _layers(distribution) if type(layer) is dist.MaskedDistribution]
 
 
 def is_masked(distribution: Any) -> bool:
-    wrapped = isinstance(distribution, (*_WRAPPERS, Weighted))
-    return isinstance(distribution, dist.MaskedDistribution) or (wrapped and is_masked(distribution.base_dist))
+    return bool(_masks(distribution))
+
+
+def is_switched_off(distribution: Any) -> bool:
+    """Whether it has ``mask(False)``."""
+    return any(layer._mask is False for layer in _masks(distribution))
+
+
+def is_improper(distribution: Any) -> bool:
+    return is_switched_off(distribution) or isinstance(core(distribution), dist.ImproperUniform)
 
 
 def kept_entries(distribution: Any) -> Array:
     """Which entries of a value no mask hides."""
     kept = jnp.ones(distribution.shape(), bool)
-    while isinstance(distribution, (*_WRAPPERS, Weighted)):
-        if isinstance(distribution, dist.MaskedDistribution):
-            kept &= jnp.reshape(distribution._mask, jnp.shape(distribution._mask) + (1,) * distribution.event_dim)
-        distribution = distribution.base_dist
+    for layer in _masks(distribution):
+        kept &= jnp.reshape(layer._mask, jnp.shape(layer._mask) + (1,) * layer.event_dim)
     return kept
 
 
@@ -109,7 +141,10 @@ def fill_hidden(distribution: Any, value: Array) -> Array:
 
 def bijection(distribution: Any) -> Any:
     """The map from real numbers onto the support."""
-    return transforms.IdentityTransform() if is_circular(distribution) else biject_to(base_support(distribution))
+    support = base_support(distribution)
+    if isinstance(support, Limits) and not support.paired:
+        support = support.base
+    return transforms.IdentityTransform() if is_circular(distribution) else biject_to(support)
 
 
 def constrain(distribution: Any, free: Array) -> Array:
@@ -126,18 +161,20 @@ def unconstrained_size(distribution: Any) -> int | None:
 
 def log_prob(distribution: Any, value: Array) -> Array:
     """The log density of each event in ``value``: -∞ outside the support, and NaN under invalid parameters."""
-    if isinstance(distribution, dist.MaskedDistribution):
+    if type(distribution) is dist.MaskedDistribution:
         inner = distribution.base_dist
         kept = jnp.reshape(distribution._mask, jnp.shape(distribution._mask) + (1,) * inner.event_dim)
-        value = jnp.where(kept, value, inner.support.feasible_like(value).astype(value.dtype))
+        value = jnp.where(kept, value, base_support(inner).feasible_like(value).astype(value.dtype))
         return jnp.where(distribution._mask, log_prob(inner, value), 0.0)
     if isinstance(distribution, Weighted):
         return distribution.log_prob(value)
-    if isinstance(distribution, dist.Independent):
+    if type(distribution) is dist.Independent:
         return log_prob(distribution.base_dist, value).sum(tuple(range(-distribution.reinterpreted_batch_ndims, 0)))
-    if isinstance(distribution, dist.ExpandedDistribution):
+    if type(distribution) is dist.ExpandedDistribution:
         inner = log_prob(distribution.base_dist, value)
         return jnp.broadcast_to(inner, jnp.broadcast_shapes(inner.shape, distribution.batch_shape))
+    if type(distribution) in CENSORED:
+        return censored_log_prob(distribution, value, log_prob)
     value = wrap(value) if is_circular(distribution) else value
     if type(distribution) is dist.VonMises:
         # NumPyro's form cancels at high concentrations.
@@ -173,10 +210,11 @@ def draw(key: Array, distribution: Any, shape: tuple[int, ...]) -> Array:
 
     The Gamma family is drawn in logs, so that a vague prior gives no zero precision and no NaN.
     """
-    base = unwrap(distribution)
+    base = core(distribution)
     kind = type(base)
-    if kind is Weighted:
-        return draw(key, base.base_dist, shape)
+    if kind is dist.IntervalCensoredDistribution:
+        # NumPyro draws the uncensored value alone. As a record, that is an interval of no width.
+        return jnp.stack([base.expand(shape[:-1]).sample(key)] * 2, -1)
     if kind in (dist.Gamma, dist.Chi2):
         return variates.exp_positive(variates.log_gamma(key, base.concentration, shape) - jnp.log(base.rate))
     if kind is dist.InverseGamma:

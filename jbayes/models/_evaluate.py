@@ -16,7 +16,8 @@ from jbayes._numerics.memory import require_memory
 from jbayes._numerics.pieces import map_pieces
 from jbayes._numerics.precision import entry_point, float_dtype, tracing
 from jbayes.errors import DataError
-from jbayes.models._distributions import Padding, base_support, fill_hidden, log_prob
+from jbayes.models._distributions import base_support, fill_hidden, log_prob, unscaled
+from jbayes.models._masks import MASKED, flat_key, masked_latents, padding
 from jbayes.models._program import Choice, Values, Visitor, suggest
 from jbayes.models._variables import cast, latent_arrays, leading_shape
 
@@ -54,13 +55,21 @@ def observe(target: Target, values: Values) -> Target:
     return dataclasses.replace(target, data=dict(sorted({**target.data, **values}.items())))
 
 
+def as_stated(target: Target) -> Target:
+    """The target without pseudo-priors, whose density is NumPyro's."""
+    flags = [flat_key(name) for name in masked_latents(target.constants)]
+    constants = tuple((key, value) for key, value in target.constants if key != MASKED)
+    data = {key: value for key, value in target.data.items() if key not in flags}
+    return dataclasses.replace(target, constants=constants, data=data)
+
+
 def run(target: Target, choose: Choice, keys: Mapping[str, Array] | None = None) -> Trace:
     """Run the program with ``choose(name, distribution)`` as the value of each latent variable.
 
     Inside a scan, ``choose`` sees only a distribution of the right shape and support. So the variables that it draws
     need ``keys``, with which the scan draws them instead.
     """
-    trace, chosen = Trace(), set(keys or ())
+    trace, chosen, masked = Trace(), set(keys or ()), masked_latents(target.constants)
 
     def value_of(name: str, distribution: Any) -> Array:
         chosen.add(name)
@@ -75,6 +84,9 @@ def run(target: Target, choose: Choice, keys: Mapping[str, Array] | None = None)
         if name not in chosen:
             trace.observations[name], used = value, cast(fill_hidden(distribution, value), distribution)
         trace.values[name], trace.log_probs[name] = used, log_prob(distribution, used)
+        if name in masked:
+            term = padding(distribution, used, masked[name], target.data.get(flat_key(name)))
+            record(f"the masked entries of {name}", term, value)
         return value
 
     trace.values.update(target.program.run(inputs_of(target), Visitor(value_of, record, keys or {})))
@@ -97,10 +109,8 @@ def joint(target: Target, values: Values) -> Array:
 
 
 def stated_joint(target: Target, values: Values) -> Array:
-    """:func:`joint` as the model states it, without the terms that keep unused entries from drifting."""
-    trace = run_at(target, values)
-    stated = {name: term for name, term in trace.log_probs.items() if type(trace.distributions[name]) is not Padding}
-    return Trace(log_probs=stated).log_density()
+    """:func:`joint` as the model states it, in which a masked entry counts 0."""
+    return joint(as_stated(target), values)
 
 
 @jax.jit
@@ -117,8 +127,10 @@ def observations(target: Target) -> dict[str, Any]:
 
 
 def pointwise(target: Target, values: Values) -> dict[str, Array]:
-    log_probs = run_at(target, values).log_probs
-    return {name: log_probs[name] for name, variable in target.variables.items() if variable.role == "observed"}
+    """As in NumPyro's ``log_likelihood``, a scale is left out, and a masked entry counts 0."""
+    trace = run_at(target, values)
+    observed = (name for name, variable in target.variables.items() if variable.role == "observed")
+    return {name: log_prob(unscaled(trace.distributions[name]), trace.values[name]) for name in observed}
 
 
 def derived(target: Target, values: Values, names: tuple[str, ...]) -> dict[str, Array]:

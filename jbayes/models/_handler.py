@@ -42,7 +42,7 @@ class Handler(Messenger):
 
     def process_message(self, msg: Message) -> None:
         msg["stop"], kind, name = True, msg["type"], msg.get("name")
-        if kind in _REFUSED:
+        if kind in _REFUSED and not _is_constant(msg):
             raise ModelError(_REFUSED[kind].format(name=name))
         if kind == "plate" and msg["args"][1] not in (None, msg["args"][0]):
             raise ModelError(f"The plate {name!r} subsamples, so the density is only estimated. Drop subsample_size.")
@@ -85,6 +85,17 @@ class Handler(Messenger):
 
     def scan(self, msg: Message) -> None:
         raise NotImplementedError
+
+
+def _is_constant(msg: Message) -> bool:
+    """Whether a site is a parameter that was given a value, or the ``centered`` of a ``LocScaleReparam()``.
+
+    That one moves no posterior, and keeps its initial value of ½, as it does in NumPyro's MCMC.
+    """
+    if msg["type"] != "param":
+        return False
+    centering = msg["name"].endswith("_centered") and msg["kwargs"].get("constraint") is dist.constraints.unit_interval
+    return centering or msg["value"] is not None
 
 
 def numbers(what: str, value: Any) -> Array:

@@ -11,14 +11,17 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
+from numpyro.distributions import constraints
 
 from jbayes._numerics.inputs import is_tracer, require
 from jbayes._numerics.precision import float_dtype, precision_scope, to_numpy
 from jbayes.errors import ModelError
 from jbayes.models import _evaluate
 from jbayes.models._arguments import PREFIX
+from jbayes.models._censoring import Limits
 from jbayes.models._dependence import Mark, sources
-from jbayes.models._distributions import base_support, is_circular, kept_entries, log_prob
+from jbayes.models._distributions import base_support, kept_entries, log_prob
+from jbayes.models._parameters import parameters
 from jbayes.models._program import Program, Values, Visitor
 from jbayes.models._variables import cast, require_shape
 
@@ -76,7 +79,7 @@ def _layout(program: Program, shapes: tuple[Any, ...], precision: np.dtype) -> L
             require_shape(name, value, distribution)
             if name not in latent:
                 found["value"][name], found["mask"][name] = value, kept_entries(distribution)
-                found["support"][name] = _inside(distribution, value)
+                found["support"][name] = _inside(base_support(distribution), value)
                 value = mark(name, value)
             found["term"][name] = log_prob(distribution, cast(value, distribution))
             return value
@@ -96,10 +99,9 @@ def _layout(program: Program, shapes: tuple[Any, ...], precision: np.dtype) -> L
     return Layout(tuple(names), tuple(latent), parents, tied, value & mask, value & mask & support)
 
 
-def _inside(distribution: Any, value: Array) -> Array:
+def _inside(support: Any, value: Array) -> Array:
     """Whether each entry belongs to an event in the support."""
-    support = base_support(distribution)
-    inside = True if is_circular(distribution) else support(value * 1)
+    inside = True if type(support) is type(constraints.circular) else support(value * 1)
     return jnp.broadcast_to(jnp.reshape(inside, jnp.shape(inside) + (1,) * support.event_dim), value.shape)
 
 
@@ -109,9 +111,11 @@ def _inspect(target: Target, with_parameters: bool) -> tuple[dict[str, Any], dic
     observed, undefined = {}, {}
     for name, value in trace.observations.items():
         distribution = trace.distributions[name]
-        observed[name] = value, jnp.broadcast_to(kept_entries(distribution), value.shape), _inside(distribution, value)
+        support, kept = base_support(distribution), jnp.broadcast_to(kept_entries(distribution), value.shape)
+        defined = _inside(support.unbounded(), value) if isinstance(support, Limits) else jnp.isfinite(value)
+        observed[name] = value, kept, defined, _inside(support, value)
     for name, distribution in trace.distributions.items() if with_parameters else ():
-        leaves = [leaf for leaf in jax.tree.leaves(distribution) if is_tracer(leaf)]
+        leaves = [leaf for leaf in parameters(distribution) if is_tracer(leaf)]
         undefined[name] = jnp.array([jnp.isnan(leaf).any() for leaf in leaves], bool).any()
     return observed, undefined
 
@@ -123,9 +127,10 @@ def check_data(target: Target, layout: Layout) -> None:
         observed, undefined = to_numpy(_inspect(target, bool(gaps)))
     remedy = "Correct the data, or choose a distribution that allows them."
     for name in (name for name in layout.names if name in layout.fixed_mask and name in observed):
-        (value, kept, inside), variable = observed[name], target.variables[name]
-        require(name, value, ~kept | np.isfinite(value), "an observation must be finite. Drop, fill or mask it.")
-        if variable.discrete:
+        (value, kept, defined, inside), variable = observed[name], target.variables[name]
+        rule = "limits must be in order, and an exact value" if variable.censored else "an observation must be"
+        require(name, value, ~kept | defined, f"{rule} finite. Drop, fill or mask it.")
+        if variable.discrete and not variable.censored:
             require(name, value, ~kept | (np.nan_to_num(value) % 1 == 0), f"its distribution is discrete. {remedy}")
         if name in layout.fixed_support:
             support = "" if variable.support is None else f", {variable.support}"

@@ -22,6 +22,7 @@ from jbayes.errors import DataError, ModelError
 from jbayes.models._dependence import Mark, Sliced, sources, traced
 from jbayes.models._distributions import base_support, draw
 from jbayes.models._handler import RENAME, Handler, Message, distribution_of, numbers, observation_of
+from jbayes.models._parameters import parameters
 from jbayes.models._program import Choice, Values, Visitor
 from jbayes.models._stacking import stack
 from jbayes.models._variables import cast, require_shape
@@ -152,7 +153,7 @@ class Scan:
             new, _, sites = self.step([mark("", leaf) for leaf in carry], index, x, choose)
             found.extend((sites, [leaf.dtype for leaf in new]))
             supports = {name: base_support(sites.distributions[name]) for name in sites.chosen}
-            return {name: jax.tree.leaves(support) for name, support in supports.items() if not support.is_discrete}
+            return {name: parameters(support) for name, support in supports.items() if not support.is_discrete}
 
         bounds = sources(one, self.init, *_one_step((self.indices, self.xs)))
         self.init = [leaf.astype(jnp.result_type(leaf, kind)) for leaf, kind in zip(self.init, found[1], strict=True)]

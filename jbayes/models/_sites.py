@@ -12,8 +12,9 @@ import numpyro.distributions as dist
 
 from jbayes._numerics.inputs import is_tracer
 from jbayes.errors import ModelError
-from jbayes.models._distributions import Padding, Weighted, base_support, bijection, kept_entries
+from jbayes.models._distributions import Weighted, base_support, bijection, kept_entries
 from jbayes.models._handler import Handler, Message, distribution_of, observation_of
+from jbayes.models._masks import MASKED, Padding
 from jbayes.models._program import Values, Visitor
 from jbayes.models._scan import CHOSEN, Scan
 
@@ -61,6 +62,8 @@ class Sites(Handler):
     def pad(self, name: str, distribution: Any, value: Array) -> None:
         """Give a proper density to the entries that ``obs_mask`` makes and never uses, which would drift for ever."""
         if not name.endswith("_unobserved") or name.removesuffix("_unobserved") + "_observed" not in self.names:
+            return
+        if MASKED in self.data:
             return
         support = base_support(distribution)
         if support.is_discrete:

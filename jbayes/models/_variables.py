@@ -20,7 +20,10 @@ from jbayes._numerics.inputs import as_array, as_float, is_tracer, require, requ
 from jbayes._numerics.precision import precision_scope, tracing
 from jbayes.errors import DataError, ModelError
 from jbayes.models import _distributions
+from jbayes.models._arguments import PREFIX
 from jbayes.models._dependence import traced
+from jbayes.models._masks import masked_latents
+from jbayes.models._parameters import parameters
 from jbayes.models._program import Program, Values, Visitor, suggest
 
 if TYPE_CHECKING:
@@ -42,9 +45,11 @@ class Variable:
     improper: bool = False
     # The shape of the distribution, which is smaller than `shape` where observations repeat it.
     own_shape: Shape = ()
-    # None where the support depends on other values, or the variable is masked.
+    # None where the support depends on other values, or the variable is masked, unless it is latent and discrete.
     support: Any = None
     unconstrained_size: int | None = None
+    masked: bool = False
+    censored: bool = False
 
     @property
     def size(self) -> int:
@@ -52,11 +57,12 @@ class Variable:
 
 
 def store(name: str, value: Any) -> Any:
-    """A finite array that the caller cannot change later, with floats kept in float64."""
+    """An array without NaN that the caller cannot change later, with floats kept in float64."""
     array = as_array(name, value)
     if is_tracer(array):
         return array
-    require_finite(name, array)
+    # A censoring limit may be infinite, so infinity is checked once the variables are known.
+    require_finite(name, np.where(np.isinf(array), 0, array))
     array = np.array(array, np.float64 if array.dtype.kind == "f" else None)
     array.flags.writeable = False
     return array
@@ -66,7 +72,8 @@ def cast(value: Any, distribution: Any) -> Array:
     """A value in the number type that its distribution works in."""
     if not _distributions.base_support(distribution).is_discrete:
         return jnp.asarray(as_float("value", value))
-    return jnp.asarray(value).astype(int)
+    # The censoring limit of a count need not be a whole number.
+    return jnp.asarray(value) if _distributions.is_censored(distribution) else jnp.asarray(value).astype(int)
 
 
 def describe(target: Target) -> Mapping[str, Variable]:
@@ -80,6 +87,7 @@ def _describe(program: Program, constants: tuple[Any, ...], shapes: tuple[Any, .
     if missing := program.missing_inputs([name for name, *_ in (*constants, *shapes)]):
         raise ModelError(missing[0])
     found: dict[str, Variable] = {}
+    padded = masked_latents(constants)
 
     def run(data: Values, false: Array) -> None:
         unknown = set()
@@ -93,7 +101,7 @@ def _describe(program: Program, constants: tuple[Any, ...], shapes: tuple[Any, .
 
         def record(name: str, distribution: Any, value: Array) -> Array:
             if not isinstance(distribution, dist.Unit):
-                found[name] = _variable(distribution, None if name in unknown else value)
+                found[name] = _variable(distribution, None if name in unknown else value, name in padded)
             return value
 
         for name, value in program.run({**dict(constants), **data}, Visitor(choose, record)).items():
@@ -120,19 +128,25 @@ def require_shape(name: str, value: Array, distribution: Any) -> None:
         )
 
 
-def _variable(distribution: Any, observed: Array | None) -> Variable:
+def _variable(distribution: Any, observed: Array | None, padded: bool) -> Variable:
+    """A ``padded`` variable has a pseudo-prior for its masked entries."""
     own_shape = tuple(distribution.shape())
-    support = _distributions.base_support(distribution)
-    constant = not any(map(is_tracer, jax.tree.leaves(support))) and not _distributions.is_masked(distribution)
+    support, masked = _distributions.base_support(distribution), _distributions.is_masked(distribution)
+    # Masked data may lie outside the support, and no conjugate rule knows a masked prior.
+    binding = not masked or (support.is_discrete and (observed is None or padded))
+    constant = binding and not any(map(is_tracer, parameters(support)))
+    flat = isinstance(_distributions.core(distribution), dist.ImproperUniform)
     return Variable(
         role="latent" if observed is None else "observed",
         shape=own_shape if observed is None else observed.shape,
         discrete=bool(support.is_discrete),
         circular=_distributions.is_circular(distribution),
-        improper=_distributions.is_improper(distribution),
+        improper=flat if padded else _distributions.is_improper(distribution),
         own_shape=own_shape,
         support=support if constant else None,
         unconstrained_size=_distributions.unconstrained_size(distribution),
+        masked=masked,
+        censored=_distributions.is_censored(distribution),
     )
 
 
@@ -143,7 +157,7 @@ def repeats(shape: Shape, own: Shape, event_dim: int) -> bool:
 
 
 def require_in_support(name: str, value: Any, support: Any, remedy: str) -> None:
-    if any(map(is_tracer, jax.tree.leaves((value, support)))) or type(support) is type(constraints.circular):
+    if any(map(is_tracer, parameters((value, support)))) or type(support) is type(constraints.circular):
         return
     with jax.ensure_compile_time_eval(), precision_scope(np.float64):
         inside = support(value * 1)
@@ -155,9 +169,11 @@ def check_observations(target: Target, names: Values) -> None:
     variables, remedy = describe(target), "Correct the data, or choose a distribution that allows them."
     moving = set()
     for name in names:
+        if not (name.startswith(PREFIX) or (name in variables and variables[name].censored)):
+            require_finite(name, target.data[name])
         if name in variables and not is_tracer(value := target.data[name]):
             variable = variables[name]
-            if variable.discrete:
+            if variable.discrete and not variable.censored:
                 require(name, value, value % 1 == 0, f"its distribution is discrete. {remedy}")
             if variable.support is None:
                 moving.add(name)

@@ -16,6 +16,7 @@ from jbayes._numerics.precision import float_dtype
 from jbayes.models import Target
 from jbayes.models._distributions import base_support, log_prob, unwrap
 from jbayes.models._evaluate import run_at
+from jbayes.models._parameters import parameters
 from jbayes.models._program import Values
 from jbayes.models._variables import Variable
 from jbayes.planner._nodes import Node, flatten
@@ -103,10 +104,13 @@ def _graph(program: Any, constants: Any, types: tuple[Any, ...], dtype: Any) -> 
         for name, total in run.log_probs.items():
             distribution, value = run.distributions[name], run.values.get(name)
             base, support = unwrap(distribution), base_support(distribution)
-            found[name] = type(base), None if any(map(is_tracer, jax.tree.leaves(support))) else support
+            found[name] = type(base), None if any(map(is_tracer, parameters(support))) else support
             entries = total if base is distribution or value is None else log_prob(base, value)
-            parameters = list(filter(is_tracer, jax.tree.leaves(distribution)))
-            arrays[name] = total, _arrays(distribution, value), entries, parameters
+            read = parameters(distribution)
+            if type(base) not in _PARAMETERS and value is not None:
+                # Whatever way a distribution holds its parameters, its density at a fixed value shows them.
+                read.append(log_prob(distribution, jnp.zeros_like(value)))
+            arrays[name] = total, _arrays(distribution, value), entries, list(filter(is_tracer, read))
         return arrays
 
     def describe(data: Values) -> None:
@@ -126,8 +130,8 @@ def _graph(program: Any, constants: Any, types: tuple[Any, ...], dtype: Any) -> 
     nodes = jax.tree.unflatten(jax.tree.structure(shapes), flatten(jaxpr, leaves))
     terms = {}
     for name, (kind, support) in found.items():
-        total, named, entries, parameters = nodes[name]
-        parents = frozenset().union(*(node.depends for node in parameters))
+        total, named, entries, read = nodes[name]
+        parents = frozenset().union(*(node.depends for node in read))
         terms[name] = Term(name, kind, total, named, entries, parents, support)
     return Graph(variables, latent, terms, (program, constants, types, dtype))
 

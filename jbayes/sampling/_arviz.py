@@ -15,6 +15,7 @@ from jbayes._numerics.extras import optional
 from jbayes._numerics.precision import precision_scope
 from jbayes.errors import DataError
 from jbayes.models import Target
+from jbayes.models._batch import member_of
 from jbayes.models._program import suggest
 
 if TYPE_CHECKING:
@@ -27,7 +28,7 @@ _MOST_POINTWISE = 1 << 26
 def to_arviz(
     draws: Draws, key: Any, dims: Mapping[str, Sequence[str]], coords: Mapping[str, Any], pointwise: bool
 ) -> Any:
-    arviz, groups = optional("arviz", "arviz", "to_arviz"), _groups(draws, key, pointwise)
+    arviz, (groups, hidden) = optional("arviz", "arviz", "to_arviz"), _groups(draws, key, pointwise)
     import xarray
 
     known = [name for arrays, _ in groups.values() for name in arrays]
@@ -55,12 +56,48 @@ def to_arviz(
     used = [str(dim) for data in datasets.values() for dim in data.dims]
     for dim in (dim for dim in coords if dim not in used):
         raise DataError(f"coords names {dim!r}, which is no dimension. Give it in dims too. {suggest(str(dim), used)}")
+    if "log_likelihood" in datasets and hidden:
+        datasets["log_likelihood"] = _without_hidden(datasets["log_likelihood"], hidden, draws.batched)
     tree = xarray.DataTree.from_dict(datasets)
     return arviz.from_datatree(tree) if arviz.__version__.startswith("0.") else tree
 
 
-def _groups(draws: Draws, key: Any, pointwise: bool) -> dict[str, tuple[dict[str, Any], Any]]:
-    """The arrays of each group, and the numbers of their draws."""
+def _without_hidden(data: Any, hidden: Mapping[str, np.ndarray], batched: bool) -> Any:
+    """A data set of pointwise log densities without the masked points, which ArviZ would count as observations.
+
+    Points on several axes are put on one. A point that is masked in only some data sets of a batch stays.
+    """
+    arrays = {name: data[name] for name in data}
+    for name, flags in hidden.items():
+        array, flags = arrays.pop(name), flags.all(0) if batched else flags
+        axes = array.dims[array.ndim - flags.ndim :]
+        if len(axes) > 1 and flags.any():
+            array = array.stack({f"{name}_point": axes}).reset_index(f"{name}_point")
+            array = array.rename({axis: f"{name}_{axis}" for axis in axes})
+        if axes and flags.any():
+            array = array.isel({(axis := array.dims[-1]): ~flags.ravel()})
+            # Variables that share an axis must have the same points on it.
+            others = (other for other in arrays.values() if axis in other.dims)
+            if any(not other[axis].equals(array[axis]) for other in others):
+                array = array.rename({axis: f"{name}_{axis}"})
+        if not flags.all():
+            arrays[name] = array
+    return type(data)(arrays, attrs=data.attrs)
+
+
+def _hidden_points(target: Any, log_likelihood: Mapping[str, Any], batched: bool) -> dict[str, np.ndarray]:
+    """For each variable with masked points, which they are: those that count 0 in every draw."""
+    variables, sampled = member_of(target).variables, (int(batched), 1 + batched)
+    flags = {name: (terms == 0).all(sampled) for name, terms in log_likelihood.items() if variables[name].masked}
+    return {name: own for name, own in flags.items() if own.any()}
+
+
+def _blanked(array: Any, flags: np.ndarray) -> np.ndarray:
+    return np.where(np.expand_dims(flags, tuple(range(flags.ndim, np.ndim(array)))), np.nan, array)
+
+
+def _groups(draws: Draws, key: Any, pointwise: bool) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
+    """The arrays of each group with the numbers of their draws, and the masked points."""
     if not draws._stored:
         raise DataError("No draws were kept, so there is nothing for ArviZ. Name some variables in keep=.")
     shape = next(iter(draws._stored.values())).shape[: 2 + draws.batched]
@@ -72,22 +109,29 @@ def _groups(draws: Draws, key: Any, pointwise: bool) -> dict[str, tuple[dict[str
     statistics = {name: np.broadcast_to(mean[..., None], shape) for name, mean in means.items()}
     groups: dict[str, Any] = {"posterior": (dict(draws), numbers), "sample_stats": (statistics, numbers)}
     if target is None:
-        return groups
+        return groups, {}
     groups["observed_data"] = (observed := target.observations), None
     if draws._running:
-        return groups
+        return groups, {}
     latent = {name: draws[name] for name in target.latent}
     statistics["lp"] = target.log_density(latent)
-    if pointwise and observed:
-        stride = math.ceil(math.prod(shape[-2:]) * sum(map(np.size, observed.values())) / _MOST_POINTWISE) or 1
-        some = {
-            name: value[(slice(None),) * (1 + draws.batched) + (np.s_[::stride],)] for name, value in latent.items()
-        }
+    if not observed or not (pointwise or any(member_of(target).variables[name].masked for name in observed)):
+        return groups, {}
+    stride = math.ceil(math.prod(shape[-2:]) * sum(map(np.size, observed.values())) / _MOST_POINTWISE) or 1
+    stride = stride if pointwise else shape[-1]
+    some = {name: value[(slice(None),) * (1 + draws.batched) + (np.s_[::stride],)] for name, value in latent.items()}
+    terms = target.log_likelihood(some)
+    hidden = _hidden_points(target, terms, draws.batched)
+    for name, flags in hidden.items():
+        terms[name] = _blanked(terms[name], np.expand_dims(flags, (int(draws.batched), 1 + draws.batched)))
+        if name in observed:
+            observed[name] = _blanked(observed[name], flags)
+    if pointwise:
         own = variates.fold_in(variates.as_key(draws._sequel.key), 2**31 - 1) if draws._sequel else jax.random.key(0)
         predicted = target.predict(own if key is None else key, some)
-        groups["log_likelihood"] = target.log_likelihood(some), numbers[::stride]
+        groups["log_likelihood"] = terms, numbers[::stride]
         groups["posterior_predictive"] = {name: predicted[name] for name in observed}, numbers[::stride]
-    return groups
+    return groups, hidden
 
 
 def _plates(target: Any) -> dict[str, list[Any]]:

@@ -1,0 +1,136 @@
+"""Which latent variables of a target are masked, and which of their masked entries other terms read."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from typing import TYPE_CHECKING, Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import numpyro.distributions as dist
+from jax import lax
+
+from jbayes._numerics.precision import entry_point, float_dtype
+from jbayes.models import _evaluate
+from jbayes.models._dependence import Mark, sources
+from jbayes.models._distributions import base_support, is_switched_off, kept_entries, log_prob
+from jbayes.models._masks import MASKED, flat_key, has_standard, hidden_events, is_finite, is_normalised, masked_latents
+from jbayes.models._program import Values, Visitor
+from jbayes.models._starts import USUAL_COUNT, dispersed_starts
+from jbayes.models._variables import cast
+
+if TYPE_CHECKING:
+    from jaxtyping import Array
+
+    from jbayes.models._target import Target
+
+
+def with_pseudo_priors(target: Target) -> Target:
+    """The target in whose density the masked entries of latent variables integrate to 1."""
+    target = _evaluate.as_stated(target)
+    if not any(target.variables[name].masked for name in target.latent):
+        return target
+    masked, flags = _settle(target)
+    constants = tuple(sorted({**dict(target.constants), MASKED: masked.pairs}.items()))
+    return _evaluate.observe(dataclasses.replace(target, constants=constants), flags)
+
+
+def with_own_pseudo_priors(target: Target) -> Target:
+    """The same evidence, with masked entries that follow their own distributions, as draws from the prior do."""
+    pairs = tuple((name, True) for name in masked_latents(target.constants))
+    constants = tuple((key, pairs if key == MASKED else value) for key, value in target.constants)
+    return dataclasses.replace(target, constants=constants)
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class _Masked:
+    """``pairs`` is the target's constant. Other terms may read masked entries of the ``doubtful`` variables."""
+
+    pairs: tuple[tuple[str, bool], ...]
+    doubtful: tuple[str, ...]
+
+
+@entry_point
+def _settle(target: Target) -> tuple[_Masked, dict[str, Array]]:
+    leaves, structure = jax.tree.flatten(target)
+    types = tuple((jax.typeof(leaf).shape, jax.typeof(leaf).dtype) for leaf in leaves)
+    masked = _analyse(structure, types, float_dtype())
+    return masked, {flat_key(name): _read_entries(target, name) for name in masked.doubtful}
+
+
+@functools.lru_cache(maxsize=256)
+def _analyse(structure: Any, types: tuple[Any, ...], precision: np.dtype) -> _Masked:
+    distributions: dict[str, Any] = {}
+
+    def run(mark: Mark, target: Target) -> tuple[dict[str, Array], dict[str, Array]]:
+        terms, masks, latent = {}, {}, set()
+
+        def choose(name: str, distribution: Any) -> Array:
+            if name in target.data:
+                return cast(target.data[name], distribution)
+            latent.add(name)
+            return mark(name, cast(jnp.zeros(distribution.shape()), distribution))
+
+        def record(name: str, distribution: Any, value: Array) -> Array:
+            if isinstance(distribution, dist.Unit):
+                terms[name] = distribution.log_factor
+            elif not is_switched_off(distribution):
+                # A term reads its own variable only through its parameters, as in a scan.
+                own = jnp.zeros_like(value) if name in latent else cast(value, distribution)
+                terms[name] = log_prob(distribution, own)
+            if name in latent and target.variables[name].masked:
+                distributions[name], masks[name] = distribution, kept_entries(distribution)
+            return value
+
+        target.program.run(_evaluate.inputs_of(target), Visitor(choose, record))
+        return terms, masks
+
+    terms, masks = sources(run, structure.unflatten(jax.ShapeDtypeStruct(*each) for each in types))
+    read = frozenset[str]().union(*terms.values())
+    pairs, doubtful = [], []
+    for name, distribution in distributions.items():
+        # mask(False) on a variable that the model uses is NumPyro's way to write a flat prior.
+        if (name in read and is_switched_off(distribution)) or not (
+            is_normalised(distribution) or has_standard(distribution)
+        ):
+            continue
+        pairs.append((name, bool(masks[name])))
+        # obs_mask puts the observations in the place of the entries that it masks.
+        replaced = name.endswith("_unobserved") and name.removesuffix("_unobserved") + "_observed" in terms
+        if name in read and not replaced and not is_finite(base_support(distribution)):
+            doubtful.append(name)
+    return _Masked(tuple(pairs), tuple(doubtful))
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def _read_entries(target: Target, name: str) -> Array:
+    """The masked events of a variable on which some term depends, at any of a few dispersed points.
+
+    A run of events takes the values of another point at once. The run is halved if that changes a term, and doubled if
+    not, so one trial settles the usual case, in which none is read.
+    """
+    target = lax.stop_gradient(target)
+    points, usable = dispersed_starts(jax.random.key(0), target, USUAL_COUNT)[:2]
+    hidden = jax.vmap(lambda point: hidden_events(_evaluate.run_at(target, point).distributions[name]))(points)
+    old, new, shape = points[name], jnp.roll(points[name], 1, 0), hidden.shape[1:]
+    places = jnp.arange(hidden[0].size).reshape(shape)
+
+    def terms(value: Array) -> Values:
+        return jax.vmap(lambda point: _evaluate.run_at(target, point).log_probs)({**points, name: value})
+
+    def trial(carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        start, length, read = carry
+        chosen = (start <= places) & (places < start + length)
+        moved = jnp.where(jnp.expand_dims(hidden & chosen, range(hidden.ndim, old.ndim)), new, old)
+        # One compiled body gives both, so rounding cannot tell them apart.
+        both = lax.map(terms, jnp.stack([old, moved])).values()
+        changed = jnp.any(usable & sum((a != b).reshape(len(a), -1).any(1) * 1 for a, b in both).astype(bool))
+        settled = ~changed | (length == 1)
+        read |= chosen & changed & settled
+        return start + settled * length, jnp.where(changed, (length + 1) // 2, 2 * length), read
+
+    first = jnp.asarray(0), jnp.asarray(places.size), jnp.zeros(shape, bool)
+    return lax.while_loop(lambda carry: carry[0] < places.size, trial, first)[2]
