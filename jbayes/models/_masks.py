@@ -12,15 +12,17 @@ jbayes adds a pseudo-prior (Carlin and Chib, 1995), which leaves the posterior o
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
 import jax.numpy as jnp
+import numpy as np
 import numpyro.distributions as dist
 from jax.scipy.special import gammaln
 from numpyro.distributions import constraints
 
 from jbayes._numerics import variates
+from jbayes._numerics.inputs import is_tracer
 from jbayes.models._censoring import Limits
 from jbayes.models._distributions import base_support, bijection, core, kept_entries, log_prob, unconstrained_size
 
@@ -43,6 +45,12 @@ def masked_latents(constants: Iterable[tuple[str, Any]]) -> dict[str, bool]:
 def flat_key(name: str) -> str:
     """The key, in a target's data, of the flags of a variable's masked entries that another term reads."""
     return f"the flat entries of {name}"
+
+
+def has_flat_entries(data: Mapping[str, Any], name: str) -> bool:
+    """Whether a target's data are known to flag any."""
+    flags = data.get(flat_key(name), False)
+    return not is_tracer(flags) and bool(np.any(flags))
 
 
 def hidden_events(distribution: Any) -> Array:
