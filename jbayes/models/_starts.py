@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 import functools
-from typing import TYPE_CHECKING, Any
+import math
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpyro.distributions as dist
 from jax import lax
 from numpyro.distributions import constraints
 
 from jbayes._numerics import variates
 from jbayes._numerics.lapack import unblocked
 from jbayes.models import _evaluate
-from jbayes.models._distributions import base_support, bijection, constrain, draw, unwrap
+from jbayes.models._distributions import base_support, bijection, constrain, draw, is_improper, unwrap
 from jbayes.models._program import Values
 
 if TYPE_CHECKING:
@@ -24,36 +26,89 @@ if TYPE_CHECKING:
 # The default run of a small model takes this many starts. Whatever asks for as many shares its compilation.
 USUAL_COUNT = 16
 _ATTEMPTS = 100
-# A vague prior would scatter starts to where the likelihood overflows.
+# The largest spread of a central start. Beyond it, a vague prior on a log rate would overflow the likelihood.
 _WIDEST = 2.5
+# How many draws of the prior a start may try, for a chain and in a search for modes.
+_PRIOR_DRAWS, _SEARCH_DRAWS = 4, 16
+# A chain starts at a draw of the prior unless its log likelihood is lower by this much for each observation.
+_WORSE_FIT = 2.0
+# The largest spread in logs or logits. A vague prior on a scale or a proportion has draws such as 1e-300.
+_WIDEST_LOG = 2.5
+# The sd of the standard logistic distribution, which is that of a uniform variable's logit.
+_LOGISTIC_SD = math.pi / math.sqrt(3)
+# Variables with these supports have no units.
+_UNITLESS = tuple(map(type, (constraints.simplex, constraints.corr_cholesky, constraints.corr_matrix)))
+# Where there is no prior to draw from, a search looks up to this many times as far as the central starts reach.
+_BLIND_REACH = 1000.0
+
+
+class _Starts(NamedTuple):
+    """``settled`` starts try no more draws of the prior. ``attempts`` and ``draws`` count the two kinds of round."""
+
+    values: Values
+    log_likelihood: Array
+    found: Array
+    settled: Array
+    attempts: Array
+    draws: Array
+
+
+def dispersed_starts(key: Array, target: Target, count: int, search: Any = False) -> tuple[dict[str, Array], Array]:
+    """``count`` starts, along a leading axis, and whether each has a finite density.
+
+    Each is first placed near the centre of the prior, and drawn again, in ever narrower and ever wider ranges by turns,
+    until its density is finite. A draw of the prior then takes its place, unless that fits the data far worse.
+
+    The starts of a ``search`` for modes are, by turns, any draw of the prior and the best fit among several.
+    """
+    return _dispersed_starts(key, target, count, search)
 
 
 @functools.partial(jax.jit, static_argnums=2)
 @unblocked
-def dispersed_starts(key: Array, target: Target, count: int) -> tuple[dict[str, Array], Array]:
-    """``count`` starts, along a leading axis, and whether each has a finite density.
-
-    Parents first, each variable is uniform within two spreads of a centre, on the unconstrained scale. The centre is
-    the target's own or else the prior's. A start with no finite density is drawn again, in ever narrower and ever
-    wider ranges by turns.
-    """
-
-    def attempt(carry: tuple[Array, Values, Array]) -> tuple[Array, Values, Array]:
-        number, values, found = carry
-        reach = 2.0 ** (jnp.maximum(number - 10, 0) * jnp.where(number % 2, 0.125, -0.5))
-        keys = variates.split(variates.fold_in(key, number), count)
-        new, log_density = jax.vmap(scatter, (0, None, None))(keys, target, reach)
-        keep = jax.vmap(lambda flag, old, new: jax.tree.map(functools.partial(jnp.where, flag), old, new))
-        return number + 1, keep(found, values, new), found | jnp.isfinite(log_density)
-
+def _dispersed_starts(key: Array, target: Target, count: int, search: Array) -> tuple[dict[str, Array], Array]:
     variables = target.variables
+    slack = _WORSE_FIT * (1 + sum(variable.size for variable in variables.values() if variable.role == "observed"))
+    contested = search & (jnp.arange(count) % 2 == 0)
+
+    def attempt(old: _Starts) -> _Starts:
+        widening = old.found.all() | (old.attempts >= _ATTEMPTS) | (old.draws > 0)
+        reach = 2.0 ** (jnp.maximum(old.attempts - 10, 0) * jnp.where(old.attempts % 2, 0.125, -0.5))
+        # Every other round draws only some variables, since one vague prior can spoil each draw of them all.
+        share = widening * jnp.where(old.draws % 2, 0.5, 1.0)
+        keys = variates.split(variates.fold_in(key, old.attempts + old.draws), count)
+        new, log_density, log_likelihood = jax.vmap(
+            lambda own: scatter(own, target, jnp.where(widening, 1.0, reach), share, widening & search)
+        )(keys)
+        least = old.log_likelihood - jnp.where(contested, 0.0, jnp.where(search, jnp.inf, slack))
+        taken = jnp.isfinite(log_density) & (~old.found | (widening & ~old.settled & (log_likelihood >= least)))
+        pick = jax.vmap(lambda flag, new, old: jax.tree.map(functools.partial(jnp.where, flag), new, old))
+        return _Starts(
+            *pick(taken, (new, log_likelihood), (old.values, old.log_likelihood)),
+            old.found | taken,
+            old.settled | (taken & widening & ~contested),
+            old.attempts + ~widening,
+            old.draws + widening,
+        )
+
+    def unfinished(starts: _Starts) -> Array:
+        return (starts.draws < jnp.where(search, _SEARCH_DRAWS, _PRIOR_DRAWS)) & ~starts.settled.all()
+
     empty = {n: jnp.zeros((count, *variables[n].shape), int if variables[n].discrete else float) for n in target.latent}
-    carry: Any = (jnp.int32(0), empty, jnp.zeros(count, bool))
-    return lax.while_loop(lambda carry: (carry[0] < _ATTEMPTS) & ~carry[2].all(), attempt, carry)[1:]
+    no, zero = jnp.zeros(count, bool), jnp.int32(0)
+    starts = lax.while_loop(unfinished, attempt, _Starts(empty, jnp.zeros(count), no, no, zero, zero))
+    return dict(starts.values), starts.found
 
 
-def scatter(key: Array, target: Target, reach: Array) -> tuple[dict[str, Array], Array]:
-    """One start, and its log density."""
+def scatter(
+    key: Array, target: Target, reach: Array, share: Any = None, blind: Any = False
+) -> tuple[dict[str, Array], Array, Array]:
+    """One start, its log density and its log likelihood.
+
+    Parents first, each variable is uniform within two spreads times ``reach`` of a centre, on the unconstrained scale.
+    Both are the target's own or else the prior's. With probability ``share`` it is spread as widely as its prior
+    instead. One that has no prior then gets a reach of any order of magnitude, if the start may be ``blind``.
+    """
     keys = {name: variates.fold_in(key, number) for number, name in enumerate(target.latent)}
 
     def choose(name: str, distribution: Any) -> Array:
@@ -66,34 +121,81 @@ def scatter(key: Array, target: Target, reach: Array) -> tuple[dict[str, Array],
             return draw(own_key, distribution, variable.shape)
         transform = bijection(distribution)
         if name in target.starts:
-            center, spread = transform.inv(target.starts[name][0]), target.starts[name][1]
+            center, spread, width = transform.inv(target.starts[name][0]), target.starts[name][1], None
         else:
-            center, spread = _prior(distribution)
-        jitter = 4 * variates.uniform(own_key, transform.inverse_shape(variable.shape)) - 2
+            center, spread, width = _prior(distribution)
+        shape = transform.inverse_shape(variable.shape)
+        uniforms = variates.uniform(own_key, (math.prod(shape) + 2,))
+        chance, magnitude, uniform = uniforms[-1], uniforms[-2], uniforms[:-2].reshape(shape)
         center = jnp.where(jnp.isfinite(center), center, 0.0)
-        return constrain(distribution, center + reach * jnp.where(spread > 0, spread, 1.0) * jitter)
+        jitter = jnp.where(spread > 0, spread, 1.0) * (4 * uniform - 2)
+        central = center + reach * jitter
+        if share is None:
+            return constrain(distribution, central)
+        if width is not None:
+            far = center + width / _LOGISTIC_SD * jnp.log(uniform / (1 - uniform))
+        elif name in target.starts or (far := _prior_draw(own_key, distribution, variable.shape)) is None:
+            far = jnp.where(blind, center + _blind_reach(distribution, center, magnitude) * jitter, central)
+        return constrain(distribution, jnp.where((chance < share) & jnp.isfinite(far), far, central))
 
     unmapped = (name for name in keys if target.variables[name].unconstrained_size is None)
     trace = _evaluate.run(
         target, choose, {name: keys[name] for name in unmapped if not target.variables[name].improper}
     )
-    return {name: trace.values[name] for name in target.latent}, trace.log_density()
+    log_likelihood = sum((term.sum() for name, term in trace.log_probs.items() if name not in keys), jnp.zeros(()))
+    return {name: trace.values[name] for name in target.latent}, trace.log_density(), log_likelihood
 
 
-def _prior(distribution: Any) -> tuple[Any, Any]:
-    """The prior's rough centre and spread on the unconstrained scale. Either is NaN where the prior does not tell."""
+def _prior_draw(key: Array, distribution: Any, shape: tuple[int, ...]) -> Array | None:
+    """A draw on the unconstrained scale, if the distribution can make one."""
+    if is_improper(distribution):
+        return None
+    try:
+        return bijection(distribution).inv(draw(variates.fold_in(key, 2**31), distribution, shape))
+    except NotImplementedError:
+        return None
+
+
+def _blind_reach(distribution: Any, center: Array, magnitude: Array) -> Array:
+    """Log-uniform for a location, whose own size hints at its units. Any other support is on a log scale already."""
+    if base_support(distribution) is constraints.real:
+        return (_BLIND_REACH * jnp.maximum(jnp.abs(center), 1)) ** magnitude
+    return 1 + magnitude * _WIDEST_LOG
+
+
+def _moment(distribution: Any, name: str) -> Array | None:
+    try:
+        return jnp.asarray(getattr(distribution, name), float)
+    except NotImplementedError:
+        return None
+
+
+def _prior(distribution: Any) -> tuple[Any, Any, Any]:
+    """On the unconstrained scale: the prior's rough centre, the spread of central starts, and the prior's own width.
+
+    A logistic distribution of that width stands in for the prior, whose own sampler can take seconds to compile. The
+    width is None where the moments do not tell it, and the others are then NaN or a guess.
+    """
     # With Python numbers, a moment that does not exist would raise ZeroDivisionError.
     base, support = jax.tree.map(jnp.asarray, unwrap(distribution)), base_support(distribution)
     if support.event_dim > 0:
-        return 0.0, 1.0
-    try:
-        mean, variance = jnp.asarray(base.mean, float), jnp.asarray(base.variance, float)
-    except NotImplementedError:
-        mean = variance = jnp.asarray(jnp.nan)
-    if support is constraints.real:
-        return jnp.where(jnp.isfinite(mean), mean, getattr(base, "loc", 0.0)), jnp.minimum(jnp.sqrt(variance), _WIDEST)
+        return 0.0, 1.0, 1.0 if isinstance(support, _UNITLESS) else None
+    if type(base) is dist.HalfCauchy:
+        return jnp.log(base.scale), 1.0, math.pi / 2
+    mean, variance = _moment(base, "mean"), _moment(base, "variance")
+    is_real = support is constraints.real
+    if mean is None or variance is None:
+        center = getattr(base, "loc", 0.0) if is_real else jnp.nan
+        return center if mean is None else bijection(distribution).inv(mean), 1.0, None
+    sd = jnp.sqrt(variance)
+    if is_real:
+        # Where the tails are too heavy for a variance, the stand-in shares their central 80% or so.
+        width = jnp.where(jnp.isfinite(sd), sd, 3 * getattr(base, "scale", jnp.nan))
+        return jnp.where(jnp.isfinite(mean), mean, getattr(base, "loc", 0.0)), jnp.minimum(sd, _WIDEST), width
     if support is constraints.positive or support is constraints.nonnegative:
         # The log-normal distribution with the same mean and variance.
-        log_variance = jnp.log1p(variance / mean**2)
-        return jnp.log(mean) - log_variance / 2, jnp.minimum(jnp.sqrt(log_variance), 1.0)
-    return bijection(distribution).inv(mean), 1.0
+        log_sd = jnp.sqrt(jnp.log1p(variance / mean**2))
+        return jnp.log(mean) - log_sd**2 / 2, jnp.minimum(log_sd, 1.0), jnp.fmin(log_sd, _WIDEST_LOG)
+    # The delta method, scaled so that it is exact for a uniform distribution.
+    center, slope = jax.jvp(bijection(distribution).inv, *([jnp.broadcast_to(x, base.shape())] for x in (mean, sd)))
+    return center, 1.0, jnp.fmin(math.pi / 2 * jnp.abs(slope), _WIDEST_LOG)
