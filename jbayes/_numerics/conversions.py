@@ -27,4 +27,11 @@ def remember_by_precision() -> None:
             return TypedNdArray(np.asarray(array, jax.dtypes.canonicalize_dtype(array.dtype)))
 
         memories = [weakref_lru_cache.weak_key_weak_value_cache(convert) for _ in range(2)]
-        register_canonicalize_value_handler(np.ndarray, lambda array: memories[jax.enable_x64.value](array))
+
+        def recall(array: np.ndarray) -> Any:
+            # A conversion to another type is a copy, which misses any change that was made in place since.
+            known = memories[jax.enable_x64.value](array)
+            same = known.dtype == array.dtype or np.array_equal(known, array.astype(known.dtype), equal_nan=True)
+            return known if same else convert(array)
+
+        register_canonicalize_value_handler(np.ndarray, recall)

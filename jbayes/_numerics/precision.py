@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import get_opaque_trace_state
 
+from jbayes._numerics.calls import one_call
 from jbayes._numerics.conversions import remember_by_precision
 from jbayes.errors import DataError
 
@@ -42,11 +43,11 @@ def precision_scope(dtype: Any) -> Iterator[None]:
     """Compute in ``dtype`` on this thread."""
     remember_by_precision()
     if np.dtype(dtype) == np.float64:
-        with jax.enable_x64(True):
+        with jax.enable_x64(True), one_call(new=False):
             yield
     elif np.dtype(dtype) == np.float32:
         # GPUs otherwise multiply float32 matrices with about three digits.
-        with jax.enable_x64(False), jax.default_matmul_precision("highest"):
+        with jax.enable_x64(False), jax.default_matmul_precision("highest"), one_call(new=False):
             yield
     else:
         raise DataError(f"dtype must be float32 or float64, not {np.dtype(dtype)}.")
@@ -78,9 +79,10 @@ def entry_point(function: Callable[P, T]) -> Callable[P, T]:
     @functools.wraps(function)
     def wrapper(*args: P.args, **kwargs: P.kwargs) -> T:
         if tracing():
-            return function(*args, **kwargs)
+            with one_call(new=False):
+                return function(*args, **kwargs)
         dtype = kwargs.get("dtype")
-        with precision_scope(np.float64 if dtype is None else dtype):
+        with one_call(new=True), precision_scope(np.float64 if dtype is None else dtype):
             return to_numpy(function(*args, **kwargs))
 
     return wrapper

@@ -16,6 +16,7 @@ from numpyro.infer.util import constrain_fn
 
 from jbayes import mcmc
 from jbayes._numerics import variates
+from jbayes._numerics.calls import one_call
 from jbayes._numerics.inputs import as_count, is_tracer
 from jbayes._numerics.lapack import unblocked
 from jbayes._numerics.precision import float_dtype
@@ -114,6 +115,7 @@ class Kernel(MCMCKernel):
         with contextlib.nullcontext() if traced else jax.core.eval_context():
             yield from_numpyro(self.model, *args, **kwargs or {})
 
+    @one_call(new=True)
     def init(self, rng_key: Array, num_warmup: int, init_params: Any, model_args: Any, model_kwargs: Any) -> _State:
         with self._target(model_args, model_kwargs) as target:
             require_latent(target, "Kernel")
@@ -132,6 +134,7 @@ class Kernel(MCMCKernel):
         fields += (jax.device_put(kernel), states, tuning, self._thin or schedule.thin, _digest(target))
         return _observed(_State(*fields), target)
 
+    @one_call(new=True)
     def sample(self, state: _State, model_args: Any, model_kwargs: Any) -> _State:
         with self._target(model_args, model_kwargs) as target:
             data = _digest(target)

@@ -4,23 +4,29 @@ from __future__ import annotations
 
 import copy
 import dataclasses
+import sys
 from collections.abc import Hashable, Mapping
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
+from jbayes._numerics.fingerprints import Same
 from jbayes._numerics.inputs import as_array, is_tracer
-from jbayes.models._captured import fingerprint, is_pandas
 from jbayes.models._stand_ins import Column, Concrete, Frame
 
 # Starts the key of an argument's array in a target's data, since a site may have the same name.
 PREFIX = "argument "
 
 
+def is_pandas(value: Any, *kinds: str) -> bool:
+    pandas = sys.modules.get("pandas")
+    return pandas is not None and isinstance(value, tuple(getattr(pandas, kind) for kind in kinds))
+
+
 @dataclasses.dataclass(frozen=True)
 class Constant:
-    """A value that is part of the compiled program, compared by content."""
+    """A value that the model gets as it is. What the model makes of it is part of the compiled program."""
 
     content: Hashable
     value: Any = dataclasses.field(compare=False)
@@ -31,10 +37,10 @@ class Constant:
             value = np.array(value)
             value = value.astype(np.float64) if value.dtype.kind == "f" else value
             value.flags.writeable = False
-            return cls(fingerprint(value), value.view(Concrete) if value.ndim else value[()])
-        if isinstance(value, list) or is_pandas(value, "Series", "DataFrame"):
+            value = value.view(Concrete) if value.ndim else value[()]
+        elif isinstance(value, list) or is_pandas(value, "Series", "DataFrame"):
             value = copy.deepcopy(value)
-        return cls(fingerprint(value), value)
+        return cls(repr(value) if isinstance(value, int | str | None) else Same(value), value)
 
 
 class Numbers(NamedTuple):

@@ -13,18 +13,22 @@ import jax
 import numpy as np
 
 from jbayes._numerics import variates
+from jbayes._numerics.calls import one_call
 from jbayes._numerics.inputs import as_array, describe_indices, require_finite, warn
 from jbayes._numerics.memory import require_memory
 from jbayes._numerics.pieces import map_pieces
 from jbayes._numerics.precision import entry_point, precision_scope, tracing
 from jbayes._numerics.records import record, static
-from jbayes.errors import DataError, FitWarning
+from jbayes.errors import DataError, FitWarning, ModelError
 from jbayes.models import _evaluate, _predictive
-from jbayes.models._blanks import is_blank, join, trimmed, without_padding
+from jbayes.models._arguments import PREFIX
+from jbayes.models._blanks import blank, is_blank, join, trimmed, without_padding
 from jbayes.models._buckets import Bucket, Sorter, key_of
 from jbayes.models._data_sets import Column, as_columns
+from jbayes.models._indices import check_indices, may_stray
 from jbayes.models._padding import LENGTHS, unmasked
-from jbayes.models._program import Values
+from jbayes.models._program import Values, suggest
+from jbayes.models._traced import require_unchanged
 from jbayes.models._variables import latent_arrays
 
 if TYPE_CHECKING:
@@ -33,9 +37,15 @@ if TYPE_CHECKING:
     from jbayes.models._target import Target
 
 
+# An error lists up to this many labels.
+_LISTED_LABELS = 50
+
+
 @record
 class Batch:
     """Targets of one model, one for each data set. Get it from ``condition_each``; ``batch[i]`` is one target.
+
+    A label that is not an integer picks its data set too, as in ``batch["Norway"]``.
 
     Its methods are those of a target, with an axis of data sets in front of every array. Results are NaN for a bad
     data set, and beyond the length of a short one. Integers have their type's lowest value there.
@@ -50,9 +60,20 @@ class Batch:
     def __len__(self) -> int:
         return len(next(iter(self._columns.values())))
 
-    def __getitem__(self, index: int) -> Target:
-        index = range(len(self))[operator.index(index)]
-        return self._base.condition(**{name: column[index] for name, column in self._columns.items()})
+    def __getitem__(self, index: Any) -> Target:
+        index = self._place(index)
+        with one_call(new=False):
+            require_unchanged(self._buckets[0].shared.program)
+            return self._base._condition({name: column[index] for name, column in self._columns.items()})
+
+    def _place(self, index: Any) -> int:
+        if hasattr(index, "__index__"):
+            return range(len(self))[operator.index(index)]
+        if index not in self.labels:
+            known = [str(label) for label in self.labels]
+            hint = suggest(str(index), known) if len(known) <= _LISTED_LABELS else "See batch.labels."
+            raise DataError(f"No data set has the label {index!r}. {hint}")
+        return self.labels.index(index)
 
     @property
     def labels(self) -> tuple[Any, ...]:
@@ -116,7 +137,42 @@ class Batch:
             raise DataError(f"{min(renewed)} has new rows, so {min(stale)} needs them too. Give it as well.")
         shared = {name: array for name, array in arrays.items() if name not in own}, variates.as_key(key)
         extra = own, np.arange(len(self))
-        return self._map(_predict, self._latent(draws, True), constants, own=extra, shared=shared, trim=not renewed)
+        programs, faults = self._inspect_inputs({**dict(constants), **shared[0]}, own)
+        options = {"own": extra, "shared": shared, "trim": not renewed}
+        found = self._map(_predict, self._latent(draws, True), constants, programs, **options)
+        if faults:
+            self._warn_of_faults(faults)
+            for array in found.values():
+                array[list(faults)] = blank(array.dtype)
+        return found
+
+    def _inspect_inputs(self, shared: Values, own: Values) -> tuple[tuple[Any, ...], dict[int, str]]:
+        """The programs that predict at new inputs, and the data sets in which an index is then out of range."""
+        programs, errors = [], {}
+
+        def inputs(index: int) -> Values:
+            return {**shared, **{name: array[index] for name, array in own.items()}}
+
+        for bucket in self._buckets:
+            template = _predictive.unobserved_at(_unpadded(bucket.member(0)), inputs(0), checked=False)
+            programs.append(template.program)
+            if tracing():
+                continue
+            renewed = {key for name in (*shared, *own) for key in (name, PREFIX + name)}
+            each = {key: array for key, array in bucket.each.items() if key in template.data.keys() - renewed}
+            each |= {key: array[bucket.index] for name, array in own.items() if (key := key_of(template, name))}
+            if not each:
+                check_indices(template)
+                continue
+            for index in set(bucket.index[may_stray(template, each)].tolist()) - self.faults.keys():
+                try:
+                    _predictive.unobserved_at(self[index], inputs(index))
+                except (DataError, ModelError) as error:
+                    errors[index] = error
+        if errors and len(errors) + len(self._faults) == len(self):
+            error = errors[min(errors)]
+            raise type(error)(f"No data set can be used. In {self._name(min(errors))}: {error}") from error
+        return tuple(programs), {index: str(error) for index, error in errors.items()}
 
     def _only_bucket(self) -> Bucket:
         """What a traced call works on."""
@@ -191,7 +247,7 @@ def member_of(target: Target | Batch) -> Target:
 def batch_of(base: Target, groups: Any, values: Values) -> Batch:
     columns, labels = as_columns(groups, values)
     sorter = Sorter(base, columns)
-    with contextlib.nullcontext() if tracing() else precision_scope(np.float64):
+    with one_call(new=True), contextlib.nullcontext() if tracing() else precision_scope(np.float64):
         buckets = tuple(sorter.buckets())
     return Batch(base, columns, buckets, labels, tuple((k, str(error)) for k, error in sorted(sorter.faults.items())))
 
@@ -222,8 +278,12 @@ def _over_draws(target: Target, values: Values, own: Any, shared: Any, function:
     return _evaluate.over_draws(function, target, values, *options)
 
 
-def _predict(target: Target, draws: Values, own: Any, shared: Any, constants: Any) -> dict[str, Array]:
+def _unpadded(target: Target) -> Target:
     data = {key: value for key, value in target.data.items() if key != LENGTHS}
-    target = dataclasses.replace(target, program=unmasked(target.program), data=data)
+    return dataclasses.replace(target, program=unmasked(target.program), data=data)
+
+
+def _predict(target: Target, draws: Values, own: Any, shared: Any, constants: Any, programs: Any) -> dict[str, Array]:
+    """``programs`` only key the compiled function, since a model may read a value that it needs just to predict."""
     inputs = {**dict(constants), **shared[0], **own[0]}
-    return _predictive.predict(variates.fold_in(shared[1], own[1]), target, draws, inputs)
+    return _predictive.predict(variates.fold_in(shared[1], own[1]), _unpadded(target), draws, inputs)

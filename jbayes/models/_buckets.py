@@ -18,6 +18,7 @@ from jbayes.errors import DataError, FitWarning, ModelError
 from jbayes.models import _evaluate
 from jbayes.models._arguments import PREFIX
 from jbayes.models._data_sets import Column, odd_ones
+from jbayes.models._indices import may_stray
 from jbayes.models._padding import LENGTHS, Padded, Unpaddable, by_size, length_groups, padded_program
 from jbayes.models._program import Values
 from jbayes.models._starts import scatter
@@ -118,7 +119,7 @@ class Sorter:
     def _conditioned(self, index: int) -> Target | None:
         self._asked.add(index)
         try:
-            return self.base.condition(**self._values(index))
+            return self.base._condition(self._values(index))
         except (DataError, ModelError) as error:
             self.faults[index] = error
             return None
@@ -142,7 +143,7 @@ class Sorter:
         if tracing():
             return Bucket(shared, each, index), None
         figures, odd = _probed(Bucket(shared, each, index))
-        self._ask(index[odd])
+        self._ask(index[odd | may_stray(shared, each)])
         if (bad := np.isin(index, list(self.faults))).any():
             for key in each.keys() & template.data.keys():
                 each[key] = np.array(each[key])
@@ -188,7 +189,10 @@ class Sorter:
             }
 
         def target_at(sizes: np.ndarray) -> Target:
-            return example.condition(**stretched(sizes, {name: model[name] for name in ragged}))
+            target = example._condition(stretched(sizes, {name: model[name] for name in ragged}), checked=False)
+            for name in (name for name in ragged if key_of(target, name) is None):
+                raise Unpaddable(f"it needs the values of {name}")
+            return target
 
         buckets = []
         for index in (index for index in by_size(lengths) if sound[index].any()):

@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
@@ -15,7 +14,7 @@ from numpyro.distributions import constraints
 from jbayes._numerics.inputs import as_array
 from jbayes.errors import DataError, ModelError
 from jbayes.models._distributions import flat
-from jbayes.models._program import Program, Values, Visitor, suggest
+from jbayes.models._program import Values, Visitor, Written, suggest
 from jbayes.models._target import Target
 from jbayes.models._variables import require_in_support, store
 
@@ -58,31 +57,36 @@ def from_log_density(
             raise DataError(f"init gives {name} the shape {array.shape}, too few axes for the support {support}.")
         require_in_support(name, array, support, "Give init a value inside it.")
         starts[name] = (array, np.ones(()))
-        declared.append(_Declaration(name, array.shape, _fingerprint(support), support))
+        declared.append(_Declaration(name, array.shape, support))
     return Target(_Density(fn, tuple(declared), tuple(sorted(data))), starts=starts).condition(**data)
 
 
-def _fingerprint(support: Any) -> tuple[Any, ...]:
-    """Constraints do not all hash, and equal ones must find the same compiled program."""
-    leaves, structure = jax.tree.flatten(support)
-    return structure, *((np.shape(leaf), np.asarray(leaf, np.float64).tobytes()) for leaf in leaves)
-
-
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, eq=False)
 class _Declaration:
     name: str
     shape: tuple[int, ...]
-    fingerprint: tuple[Any, ...]
-    support: Any = dataclasses.field(compare=False)
+    support: Any
 
 
-@dataclasses.dataclass(frozen=True)
-class _Density(Program):
+@dataclasses.dataclass(frozen=True, eq=False)
+class _Density(Written):
     function: Callable[..., Any]
     declared: tuple[_Declaration, ...]
     inputs: tuple[str, ...]
 
     states_priors = False
+
+    @property
+    def model(self) -> Hashable:
+        return self.function if isinstance(self.function, Hashable) else self
+
+    @property
+    def functions(self) -> Iterable[Any]:
+        return [self.function]
+
+    @property
+    def structure(self) -> Hashable:
+        return self.inputs
 
     @property
     def random_names(self) -> Collection[str]:

@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import graphlib
-from collections.abc import Collection
+import importlib
+import sys
+import traceback
+from collections.abc import Collection, Hashable, Iterable
 from typing import TYPE_CHECKING, Any
 
 import jax
@@ -15,7 +18,7 @@ from jbayes._numerics.inputs import as_float, is_tracer, warn
 from jbayes.errors import ModelError, PrecisionWarning
 from jbayes.models._batch import Batch
 from jbayes.models._distributions import unwrap
-from jbayes.models._program import Program, Values, Visitor, arguments, suggest
+from jbayes.models._program import Values, Visitor, Written, arguments, suggest
 from jbayes.models._target import Target
 
 if TYPE_CHECKING:
@@ -27,7 +30,7 @@ class Model:
 
     A variable is a NumPyro distribution, or a function that returns one. The function's arguments are matched by name
     to other variables, and those that name none are inputs. A function that returns an array defines a derived
-    quantity. Compiled programs are kept per model, so build it once and condition it often.
+    quantity.
 
     >>> model = jb.Model(mu=dist.Normal(0.0, 1.0), y=lambda mu, noise: dist.Normal(mu, noise))
     >>> target = model.condition(noise=0.5, y=[0.2, 0.4])
@@ -51,7 +54,7 @@ class Model:
         return f"Model({'; '.join(terms)})"
 
 
-class _Graph(Program):
+class _Graph(Written):
     def __init__(self, nodes: dict[str, Any]) -> None:
         if not nodes:
             raise ModelError("A model needs at least one variable, such as Model(mu=dist.Normal(0.0, 1.0)).")
@@ -66,6 +69,26 @@ class _Graph(Program):
                 f"The model has a cycle: {' -> '.join(error.args[1])}. "
                 "Remove one of these arguments, or rename it if it is meant to be an input."
             ) from None
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        """Lambdas cannot be pickled, so a model of them is pickled as a function is: by its name in its module."""
+        lambdas = [node for node in self.nodes.values() if "<" in getattr(node, "__qualname__", "")]
+        # These two send lambdas whole, to processes that may not have the module.
+        senders = {frame.f_globals.get("__name__", "").split(".")[-1] for frame, _ in traceback.walk_stack(None)}
+        if lambdas and senders.isdisjoint({"cloudpickle", "_dill"}):
+            for module in filter(None, (sys.modules.get(node.__module__) for node in lambdas)):
+                for name, value in list(vars(module).items()):
+                    if isinstance(value, Model) and value._graph is self:
+                        return _graph_named, (module.__name__, name)
+        return super().__reduce_ex__(protocol)
+
+    @property
+    def functions(self) -> Iterable[Any]:
+        return self.nodes.values()
+
+    @property
+    def structure(self) -> Hashable:
+        return tuple((name, tuple(needs.items())) for name, needs in self.arguments.items())
 
     @property
     def random_names(self) -> Collection[str]:
@@ -122,6 +145,10 @@ class _Graph(Program):
             if other in ancestors:
                 ancestors.update(self.parents[other])
         return not ancestors.isdisjoint(latent) or not any(name in parents for parents in self.parents.values())
+
+
+def _graph_named(module: str, name: str) -> _Graph:
+    return getattr(importlib.import_module(module), name)._graph
 
 
 def _is_float(leaf: Any) -> bool:

@@ -8,22 +8,24 @@ import functools
 import inspect
 import threading
 import types
-from collections.abc import Callable, Collection, Hashable, Mapping
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
 import jax
 import numpy as np
 import numpyro
 
+from jbayes._numerics.calls import one_call
+from jbayes._numerics.fingerprints import Same
 from jbayes._numerics.inputs import is_tracer
 from jbayes._numerics.precision import precision_scope, tracing
 from jbayes.errors import JbayesError, ModelError
 from jbayes.models._arguments import PREFIX, Constant, Form, Numbers, numbers_in, put_together, take_apart
-from jbayes.models._captured import Same, captured
 from jbayes.models._layout import Layout, check_data, layout_of
-from jbayes.models._program import Program, Values, Visitor, suggest
+from jbayes.models._program import Program, Values, Visitor, Written, suggest
 from jbayes.models._sites import Sites
 from jbayes.models._target import Target
+from jbayes.models._traced import traced
 
 if TYPE_CHECKING:
     from jaxtyping import Array
@@ -56,8 +58,9 @@ def from_numpyro(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Target
     names = [p.name for p in _parameters(fn) if p.kind != p.KEYWORD_ONLY][: len(args)]
     names += [f"args[{index}]" for index in range(len(names), len(args))]
     program = _NumPyro(fn if isinstance(fn, types.MethodType) else Same(fn), tuple(names))
-    bound, data = program.bind({}, {**dict(zip(names, args, strict=True)), **kwargs})
-    return Target(bound, data=data).condition()
+    with one_call(new=True):
+        bound, data = program.bind({}, {**dict(zip(names, args, strict=True)), **kwargs})
+        return Target(bound, data=data)._condition({})
 
 
 def _parameters(fn: Callable[..., Any]) -> list[inspect.Parameter]:
@@ -65,11 +68,10 @@ def _parameters(fn: Callable[..., Any]) -> list[inspect.Parameter]:
 
 
 @dataclasses.dataclass(frozen=True)
-class _NumPyro(Program):
+class _NumPyro(Written):
     holder: Any
     positional: tuple[str, ...]
     arguments: tuple[tuple[str, Form], ...] = ()
-    environment: tuple[tuple[str, Hashable], ...] = ()
     static: tuple[tuple[Numbers, Constant], ...] = ()
     # Whether a pandas series arrives as a plain array, and whether jax.numpy works at once on what is concrete.
     bare: bool = False
@@ -84,6 +86,21 @@ class _NumPyro(Program):
     @property
     def model(self) -> Hashable:
         return self.holder
+
+    @property
+    def functions(self) -> Iterable[Any]:
+        return [self.function]
+
+    @property
+    def structure(self) -> Hashable:
+        return self.layout, self.static_arrays
+
+    @property
+    def static_values(self) -> Mapping[str, Any]:
+        return {form.label: constant.value for form, constant in self.static}
+
+    def as_written(self) -> Written:
+        return dataclasses.replace(self, layout=None)
 
     @property
     def sites(self) -> Layout:
@@ -103,13 +120,6 @@ class _NumPyro(Program):
         return self.layout.tied if self.layout else ()
 
     def run(self, data: Values, visit: Visitor) -> dict[str, Array]:
-        if self.layout is not None:
-            now = captured(self.function)
-            if changed := [name for name, content in self.environment if now.get(name) != content]:
-                raise ModelError(
-                    f"The model reads {changed[-1].strip()!r} from outside its arguments, and that has changed since "
-                    "from_numpyro was called. Pass it as an argument, or call from_numpyro again."
-                )
         with HANDLER_STACK, jax.ensure_compile_time_eval() if self.eager else contextlib.nullcontext():
             sites = Sites(visit, data, self.freed, self.tied_names, self.eager)
             with sites:
@@ -157,8 +167,6 @@ class _NumPyro(Program):
             return name in self._argument_names() and (unset or name not in self.sites.latent)
 
         inputs = {name: value for name, value in values.items() if is_argument(name)}
-        if not inputs and self.freed <= set(self.sites.latent):
-            return self, dict(data), values
         rest = {name: value for name, value in values.items() if name not in inputs}
         return *self.bind({name: value for name, value in data.items() if name not in inputs}, inputs), rest
 
@@ -172,25 +180,16 @@ class _NumPyro(Program):
         originals = {numbers: arrays[numbers.keys[0]] for numbers in kept if numbers.keys[0] in arrays}
         forms.update({name: take_apart(name, value, arrays, originals) for name, value in inputs.items()})
         static = tuple(pair for pair in self.static if pair[0] not in stale)
-        volatile = _notes(self.holder)["volatile"]
-        while True:
-            before = {name: content for name, content in captured(self.function).items() if name not in volatile}
-            draft = dataclasses.replace(
-                self, arguments=tuple(forms.items()), environment=tuple(before.items()), static=static, layout=None
-            )
-            with contextlib.nullcontext() if tracing() else precision_scope(np.float64):
-                program = _settle(draft, arrays, originals)
-            # What the model itself changes as it runs, such as a log or a cache, cannot be part of a key.
-            after = captured(self.function)
-            if not (changed := {name for name in before if after.get(name) != before[name]}):
-                return program, _without_static(arrays, program)
-            volatile |= changed
+        draft = dataclasses.replace(self, arguments=tuple(forms.items()), static=static, layout=None)
+        with contextlib.nullcontext() if tracing() else precision_scope(np.float64):
+            program = _settle(draft, arrays, originals)
+        return program, _without_static(arrays, program)
 
 
 @functools.lru_cache(maxsize=256)
-def _notes(holder: Any) -> dict[str, Any]:
-    """What was learnt about a model function, to save repeating the work."""
-    return {"volatile": set(), "choices": {}}
+def _choices(holder: Any) -> dict[Any, Any]:
+    """How a model function last ran on each kind of arguments, which is tried first."""
+    return {}
 
 
 def _without_static(arrays: Values, program: _NumPyro) -> dict[str, Any]:
@@ -205,14 +204,14 @@ def _settle(draft: _NumPyro, arrays: Values, originals: dict[Numbers, Any]) -> _
     def attempt(labels: Collection[Numbers], bare: bool, eager: bool) -> _NumPyro | None:
         static = (*draft.static, *((numbers, Constant.of(originals[numbers])) for numbers in labels))
         program = dataclasses.replace(draft, static=static, bare=bare, eager=eager)
-        traced = {key: value for key, value in _without_static(arrays, program).items() if key.startswith(PREFIX)}
+        data = {key: value for key, value in _without_static(arrays, program).items() if key.startswith(PREFIX)}
         try:
-            return dataclasses.replace(program, layout=layout_of(program, traced))
+            return dataclasses.replace(program, layout=layout_of(traced(program, (), data), data))
         except Exception as error:
             errors.append(error)
             return None
 
-    choices = _notes(draft.holder)["choices"]
+    choices = _choices(draft.holder)
     concrete = tuple(n for n in originals if not any(is_tracer(arrays[key]) for key in n.keys))
     case = concrete, tuple(name for name, _ in draft.arguments), draft.freed
     if case in choices and (program := attempt(*choices[case])):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Collection, Hashable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax.numpy as jnp
@@ -12,7 +12,7 @@ import numpyro.distributions as dist
 
 from jbayes._numerics.precision import array_module
 from jbayes.errors import ModelError
-from jbayes.models._program import Program, Values, Visitor
+from jbayes.models._program import Program, Values, Visitor, Wrapper
 
 if TYPE_CHECKING:
     from jaxtyping import Array
@@ -40,7 +40,7 @@ class RowAxis(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class Padded(Program):
+class Padded(Wrapper):
     """A program whose observations count only up to the ``LENGTHS`` in its data."""
 
     inner: Program
@@ -67,35 +67,6 @@ class Padded(Program):
         )
         return self.inner.run(data, hiding)
 
-    @property
-    def states_priors(self) -> bool:  # type: ignore[override]
-        return self.inner.states_priors
-
-    @property
-    def model(self) -> Hashable:
-        return self.inner.model
-
-    @property
-    def random_names(self) -> Collection[str]:
-        return self.inner.random_names
-
-    @property
-    def static_arrays(self) -> tuple[str, ...]:
-        return self.inner.static_arrays
-
-    @property
-    def tied_names(self) -> Collection[str]:
-        return self.inner.tied_names
-
-    def check_names(self, given: Collection[str]) -> None:
-        self.inner.check_names(given)
-
-    def missing_inputs(self, given: Collection[str]) -> list[str]:
-        return self.inner.missing_inputs(given)
-
-    def is_outcome(self, name: str, latent: Collection[str]) -> bool:
-        return self.inner.is_outcome(name, latent)
-
 
 def _masked(name: str, distribution: Any, real: Array) -> Any:
     if isinstance(distribution, dist.Independent):
@@ -114,8 +85,6 @@ def padded_program(target: Target, longer: Sequence[Target], lengths: Sequence[i
     """``longer[g]`` is ``target`` with one more row in group ``g``, which shows the axes that hold those rows."""
     axes = []
     for group, other in enumerate(longer):
-        if other.program != target.program and target.program.static_arrays:
-            raise Unpaddable(f"it needs the values of {target.program.static_arrays[0]}")
         for name, variable in target.variables.items():
             grown = other.variables.get(name)
             if grown is None or len(grown.shape) != len(variable.shape):

@@ -11,12 +11,14 @@ import numpy as np
 import numpyro
 
 from jbayes._numerics import variates
+from jbayes._numerics.calls import one_call
 from jbayes._numerics.inputs import require_finite
 from jbayes._numerics.precision import array_module
 from jbayes.errors import DataError, ModelError
 from jbayes.models import _evaluate
 from jbayes.models._distributions import draw
 from jbayes.models._program import Values
+from jbayes.models._traced import require_unchanged, untraced
 from jbayes.models._variables import Shape, Variable, latent_arrays, leading_shape
 
 if TYPE_CHECKING:
@@ -41,23 +43,35 @@ def predict(key: Array, target: Target, draws: Values, inputs: Values) -> dict[s
 def run_in_numpyro(target: Target, /, **inputs: Any) -> None:
     freed = [name for name in target.program.random_names if name in target.data and inputs.get(name, 0) is None]
     repeats = {name: _repeats(target.variables[name]) for name in freed}
-    if inputs:
-        target = dataclasses.replace(target, data={k: value for k, value in target.data.items() if k not in freed})
-        # The caller's handlers must not see the trial runs of a NumPyro model.
-        with numpyro.handlers.block():
-            target = target.condition(**{name: value for name, value in inputs.items() if name not in freed})
-    target.program.run_in_numpyro(_evaluate.inputs_of(target), repeats)
+    with one_call(new=False):
+        if inputs:
+            # The caller's handlers must not see the trial runs of a NumPyro model.
+            with numpyro.handlers.block():
+                require_unchanged(target.program)
+                target = dataclasses.replace(target, data={k: v for k, v in target.data.items() if k not in freed})
+                target = target._condition({name: value for name, value in inputs.items() if name not in freed})
+        target.program.run_in_numpyro(_evaluate.inputs_of(target), repeats)
+
+
+def _freed(target: Target, inputs: Values) -> dict[str, Variable]:
+    observed = {name: v for name, v in target.variables.items() if v.role == "observed"}
+    freed = {name: v for name, v in observed.items() if inputs.get(name) is None}
+    # A NumPyro model may need its observed argument for a size or for lags, and holding it would leave no prediction.
+    return freed or {name: v for name, v in observed.items() if name not in target.data}
+
+
+def unobserved_at(target: Target, inputs: Values, checked: bool = True) -> Target:
+    """The same model at new inputs, with the variables that are to be predicted latent."""
+    require_unchanged(target.program)
+    freed = _freed(target, inputs)
+    data = {name: value for name, value in target.data.items() if name not in freed}
+    program = untraced(target.program).without_observations(freed)
+    return dataclasses.replace(target, program=program, data=data)._condition(inputs, checked)
 
 
 def _simulate(key: Array, target: Target, draws: Values, leading: Shape, inputs: Values) -> dict[str, Array]:
     """Free the observed variables, fix those in ``draws``, and draw the rest, parents first."""
-    observed = {name: v for name, v in target.variables.items() if v.role == "observed"}
-    freed = {name: v for name, v in observed.items() if inputs.get(name) is None}
-    # A NumPyro model may need its observed argument for a size or for lags, and holding it would leave no prediction.
-    freed = freed or {name: v for name, v in observed.items() if name not in target.data}
-    data = {name: value for name, value in target.data.items() if name not in freed}
-    program = target.program.without_observations(freed)
-    unobserved = dataclasses.replace(target, program=program, data=data).condition(**inputs)
+    freed, unobserved = _freed(target, inputs), unobserved_at(target, inputs)
     for name in unobserved.latent:
         now = unobserved.variables[name]
         if name in draws and now.shape != (before := target.variables[name]).shape:

@@ -6,7 +6,7 @@ import abc
 import dataclasses
 import difflib
 import inspect
-from collections.abc import Callable, Collection, Hashable, Mapping
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
 import jax.numpy as jnp
@@ -116,6 +116,64 @@ class Program(abc.ABC):
 
     def check_data(self, target: Target) -> None:  # noqa: B027
         """Raise an error if an observation that the program works out is impossible."""
+
+
+class Written(Program):
+    """A program of the user's own functions. A target holds it as a ``Traced``, once it has all its inputs."""
+
+    @property
+    @abc.abstractmethod
+    def functions(self) -> Iterable[Any]:
+        """What the user gave."""
+
+    @property
+    @abc.abstractmethod
+    def structure(self) -> Hashable:
+        """What its methods answer that a trace of it does not show."""
+
+    @property
+    def static_values(self) -> Mapping[str, Any]:
+        """The values of the ``static_arrays``."""
+        return {}
+
+    def as_written(self) -> Written:
+        """The program without what jbayes has learnt from running it."""
+        return self
+
+
+class Wrapper(Program):
+    """A program that runs another in its own way."""
+
+    inner: Program
+
+    @property
+    def states_priors(self) -> bool:  # type: ignore[override]
+        return self.inner.states_priors
+
+    @property
+    def model(self) -> Hashable:
+        return self.inner.model
+
+    @property
+    def random_names(self) -> Collection[str]:
+        return self.inner.random_names
+
+    @property
+    def static_arrays(self) -> tuple[str, ...]:
+        return self.inner.static_arrays
+
+    @property
+    def tied_names(self) -> Collection[str]:
+        return self.inner.tied_names
+
+    def check_names(self, given: Collection[str]) -> None:
+        self.inner.check_names(given)
+
+    def missing_inputs(self, given: Collection[str]) -> list[str]:
+        return self.inner.missing_inputs(given)
+
+    def is_outcome(self, name: str, latent: Collection[str]) -> bool:
+        return self.inner.is_outcome(name, latent)
 
 
 class Internal(Program):

@@ -9,12 +9,16 @@ from typing import TYPE_CHECKING, Any
 
 import jax
 
+from jbayes._numerics.calls import one_call
 from jbayes._numerics.inputs import as_count
 from jbayes._numerics.precision import entry_point
 from jbayes._numerics.records import format_table, record, static
+from jbayes.errors import ModelError
 from jbayes.models import _evaluate, _predictive
 from jbayes.models._batch import Batch, batch_of
-from jbayes.models._program import Program, Values
+from jbayes.models._indices import check_indices
+from jbayes.models._program import Program, Values, Written
+from jbayes.models._traced import traced, untraced
 from jbayes.models._unconstrained import Unconstrained
 from jbayes.models._variables import Variable, check_observations, describe, store
 
@@ -42,8 +46,13 @@ class Target:
         An input that is a Python int, bool, string or ``None`` is a constant of the compiled program, so it can set a
         shape. Everything else becomes an array. All inputs must be there once a variable is observed.
         """
+        with one_call(new=True):
+            return self._condition(values)
+
+    def _condition(self, values: Values, checked: bool = True) -> Target:
+        """Within one call, the model is traced once for each shape. Unless ``checked``, only shapes can be wrong."""
         self.program.check_names(values)
-        program, data, values = self.program.take_inputs(self.data, values)  # type: ignore[assignment]
+        program, data, values = untraced(self.program).take_inputs(self.data, values)
         constants = dict(self.constants)
         for name, value in values.items():
             data.pop(name, None)
@@ -53,10 +62,16 @@ class Target:
             else:
                 data[name] = store(name, value)
         target = Target(program, tuple(sorted(constants.items())), dict(sorted(data.items())), self.starts)
-        observed = any(name in data for name in program.random_names)
-        if observed or not program.missing_inputs([*data, *constants]):
+        if missing := program.missing_inputs([*data, *constants]):
+            if any(name in data for name in program.random_names):
+                raise ModelError(missing[0])
+            return target
+        if isinstance(program, Written):
+            target = dataclasses.replace(target, program=traced(program, target.constants, data))
+        if checked:
             check_observations(target, data)
-            program.check_data(target)
+            target.program.check_data(target)
+            check_indices(target)
         return target
 
     def condition_each(self, groups: Any = None, /, **values: Any) -> Batch:

@@ -1,0 +1,221 @@
+"""The check that no index of a model is out of range.
+
+A first pass computes only the indices. If one strays, a second finds out whether that matters, since a model may read
+any entry for a row that a mask or a ``where`` then discards. It reads another entry there, and sees what changes.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jbayes._numerics.calls import once_a_call
+from jbayes._numerics.fingerprints import Same
+from jbayes._numerics.inputs import label
+from jbayes._numerics.pieces import map_pieces
+from jbayes._numerics.precision import precision_scope, to_numpy, tracing
+from jbayes.errors import DataError, ModelError
+from jbayes.models._arguments import PREFIX, is_pandas
+from jbayes.models._distributions import bijection
+from jbayes.models._evaluate import observe, working_bytes
+from jbayes.models._lookups import Labels, Lookup, lookups
+from jbayes.models._outline import COUNT, UNBOUNDED, Point, Site
+from jbayes.models._padding import unmasked
+from jbayes.models._program import Values
+from jbayes.models._strays import NONE, Watch
+from jbayes.models._traced import Traced
+
+if TYPE_CHECKING:
+    from jaxtyping import Array
+
+    from jbayes.models._target import Target
+
+# The size and sign of the unconstrained values in each trial of the second pass, so that a `where` on a latent
+# variable goes both ways.
+_LEVELS = (0.5, -0.5, 1.0, -3.0, 8.0, 0.1)
+# Sums may be taken in any order on a GPU.
+_ROUNDING = 1e-12
+_REMEDY = 'If it is meant to be, say what should happen, as with .at[index].get(mode="clip").'
+
+
+class _Pass:
+    """A program's lookups, and ``run(data, low, high)``, which gives the least stray of each and what they change."""
+
+    def __init__(self, program: Traced, thorough: bool) -> None:
+        self.program = program.current()
+        if thorough:
+            self.program, self.sites, _ = program.signature.trace(program.inner, program.fingerprint.nested, _place)
+        self.types = {name: dtype for name, _, dtype in program.signature.arrays}
+        self.lookups = _lookups(self.program, program)
+        self.everything = np.full(len(self.lookups), -NONE - 1), np.full(len(self.lookups), NONE)
+        function = self._effects if thorough else self._strays
+        self.run = jax.jit(function)
+        self.run_each = jax.jit(jax.vmap(lambda own, shared: function(shared | own, *self.everything), (0, None)))
+
+    def _inputs(self, data: Values, point: Point) -> list[Any]:
+        return [*(data[name].astype(dtype) for name, dtype in self.types.items()), *point]
+
+    def _strays(self, data: Values, low: Array, high: Array) -> tuple[Array, None]:
+        def at(highest: Array) -> Array:
+            return Watch(self.lookups, low, high)(self.program, self._inputs(data, Point(highest, np.float64(0.5))))[1]
+
+        if any(name.startswith(COUNT) for lookup in self.lookups for name in lookup.labels):
+            return lax.map(at, np.array([False, True])).min(0), None
+        return at(jnp.array(False)), None
+
+    def _effects(self, data: Values, low: Array, high: Array) -> tuple[Array, dict[str, Array]]:
+        def trial(number: Array) -> Any:
+            inputs = self._inputs(data, Point(number % 2 == 1, jnp.array(_LEVELS)[number]))
+            results, least = lax.map(
+                lambda shaken: Watch(self.lookups, low, high, shaken, number)(self.program, inputs),
+                np.array([False, True]),
+            )
+            sites = jax.tree.unflatten(jax.tree.structure(self.sites), results)
+            return least[0], _changes(sites), [~jnp.isfinite(site.term[0]) for site in sites if site.term is not None]
+
+        least, changes, undefined = lax.map(trial, np.arange(len(_LEVELS)))
+        changes = jax.tree.map(jnp.any, changes)
+        # A term that is never finite cannot show that it ignores a stray.
+        changes["density"] |= jnp.array([flags.all(0).any() for flags in undefined], bool).any()
+        return least.min(0), changes
+
+
+def _lookups(jaxpr: Any, program: Traced) -> list[Lookup]:
+    labels = [*(Labels([name]) for name, *_ in program.signature.arrays), *[Labels()] * len(Point._fields)]
+    return once_a_call((_lookups, Same(jaxpr)), lambda: lookups(jaxpr, labels))
+
+
+def _pass(program: Traced, thorough: bool) -> _Pass:
+    """Equal programs can differ in which lookups have a ``mode``, and in the lines that an error is to name."""
+    found = _lookups(program.current(), program)
+    return _cached_pass(program, thorough, tuple((lookup, thorough and lookup.source) for lookup in found))
+
+
+@functools.lru_cache(maxsize=256)
+def _cached_pass(program: Traced, thorough: bool, key: Any) -> _Pass:
+    return _Pass(program, thorough)
+
+
+def _place(number: int, distribution: Any, level: Array) -> Array:
+    """A point of the support whose entries all differ."""
+    try:
+        transform = bijection(distribution)
+    except NotImplementedError:
+        return distribution.support.feasible_like(jnp.zeros(distribution.shape()))
+    shape = transform.inverse_shape(distribution.shape())
+    return transform(level * np.random.default_rng(number).uniform(0.2, 1.0, shape))
+
+
+def _changes(sites: list[Site]) -> dict[str, Array]:
+    """Whether two evaluations differ in the density, in the parameters of masked sites, and in derived quantities."""
+    arrays: dict[str, list[Array]] = {"density": [], "masked": [], "derived": []}
+    for site in sites:
+        arrays["derived" if site.role == "derived" else "masked" if site.masked else "density"] += site.arrays
+        arrays["density"] += [] if site.term is None else [site.term]
+    return {
+        name: ~jnp.array([jnp.allclose(x[0], x[1], _ROUNDING, 0, equal_nan=True) for x in pairs], bool).all()
+        for name, pairs in arrays.items()
+    }
+
+
+def _checked(target: Target) -> Traced | None:
+    """The program of a target that has lookups, unless its values cannot be seen."""
+    program = unmasked(target.program)
+    if tracing() or not isinstance(program, Traced) or program.signature.precision != np.float64:
+        return None
+    return program if _lookups(program.current(), program) else None
+
+
+def may_stray(shared: Target, each: Values) -> np.ndarray:
+    """For data sets that differ in the arrays of ``each``: whether :func:`check_indices` could find a fault."""
+    flags = np.zeros(len(next(iter(each.values()))), bool)
+    if (program := _checked(shared)) is None:
+        return flags
+    data = {name: value for name, value in shared.data.items() if name not in each}
+    size = sum(value[0].nbytes for value in each.values()) + 8 * sum(np.size(value) for value in data.values())
+    with precision_scope(np.float64):
+        flags = (map_pieces(_pass(program, False).run_each, [each], data, item_bytes=size)[0] != NONE).any(1)
+        if flags.any():
+            size += len(_LEVELS) * working_bytes(observe(shared, {name: value[0] for name, value in each.items()}))
+            changes = map_pieces(_pass(program, True).run_each, [each], data, item_bytes=size)[1]
+            flags &= changes["density"] | changes["derived"]
+    return flags
+
+
+def check_indices(target: Target) -> None:
+    """Raise an error for an index that is out of range, unless nothing that the model states depends on it."""
+    if (program := _checked(target)) is None:
+        return
+    with precision_scope(np.float64):
+        first = _pass(program, False)
+        if np.all(np.asarray(first.run(target.data, *first.everything)[0]) == NONE):
+            return
+        second = _pass(program, True)
+        for lookup, index, changes in _each_stray(second, target.data):
+            # A derived quantity on the way to a masked row may hold anything there.
+            if changes["density"] or (changes["derived"] and not changes["masked"]):
+                raise _error(lookup, index, program, target.data)
+
+
+def _each_stray(second: _Pass, data: Values) -> Iterator[tuple[Lookup, int, Any]]:
+    """Each value with which each lookup strays, and what it changes. There are none if all together change nothing."""
+
+    def between(number: int, start: int, end: int) -> tuple[int, Any]:
+        own = np.arange(len(second.lookups)) == number
+        least, changes = to_numpy(second.run(data, np.where(own, start, 1), np.where(own, end, 0)))
+        return int(least[number]), changes
+
+    least, changes = to_numpy(second.run(data, *second.everything))
+    for number, lookup in enumerate(second.lookups) if changes["density"] or changes["derived"] else ():
+        index = int(least[number])
+        while index != NONE:
+            yield lookup, index, between(number, index, index)[1]
+            index = between(number, index + 1, NONE)[0]
+
+
+def _error(lookup: Lookup, index: int, program: Traced, data: Values) -> Exception:
+    # JAX has already added the size to a negative index.
+    value = index - lookup.size if index < 0 else index
+    place = f" at {lookup.source}" if lookup.source else ""
+    problem = f"out of range for an axis of size {lookup.size}{place}."
+    if counts := sorted(name.removeprefix(COUNT) for name in lookup.labels if name.startswith(COUNT)):
+        reach = "has no upper bound, so it can be" if abs(value) > UNBOUNDED // 2 else f"can be {value}, which is"
+        return ModelError(
+            f"An index that depends on the latent variable {' and '.join(counts)} {reach} {problem} "
+            f"Make its support fit the array. {_REMEDY}"
+        )
+    inputs = {name.removeprefix(PREFIX): data[name] for name in sorted(lookup.labels)}
+    for name, array in {**inputs, **dict(_static_columns(program))}.items():
+        if len(places := np.argwhere(np.atleast_1d(array == value))) and (len(inputs) < 2 or _are_codes(array)):
+            hint = f"Codes must lie between 0 and {lookup.last}, and a new group needs an entry of its own."
+            if value == lookup.last + 1 == np.max(array) and np.ndim(array) and np.min(array) == 1:
+                hint = f"The codes in {name} start at 1, but indices start at 0: subtract 1."
+            entry = label(name, tuple(places[0])[: np.ndim(array)])
+            return DataError(f"{entry} is {value}, which is {problem} {hint} {_REMEDY}")
+    hint = "Indices start at 0. If the codes start at 1, subtract 1. " * (value == lookup.size)
+    if inputs := inputs or dict(_static_columns(program)):
+        return DataError(
+            f"An index computed from {' and '.join(inputs)} is {value}, which is {problem} {hint}{_REMEDY}"
+        )
+    return ModelError(
+        f"An index that the model holds or reads as a global is {value}, which is {problem} {hint}{_REMEDY}"
+    )
+
+
+def _are_codes(array: Any) -> bool:
+    return bool(np.all(np.nan_to_num(array) % 1 == 0))
+
+
+def _static_columns(program: Traced) -> Iterator[tuple[str, np.ndarray]]:
+    """The arrays of whole numbers that a NumPyro model was given and needs concretely."""
+    for name, value in program.inner.static_values.items():
+        framed = is_pandas(value, "DataFrame")
+        for own, column in ((f"{name}[{key!r}]", part) for key, part in value.items()) if framed else [(name, value)]:
+            if (array := np.asarray(column)).dtype.kind in "iuf" and _are_codes(array):
+                yield own, array
