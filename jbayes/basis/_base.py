@@ -53,12 +53,11 @@ class Basis:
         rows = self._as_rows(x)
         repeats = np.ones(rows.shape[-2], rows.dtype) if weights is None else _as_weights(weights, rows)
         if self.learned:
-            return self
+            return self._keyed(rows.shape[-1])
         if rows.shape[-2] == 0:
             raise DataError("x has no rows, so the basis has nothing to learn from. Give at least one.")
-        return map_problems(
-            _learn, basis=(self, self.batch_shape), x=(rows, rows.shape[:-2]), weights=(repeats, repeats.shape[:-1])
-        )
+        basis = self._keyed(rows.shape[-1]), self.batch_shape
+        return map_problems(_learn, basis=basis, x=(rows, rows.shape[:-2]), weights=(repeats, repeats.shape[:-1]))
 
     @entry_point
     def __call__(self, x: ArrayLike) -> Float[Array, "*batch n m"]:
@@ -67,7 +66,7 @@ class Basis:
         item_bytes = rows.shape[-2] * self.size(rows.shape[-1]) * rows.dtype.itemsize
         problems = math.prod(common_batch(basis=self.batch_shape, x=rows.shape[:-2]))
         require_memory(problems * item_bytes, "The design matrix", "Use fewer functions, or pass the rows in parts.")
-        basis = self if self.learned else self.learn(rows)
+        basis = self._keyed(rows.shape[-1]) if self.learned else self.learn(rows)
         design = map_problems(
             _evaluate, basis=(basis, basis.batch_shape), x=(rows, rows.shape[:-2]), item_bytes=item_bytes
         )
@@ -125,6 +124,10 @@ class Basis:
         rows = rows[:, None] if rows.ndim == 1 else rows
         self.size(rows.shape[-1])
         return rows
+
+    def _keyed(self, num_inputs: int) -> Basis:
+        """The basis with any function of the user's keyed on what it computes, ready to go into compiled code."""
+        return self
 
     # Each kind of basis supplies the five methods below, for one problem.
 
@@ -193,6 +196,10 @@ class Pair(Basis):
     def batch_shape(self) -> tuple[int, ...]:
         return self.left.batch_shape
 
+    def _keyed(self, num_inputs: int) -> Basis:
+        left, right = self.left._keyed(num_inputs), self.right._keyed(num_inputs)
+        return self if left is self.left and right is self.right else type(self)(left, right)
+
     def _learn(self, x: Array, weights: Array) -> Basis:
         return type(self)(_learn(self.left, x, weights), _learn(self.right, x, weights))
 
@@ -260,6 +267,10 @@ class Restricted(Basis):
 
     def _names(self, columns: tuple[str, ...]) -> Iterable[str]:
         return self.basis._names(tuple(columns[index] for index in self.columns))
+
+    def _keyed(self, num_inputs: int) -> Basis:
+        basis = self.basis._keyed(len(self.columns))
+        return self if basis is self.basis else dataclasses.replace(self, basis=basis)
 
     def _select(self, x: Array) -> Array:
         return x[:, np.array(self.columns)]

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Callable, Iterable, Sequence
+import contextlib
+import dataclasses
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
 
 from jbayes._numerics.inputs import as_float, require_finite
+from jbayes._numerics.keyed import Keyed, keyed, plain
 from jbayes._numerics.precision import entry_point, float_dtype
 from jbayes._numerics.records import record, static
 from jbayes.basis._base import Basis
@@ -80,16 +82,28 @@ class Function(Family):
 
     @property
     def _name(self) -> str:
-        name = getattr(self.function, "__name__", "")
+        name = getattr(plain(self.function), "__name__", "")
         return name if name.isidentifier() else "f"
 
-    def _count(self, num_inputs: int) -> int:
+    def _example(self, num_inputs: int) -> tuple[Any, dict[str, Any]]:
         def shaped(*shape: int) -> jax.ShapeDtypeStruct:
             return jax.ShapeDtypeStruct(shape, float_dtype())
 
         skip = len(self.batch_shape)
         parameters = {name: shaped(*jnp.shape(value)[skip:]) for name, value in self.parameters.items()}
-        count = _apply.eval_shape(self.function, shaped(_PROBE_ROWS, num_inputs), parameters).shape[1]
+        return shaped(_PROBE_ROWS, num_inputs), parameters
+
+    def _keyed(self, num_inputs: int) -> Function:
+        if isinstance(self.function, Keyed):
+            return self
+        x, parameters = self._example(num_inputs)
+        with _explained():
+            function = keyed("The function of from_function", self.function, x, **parameters)
+        return dataclasses.replace(self, function=function)
+
+    def _count(self, num_inputs: int) -> int:
+        function = self._keyed(num_inputs).function
+        count = _apply.eval_shape(function, *self._example(num_inputs)).shape[1]
         if self.labels is not None and len(self.labels) != count:
             raise ModelError(f"{self._name} makes {count} feature(s), but names has {len(self.labels)}. Give one each.")
         return count
@@ -99,7 +113,7 @@ class Function(Family):
         return self.labels or ([call] if count == 1 else [f"{call}[{index}]" for index in range(count)])
 
     def _evaluate(self, x: Array) -> Array:
-        return _apply(self.function, x, self.parameters)
+        return _apply(self._keyed(x.shape[1]).function, x, self.parameters)
 
     def __repr__(self) -> str:
         return self._describe("from_function", self._name, **self.parameters)
@@ -109,14 +123,20 @@ class Function(Family):
 _PROBE_ROWS = 7
 
 
-@functools.partial(jax.jit, static_argnums=0)
-def _apply(function: Callable[..., Array], x: Array, parameters: dict[str, Array]) -> Array:
+@contextlib.contextmanager
+def _explained() -> Iterator[None]:
     try:
-        features = jnp.asarray(function(x, **parameters), x.dtype)
+        yield
     except (jax.errors.TracerArrayConversionError, jax.errors.ConcretizationTypeError) as error:
         raise ModelError(
             "The function of from_function cannot be traced. Write it with jax.numpy, and with jnp.where for `if`."
         ) from error
+
+
+@jax.jit(static_argnums=0)
+def _apply(function: Callable[..., Array], x: Array, parameters: dict[str, Array]) -> Array:
+    with _explained():
+        features = jnp.asarray(function(x, **parameters), x.dtype)
     if features.ndim not in (1, 2) or len(features) != len(x):
         raise ModelError(
             f"The function of from_function turned x of shape {x.shape} into shape {features.shape}. "

@@ -15,6 +15,7 @@ from jax import lax
 from jax.scipy.linalg import cho_solve
 
 from jbayes._numerics.inputs import as_float, as_positive, require, require_finite
+from jbayes._numerics.keyed import keyed
 from jbayes._numerics.precision import entry_point, float_dtype, tracing
 from jbayes.conjugate._batched import Operand, apply, operand, report
 from jbayes.conjugate._family_pair import FamilyPrior
@@ -35,6 +36,7 @@ class ExponentialFamily:
     function of one observation shaped ``event_shape``. ``log_normalizer`` is A. ``init`` is any valid η, and ``lower``
     and ``upper`` bound its entries. ``sampler(key, η)``, which draws one observation, is needed only for predictive
     draws. The entries of T must be linearly independent. Build a family once: programs are compiled for each.
+    If a global that its functions read changes, build it again.
 
     >>> poisson = jb.conjugate.ExponentialFamily(
     ...     statistic=lambda x: x,
@@ -77,10 +79,14 @@ class ExponentialFamily:
             ("log_normalizer", natural, 1),
             ("log_base_measure", x, 1),
         ]:
-            function = vars(self)[name] or (lambda _: 0.0)
+            if vars(self)[name] is None:
+                continue
+            vars(self)[name] = function = keyed(f"The family's {name}", vars(self)[name], argument)
             shape = jax.eval_shape(lambda a, function=function: jnp.asarray(function(a)), argument).shape
             if math.prod(shape) != size:
                 raise ModelError(f"{name} returns shape {shape}, but must return {size} number(s) for this init.")
+        if self.sampler is not None:
+            vars(self)["sampler"] = keyed("The family's sampler", self.sampler, jax.random.key(0), natural)
         if not tracing() and not apply(_is_regular, Operand("init", self.init, 1), options=(self,)):
             raise ModelError(
                 "log_normalizer must be finite at init, with a positive definite Hessian. Check its sign and init, "

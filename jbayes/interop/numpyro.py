@@ -19,13 +19,14 @@ from jbayes._numerics import variates
 from jbayes._numerics.calls import one_call
 from jbayes._numerics.inputs import as_count, is_tracer
 from jbayes._numerics.lapack import unblocked
-from jbayes._numerics.precision import float_dtype
 from jbayes._numerics.records import record, static
 from jbayes.errors import ModelError
 from jbayes.mcmc._kernel import Targets
 from jbayes.mcmc._programs import Lengths, warm_up
 from jbayes.models import Target, _evaluate, _unconstrained, from_numpyro
-from jbayes.planner._plan import plan, require_latent
+from jbayes.models._traced import Traced
+from jbayes.planner._plan import require_latent
+from jbayes.planner._ready import ready
 from jbayes.sampling._identity import digest
 from jbayes.sampling._settings import Settings
 from jbayes.sampling._starts import default_starts
@@ -44,7 +45,7 @@ class _State:
     """What NumPyro collects has a leading axis of chains only if they are vectorised. ``states`` always has one, last.
 
     ``stale`` says that the kernel's summaries of the data may be of an earlier run's. ``tuned_on`` is a digest of the
-    data that the first run had, unless they were traced.
+    model and the data that the first run had, unless the data were traced.
     """
 
     z: dict[str, Array]
@@ -119,7 +120,7 @@ class Kernel(MCMCKernel):
     def init(self, rng_key: Array, num_warmup: int, init_params: Any, model_args: Any, model_kwargs: Any) -> _State:
         with self._target(model_args, model_kwargs) as target:
             require_latent(target, "Kernel")
-            kernel = (self._kernel or plan(target, dtype=float_dtype())).prepare(target)
+            kernel = ready(self._kernel, target).prepare(target)
         keys, schedule = _as_keys(rng_key), kernel.schedule(target)
         tuners = _count_tuners(kernel, target, keys.size)
         start_key, key = variates.split(_tuning_key(keys))
@@ -137,8 +138,12 @@ class Kernel(MCMCKernel):
     @one_call(new=True)
     def sample(self, state: _State, model_args: Any, model_kwargs: Any) -> _State:
         with self._target(model_args, model_kwargs) as target:
-            data = _digest(target)
-        return _advance(state, target, data is None or data != state.tuned_on)
+            data, kernel = _digest(target), ready(state.kernel, target)
+            # A state keeps its structure. A kernel that has another, as after pickling, is prepared here instead.
+            kept = jax.tree.structure(kernel) == jax.tree.structure(state.kernel)
+            kernel = kernel if kept else jax.device_put(kernel.prepare(target))
+        new = _advance(dataclasses.replace(state, kernel=kernel), target, data is None or data != state.tuned_on)
+        return new if kept else dataclasses.replace(new, kernel=state.kernel)
 
     def postprocess_fn(self, model_args: Any, model_kwargs: Any) -> Callable[[dict[str, Array]], dict[str, Array]]:
         with self._target(model_args, model_kwargs) as target:
@@ -150,7 +155,8 @@ def _as_keys(rng_key: Array) -> Array:
 
 
 def _digest(target: Target) -> str | None:
-    return None if any(map(is_tracer, jax.tree.leaves(target))) else digest(target)
+    assert isinstance(target.program, Traced)
+    return None if any(map(is_tracer, jax.tree.leaves(target))) else digest(target) + target.program.fingerprint.digest
 
 
 def _tuning_key(keys: Array) -> Array:

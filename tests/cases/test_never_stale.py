@@ -10,10 +10,12 @@ import numpyro
 import numpyro.distributions as dist
 import pytest
 from jax import lax
+from numpyro.infer import MCMC
 from scipy import stats
 
 import jbayes as jb
 from jbayes.errors import ModelError
+from jbayes.interop.numpyro import Kernel
 
 KEY, Y, HERE = jax.random.key(0), np.full(4, 5.0), sys.modules[__name__]
 S, ARRAY, TABLE, HOLDER = 10.0, np.array([10.0]), {"s": 10.0}, types.ModuleType("settings")
@@ -177,3 +179,58 @@ def test_a_batch_is_traced_once_for_each_shape():
     model = jb.Model(m=dist.Normal(0.0, 1.0), y=lambda m: calls.append(1) or dist.Poisson(jnp.exp(m)))
     assert len(model.condition_each(y=np.arange(-100, 100)[:, None]).faults) == 100
     assert len(calls) < 10
+
+
+def hinge(x):
+    return jnp.maximum(x - S, 0.0)
+
+
+@pytest.mark.slow
+def test_a_basis_of_a_function(monkeypatch, no_compilation):
+    x, basis = np.linspace(0.0, 20.0, 9), jb.basis.identity() + jb.basis.from_function(hinge).on(0)
+    old = basis.learn(x)
+    for knot in (10.0, 0.1):
+        monkeypatch.setattr(HERE, "S", knot)
+        np.testing.assert_allclose(basis(x)[:, 1], np.maximum(x - knot, 0.0))
+    with no_compilation():
+        basis(x + 1)
+    with pytest.raises(ModelError, match="has changed since"):
+        old(x[:4])
+
+
+def test_an_exponential_family(monkeypatch):
+    def family():
+        return jb.conjugate.ExponentialFamily(lambda x: x, lambda eta: jitted(eta[0] ** 2 / 2)[0], init=[0.0])
+
+    old = family()
+    monkeypatch.setattr(HERE, "S", 0.1)
+    np.testing.assert_allclose(family().mean([2.0]), [0.2])
+    with pytest.raises(ModelError, match=r"log_normalizer .* has changed since"):
+        old.mean([2.0])
+
+
+@pytest.mark.slow
+def test_an_estimator_and_a_simulator(monkeypatch):
+    def estimator(x, y, x_test):
+        return jnp.full(len(x_test), S + y.mean())
+
+    def simulate(key, x):
+        return S + 1e-9 * jax.random.normal(key, x.shape)
+
+    for level in (10.0, 0.1):
+        monkeypatch.setattr(HERE, "S", level)
+        parts = jb.regression.bias_variance(KEY, estimator, Y, truth=np.zeros_like, simulate=simulate, num_draws=4)
+        assert parts.vectorized
+        assert parts.bias_squared == pytest.approx((2 * level) ** 2)
+
+
+@pytest.mark.slow
+def test_a_second_run_of_numpyros_mcmc(monkeypatch):
+    def model():
+        numpyro.deterministic("shown", S * numpyro.sample("m", dist.Normal(S, 0.01)))
+
+    run = MCMC(Kernel(model), num_warmup=1, num_samples=10, progress_bar=False)
+    for level in (10.0, 0.1):
+        monkeypatch.setattr(HERE, "S", level)
+        run.run(KEY)
+        np.testing.assert_allclose(run.get_samples()["shown"] / level, level, atol=0.05)

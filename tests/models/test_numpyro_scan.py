@@ -22,7 +22,7 @@ MOVES = np.array([[0.9, 0.1], [0.3, 0.7]])
 
 
 def hmm(y, moves):
-    means = sample("means", dist.Normal(0.0, 3.0).expand([2]))
+    means = sample("means", dist.Normal(0.0, 3.0).expand([len(moves)]))
 
     def step(state, y):
         state = sample("z", dist.Categorical(moves[state]))

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jbayes._numerics.inputs import as_float
+from jbayes._numerics.keyed import keyed
 from jbayes._numerics.memory import require_memory
 from jbayes._numerics.precision import tracing
 from jbayes.errors import DataError, ModelError
@@ -48,6 +49,12 @@ def _each(axes: Axes, arguments: Sequence[Any]) -> Iterator[list[Any]]:
         yield [value if axis is None else value[index] for axis, value in zip(axes, arguments, strict=True)]
 
 
+def _one(axes: Axes, arguments: Sequence[Any]) -> list[Any]:
+    """The shapes of one data set's arguments."""
+    kinds = map(jax.typeof, arguments)
+    return [jax.ShapeDtypeStruct(own.shape[axis == 0 :], own.dtype) for axis, own in zip(axes, kinds, strict=True)]
+
+
 def _call_on_copies(function: Callable[..., Any], *arguments: Any) -> Any:
     """A function that works in place must not change what the next call sees."""
     return function(
@@ -63,7 +70,8 @@ def _vmapped(function: Callable[..., Any], axes: Axes, *arguments: Any) -> Array
 def simulate_each(name: str, function: Callable[..., Any], axes: Axes, *arguments: Any) -> Any:
     """The function's value for each data set, stacked."""
     try:
-        steps = _vmapped.trace(function, axes, *arguments).jaxpr.eqns
+        current = keyed(name, function, *_one(axes, arguments))
+        steps = _vmapped.trace(current, axes, *arguments).jaxpr.eqns
         # One that ignores its key has a generator of its own, and a trace would freeze that at its first draw.
         if _is_key(arguments[0]) and not any(_is_key(value.aval) for step in steps for value in step.invars):
             raise ModelError(f"{name} does not use its key, so under a trace all data sets would be the same. Use it.")
@@ -72,7 +80,7 @@ def simulate_each(name: str, function: Callable[..., Any], axes: Axes, *argument
         if tracing():
             raise
     else:
-        return as_float(name, _vmapped(function, axes, *arguments))
+        return as_float(name, _vmapped(current, axes, *arguments))
     values = [as_float(name, _call_on_copies(function, *one)) for one in _each(axes, arguments)]
     if len({value.shape for value in values}) > 1:
         raise ModelError(f"{name} returned arrays of several shapes. All data sets must have the same size.")
@@ -111,7 +119,7 @@ class Estimator:
     def __init__(self, function: Callable[..., Any], settings: Any, vectorize: bool | None) -> None:
         require_function("estimator", function, "estimator(x, y, x_test) or estimator(x, y, x_test, setting)")
         self.function, self.settings, self.vectorize = function, settings, vectorize
-        self.values, self.count = None, 1
+        self.values, self.count, self.current = None, 1, function
         if settings is None:
             return
         if isinstance(settings, str) or getattr(settings, "ndim", 1) == 0 or not hasattr(settings, "__len__"):
@@ -127,7 +135,9 @@ class Estimator:
             try:
                 if self.settings is not None and self.values is None:
                     raise ModelError("Settings that are not numbers cannot be vectorised. Use a plain, untraced call.")
-                largest = _largest_array(_predict_each.trace(self.function, axes, self.values, *data).jaxpr)
+                setting = [] if self.values is None else _one((0,), [self.values])
+                self.current = keyed("The estimator", self.function, *_one(axes, data), *setting)
+                largest = _largest_array(_predict_each.trace(self.current, axes, self.values, *data).jaxpr)
                 self.vectorize = True
             except Exception:
                 # As in simulate_each, a real fault comes back from the loop.
@@ -142,7 +152,7 @@ class Estimator:
     def predict(self, axes: Axes, *data: Any) -> Float[Array, "setting draw point"]:
         """The predictions from each data set of x, y and x_test."""
         if self.vectorize:
-            return _predict_each(self.function, axes, self.values, *data)
+            return _predict_each(self.current, axes, self.values, *data)
         extras = [()] if self.settings is None else [(setting,) for setting in self.settings]
         sets = list(_each(axes, [np.asarray(value) for value in data]))
         found = [[_mean(_call_on_copies(self.function, *one, *extra), len(one[2])) for one in sets] for extra in extras]
