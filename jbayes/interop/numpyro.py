@@ -87,6 +87,9 @@ class Kernel(MCMCKernel):
     0.7
     """
 
+    # If this were None, NumPyro would call init again after warmup().
+    _sample_fn = True
+
     def __init__(
         self, model: Callable[..., Any], *, kernel: mcmc.Kernel | None = None, thin: int | None = None
     ) -> None:
@@ -95,8 +98,6 @@ class Kernel(MCMCKernel):
         if kernel is not None and not isinstance(kernel, mcmc.Kernel):
             raise ModelError(f"kernel must be a kernel, such as jb.mcmc.hmc(), not {kernel!r:.60}.")
         self.model, self._kernel, self._thin = model, kernel, None if thin is None else as_count("thin", thin, 1)
-        # While this is None, NumPyro calls init again after warmup().
-        self._sample_fn = _advance
 
     @property
     def sample_field(self) -> str:
