@@ -12,11 +12,21 @@ import numpy as np
 import numpyro.distributions as dist
 from jax import lax
 
+from jbayes._numerics.pieces import map_pieces
 from jbayes._numerics.precision import entry_point, float_dtype
 from jbayes.models import _evaluate
 from jbayes.models._dependence import Mark, sources
 from jbayes.models._distributions import base_support, is_switched_off, kept_entries, log_prob
-from jbayes.models._masks import MASKED, flat_key, has_standard, hidden_events, is_finite, is_normalised, masked_latents
+from jbayes.models._masks import (
+    MASKED,
+    Kind,
+    flat_key,
+    has_standard,
+    hidden_events,
+    is_finite,
+    is_normalised,
+    masked_latents,
+)
 from jbayes.models._program import Values, Visitor
 from jbayes.models._starts import USUAL_COUNT, dispersed_starts
 from jbayes.models._variables import cast
@@ -37,9 +47,28 @@ def with_pseudo_priors(target: Target) -> Target:
     return _evaluate.observe(dataclasses.replace(target, constants=constants), flags)
 
 
+def flat_entries_of_each(shared: Target, each: Values) -> dict[str, Array]:
+    """The flags that :func:`with_pseudo_priors` gave one data set, for all those along the first axis of ``each``."""
+    names = [name for name in masked_latents(shared.constants) if flat_key(name) in shared.data]
+    if not names:
+        return {}
+    size = USUAL_COUNT * _evaluate.working_bytes(_evaluate.observe(shared, {key: x[0] for key, x in each.items()}))
+    return {flat_key(name): map_pieces(_mapped(name), [dict(each)], shared, item_bytes=size) for name in names}
+
+
+@functools.cache
+def _mapped(name: str) -> Any:
+    def one(own: Values, shared: Target) -> Array:
+        return _read_entries(_evaluate.as_stated(_evaluate.observe(shared, own)), name)
+
+    return jax.jit(jax.vmap(one, (0, None)))
+
+
 def with_own_pseudo_priors(target: Target) -> Target:
     """The same evidence, with masked entries that follow their own distributions, as draws from the prior do."""
-    pairs = tuple((name, True) for name in masked_latents(target.constants))
+    pairs = tuple(
+        (name, "own" if kind == "standard" else kind) for name, kind in masked_latents(target.constants).items()
+    )
     constants = tuple((key, pairs if key == MASKED else value) for key, value in target.constants)
     return dataclasses.replace(target, constants=constants)
 
@@ -49,7 +78,7 @@ def with_own_pseudo_priors(target: Target) -> Target:
 class _Masked:
     """``pairs`` is the target's constant. Other terms may read masked entries of the ``doubtful`` variables."""
 
-    pairs: tuple[tuple[str, bool], ...]
+    pairs: tuple[tuple[str, Kind], ...]
     doubtful: tuple[str, ...]
 
 
@@ -90,19 +119,21 @@ def _analyse(structure: Any, types: tuple[Any, ...], precision: np.dtype) -> _Ma
 
     terms, masks = sources(run, structure.unflatten(jax.ShapeDtypeStruct(*each) for each in types))
     read = frozenset[str]().union(*terms.values())
-    pairs, doubtful = [], []
+    kinds: dict[str, Kind] = {}
+    doubtful = []
     for name, distribution in distributions.items():
         # mask(False) on a variable that the model uses is NumPyro's way to write a flat prior.
-        if (name in read and is_switched_off(distribution)) or not (
-            is_normalised(distribution) or has_standard(distribution)
-        ):
+        stated_flat = name in read and is_switched_off(distribution)
+        if stated_flat or not (is_normalised(distribution) or has_standard(distribution)):
+            if base_support(distribution).is_discrete:
+                kinds[name] = "flat"
             continue
-        pairs.append((name, bool(masks[name])))
+        kinds[name] = "own" if masks[name] else "standard"
         # obs_mask puts the observations in the place of the entries that it masks.
         replaced = name.endswith("_unobserved") and name.removesuffix("_unobserved") + "_observed" in terms
         if name in read and not replaced and not is_finite(base_support(distribution)):
             doubtful.append(name)
-    return _Masked(tuple(pairs), tuple(doubtful))
+    return _Masked(tuple(kinds.items()), tuple(doubtful))
 
 
 @functools.partial(jax.jit, static_argnums=1)

@@ -13,7 +13,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 import jax.numpy as jnp
 import numpy as np
@@ -29,16 +29,18 @@ from jbayes.models._distributions import base_support, bijection, core, kept_ent
 if TYPE_CHECKING:
     from jaxtyping import Array
 
-# The key, among a target's constants, of its masked latent variables, each with whether its own distribution serves.
+# The key, among a target's constants, of its masked latent variables, each with the kind of its pseudo-prior.
 # A kernel holds some of them fixed as if they were data, so this is what tells them from masked observations.
 MASKED = "the masked latent variables"
+
+Kind = Literal["standard", "own", "flat"]
 
 
 class Padding(dist.Unit):
     """The pseudo-prior of the masked entries of a latent variable."""
 
 
-def masked_latents(constants: Iterable[tuple[str, Any]]) -> dict[str, bool]:
+def masked_latents(constants: Iterable[tuple[str, Any]]) -> dict[str, Kind]:
     return dict(dict(constants).get(MASKED, ()))
 
 
@@ -74,11 +76,20 @@ def has_standard(distribution: Any) -> bool:
     return is_finite(support) or counts or unconstrained_size(distribution) is not None
 
 
-def padding(distribution: Any, value: Array, own: bool, flat: Array | None) -> Padding:
-    hidden = hidden_events(distribution)
-    own = own and is_normalised(distribution) and not is_finite(base_support(distribution))
+def padding(distribution: Any, value: Array, kind: Kind, flat: Array | None) -> Padding:
+    """``flat`` flags the events that keep a flat prior."""
+    hidden, support = hidden_events(distribution), base_support(distribution)
+    # A mask lifts the support too, and no map from real numbers keeps a discrete variable within it.
+    bounds = _by_event(distribution, value, jnp.where(support(value), 0.0, -jnp.inf)) if support.is_discrete else 0.0
+    if kind == "flat":
+        return Padding(jnp.where(hidden, bounds, 0.0))
+    own = kind == "own" and is_normalised(distribution) and not is_finite(support)
     term = (own_log_prob if own or not has_standard(distribution) else standard_log_prob)(distribution, value)
-    return Padding(jnp.where(hidden if flat is None else hidden & ~flat, term, 0.0))
+    return Padding(jnp.where(hidden, term if flat is None else jnp.where(flat, bounds, term), 0.0))
+
+
+def _by_event(distribution: Any, value: Array, term: Array) -> Array:
+    return term.sum(tuple(range(value.ndim - core(distribution).event_dim, term.ndim)))
 
 
 def own_log_prob(distribution: Any, value: Array) -> Array:
@@ -91,7 +102,7 @@ def own_log_prob(distribution: Any, value: Array) -> Array:
 
 def standard_log_prob(distribution: Any, value: Array) -> Array:
     """Uniform over finitely many states, Geometric(½) over counts, or N(0, 1) on the unconstrained scale."""
-    support, rank = base_support(distribution), value.ndim - core(distribution).event_dim
+    support = base_support(distribution)
     if support.is_discrete:
         counts = isinstance(support, constraints.integer_greater_than)
         term = -math.log(2) * (1.0 + value - support.lower_bound) if counts else -_log_states(support, value)
@@ -101,7 +112,7 @@ def standard_log_prob(distribution: Any, value: Array) -> Array:
         free = transform.inv(value)
         term = _standard_on(support).log_prob(free).sum(tuple(range(-transform.domain.event_dim, 0)))
         term -= transform.log_abs_det_jacobian(free, value)
-    return term.sum(tuple(range(rank, term.ndim)))
+    return _by_event(distribution, value, term)
 
 
 def _standard_on(support: Any) -> Any:

@@ -22,7 +22,7 @@ from jbayes.errors import DataError, ModelError
 from jbayes.models import _distributions
 from jbayes.models._arguments import PREFIX
 from jbayes.models._dependence import traced
-from jbayes.models._masks import masked_latents
+from jbayes.models._masks import Kind, masked_latents
 from jbayes.models._parameters import parameters
 from jbayes.models._program import Program, Values, Visitor, suggest
 
@@ -87,7 +87,7 @@ def _describe(program: Program, constants: tuple[Any, ...], shapes: tuple[Any, .
     if missing := program.missing_inputs([name for name, *_ in (*constants, *shapes)]):
         raise ModelError(missing[0])
     found: dict[str, Variable] = {}
-    padded = masked_latents(constants)
+    kinds = masked_latents(constants)
 
     def run(data: Values, false: Array) -> None:
         unknown = set()
@@ -101,7 +101,7 @@ def _describe(program: Program, constants: tuple[Any, ...], shapes: tuple[Any, .
 
         def record(name: str, distribution: Any, value: Array) -> Array:
             if not isinstance(distribution, dist.Unit):
-                found[name] = _variable(distribution, None if name in unknown else value, name in padded)
+                found[name] = _variable(distribution, None if name in unknown else value, kinds.get(name))
             return value
 
         for name, value in program.run({**dict(constants), **data}, Visitor(choose, record)).items():
@@ -128,12 +128,12 @@ def require_shape(name: str, value: Array, distribution: Any) -> None:
         )
 
 
-def _variable(distribution: Any, observed: Array | None, padded: bool) -> Variable:
-    """A ``padded`` variable has a pseudo-prior for its masked entries."""
+def _variable(distribution: Any, observed: Array | None, kind: Kind | None) -> Variable:
+    """``kind`` is that of the pseudo-prior of its masked entries, if it has one."""
     own_shape = tuple(distribution.shape())
     support, masked = _distributions.base_support(distribution), _distributions.is_masked(distribution)
     # Masked data may lie outside the support, and no conjugate rule knows a masked prior.
-    binding = not masked or (support.is_discrete and (observed is None or padded))
+    binding = not masked or (support.is_discrete and (observed is None or kind is not None))
     constant = binding and not any(map(is_tracer, parameters(support)))
     flat = isinstance(_distributions.core(distribution), dist.ImproperUniform)
     return Variable(
@@ -141,7 +141,7 @@ def _variable(distribution: Any, observed: Array | None, padded: bool) -> Variab
         shape=own_shape if observed is None else observed.shape,
         discrete=bool(support.is_discrete),
         circular=_distributions.is_circular(distribution),
-        improper=flat if padded else _distributions.is_improper(distribution),
+        improper=flat if kind in ("standard", "own") else _distributions.is_improper(distribution),
         own_shape=own_shape,
         support=support if constant else None,
         unconstrained_size=_distributions.unconstrained_size(distribution),
