@@ -38,7 +38,7 @@ class Keyed:
 def keyed(what: str, function: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Keyed:
     """The function as it is now, traced on arrays of these shapes and types. It raises whatever that trace raises."""
     shapes = jax.tree.map(_abstract, (arguments, keywords))
-    example = *shapes, float_dtype()
+    example = shapes[0], shapes[1], float_dtype()
     return Keyed(plain(function), _fingerprint(plain(function), example, False), example, what)
 
 

@@ -141,7 +141,7 @@ class Kernel(MCMCKernel):
         with self._target(model_args, model_kwargs) as target:
             data, kernel = _digest(target), ready(state.kernel, target)
             # A state keeps its structure. A kernel that has another, as after pickling, is prepared here instead.
-            kept = jax.tree.structure(kernel) == jax.tree.structure(state.kernel)
+            kept = jax.tree.structure(kernel) == jax.tree.structure(state.kernel)  # type: ignore[operator]
             kernel = kernel if kept else jax.device_put(kernel.prepare(target))
         new = _advance(dataclasses.replace(state, kernel=kernel), target, data is None or data != state.tuned_on)
         return new if kept else dataclasses.replace(new, kernel=state.kernel)

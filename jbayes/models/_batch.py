@@ -138,7 +138,7 @@ class Batch:
         shared = {name: array for name, array in arrays.items() if name not in own}, variates.as_key(key)
         extra = own, np.arange(len(self))
         programs, faults = self._inspect_inputs({**dict(constants), **shared[0]}, own)
-        options = {"own": extra, "shared": shared, "trim": not renewed}
+        options: Any = {"own": extra, "shared": shared, "trim": not renewed}
         found = self._map(_predict, self._latent(draws, True), constants, programs, **options)
         if faults:
             self._warn_of_faults(faults)
@@ -170,8 +170,8 @@ class Batch:
                 except (DataError, ModelError) as error:
                     errors[index] = error
         if errors and len(errors) + len(self._faults) == len(self):
-            error = errors[min(errors)]
-            raise type(error)(f"No data set can be used. In {self._name(min(errors))}: {error}") from error
+            first = errors[min(errors)]
+            raise type(first)(f"No data set can be used. In {self._name(min(errors))}: {first}") from first
         return tuple(programs), {index: str(error) for index, error in errors.items()}
 
     def _only_bucket(self) -> Bucket:

@@ -19,6 +19,7 @@ from jbayes.models import _evaluate
 from jbayes.models._arguments import PREFIX
 from jbayes.models._data_sets import Column, odd_ones
 from jbayes.models._indices import may_stray
+from jbayes.models._mask_analysis import flat_entries_of_each
 from jbayes.models._padding import LENGTHS, Padded, Unpaddable, by_size, length_groups, padded_program
 from jbayes.models._program import Values
 from jbayes.models._starts import scatter
@@ -140,6 +141,7 @@ class Sorter:
         # A bucket with nothing that differs still needs an axis of data sets.
         each = each or {LENGTHS: np.zeros((len(index), 0), int)}
         shared = dataclasses.replace(template, data={key: v for key, v in template.data.items() if key not in each})
+        each |= flat_entries_of_each(shared, each)
         if tracing():
             return Bucket(shared, each, index), None
         figures, odd = _probed(Bucket(shared, each, index))

@@ -54,7 +54,7 @@ class _Pass:
         self.types = {name: dtype for name, _, dtype in program.signature.arrays}
         self.lookups = _lookups(self.program, program)
         self.everything = np.full(len(self.lookups), -NONE - 1), np.full(len(self.lookups), NONE)
-        function = self._effects if thorough else self._strays
+        function: Any = self._effects if thorough else self._strays
         self.run = jax.jit(function)
         self.run_each = jax.jit(jax.vmap(lambda own, shared: function(shared | own, *self.everything), (0, None)))
 

@@ -18,6 +18,7 @@ from jbayes._numerics.inputs import as_float, is_tracer, warn
 from jbayes.errors import ModelError, PrecisionWarning
 from jbayes.models._batch import Batch
 from jbayes.models._distributions import unwrap
+from jbayes.models._parameters import map_parameters
 from jbayes.models._program import Values, Visitor, Written, arguments, suggest
 from jbayes.models._target import Target
 
@@ -112,7 +113,7 @@ class _Graph(Written):
         node = self.nodes[name]
         if isinstance(node, Distribution):
             # It was built outside the precision scope, so its arrays may be of another float type.
-            return jax.tree.map(lambda leaf: jnp.asarray(as_float(name, leaf)) if _is_float(leaf) else leaf, node)
+            return map_parameters(lambda leaf: jnp.asarray(as_float(name, leaf)) if _is_float(leaf) else leaf, node)
         given = {argument: known[argument] for argument in self.arguments[name] if argument in known}
         try:
             return node(**given)

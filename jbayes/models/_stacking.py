@@ -17,6 +17,7 @@ from numpyro.distributions import constraints
 from jbayes._numerics import variates
 from jbayes._numerics.inputs import is_tracer
 from jbayes.models._distributions import Weighted, base_support, draw, log_prob
+from jbayes.models._parameters import map_parameters, parameters
 
 if TYPE_CHECKING:
     from jaxtyping import Array
@@ -93,19 +94,17 @@ def stack(distribution: Any, length: int, arrays: list[Array], rank: int | None 
         return lambda stacked: kind(**{name: part(stacked) for name, part in parts.items()}).expand(batch)
 
     base = base_support(distribution)
-    bounds, form = jax.tree.flatten(base)
-    kept_bounds = [keep(bound, rank + len(event) - base.event_dim) for bound in bounds]
+    kept_bounds = [keep(bound, rank + len(event) - base.event_dim) for bound in parameters(base)]
 
     def support(stacked: list[Array]) -> Any:
-        return jax.tree.unflatten(form, [bound(stacked) for bound in kept_bounds]) if bounds else base
+        return _rebuilt(base, kept_bounds, stacked) if kept_bounds else base
 
     if kind is dist.ImproperUniform:
         return lambda stacked: dist.ImproperUniform(support(stacked), batch, event)
-    leaves, structure = jax.tree.flatten(distribution)
-    kept_leaves = [keep(leaf) for leaf in leaves]
+    kept_leaves = [keep(leaf) for leaf in parameters(distribution)]
 
     def of_step(step: list[Array]) -> Any:
-        return jax.tree.unflatten(structure, [leaf(step) for leaf in kept_leaves])
+        return _rebuilt(distribution, kept_leaves, step)
 
     def whole(stacked: list[Array]) -> Any:
         extra = len(event) - base.event_dim
@@ -113,6 +112,11 @@ def stack(distribution: Any, length: int, arrays: list[Array], rank: int | None 
         return Steps(of_step, stacked, joined, batch, event)
 
     return whole
+
+
+def _rebuilt(template: Any, leaves: list[Builder], arrays: list[Array]) -> Any:
+    rest = iter(leaves)
+    return map_parameters(lambda _: next(rest)(arrays), template)
 
 
 def _padded(shape: tuple[int, ...], rank: int) -> tuple[int, ...]:

@@ -17,6 +17,7 @@ from jbayes.errors import ModelError
 from jbayes.models import _evaluate, _predictive
 from jbayes.models._batch import Batch, batch_of
 from jbayes.models._indices import check_indices
+from jbayes.models._mask_analysis import with_pseudo_priors
 from jbayes.models._program import Program, Values, Written
 from jbayes.models._traced import traced, untraced
 from jbayes.models._unconstrained import Unconstrained
@@ -52,8 +53,9 @@ class Target:
     def _condition(self, values: Values, checked: bool = True) -> Target:
         """Within one call, the model is traced once for each shape. Unless ``checked``, only shapes can be wrong."""
         self.program.check_names(values)
-        program, data, values = untraced(self.program).take_inputs(self.data, values)
-        constants = dict(self.constants)
+        stated = _evaluate.as_stated(self)
+        program, data, values = untraced(self.program).take_inputs(stated.data, values)
+        constants = dict(stated.constants)
         for name, value in values.items():
             data.pop(name, None)
             constants.pop(name, None)
@@ -72,7 +74,7 @@ class Target:
             check_observations(target, data)
             target.program.check_data(target)
             check_indices(target)
-        return target
+        return with_pseudo_priors(target)
 
     def condition_each(self, groups: Any = None, /, **values: Any) -> Batch:
         """A batch of targets, one for each entry of the values' leading axis, which share what this one was given.
