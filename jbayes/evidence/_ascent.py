@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,9 +16,10 @@ from jbayes._numerics.lapack import unblocked
 from jbayes._numerics.newton import climb
 from jbayes._numerics.optimize import minimize
 from jbayes._numerics.pieces import map_pieces
-from jbayes._numerics.records import record
+from jbayes._numerics.records import record, static
 from jbayes._numerics.special import LOG_2PI
-from jbayes.errors import ModelError
+from jbayes.evidence._estimate import defined
+from jbayes.evidence._modes import MODEST, hilltops
 from jbayes.evidence._reduced import Reduced
 from jbayes.models import Target, _unconstrained
 
@@ -28,6 +30,12 @@ _MAX_STEPS, _RESTARTS = 5000, 4
 # An optimum is reached when a Newton step would gain less than this, and is flat if an sd there is above that.
 _LAST_GAIN, FLAT = 1e-7, 30.0
 _SCAN = np.arange(-70.0, 71.0, 2.0)
+# A solver's value is too rough for so small a gain, and it can take without end further out than this.
+_SOLVER_GAIN, _SOLVER_SCAN = 1e-4, 6
+# A solver's derivatives come from differences over this part of an sd.
+_WIDTH = 0.05
+# Starts are picked from as many candidates as take about so many bytes of work, within these limits.
+_SCREENING, _FEWEST, _MOST = 1 << 26, 64, 1024
 
 
 @record
@@ -37,6 +45,7 @@ class Objective:
     reduced: Reduced
     space: Target
     inner: Any
+    solved: bool = static()
 
     def __call__(self, position: Array) -> Array:
         reduced = dataclasses.replace(self.reduced, held=_unconstrained.to_values(self.space, position))
@@ -49,16 +58,46 @@ class Objective:
             return reduced.log_density(mode.position + mode.root @ offset, {})
 
         # One Newton step from the mode stays there, and has the mode's derivative.
-        offset = jax.grad(white)(jnp.zeros(reduced.size))
-        log_det = jnp.linalg.slogdet(-jax.hessian(white)(offset))[1] - 2 * jnp.linalg.slogdet(mode.root)[1]
-        return jnp.where(mode.found, white(offset) + (reduced.size * LOG_2PI - log_det) / 2, jnp.nan)
+        if self.solved:
+            height, _, bends = _differences(white, _differences(white, jnp.zeros(reduced.size))[1])
+            log_det = jnp.log(bends).sum()
+        else:
+            offset = jax.grad(white)(jnp.zeros(reduced.size))
+            height, log_det = white(offset), jnp.linalg.slogdet(-jax.hessian(white)(offset))[1]
+        log_det -= 2 * jnp.linalg.slogdet(mode.root)[1]
+        return jnp.where(mode.found, height + (reduced.size * LOG_2PI - log_det) / 2, jnp.nan)
+
+
+def _differences(function: Callable[[Array], Array], center: Array) -> tuple[Array, Array, Array]:
+    """The value, the gradient and the curvature along each axis, all of which reverse mode can differentiate."""
+    steps = _WIDTH * jnp.eye(len(center))
+    values = lax.map(function, center + jnp.concatenate([0 * steps[:1], steps, -steps]))
+    up, down = jnp.split(values[1:] - values[0], 2)
+    return values[0], (up - down) / (2 * _WIDTH), -(up + down) / _WIDTH**2
+
+
+_heights = jax.jit(jax.vmap(lambda position, objective: objective(position), (0, None)))
+
+
+def num_candidates(reduced: Reduced, count: int) -> int:
+    """How many points to pick ``count`` starts from."""
+    return max(count, int(np.clip(_SCREENING // (reduced.work * (1 + reduced.size) ** 2), _FEWEST, _MOST)))
+
+
+def screened(objective: Objective, points: np.ndarray, count: int) -> np.ndarray:
+    """``count`` starts: mostly the tops of the highest hills among the points, and the rest as they come."""
+    if objective.reduced.size > MODEST:
+        return points[:count]
+    heights = defined(map_pieces(_heights, [points], objective, item_bytes=objective.reduced.item_bytes))
+    tops = hilltops(points, heights)[: count - count // 4, 0]
+    return points[list(dict.fromkeys([*tops, *np.argsort(heights == -np.inf, kind="stable")]))[:count]]
 
 
 @functools.lru_cache(maxsize=32)
 def _ascent(optimizer: Any) -> Any:
     def one(frame: tuple[Array, Array], objective: Objective) -> Array:
         start, root = frame
-        tolerance = jnp.finfo(start.dtype).eps ** 0.4
+        tolerance = jnp.finfo(start.dtype).eps ** (0.2 if objective.solved else 0.4)
         white = minimize(lambda u: -objective(start + root @ u), 0 * start, optimizer, tolerance, _MAX_STEPS)[0]
         return start + root @ white
 
@@ -71,64 +110,89 @@ def _slope(objective: Objective, position: Array) -> tuple[Array, Array]:
     return jax.value_and_grad(objective)(position)
 
 
-def _inspect(objective: Objective, position: np.ndarray) -> tuple[Any, np.ndarray, np.ndarray, Any]:
-    """The value, the curvature, a root of its absolute inverse, and what a Newton step would gain.
+class Inspection(NamedTuple):
+    """``root`` is that of the curvature's absolute inverse, and ``gain`` is what a Newton step would add."""
 
-    The curvature comes from differences of the gradient, first over a guessed step and then over a part of an sd.
-    """
-    value, gradient = jax.device_get(_slope(objective, position))
-    widest = 1 + np.abs(position)
-    units = widest
+    height: Any
+    curvature: np.ndarray
+    root: np.ndarray
+    gain: Any
+
+
+def inspect(slope: Callable[[np.ndarray], Any], position: np.ndarray, units: np.ndarray) -> Inspection:
+    """The curvature comes from differences of the gradient, first over a guessed step and then over a part of an sd."""
+    value, gradient = slope(position)
+    sds = widest = units + np.abs(position)
     for share in (1e-6, 1e-4):
-        steps = np.diag(share * units)
-        rises = [np.subtract(*(_slope(objective, position + side * step)[1] for side in (-1, 1))) for step in steps]
-        curvature = np.array(rises) / (2 * share * units[:, None])
+        steps = np.diag(share * sds).astype(position.dtype)
+        rises = [np.subtract(*(slope(position + side * step)[1] for side in (-1, 1))) for step in steps]
+        curvature, guessed = np.array(rises) / (2 * share * sds[:, None]), sds
         with np.errstate(all="ignore"):
-            units = np.fmin(np.abs(np.diagonal(curvature)) ** -0.5, 100 * widest)
+            sds = np.fmin(np.abs(np.diagonal(curvature)) ** -0.5, 100 * widest)
+        # A guessed step that was a fit part of an sd needs no second try.
+        if position.dtype == np.float64 and np.all((sds < guessed) & (guessed < 1000 * sds)):
+            break
     curvature = (curvature + curvature.T) / 2
     if not np.isfinite(value + curvature.sum()):
-        return -np.inf, curvature, np.eye(len(position)), np.inf
-    bends, axes = np.linalg.eigh(curvature * units * units[:, None])
-    root = units[:, None] * axes / np.sqrt(np.maximum(np.abs(bends), 1e-4))
-    return value, curvature, root, np.sum((gradient @ root) ** 2) / 2 if bends[0] > -1e-3 else np.inf
+        return Inspection(-np.inf, curvature, np.diag(units), np.inf)
+    bends, axes = np.linalg.eigh(curvature * sds * sds[:, None])
+    root = sds[:, None] * axes / np.sqrt(np.maximum(np.abs(bends), 1e-4))
+    return Inspection(value, curvature, root, np.sum((gradient @ root) ** 2) / 2 if bends[0] > -1e-3 else np.inf)
 
 
-def _off_plateau(objective: Objective, start: np.ndarray) -> tuple[Any, ...]:
+def _off_plateau(objective: Objective, start: np.ndarray, units: np.ndarray) -> tuple[Any, ...]:
     """A position and its inspection. Each flat coordinate is scanned, as a scale far too small has no gradient."""
-    position, found = start, _inspect(objective, start)
+
+    def slope(position: np.ndarray) -> Any:
+        return jax.device_get(_slope(objective, position))
+
+    position, found = start, inspect(slope, start, units)
     height, curvature = found[:2]
-    for step in np.eye(len(position), dtype=position.dtype)[np.abs(np.diagonal(curvature)) < FLAT**-2]:
-        trials = position + _SCAN[:, None].astype(position.dtype) * step
-        heights = np.nan_to_num([_slope(objective, trial)[0] for trial in trials], nan=-np.inf, posinf=-np.inf)
+    scan = _SCAN[np.abs(_SCAN) <= _SOLVER_SCAN] if objective.solved else _SCAN
+    for step in np.diag(units)[np.abs(np.diagonal(curvature)) < (FLAT * units) ** -2]:
+        trials = (position + scan[:, None] * step).astype(start.dtype)
+        heights = defined(np.array([slope(trial)[0] for trial in trials]))
         if heights.max() > height + 1e-3:
             position, height = trials[heights.argmax()], heights.max()
-    return position, *(found if position is start else _inspect(objective, position))
+    return position, *(found if position is start else inspect(slope, position, units))
 
 
-def climb_all(objective: Objective, starts: Any, optimizer: Any) -> tuple[Any, Any, Any, tuple[str, ...]]:
-    """The distinct optima, their heights, the curvature at the best, and what is wrong.
+class Optima(NamedTuple):
+    """Distinct optima, best first, and whether the best was ``reached``."""
+
+    positions: np.ndarray
+    heights: np.ndarray
+    curvatures: np.ndarray
+    reached: bool
+
+
+def climb_all(objective: Objective, starts: np.ndarray, units: np.ndarray, optimizer: Any) -> Optima | None:
+    """The optima, or None if the objective is finite at no start. ``units`` are the lengths of the first steps.
 
     Starts that stop short go on in coordinates whitened by the curvature there, so units do not hold them back.
     """
-    positions, roots = starts, np.stack([np.eye(starts.shape[1])] * len(starts))
+    positions, roots = starts, np.stack([np.diag(units)] * len(starts))
     size = objective.reduced.item_bytes * (1 + objective.reduced.size)
+    least = _SOLVER_GAIN if objective.solved else _LAST_GAIN
     for _ in range(_RESTARTS):
         positions = map_pieces(_ascent(optimizer), [(positions, roots)], objective, item_bytes=size)
-        inspected = (_off_plateau(objective, position) for position in positions)
+        inspected = (_off_plateau(objective, position, units) for position in positions)
         positions, heights, curvatures, roots, gains = map(np.array, zip(*inspected, strict=True))
-        reached = gains < _LAST_GAIN + 100 * np.finfo(positions.dtype).eps * np.abs(heights)
+        reached = gains < least + 100 * np.finfo(positions.dtype).eps * np.abs(heights)
         if np.all(reached | (heights == -np.inf)):
             break
     if not np.isfinite(heights).any():
-        raise ModelError(
-            "The evidence is not finite at any start. Give each variable that the data leave undetermined a proper "
-            "prior, or try gradients='draws'."
-        )
-    order = np.argsort(-heights - 1e-5 * reached)
-    kept = [order[0]]
-    for index in (index for index in order[1:] if reached[index]):
+        return None
+    order = np.argsort(-heights - 100 * least * reached)
+    kept = apart([order[0], *order[1:][reached[order[1:]]]], positions, heights, curvatures, 1000 * least)
+    return Optima(positions[kept], heights[kept], curvatures[kept], reached[order[0]])
+
+
+def apart(order: Any, positions: Any, heights: Any, curvatures: Any, margin: float) -> list[int]:
+    """Those of the optima in ``order`` that are lower by ``margin`` than each earlier one, or an sd away from it."""
+    kept: list[int] = []
+    for index in order:
         gaps = [(heights[k] - heights[index], positions[index] - positions[k], curvatures[k]) for k in kept]
-        if all(drop > 1e-4 or gap @ curvature @ gap > 1 for drop, gap, curvature in gaps):
+        if all(drop > margin or gap @ curvature @ gap > 1 for drop, gap, curvature in gaps):
             kept.append(index)
-    reasons = () if reached[order[0]] else ("The optimiser did not converge. The evidence may grow without bound.",)
-    return positions[kept], heights[kept], curvatures[order[0]], reasons
+    return kept

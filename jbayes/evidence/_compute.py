@@ -24,7 +24,7 @@ from jbayes.evidence._batch import exact_evidences, for_each, gathered
 from jbayes.evidence._elimination import count_states
 from jbayes.evidence._estimate import Estimate
 from jbayes.evidence._importance import Proposal, by_bridge, by_importance
-from jbayes.evidence._modes import Modes, find_modes, smoothness_fault
+from jbayes.evidence._modes import MODEST, Modes, find_modes, smoothness_fault
 from jbayes.evidence._reduced import NOT_FINITE, Reduced, labelled, reduce
 from jbayes.evidence._smc import by_tempering
 from jbayes.models import Batch, Target
@@ -44,8 +44,8 @@ if TYPE_CHECKING:
 
 Method = Literal["exact", "quadrature", "importance", "bridge", "smc", "laplace"]
 
-# Modes are sought in up to this many dimensions, unless a method that needs them is asked for.
-_MODEST, MOST_LAPLACE = 40, 500
+# The Laplace approximation factorises a dense matrix, of at most this size.
+MOST_LAPLACE = 500
 _LEAST_DRAWS, _MOST_DRAWS, _LARGEST_SE = 256, 65_536, 0.5
 
 
@@ -165,7 +165,7 @@ def _estimate(
     if method in ("laplace", "quadrature"):
         return _at_modes(keys[2], reduced, method, tolerance), reduced
     few = reduced.size in _quadrature.NODES and method is None
-    if method != "bridge" and (few or draws is None) and reduced.size <= _MODEST and not smoothness_fault(reduced):
+    if method != "bridge" and (few or draws is None) and reduced.size <= MODEST and not smoothness_fault(reduced):
         modes = find_modes(keys[2], reduced)
     if few and modes.complete and (found := _quadrature.by_quadrature(reduced, modes.modes, tolerance)):
         return found, reduced

@@ -13,6 +13,7 @@ from scipy.special import expit, gammaln
 from jbayes._numerics.precision import float_dtype
 from jbayes._numerics.special import LOG_2PI
 from jbayes.evidence._estimate import Estimate, defined, log_mean
+from jbayes.evidence._modes import Density
 from jbayes.evidence._reduced import Reduced
 
 if TYPE_CHECKING:
@@ -62,8 +63,8 @@ class Proposal:
         return np.logaddexp(normal, student) - np.log(np.abs(np.diagonal(self.root))).sum()
 
 
-def _log_weights(reduced: Reduced, proposal: Proposal, points: np.ndarray) -> np.ndarray:
-    return defined(reduced.log_densities(points)) - proposal.log_density(points)
+def _log_weights(density: Density, proposal: Proposal, points: np.ndarray) -> np.ndarray:
+    return defined(density.log_densities(points)) - proposal.log_density(points)
 
 
 def _efficiency(logs: np.ndarray) -> float:
@@ -77,20 +78,30 @@ def _tail_index(logs: np.ndarray) -> float:
     return float(np.mean(top[1:] - top[0])) if np.isfinite(top[0]) else math.inf
 
 
-def by_importance(rng: np.random.Generator, reduced: Reduced, proposal: Proposal, tolerance: float) -> Estimate:
-    """Pilot draws refit the proposal and set the number of fresh draws, so the choice does not bias the estimate."""
+def refitted(rng: np.random.Generator, density: Density, proposal: Proposal) -> tuple[float, Proposal]:
+    """The best proposal that pilot draws lead to, and the share of its draws that are effective."""
     best = 0.0, proposal
     for _ in range(4):
         points = proposal.draw(rng, _PILOT)
-        efficiency = _efficiency(logs := _log_weights(reduced, proposal, points))
+        efficiency = _efficiency(logs := _log_weights(density, proposal, points))
         best = max(best, (efficiency, proposal), key=lambda pair: pair[0])
-        if efficiency > 0.8 or efficiency * _PILOT < 10 * reduced.size:
+        if efficiency > 0.8 or efficiency * _PILOT < 10 * density.size:
             break
         proposal = Proposal.fit(points, np.exp(logs - logs.max()))
-    efficiency, proposal = best
+    return best
+
+
+def by_importance(rng: np.random.Generator, reduced: Reduced, proposal: Proposal, tolerance: float) -> Estimate:
+    """Pilot draws refit the proposal and set the number of fresh draws, so the choice does not bias the estimate."""
+    efficiency, proposal = refitted(rng, reduced, proposal)
     wanted = 1.3 * (1 / efficiency - 1) / tolerance**2 if efficiency > _LEAST_EFFICIENCY / 2 else 0
     rounds = int(np.clip(wanted // _PILOT + 1, 2, _MOST_DRAWS // _PILOT))
     logs = np.concatenate([_log_weights(reduced, proposal, proposal.draw(rng, _PILOT)) for _ in range(rounds)])
+    return from_weights(logs)
+
+
+def from_weights(logs: np.ndarray) -> Estimate:
+    """The mean of importance weights, from their logs, and whether to trust it."""
     efficiency, tail = _efficiency(logs), _tail_index(logs)
     if efficiency > _LEAST_EFFICIENCY and tail < _HEAVIEST_TAIL:
         return Estimate(*log_mean(logs), "importance")

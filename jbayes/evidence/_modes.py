@@ -2,16 +2,21 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, NamedTuple
+import functools
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from scipy.spatial import KDTree
+from scipy.special import log_softmax
+from scipy.stats import rankdata
 
 from jbayes._numerics import variates
 from jbayes._numerics.lapack import unblocked
-from jbayes._numerics.newton import Mode, climb
-from jbayes._numerics.pieces import map_pieces
+from jbayes._numerics.newton import Mode
+from jbayes.evidence._estimate import defined
 from jbayes.evidence._reduced import Reduced
 from jbayes.evidence._reference import draw_reference
 from jbayes.mcmc._smoothness import gradient_fault, stepwise
@@ -19,11 +24,36 @@ from jbayes.models import _evaluate
 from jbayes.models._starts import dispersed_starts
 
 if TYPE_CHECKING:
-    from jaxtyping import Array, Float
+    from jaxtyping import Array, Float, Int
 
-_CANDIDATES, _STARTS = 256, 32
+# Modes are sought with full effort in up to this many dimensions.
+MODEST = 40
+# Enough candidates that a basin with 1/300 of the prior's mass holds several. Large models get as few as the second.
+_MOST_CANDIDATES, _FEWEST_CANDIDATES = 2048, 256
 # A mode that is this many nats below the best in mass does not count.
-_NEGLIGIBLE = 12.0
+NEGLIGIBLE = 12.0
+# Searches that end within so many sds of each other have found one mode.
+SAME_MODE = 0.1
+# A mode that fewer searches reach suggests that there are others that none has reached.
+_VISITS = 3
+# A candidate is the top of a hill if it is higher than so many of its nearest neighbours.
+_NEIGHBOURS = 8
+
+
+class Density(Protocol):
+    """A log density over one vector, which can be evaluated and climbed."""
+
+    @property
+    def size(self) -> int: ...
+
+    @property
+    def work(self) -> int: ...
+
+    def slopes(self, vectors: Float[np.ndarray, "n size"]) -> tuple[np.ndarray, dict[str, np.ndarray]]: ...
+
+    def log_densities(self, vectors: Float[np.ndarray, "n size"]) -> np.ndarray: ...
+
+    def mode_from(self, start: Float[np.ndarray, " size"]) -> Mode: ...
 
 
 def smoothness_fault(reduced: Reduced) -> str | None:
@@ -38,17 +68,31 @@ def smoothness_fault(reduced: Reduced) -> str | None:
     return f"it is piecewise constant in {', '.join(rough)}" if (rough := stepwise(given)) else None
 
 
-@jax.jit
-@unblocked
-def candidates(key: Array, reduced: Reduced) -> Float[Array, "candidate size"]:
+def candidates(key: Array, reduced: Reduced) -> Float[np.ndarray, "candidate size"]:
     """Dispersed starts and draws from the prior, by turns."""
+    count = int(np.clip((1 << 25) // reduced.work, _FEWEST_CANDIDATES, _MOST_CANDIDATES))
+    return np.asarray(_candidates(key, reduced, count // 2))
+
+
+@functools.partial(jax.jit, static_argnums=2)
+@unblocked
+def _candidates(key: Array, reduced: Reduced, pairs: int) -> Float[Array, "candidate size"]:
     near_key, far_key = variates.split(key)
-    near = dispersed_starts(near_key, _evaluate.observe(reduced.target, reduced.held), _CANDIDATES // 2)[0]
-    far = jax.vmap(draw_reference, (0, None))(variates.split(far_key, _CANDIDATES // 2), reduced)[0]
-    return jnp.stack([jax.vmap(reduced.locate)(near)[0], far], 1).reshape(_CANDIDATES, -1)
+    near = dispersed_starts(near_key, _evaluate.observe(reduced.target, reduced.held), pairs)[0]
+    far = jax.vmap(draw_reference, (0, None))(variates.split(far_key, pairs), reduced)[0]
+    return jnp.stack([jax.vmap(reduced.locate)(near)[0], far], 1).reshape(2 * pairs, -1)
 
 
-_climb_all = jax.jit(jax.vmap(lambda start, reduced: climb(lambda x: reduced.log_density(x, {}), start), (0, None)))
+def hilltops(points: Float[np.ndarray, "n size"], heights: np.ndarray) -> Int[np.ndarray, "hill neighbour"]:
+    """The points that are higher than their neighbours, best first, each followed by those neighbours.
+
+    This is the topographical method of Törn and Viitanen (1992). Distances are in ranks, so no unit affects them.
+    """
+    ranks, order = rankdata(points, axis=0), np.argsort(-heights)
+    # Only the higher quarter is examined, since the hills that matter have their tops there.
+    higher, places = order[: -(-len(order) // 4)], 1 + np.arange(min(1 + _NEIGHBOURS, len(order)))
+    nearest = KDTree(ranks).query(ranks[higher], places)[1]
+    return nearest[heights[nearest[:, 0]] >= heights[nearest].max(1)]
 
 
 class Modes(NamedTuple):
@@ -59,27 +103,49 @@ class Modes(NamedTuple):
 
 
 def find_modes(key: Array, reduced: Reduced) -> Modes:
-    points = np.asarray(candidates(key, reduced))
-    values = np.nan_to_num(reduced.log_densities(points), nan=-np.inf, posinf=-np.inf, neginf=-np.inf)
-    usable = np.flatnonzero(np.isfinite(values))
-    if not len(usable):
+    return modes_among(reduced, candidates(key, reduced), 12 if reduced.size <= MODEST else 2)
+
+
+def modes_among(density: Density, points: Float[np.ndarray, "n size"], hills: int) -> Modes:
+    """Newton's method from a few points on each of the highest ``hills``, and from as many that are dispersed."""
+    heights = defined(density.log_densities(points))
+    usable = np.isfinite(heights) & np.isfinite(points).all(1)
+    if not usable.any():
         return Modes([], False)
-    best = np.argsort(-values)[: min(_STARTS // 4, len(usable))]
-    starts = points[np.resize(np.r_[best, np.setdiff1d(usable, best)], _STARTS)]
-    ends = map_pieces(_climb_all, [starts], reduced, item_bytes=reduced.item_bytes * reduced.size)
-    modes: list[Mode] = []
-    visits: list[int] = []
-    for index in np.argsort(-np.where(ends.found, ends.log_mass, -np.inf))[: ends.found.sum()]:
-        mode = Mode(*(part[index] for part in ends))
-        same = [np.linalg.norm(np.linalg.solve(m.root, mode.position - m.position)) < 0.1 for m in modes]
-        if any(same):
-            visits[int(np.argmax(same))] += 1
-        elif not modes or mode.log_mass > modes[0].log_mass - _NEGLIGIBLE:
-            modes.append(mode)
-            visits.append(1)
+    points, heights = points[usable], heights[usable]
+    picked = [*hilltops(points, heights)[:hills, :_VISITS].ravel(), *range(len(points))]
+    ends = [density.mode_from(points[index]) for index in list(dict.fromkeys(picked))[: hills * (_VISITS + 1)]]
+    modes, visits = distinct(ends)
     if not modes:
         return Modes([], False)
     # A search that stalls on high ground away from every mode may be on one that has no curvature.
-    stalled = ends.position[~ends.found & (ends.log_density > modes[0].log_density - _NEGLIGIBLE)]
-    distances = [np.linalg.norm(np.linalg.solve(m.root, (stalled - m.position).T), axis=0) for m in modes]
-    return Modes(modes, min(visits) >= 3 and not np.any(np.min(distances, axis=0) > 10))
+    stalled = (end.position for end in ends if not end.found and end.log_density > modes[0].log_density - NEGLIGIBLE)
+    astray = any(min(square_distance(mode, position) for mode in modes) > 10**2 for position in stalled)
+    return Modes(modes, min(visits) >= _VISITS and not astray)
+
+
+def distinct(ends: Sequence[Mode]) -> tuple[list[Mode], list[int]]:
+    """The modes that count among the ends of searches, best first, and how many searches reached each."""
+    modes: list[Mode] = []
+    visits: list[int] = []
+    for end in sorted((end for end in ends if end.found), key=lambda end: -end.log_mass):
+        same = [square_distance(mode, end.position) < SAME_MODE**2 for mode in modes]
+        if any(same):
+            visits[int(np.argmax(same))] += 1
+        elif not modes or end.log_mass > modes[0].log_mass - NEGLIGIBLE:
+            modes.append(end)
+            visits.append(1)
+    return modes, visits
+
+
+def square_distance(mode: Mode, points: Float[np.ndarray, "*n size"]) -> Float[np.ndarray, "*n"]:
+    return np.sum(np.linalg.solve(mode.root, (points - mode.position).T) ** 2, axis=0)
+
+
+def share_of(peak: Any, square: Any, xp: Any = np) -> Any:
+    """A density is shared among its modes in proportion to this heavy-tailed one about each, so each part has one."""
+    return peak - 8 * xp.log1p(square / 16)
+
+
+def log_shares(modes: Sequence[Mode], points: Float[np.ndarray, "n size"]) -> Float[np.ndarray, "mode n"]:
+    return log_softmax([share_of(mode.log_density, square_distance(mode, points)) for mode in modes], axis=0)

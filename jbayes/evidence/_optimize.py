@@ -14,23 +14,21 @@ import numpyro.distributions as dist
 from jbayes._numerics import variates
 from jbayes._numerics.inputs import as_count, warn
 from jbayes._numerics.optimize import LBFGS, as_optimizer
-from jbayes._numerics.precision import entry_point, float_dtype, tracing
+from jbayes._numerics.precision import entry_point, tracing
 from jbayes._numerics.records import record, static
 from jbayes.errors import ConvergenceWarning, DataError, FitWarning, ModelError
-from jbayes.evidence._ascent import FLAT, Objective, climb_all
+from jbayes.evidence._ascent import FLAT, num_candidates
 from jbayes.evidence._batch import for_each, gathered, stacked
-from jbayes.evidence._compute import MOST_LAPLACE, evidence_of
+from jbayes.evidence._compute import evidence_of
 from jbayes.evidence._estimate import Estimate
-from jbayes.evidence._from_draws import climb_by_draws
-from jbayes.evidence._modes import candidates, smoothness_fault
-from jbayes.evidence._reduced import Reduced, labelled, reduce
+from jbayes.evidence._reduced import labelled, reduce
+from jbayes.evidence._search import search
 from jbayes.models import Batch, Target, _evaluate
 from jbayes.models._batch import member_of
 from jbayes.models._program import suggest
 from jbayes.models._starts import dispersed_starts
 from jbayes.planner._graph import graph_of
 from jbayes.planner._plan import require_target
-from jbayes.planner._shortcut import KINKED
 from jbayes.results import Evidence
 
 if TYPE_CHECKING:
@@ -43,7 +41,8 @@ class Optimum(Evidence):
 
     ``curvature`` is minus the Hessian of the log evidence in the unconstrained ``values``, flattened parents first.
     ``optima`` lists the distinct optima that the starts led to, best first, as pairs of values and log evidence.
-    ``gradients`` says what was followed: the ``"exact"`` evidence, its ``"laplace"`` approximation, or ``"draws"``.
+    ``gradients`` says what led to the optimum: the ``"exact"`` evidence, its ``"laplace"`` approximation, the
+    ``"quadrature"`` or ``"importance"`` sampling that corrected that, or posterior ``"draws"``.
     For a batch, the values, the curvature, ``optima`` and ``converged`` have an entry for each data set.
     """
 
@@ -74,8 +73,8 @@ def optimize(
 ) -> Optimum:
     """Empirical Bayes: the values of the variables ``over`` that maximise the evidence, with the rest integrated out.
 
-    The rest is integrated exactly where that can be proved, and otherwise by a differentiable Laplace approximation.
-    Where that is poor, at a kink or for discrete variables, the gradients come from posterior draws.
+    The rest is integrated exactly where that can be proved. Otherwise Laplace's approximation finds the way, and
+    quadrature or importance sampling corrects it. Where neither serves, the gradients come from posterior draws.
 
     Args:
         key: A JAX random key.
@@ -84,8 +83,8 @@ def optimize(
         over: Their names.
         optimizer: Any optax optimiser. By default L-BFGS.
         hyperprior: Whether to maximise the evidence times their prior density. ``log_evidence`` never includes that.
-        num_starts: How many dispersed starts to climb from. Gradients from draws use one.
-        gradients: ``"laplace"`` or ``"draws"``, to choose between those two.
+        num_starts: How many starts to climb from. Gradients from draws use one.
+        gradients: ``"laplace"`` for that approximation unchecked, or ``"draws"`` to go straight to those.
         distributed: Whether processes that ``jax.distributed`` has joined share the data sets of a batch.
 
     >>> model = jb.Model(
@@ -128,40 +127,38 @@ def _optimum(
     key: Array, target: Target, over: list[str], optimizer: Any, hyperprior: bool, count: int, gradients: Any
 ) -> dict[str, Any]:
     """The fields of an ``Optimum``, and under ``"flat"`` the variables in which a reliable one is flat."""
-    (target, names), keys = _freed(target, over), list(variates.split(key, 4))
-    drawn, finite = jax.device_get(dispersed_starts(keys[0], target, max(count, 16)))
+    (target, names), keys = _freed(target, over), list(variates.split(key, 3))
+    # Only the shapes of the held values matter until a start is known.
+    reduced = reduce(
+        target, {name: np.zeros(target.variables[name].shape) for name in names}, () if hyperprior else names
+    )
+    drawn, finite = jax.device_get(dispersed_starts(keys[0], target, num_candidates(reduced, count)))
     if not finite.any():
         raise ModelError("No start with a finite density was found. Check the data and the model's parameters.")
     drawn = {name: value[np.resize(np.flatnonzero(finite), len(finite))] for name, value in drawn.items()}
     space = _evaluate.observe(target, {name: drawn[name][0] for name in target.latent if name not in names})
-    starts = space.unconstrained.to_vector({name: drawn[name] for name in names})
-    reduced = reduce(target, {name: drawn[name][0] for name in names}, () if hyperprior else names)
-    gradients = _choose(reduced, gradients)
+    points = space.unconstrained.to_vector({name: drawn[name] for name in names})
+    reduced = dataclasses.replace(reduced, held=space.unconstrained.to_values(np.median(points, axis=0)))
 
-    if gradients == "draws":
-        position, curvature, reasons = climb_by_draws(keys[1], reduced, space, np.median(starts, axis=0), optimizer)
-        positions, heights = position[None], np.zeros(1)
-    else:
-        inner = np.asarray(candidates(keys[1], reduced))[0] if reduced.size else np.zeros(0, float_dtype())
-        positions, heights, curvature, reasons = climb_all(Objective(reduced, space, inner), starts[:count], optimizer)
-    optima = [space.unconstrained.to_values(position) for position in positions]
-    if gradients == "draws":
+    found = search(keys[1], reduced, space, points, count, optimizer, gradients)
+    optima = [space.unconstrained.to_values(position) for position in found.positions]
+    if found.gradients == "draws":
         evidence = evidence_of(keys[2], target, optima[0], names)
-        heights += evidence.log_evidence
+        heights = np.array([evidence.log_evidence])
     else:
-        heights -= [_log_prior(space, values) if hyperprior else 0 for values in optima]
-        se = np.float64(0 if gradients == "exact" else np.nan)
+        heights = found.heights - [_log_prior(space, values) if hyperprior else 0 for values in optima]
         unscored = dataclasses.replace(reduced, dropped=reduced.dropped | {*names})
-        evidence = labelled(unscored, Estimate(heights[0], se, gradients))
+        evidence = labelled(unscored, Estimate(heights[0], found.se, found.method))
+    reasons = (*found.reasons, *evidence.reasons)
     return vars(evidence) | {
         "optimized": names,
-        "reasons": (*reasons, *evidence.reasons),
+        "reasons": reasons,
         "values": optima[0],
-        "curvature": curvature,
+        "curvature": found.curvature,
         "optima": tuple(zip(optima, heights, strict=True)),
         "converged": not reasons,
-        "gradients": gradients,
-        "flat": [] if reasons or evidence.reasons else _flat_in(space, curvature),
+        "gradients": found.gradients,
+        "flat": [] if reasons else _flat_in(space, found.curvature),
     }
 
 
@@ -186,17 +183,6 @@ def _freed(target: Target, over: list[str]) -> tuple[Target, tuple[str, ...]]:
         if others := sorted(graph.terms[name].parents - {*over}):
             raise ModelError(f"The prior of {name} depends on {others[0]}. Add that to over, or condition on it.")
     return target, tuple(name for name in target.latent if name in over)
-
-
-def _choose(reduced: Reduced, asked: str | None) -> Any:
-    if not reduced.size and not reduced.discrete:
-        return "exact"
-    fault = smoothness_fault(reduced) or (reduced.size > MOST_LAPLACE and f"{reduced.size:,} dimensions are left")
-    if asked == "laplace" and fault:
-        raise ModelError(f"The Laplace approximation cannot be used: {fault}. Use gradients='draws'.")
-    terms = [term for term in reduced.graph.touching(reduced.continuous) if term.kind in KINKED]
-    kinked = any(not term.nodes or term.nodes["residual"].depends & {*reduced.continuous} for term in terms)
-    return asked or ("draws" if fault or kinked else "laplace")
 
 
 def _log_prior(space: Target, values: dict[str, Any]) -> Any:

@@ -11,6 +11,7 @@ from scipy.special import logsumexp
 
 from jbayes._numerics.newton import Mode
 from jbayes.evidence._estimate import Estimate, defined
+from jbayes.evidence._modes import log_shares
 from jbayes.evidence._reduced import Reduced
 from jbayes.mcmc._discrete import states_of
 
@@ -20,13 +21,12 @@ NODES = {1: (257, 2049), 2: (45, 91, 255), 3: (41, 71)}
 _REACH = {1: 9.0, 2: 4.5, 3: 3.5}
 # A finer grid is tried unless the error is below this, or the grid would work through more bytes than that.
 _CLOSE, _MOST_WORK = 1e-6, 2e10
+# So many nats below its mode, a density adds nothing even to the error.
+_DIED_AWAY = 25.0
 
 
 def by_quadrature(reduced: Reduced, modes: Sequence[Mode], tolerance: float) -> Estimate | None:
-    """The trapezoid rule about each mode, or None if it does not settle. Its error is that on half the nodes.
-
-    The integrand is shared among the modes in proportion to a heavy-tailed density about each, so each grid sees one.
-    """
+    """The trapezoid rule about each mode, or None if it does not settle. Its error is that on half the nodes."""
     found = None
     for nodes in NODES[reduced.size]:
         if found and (found.se < _CLOSE or nodes**reduced.size * reduced.item_bytes > _MOST_WORK):
@@ -39,12 +39,12 @@ def by_quadrature(reduced: Reduced, modes: Sequence[Mode], tolerance: float) -> 
 
 def _about(reduced: Reduced, modes: Sequence[Mode], index: int, nodes: int) -> tuple[float, float]:
     size, mode = reduced.size, modes[index]
-    axis, step = np.linspace(-_REACH[size], _REACH[size], nodes, retstep=True)
+    reach = _short_reach(reduced, mode) if reduced.solved else _REACH[size]
+    axis, step = np.linspace(-reach, reach, nodes, retstep=True)
     t = np.stack(np.meshgrid(*[axis] * size, indexing="ij"), -1).reshape(-1, size)
     points = (mode.position + 2 * np.sinh(t) @ mode.root.T).astype(mode.position.dtype)
     densities = reduced.log_densities(points)
-    shares = [m.log_density - 8 * np.log1p(_square_distance(m, points) / 16) for m in modes]
-    logs = defined(densities) + shares[index] - logsumexp(shares, axis=0)
+    logs = defined(densities) + log_shares(modes, points)[index]
     logs += np.log(2 * step * np.cosh(t)).sum(1) + np.linalg.slogdet(mode.root)[1]
     total = logsumexp(logs)
     weights = np.exp(logs - total).reshape([nodes] * size)
@@ -54,8 +54,14 @@ def _about(reduced: Reduced, modes: Sequence[Mode], index: int, nodes: int) -> t
     return total, max(abs(half - 1) for half in halves) + 100 * weights[rim].sum()
 
 
-def _square_distance(mode: Mode, points: np.ndarray) -> np.ndarray:
-    return np.sum(np.linalg.solve(mode.root, (points - mode.position).T) ** 2, axis=0)
+def _short_reach(reduced: Reduced, mode: Mode) -> float:
+    """The reach at which the density has died away along each axis. A solver can take without end far beyond that."""
+    axes = np.concatenate([mode.root.T, -mode.root.T])
+    for reach in np.arange(1.5, _REACH[reduced.size], 0.25):
+        ends = reduced.log_densities((mode.position + 2 * np.sinh(reach) * axes).astype(mode.position.dtype))
+        if defined(ends).max() < mode.log_density - _DIED_AWAY:
+            return reach
+    return _REACH[reduced.size]
 
 
 def by_summing(reduced: Reduced) -> Estimate:

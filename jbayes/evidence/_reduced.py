@@ -14,6 +14,8 @@ import numpy as np
 from jax import lax
 
 from jbayes._numerics.inputs import label
+from jbayes._numerics.lapack import unblocked
+from jbayes._numerics.newton import Mode, climb, reverse_only
 from jbayes._numerics.pieces import map_pieces
 from jbayes._numerics.precision import float_dtype, tracing
 from jbayes._numerics.records import record, static
@@ -33,13 +35,17 @@ from jbayes.results._evidence import Fingerprint, fingerprint
 if TYPE_CHECKING:
     from jaxtyping import Array, Float
 
-# Densities are evaluated this many at a time, so that any number of them shares one compiled program.
+# Densities are evaluated this many at a time, so that any number of them shares one compiled program. A solver is too
+# slow to run on so many spare ones.
 _CHUNK = 2048
+# A solver passes over its state about so many times.
+_SOLVER_STEPS = 1000
 NOT_FINITE = (
     "The integral over {} is not finite. Give each variable that the data leave undetermined a proper prior, and check "
     "the parameters of the distributions."
 )
 _passed_guard: weakref.WeakSet[Integral] = weakref.WeakSet()
+_solved: weakref.WeakKeyDictionary[Graph, bool] = weakref.WeakKeyDictionary()
 
 
 @record
@@ -76,6 +82,18 @@ class Reduced:
     def item_bytes(self) -> int:
         return 4 * _evaluate.working_bytes(self.target)
 
+    @property
+    def work(self) -> int:
+        """What an evaluation costs, in bytes worked through."""
+        return self.item_bytes * (_SOLVER_STEPS if self.solved else 1)
+
+    @property
+    def solved(self) -> bool:
+        """Whether the density comes from a solver, whose gradient is inexact and has no forward derivative."""
+        if self.graph not in _solved:
+            _solved[self.graph] = reverse_only(lambda target: _evaluate.run_anywhere(target).log_probs, self.target)
+        return _solved[self.graph]
+
     def given(self, states: Values) -> Target:
         """The target in which only the continuous variables that are left are latent."""
         blanks = {name: value for integral in self.integrals for name, value in integral.blanks().items()}
@@ -86,14 +104,19 @@ class Reduced:
         states = {name: values[name] for name in self.discrete}
         return _unconstrained.to_vector(self.given(states), values), states
 
-    def log_density(self, vector: Float[Array, " size"], states: Values) -> Array:
-        """NaN where it is not defined."""
+    def values(self, vector: Float[Array, " size"], states: Values) -> tuple[dict[str, Array], Array]:
+        """Every latent variable, with a typical value for those that are integrated out, and the log Jacobian."""
         trace, log_jacobian = _unconstrained._run(self.given(states), vector)
         values = {name: trace.values[name] for name in self.graph.latent}
         for integral in self.integrals:
             # The integral does not depend on these values, so neither does its derivative.
             values |= integral.typical(Point(lax.stop_gradient({**self.target.data, **values})))
             values |= lax.stop_gradient({name: values[name] for name in integral.names})
+        return values, log_jacobian
+
+    def log_density(self, vector: Float[Array, " size"], states: Values) -> Array:
+        """NaN where it is not defined."""
+        values, log_jacobian = self.values(vector, states)
         skipped = self.dropped.union(*(integral.replaces for integral in self.integrals))
         terms = _evaluate.run_at(self.target, values).log_probs
         total = _evaluate.Trace(log_probs={n: term for n, term in terms.items() if n not in skipped}).log_density()
@@ -105,17 +128,32 @@ class Reduced:
     def log_densities(self, vectors: Float[np.ndarray, "n size"], states: Values | None = None) -> np.ndarray:
         return in_chunks(_log_densities, self, (vectors, dict(states or {})))
 
+    def slopes(self, vectors: Float[np.ndarray, "n size"]) -> tuple[np.ndarray, dict[str, np.ndarray]]:
+        """The log densities, and their gradients in the held variables."""
+        return in_chunks(_slopes, self, vectors, _CHUNK // 8)
+
+    def mode_from(self, start: Float[np.ndarray, " size"]) -> Mode:
+        return jax.device_get(_mode_from(self, start))
+
     def locate_all(self, values: Values) -> tuple[Float[np.ndarray, "n size"], dict[str, np.ndarray]]:
         return in_chunks(_locations, self, {name: values[name] for name in (*self.continuous, *self.discrete)})
 
 
+def _slope(vector: Array, reduced: Reduced) -> tuple[Array, dict[str, Array]]:
+    return jax.value_and_grad(lambda held: dataclasses.replace(reduced, held=held).log_density(vector, {}))(
+        reduced.held
+    )
+
+
+_slopes = jax.jit(jax.vmap(_slope, (0, None)))
 _log_densities = jax.jit(jax.vmap(lambda point, reduced: reduced.log_density(*point), (0, None)))
+_mode_from = jax.jit(unblocked(lambda reduced, start: climb(lambda x: reduced.log_density(x, {}), start)))
 _locations = jax.jit(jax.vmap(lambda values, reduced: reduced.locate(values), (0, None)))
 
 
-def in_chunks(function: Any, reduced: Reduced, arrays: Any) -> Any:
+def in_chunks(function: Any, reduced: Reduced, arrays: Any, most: int = _CHUNK) -> Any:
     count = len(jax.tree.leaves(arrays)[0])
-    size = int(np.clip((1 << 26) // reduced.item_bytes, 64, _CHUNK))
+    size = int(np.clip((1 << 26) // reduced.item_bytes, 64, 64 if reduced.solved else most))
 
     def chunk(start: int) -> Any:
         rows = np.minimum(np.arange(start, start + size), count - 1)

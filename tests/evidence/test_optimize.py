@@ -104,7 +104,8 @@ def test_the_laplace_approximation_is_differentiated_through_its_mode():
         peaks = stats.poisson.logpmf(COUNTS, 2 * np.exp(modes)) - modes**2 / (2 * sd**2)
         return np.sum(peaks - np.log1p(2 * np.exp(modes) * sd**2) / 2)
 
-    result, (logs, height) = jb.evidence.optimize(KEY, GROUPS.condition(y=COUNTS), "sd"), maximum(laplace, [0])
+    result = jb.evidence.optimize(KEY, GROUPS.condition(y=COUNTS), "sd", gradients="laplace")
+    logs, height = maximum(laplace, [0])
     assert (result.method, result.gradients) == ("laplace", "laplace")
     assert (result.values["sd"], result.log_evidence) == pytest.approx((np.exp(logs[0]), height), abs=1e-4)
 

@@ -1,0 +1,176 @@
+"""From a start, such as the optimum of Laplace's approximation, to that of the evidence itself, by Newton's method.
+
+At each step the latent variables are integrated out anew: independent groups one by one, and the rest together about
+each of their modes.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import jax
+import numpy as np
+from jax.flatten_util import ravel_pytree
+
+from jbayes._numerics import variates
+from jbayes._numerics.newton import Mode
+from jbayes.evidence._ascent import inspect
+from jbayes.evidence._cubature import Cubature, cubature, moments, single_point
+from jbayes.evidence._estimate import Estimate, defined
+from jbayes.evidence._groups import LARGEST_GROUP, find_groups
+from jbayes.evidence._marginal import Marginal
+from jbayes.evidence._modes import MODEST, candidates, distinct, hilltops, modes_among
+from jbayes.evidence._reduced import Reduced
+from jbayes.models import Target, _unconstrained
+
+if TYPE_CHECKING:
+    from jaxtyping import Array, Float
+
+_MAX_STEPS, _HALVINGS = 30, 6
+# The optimum is reached when a Newton step would gain less than this, which puts it within a thousandth of an sd.
+_LAST_GAIN = 5e-7
+# The largest change from one quadrature rule to the next that can stand as the error of a result.
+_LARGEST_ERROR = 0.05
+# Each point of a marginal density costs a quadrature, and its curvature two for each shared coordinate.
+_MARGINAL_CANDIDATES, _MOST_SHARED = 64, 100
+
+
+class Corrected(NamedTuple):
+    """``moved`` says whether the start proved to be off."""
+
+    position: Any
+    estimate: Estimate
+    curvature: Any
+    moved: bool
+
+
+class _State(NamedTuple):
+    """The integral at one position."""
+
+    position: Any
+    density: Reduced | Marginal
+    modes: list[Mode]
+    cubature: Cubature
+
+
+@jax.jit
+def _held(space: Target, position: Array) -> tuple[dict[str, Array], Float[Array, "held size"]]:
+    """The held values, and their Jacobian."""
+    flat = jax.jacfwd(lambda at: ravel_pytree(_unconstrained.to_values(space, at))[0])
+    return _unconstrained.to_values(space, position), flat(position)
+
+
+@dataclasses.dataclass(frozen=True)
+class Corrector:
+    """``grouped`` is the density by groups, if there are any. One key at every position keeps the integral smooth."""
+
+    key: Array
+    reduced: Reduced
+    space: Target
+    grouped: Marginal | None
+
+    @classmethod
+    def of(cls, key: Array, reduced: Reduced, space: Target, position: np.ndarray) -> Corrector:
+        plain, latent = cls(key, reduced, space, None), tuple(n for n in reduced.graph.latent if n not in reduced.held)
+        if reduced.size <= LARGEST_GROUP or any(reduced.graph.variables[name].discrete for name in latent):
+            return plain
+        # An exact integral over a common mean would tie its groups together, so none is used.
+        whole = dataclasses.replace(plain._placed(reduced, position), integrals=(), continuous=latent)
+        whole = dataclasses.replace(whole, center=np.zeros(whole.size, position.dtype))
+        if whole.angles.any():
+            return plain
+        points = candidates(key, whole)[::2]
+        groups = find_groups(variates.host_generator(key), whole, points)
+        if groups is None or len(groups.shared) >= min(reduced.size - 1, _MOST_SHARED):
+            return plain
+        return cls(key, reduced, space, Marginal.of(whole, groups, np.median(points, axis=0)))
+
+    def screened(self, center: np.ndarray, points: np.ndarray, count: int) -> np.ndarray:
+        """Up to ``count`` starts: the tops of the hills among some of the points, by a rough evidence."""
+        if (found := self._modes(center)) is None:
+            return center[None]
+        density, modes = found
+
+        def height(position: np.ndarray) -> Any:
+            placed = self._placed(density, position)
+            return placed.mode_from(modes[0].position).log_mass if modes else placed.at(center[:0]).log_density
+
+        points = points[: max(count, _MARGINAL_CANDIDATES // (1 + density.size))]
+        return points[hilltops(points, defined(np.array([*map(height, points)])))[:count, 0]]
+
+    def climb(self, start: np.ndarray, units: np.ndarray) -> Corrected | None:
+        """The optimum near ``start``, or None if the integrals or the steps do not settle."""
+        state, searched, moved = self._searched(start), True, False
+        for _ in range(_MAX_STEPS):
+            if state is None:
+                return None
+            estimate, (_, gradient, noise) = state.cubature.estimate, self._moments(state, state.position)
+            found = inspect(lambda position, state=state: self._moments(state, position)[:2], state.position, units)
+            white = gradient @ found.root
+            # Draws cannot place the optimum more closely than the error of their gradient.
+            slack = 2 * np.trace(found.root.T @ noise @ found.root) if estimate.method == "importance" else 0
+            if found.height == -np.inf:
+                return None
+            if white @ white / 2 > _LAST_GAIN + slack + min(estimate.se, _LARGEST_ERROR) ** 2 * (not slack):
+                state, searched, moved = self._stepped(state, found.root @ white, units), False, True
+            elif not searched:
+                state, searched = self._searched(state.position), True
+            else:
+                sound = not estimate.reasons and estimate.se < _LARGEST_ERROR and (not moved or found.gain < np.inf)
+                return Corrected(state.position, estimate, found.curvature, moved) if sound else None
+        return None
+
+    def _placed(self, density: Any, position: np.ndarray) -> Any:
+        if isinstance(density, Marginal):
+            return dataclasses.replace(density, whole=self._placed(density.whole, position))
+        return dataclasses.replace(density, held=jax.device_get(_held(self.space, position)[0]))
+
+    def _moments(self, state: _State, position: np.ndarray) -> tuple[Any, np.ndarray, np.ndarray]:
+        """The log evidence, its gradient and that gradient's covariance, from the state's points."""
+        own = state.cubature
+        slopes = own.slopes if position is state.position else self._placed(state.density, position).slopes(own.points)
+        jacobian = np.asarray(_held(self.space, position)[1])
+        total, gradient, noise = moments(own.log_weights, slopes)
+        return total, gradient @ jacobian, jacobian.T @ noise @ jacobian
+
+    def _stepped(self, state: _State, step: np.ndarray, units: np.ndarray) -> _State | None:
+        """The first of ever shorter steps that does not go down. None of them much more than doubles a coordinate."""
+        before, step = state.cubature.estimate, step / max(1, np.max(np.abs(step) / (units + np.abs(state.position))))
+        for halving in range(_HALVINGS):
+            position = (state.position + step / 2**halving).astype(state.position.dtype)
+            new = self._followed(position, self._placed(state.density, position), state.modes)
+            if new and new.cubature.estimate.log_evidence > before.log_evidence - min(2 * before.se, 1) - _LAST_GAIN:
+                return new
+        return None
+
+    def _searched(self, position: np.ndarray) -> _State | None:
+        found = self._modes(position)
+        return None if found is None else self._followed(position, *found)
+
+    def _modes(self, position: np.ndarray) -> tuple[Any, list[Mode]] | None:
+        """The density there and all the modes that a search finds, unless it suggests that there are more."""
+        density = self._placed(self.grouped or self.reduced, position)
+        if isinstance(density, Marginal):
+            points = candidates(self.key, density.whole)
+            shared = points[:_MARGINAL_CANDIDATES, density.groups.shared]
+            best = shared[defined(density.log_densities(shared)).argmax() if density.size else 0]
+            density = density.searched(best, points).settled(best)[0]
+            modes, complete = modes_among(density, shared, 2) if density.size else ([], True)
+            density = density.searched(modes[0].position, points) if modes else density
+        else:
+            modes, complete = modes_among(density, candidates(self.key, density), 12 if density.size <= MODEST else 2)
+        return (density, modes) if complete else None
+
+    def _followed(self, position: np.ndarray, density: Any, modes: list[Mode]) -> _State | None:
+        """The integral about the modes that these have moved to."""
+        center, error = np.zeros(0, position.dtype), 0.0
+        if density.size:
+            if not (modes := distinct([density.mode_from(mode.position) for mode in modes])[0]):
+                return None
+            center = modes[0].position
+        if isinstance(density, Marginal):
+            density, error = density.settled(center)
+        found = cubature(variates.host_generator(self.key), density, modes) if modes else single_point(density, center)
+        estimate = found.estimate._replace(se=found.estimate.se + error)
+        return _State(position, density, modes, found._replace(estimate=estimate)) if estimate.se < 1 else None

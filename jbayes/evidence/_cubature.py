@@ -1,0 +1,84 @@
+"""Weighted points that integrate a density about its modes: Gauss-Hermite rules, or else importance sampling."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import jax
+import numpy as np
+from scipy.special import logsumexp
+
+from jbayes._numerics.newton import Mode
+from jbayes.evidence._estimate import Estimate, defined
+from jbayes.evidence._importance import Proposal, from_weights, refitted
+from jbayes.evidence._marginal import ORDERS, SETTLED, hermite_rule
+from jbayes.evidence._modes import Density, log_shares
+
+if TYPE_CHECKING:
+    from jaxtyping import Float
+
+# One integral works through about so many bytes, with no fewer and no more points than these.
+_WORK, _FEWEST, _MOST = 1 << 30, 1024, 1 << 16
+# A rule that has not settled is still better than draws if it has changed by less than this.
+_ROUGH = 0.005
+
+
+class Cubature(NamedTuple):
+    """The integral is the sum over the ``points`` of the density times their weights. ``slopes`` are those there."""
+
+    points: Float[np.ndarray, "n size"]
+    log_weights: Float[np.ndarray, " n"]
+    slopes: tuple[np.ndarray, Any]
+    estimate: Estimate
+
+
+def cubature(rng: np.random.Generator, density: Density, modes: Sequence[Mode]) -> Cubature:
+    count, found = int(np.clip(_WORK // density.work, _FEWEST, _MOST)) // len(modes), None
+    orders = [order for order in ORDERS if order**density.size <= count]
+    for order in orders if len(orders) > 2 else ():
+        nodes, log_weights = hermite_rule(order, density.size)
+        points = [mode.position + nodes @ mode.root.T for mode in modes]
+        last, found = found, _at(density, modes, points, [log_weights + np.linalg.slogdet(m.root)[1] for m in modes])
+        if last is not None:
+            error = abs(found.estimate.log_evidence - last.estimate.log_evidence)
+            # The coarsest two can agree by chance.
+            if (error < SETTLED / 10 and order > ORDERS[1]) or (error < _ROUGH and order == orders[-1]):
+                return found._replace(estimate=found.estimate._replace(se=error))
+    proposals = [Proposal.of_root(mode.position, mode.root) for mode in modes]
+    if len(modes) == 1 and count > 2 * _FEWEST:
+        proposals = [refitted(rng, density, proposals[0])[1]]
+    points = [proposal.draw(rng, count) for proposal in proposals]
+    found = _at(
+        density, modes, points, [-q.log_density(x) - math.log(count) for q, x in zip(proposals, points, strict=True)]
+    )
+    logs = (defined(found.slopes[0]) + found.log_weights).reshape(len(modes), count)
+    return found._replace(estimate=from_weights(logsumexp(logs, axis=0) + math.log(count)))
+
+
+def single_point(density: Density, point: Float[np.ndarray, " 0"]) -> Cubature:
+    """The integral over no dimensions."""
+    slopes = density.slopes(point[None])
+    return Cubature(point[None], np.zeros(1), slopes, Estimate(slopes[0][0], np.float64(0), "quadrature"))
+
+
+def _at(density: Density, modes: Sequence[Mode], parts: list[np.ndarray], logs: list[np.ndarray]) -> Cubature:
+    """The points about each mode integrate its share of the density."""
+    log_weights = np.concatenate([logs[k] + log_shares(modes, part)[k] for k, part in enumerate(parts)])
+    points = np.concatenate(parts).astype(modes[0].position.dtype)
+    slopes = density.slopes(points)
+    return Cubature(
+        points, log_weights, slopes, Estimate(logsumexp(defined(slopes[0]) + log_weights), np.nan, "quadrature")
+    )
+
+
+def moments(log_weights: np.ndarray, slopes: tuple[np.ndarray, Any]) -> tuple[Any, np.ndarray, np.ndarray]:
+    """The log integral, its gradient in the flattened held variables, and the covariance of that if from draws."""
+    logs = defined(slopes[0]) + log_weights
+    weights = np.exp(logs - (total := logsumexp(logs)))
+    gradients = np.concatenate([leaf.reshape(len(logs), -1) for leaf in jax.tree.leaves(slopes[1])], 1)
+    # A point without weight may have no finite gradient either.
+    gradients = np.where(weights[:, None] < np.finfo(gradients.dtype).eps, 0, gradients)
+    errors = weights[:, None] * (gradients - (mean := weights @ gradients))
+    return total, mean, errors.T @ errors

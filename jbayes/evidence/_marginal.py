@@ -1,0 +1,191 @@
+"""The density of the shared coordinates, with each independent group integrated out by quadrature.
+
+The rule is adaptive Gauss-Hermite quadrature (Liu and Pierce, 1994), whose one-node case is Laplace's approximation.
+All groups move to their next node together, so a node costs one evaluation of the model. The gradient is the posterior
+mean of that of the joint density (Fisher's identity), which needs no second derivative.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import itertools
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jbayes._numerics.lapack import unblocked
+from jbayes._numerics.newton import Mode, climb_slope
+from jbayes._numerics.records import record, static
+from jbayes._numerics.special import LOG_2PI
+from jbayes.evidence._groups import Groups, terms_of
+from jbayes.evidence._modes import NEGLIGIBLE, SAME_MODE, share_of
+from jbayes.evidence._reduced import Reduced
+
+if TYPE_CHECKING:
+    from jaxtyping import Array, Float
+
+# The nodes along each axis that are tried in turn, until two rules in a row differ by less than this in all.
+ORDERS, SETTLED = (3, 5, 8, 12, 18, 27, 40, 60, 90, 135), 1e-3
+# Every rule is padded to this many nodes, so that all share one compiled program.
+_MOST_NODES = 18**3
+_NEWTON_STEPS, _SEARCHES = 100, 32
+
+
+@functools.lru_cache(maxsize=64)
+def hermite_rule(order: int, size: int) -> tuple[Float[np.ndarray, "node size"], Float[np.ndarray, " node"]]:
+    """Points z and log weights w with ∫ f ≈ Σ exp(w) f(z), for an f that is close to the standard normal density."""
+    nodes, weights = np.polynomial.hermite_e.hermegauss(order)
+    picks = np.array(list(itertools.product(range(order), repeat=size)), int)
+    return nodes[picks], (np.log(weights) + nodes**2 / 2)[picks].sum(1)
+
+
+class Rule(NamedTuple):
+    """The first ``count`` nodes are used."""
+
+    nodes: Any
+    log_weights: Any
+    count: Any
+
+    @classmethod
+    def of(cls, order: int, size: int, dtype: Any) -> Rule:
+        parts = (np.resize(part, (_MOST_NODES, *part.shape[1:])).astype(dtype) for part in hermite_rule(order, size))
+        return cls(*jax.device_put([*parts]), np.int32(order**size))
+
+
+class Integrated(NamedTuple):
+    """The log density, its gradients, the log integral of each group, and their modes."""
+
+    log_density: Any
+    by_shared: Any
+    by_held: Any
+    logs: Any
+    modes: Mode
+
+
+@record
+class Marginal:
+    """``starts`` has a layer for each mode of the group that has most. The other groups repeat their best."""
+
+    whole: Reduced
+    groups: Groups
+    starts: Float[Array, "mode group width"]
+    rule: Rule
+    solved: bool = static()
+
+    @classmethod
+    def of(cls, whole: Reduced, groups: Groups, point: Float[np.ndarray, " size"]) -> Marginal:
+        rule = Rule.of(ORDERS[0], groups.members.shape[1], point.dtype)
+        return cls(whole, groups, np.append(point, point[:1] * 0)[groups.members][None], rule, whole.solved)
+
+    @property
+    def size(self) -> int:
+        return len(self.groups.shared)
+
+    @property
+    def work(self) -> int:
+        """The work of one evaluation, of which Newton's method takes about as much as ten nodes."""
+        return self.whole.work * len(self.starts) * (int(self.rule.count) + 10)
+
+    def at(self, shared: Float[np.ndarray, " shared"]) -> Integrated:
+        return jax.device_get(_integrated(self, shared))
+
+    def slopes(self, vectors: Float[np.ndarray, "n shared"]) -> tuple[np.ndarray, dict[str, np.ndarray]]:
+        """The log densities, and their gradients in the held variables."""
+        own = jax.device_put(self)
+        found = [_integrated(own, vector)[:3:2] for vector in vectors]
+        return jax.tree.map(lambda *leaves: np.stack(leaves), *jax.device_get(found))
+
+    def log_densities(self, vectors: Float[np.ndarray, "n shared"]) -> np.ndarray:
+        return self.slopes(vectors)[0]
+
+    def mode_from(self, start: Float[np.ndarray, " shared"]) -> Mode:
+        return jax.device_get(_mode_from(self, start))
+
+    def searched(self, shared: np.ndarray, points: Float[np.ndarray, "n size"]) -> Marginal:
+        """The same with the modes of each group that count, sought from its starts and from dispersed points."""
+        layers = [*self.starts, *(Marginal.of(self.whole, self.groups, p).starts[0] for p in points[:_SEARCHES])]
+        rule = Rule.of(1, self.starts.shape[-1], shared.dtype)
+        found = (dataclasses.replace(self, starts=layer[None], rule=rule).at(shared).modes for layer in layers)
+        ends: Mode = jax.tree.map(lambda *parts: np.concatenate(parts), *found)
+        masses, each, starts = np.where(ends.found, ends.log_mass, -np.inf), np.arange(len(layers[0])), []
+        left = masses > masses.max(0) - NEGLIGIBLE
+        while not starts or left.any():
+            best = np.where(left.any(0), np.where(left, masses, -np.inf).argmax(0), masses.argmax(0))
+            starts.append(ends.position[best, each])
+            white = np.linalg.solve(ends.root[best, each], (ends.position - starts[-1])[..., None])
+            left &= np.sum(white**2, (-2, -1)) > SAME_MODE**2
+        return dataclasses.replace(self, starts=np.stack(starts))
+
+    def settled(self, shared: np.ndarray) -> tuple[Marginal, float]:
+        """The same with enough nodes and with starts at the modes, and the change from the rule before."""
+        width, last, error = self.starts.shape[-1], None, np.inf
+        for order in (order for order in ORDERS if order**width <= _MOST_NODES):
+            marginal = dataclasses.replace(self, rule=Rule.of(order, width, shared.dtype))
+            found = marginal.at(shared)
+            if not found.modes.found.all():
+                return marginal, np.inf
+            error, last = np.inf if last is None else np.abs(found.logs - last.logs).sum(), found
+            if error < SETTLED:
+                break
+        return dataclasses.replace(marginal, starts=found.modes.position), error
+
+    def _sums(self, held: Any, shared: Array, own: Float[Array, "group width"]) -> Float[Array, " group+1"]:
+        """The log density by group, and last the rest of it. A coordinate that only pads is standard normal."""
+        groups, size = self.groups, self.whole.size
+        vector = jnp.zeros(size).at[groups.shared].set(shared).at[groups.members].set(own, mode="drop")
+        sums = groups.sums(terms_of(vector, dataclasses.replace(self.whole, held=held)))
+        return sums.at[:-1].add(-jnp.where(groups.members == size, own**2 + LOG_2PI, 0).sum(1) / 2)
+
+    def _integrate(self, shared: Array) -> Integrated:
+        held, rule = self.whole.held, self.rule
+
+        def slope(own: Array) -> tuple[Array, Array]:
+            sums, pull = jax.vjp(lambda own: self._sums(held, shared, own)[:-1], own)
+            return sums, pull(jnp.ones_like(sums))[0]
+
+        modes = lax.map(lambda start: climb_slope(slope, start, self.solved, _NEWTON_STEPS), self.starts)
+        log_dets = modes.log_mass - modes.log_density - self.starts.shape[-1] * LOG_2PI / 2
+        whiten = jnp.linalg.inv(modes.root) if len(self.starts) > 1 else None
+
+        def node(index: Array) -> tuple[Array, Array]:
+            layer, place = jnp.divmod(index, rule.count)
+            own = modes.position[layer] + jnp.sum(modes.root[layer] * rule.nodes[place], -1)
+            log_weights = rule.log_weights[place] + log_dets[layer]
+            if whiten is not None:
+                squares = jnp.sum(jnp.sum(whiten * (own - modes.position)[..., None, :], -1) ** 2, -1)
+                log_weights += jax.nn.log_softmax(share_of(modes.log_density, squares, jnp), axis=0)[layer]
+            return own, log_weights
+
+        def add_mass(index: Array, logs: Array) -> Array:
+            own, log_weights = node(index)
+            new = self._sums(held, shared, own)[:-1] + log_weights
+            return jnp.logaddexp(logs, jnp.where(new < jnp.inf, new, -jnp.inf))
+
+        def add_gradient(index: Array, carry: tuple[Any, Array]) -> tuple[Any, Array]:
+            own, log_weights = node(index)
+            weights = jnp.exp(self._sums(held, shared, own)[:-1] + log_weights - logs)
+            # A node without weight may have no finite gradient either.
+            counts = (weights > jnp.finfo(weights.dtype).eps) & (weights < jnp.inf)
+            own = jnp.where(counts[:, None], own, modes.position[0])
+            sums, pull = jax.vjp(lambda *given: self._sums(*given, own), held, shared)
+            gradients = pull(jnp.append(jnp.where(counts, weights, 0), 1 / count.astype(sums.dtype)))
+            return jax.tree.map(jnp.add, carry[0], gradients), sums[-1]
+
+        count = rule.count * len(self.starts)
+        logs = lax.fori_loop(np.int32(0), count, add_mass, jnp.full(log_dets.shape[1], -jnp.inf, shared.dtype))
+        nothing = jax.tree.map(jnp.zeros_like, (held, shared)), jnp.zeros(())
+        (by_held, by_shared), rest = lax.fori_loop(np.int32(0), count, add_gradient, nothing)
+        return Integrated(logs.sum() + rest, by_shared, by_held, logs, modes)
+
+
+_integrated = jax.jit(unblocked(Marginal._integrate))
+
+
+@jax.jit
+@unblocked
+def _mode_from(marginal: Marginal, start: Array) -> Mode:
+    return climb_slope(lambda shared: marginal._integrate(shared)[:2], start, True, _NEWTON_STEPS)
