@@ -80,7 +80,7 @@ class Corrector:
         whole = dataclasses.replace(whole, center=np.zeros(whole.size, position.dtype))
         if whole.angles.any():
             return plain
-        points = candidates(key, whole)[::2]
+        points = candidates(key, whole, search=False)[::2]
         groups = find_groups(variates.host_generator(key), whole, points)
         if groups is None or len(groups.shared) >= min(reduced.size - 1, _MOST_SHARED):
             return plain

@@ -28,8 +28,8 @@ if TYPE_CHECKING:
 
 # Modes are sought with full effort in up to this many dimensions.
 MODEST = 40
-# Enough candidates that a basin with 1/300 of the prior's mass holds several. Large models get as few as the second.
-_MOST_CANDIDATES, _FEWEST_CANDIDATES = 2048, 256
+# Some candidates are the best of 16 draws, so a basin with 1/1000 of the prior holds several. Large models get fewer.
+_MOST_CANDIDATES, _FEWEST_CANDIDATES = 1024, 256
 # A mode that is this many nats below the best in mass does not count.
 NEGLIGIBLE = 12.0
 # Searches that end within so many sds of each other have found one mode.
@@ -68,17 +68,17 @@ def smoothness_fault(reduced: Reduced) -> str | None:
     return f"it is piecewise constant in {', '.join(rough)}" if (rough := stepwise(given)) else None
 
 
-def candidates(key: Array, reduced: Reduced) -> Float[np.ndarray, "candidate size"]:
-    """Dispersed starts and draws from the prior, by turns."""
-    count = int(np.clip((1 << 25) // reduced.work, _FEWEST_CANDIDATES, _MOST_CANDIDATES))
-    return np.asarray(_candidates(key, reduced, count // 2))
+def candidates(key: Array, reduced: Reduced, search: bool = True) -> Float[np.ndarray, "candidate size"]:
+    """Dispersed starts, which are wider in a ``search`` for modes, and draws from the prior, by turns."""
+    count = int(np.clip((1 << 24) // reduced.work, _FEWEST_CANDIDATES, _MOST_CANDIDATES))
+    return np.asarray(_candidates(key, reduced, count // 2, search))
 
 
 @functools.partial(jax.jit, static_argnums=2)
 @unblocked
-def _candidates(key: Array, reduced: Reduced, pairs: int) -> Float[Array, "candidate size"]:
+def _candidates(key: Array, reduced: Reduced, pairs: int, search: Any) -> Float[Array, "candidate size"]:
     near_key, far_key = variates.split(key)
-    near = dispersed_starts(near_key, _evaluate.observe(reduced.target, reduced.held), pairs)[0]
+    near = dispersed_starts(near_key, _evaluate.observe(reduced.target, reduced.held), pairs, search)[0]
     far = jax.vmap(draw_reference, (0, None))(variates.split(far_key, pairs), reduced)[0]
     return jnp.stack([jax.vmap(reduced.locate)(near)[0], far], 1).reshape(2 * pairs, -1)
 

@@ -21,6 +21,7 @@ from jbayes.evidence._ascent import FLAT, num_candidates
 from jbayes.evidence._batch import for_each, gathered, stacked
 from jbayes.evidence._compute import evidence_of
 from jbayes.evidence._estimate import Estimate
+from jbayes.evidence._modes import MODEST
 from jbayes.evidence._reduced import labelled, reduce
 from jbayes.evidence._search import search
 from jbayes.models import Batch, Target, _evaluate
@@ -132,7 +133,10 @@ def _optimum(
     reduced = reduce(
         target, {name: np.zeros(target.variables[name].shape) for name in names}, () if hyperprior else names
     )
-    drawn, finite = jax.device_get(dispersed_starts(keys[0], target, num_candidates(reduced, count)))
+    # Wide starts are of use only where the evidence is cheap enough to screen them by.
+    drawn, finite = jax.device_get(
+        dispersed_starts(keys[0], target, num_candidates(reduced, count), reduced.size <= MODEST)
+    )
     if not finite.any():
         raise ModelError("No start with a finite density was found. Check the data and the model's parameters.")
     drawn = {name: value[np.resize(np.flatnonzero(finite), len(finite))] for name, value in drawn.items()}

@@ -24,6 +24,7 @@ from jbayes.evidence._estimate import Estimate
 from jbayes.evidence._integrals import Integral
 from jbayes.models import Target, _evaluate, _unconstrained
 from jbayes.models._distributions import kept_entries
+from jbayes.models._masks import has_flat_entries
 from jbayes.models._program import Values
 from jbayes.planner._graph import Graph, graph_of
 from jbayes.planner._guard import failures
@@ -208,9 +209,9 @@ def _fail_guard(target: Target, integrals: tuple[Integral, ...]) -> set[str]:
 
 def labelled(reduced: Reduced, found: Estimate) -> Evidence:
     target, scored = reduced.target, (name for name in reduced.graph.latent if name not in reduced.dropped)
-    flat = [name for name in scored if target.variables[name].improper and target.program.states_priors]
+    flat = [name for name in scored if target.variables[name].improper or has_flat_entries(target.data, name)]
     # Flat priors on different numbers of entries do not cancel either, so the shape is part of the label.
-    improper = tuple(label(name, target.variables[name].shape) for name in flat)
+    improper = tuple(label(name, target.variables[name].shape) for name in flat if target.program.states_priors)
     return Evidence(*found[:2], data_of(target), found.method, reduced.integrated, (), improper, found.reasons)
 
 
@@ -227,5 +228,5 @@ def _fingerprint(target: Target, names: tuple[str, ...]) -> Fingerprint:
     for name in names:
         value = trace.values[name].astype(float)
         kept = jnp.broadcast_to(kept_entries(trace.distributions[name]), value.shape)
-        parts.append(fingerprint(jnp.where(kept, value, 0).ravel(), kept.astype(float).ravel()))
+        parts.append(fingerprint(jnp.where(kept & jnp.isfinite(value), value, 0).ravel(), kept.astype(float).ravel()))
     return jax.tree.map(lambda *numbers: sum(numbers), *parts)

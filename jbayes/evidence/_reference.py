@@ -1,18 +1,25 @@
-"""A proper, wide distribution over what is left of a target: its prior, with a Student-t for each improper part."""
+"""A proper, wide distribution over what is left of a target: its prior, with a Student-t for each improper part.
+
+A prior is drawn without its masks and scales, inside a scan and outside, so it is scored without them too.
+"""
 
 from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
 import jax.numpy as jnp
+from numpyro.distributions import Distribution
 
 from jbayes._numerics import variates
 from jbayes._numerics.special import student_log_density
 from jbayes.errors import ModelError
 from jbayes.evidence._reduced import Reduced
+from jbayes.mcmc._discrete import states_of
 from jbayes.models import _evaluate
-from jbayes.models._distributions import Weighted, bijection, constrain, draw, is_improper, is_masked, unwrap
+from jbayes.models._distributions import bijection, constrain, core, draw, log_prob
+from jbayes.models._masks import draw_standard, has_standard, own_log_prob, standard_log_prob
 from jbayes.models._program import Values
+from jbayes.models._variables import Variable
 
 if TYPE_CHECKING:
     from jaxtyping import Array, Float
@@ -20,9 +27,14 @@ if TYPE_CHECKING:
 _SPREAD, _DOF = 4.0, 2.0
 
 
-def _is_stated(distribution: Any) -> bool:
-    """Whether a variable's term is the density from which it would be drawn."""
-    return not (is_improper(distribution) or is_masked(distribution) or type(unwrap(distribution)) is Weighted)
+def _is_uniform(variable: Variable) -> bool:
+    """A masked or flat variable can take states that its own distribution rules out."""
+    return (variable.masked or variable.improper) and states_of(variable) is not None
+
+
+def _from_prior(variable: Variable, distribution: Any) -> bool:
+    drawable = type(core(distribution)).sample is not Distribution.sample
+    return drawable and not (variable.improper or variable.censored or _is_uniform(variable))
 
 
 def _frame(reduced: Reduced, name: str, distribution: Any) -> tuple[Any, Any]:
@@ -39,23 +51,39 @@ def draw_reference(key: Array, reduced: Reduced) -> tuple[Float[Array, " size"],
     """Integrated variables are drawn too, so the draw is from the prior even where they are parents."""
     target = _evaluate.observe(reduced.target, reduced.held)
     keys = {name: variates.fold_in(key, index) for index, name in enumerate(target.latent)}
-    free = {}
+    priors, free = _evaluate.run_anywhere(target).distributions, {}
+    drawn = {name: key for name, key in keys.items() if _from_prior(target.variables[name], priors[name])}
 
     def choose(name: str, distribution: Any) -> Array:
         shape = target.variables[name].shape
-        if _is_stated(distribution):
+        if name in drawn:
             return draw(keys[name], distribution, shape)
+        if _is_uniform(target.variables[name]):
+            return draw_standard(keys[name], distribution, shape)
         (center, scale), u = _frame(reduced, name, distribution), bijection(distribution).inverse_shape(shape)
         # The quantile function of Student's t with 2 degrees of freedom.
         p = 2 * variates.uniform(keys[name], u) - 1
         free[name] = center + scale * p * jnp.sqrt(2 / (1 - p * p))
         return constrain(distribution, free[name])
 
-    stated = {name: key for name, key in keys.items() if not target.variables[name].improper}
-    vector, states = reduced.locate(_evaluate.run(target, choose, stated).values)
+    trace = _evaluate.run(target, choose, drawn)
+    values = dict(trace.values)
+    for name in (*reduced.continuous, *reduced.discrete):
+        if name in drawn and target.variables[name].masked:
+            values[name] = _mended(variates.fold_in(keys[name], 2**31 - 1), trace.distributions[name], values[name])
+    vector, states = reduced.locate(values)
     # The way to the support and back would wrap an angle, and round what is far out.
     parts = _split(reduced, vector) | {name: free[name].ravel() for name in reduced.continuous if name in free}
     return jnp.concatenate([jnp.zeros(0), *parts.values()]), states
+
+
+def _mended(key: Array, distribution: Any, value: Array) -> Array:
+    """A draw from :func:`own_log_prob`, given one that is of no use where the parameters are invalid."""
+    if not has_standard(distribution):
+        return value
+    invalid = jnp.isnan(log_prob(core(distribution), value))
+    invalid = jnp.expand_dims(invalid, range(invalid.ndim, value.ndim))
+    return jnp.where(invalid, draw_standard(key, distribution, value.shape), value)
 
 
 def _split(reduced: Reduced, vector: Array) -> dict[str, Array]:
@@ -68,20 +96,26 @@ def _split(reduced: Reduced, vector: Array) -> dict[str, Array]:
 
 def log_reference(reduced: Reduced, vector: Float[Array, " size"], states: Values) -> Array:
     """The density of :func:`draw_reference`, where no integrated variable is a parent of one that is left."""
-    parts, terms = _split(reduced, vector), {}
+    parts, variables, terms = _split(reduced, vector), reduced.graph.variables, []
 
     def choose(name: str, distribution: Any) -> Array:
         transform = bijection(distribution)
         free = parts[name].reshape(transform.inverse_shape(distribution.shape()))
         value = constrain(distribution, free)
-        if _is_stated(distribution):
+        if _from_prior(variables[name], distribution):
             shape = free.shape[: free.ndim - transform.domain.event_dim]
-            terms[name] = jnp.broadcast_to(transform.log_abs_det_jacobian(free, value), shape)
+            terms.append(jnp.broadcast_to(transform.log_abs_det_jacobian(free, value), shape))
         else:
             center, scale = _frame(reduced, name, distribution)
-            terms[name] = student_log_density((free - center) / scale, jnp.asarray(_DOF)) - jnp.log(scale)
+            terms.append(student_log_density((free - center) / scale, jnp.asarray(_DOF)) - jnp.log(scale))
         return value
 
     trace = _evaluate.run(reduced.given(states), choose)
-    stated = [name for name in (*reduced.continuous, *reduced.discrete) if _is_stated(trace.distributions[name])]
-    return sum((part.sum() for part in (*terms.values(), *map(trace.log_probs.__getitem__, stated))), jnp.zeros(()))
+    for name in (*reduced.continuous, *reduced.discrete):
+        distribution, value = trace.distributions[name], trace.values[name]
+        if _from_prior(variables[name], distribution):
+            masked = variables[name].masked
+            terms.append(own_log_prob(distribution, value) if masked else log_prob(core(distribution), value))
+        elif _is_uniform(variables[name]):
+            terms.append(standard_log_prob(distribution, value))
+    return sum((term.sum() for term in terms), jnp.zeros(()))

@@ -228,7 +228,7 @@ def test_lowers_for_cuda(lowers_for_cuda):
 
     def everything(key, y):
         reduced, key = reduce(target.condition(y=y)), variates.as_key(key)
-        mode = _mode_from(reduced, _modes._candidates(key, reduced, 1)[0])
+        mode = _mode_from(reduced, _modes._candidates(key, reduced, 1, True)[0])
         kernel, population = jb.mcmc.independence(), _smc._begin(key, reduced)
         tuning = _smc._first_tuning(kernel, reduced, population)
         return mode, _smc._advance(key, kernel, reduced, population, tuning, (0.0, 0.5), 2, True)[1:]
