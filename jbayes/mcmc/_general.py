@@ -14,7 +14,7 @@ from jbayes.mcmc import _hmc, _independence
 from jbayes.mcmc._gibbs import gibbs
 from jbayes.mcmc._hmc import hmc
 from jbayes.mcmc._independence import FIRST_JUMP, Approximation, FitAdaptation, independence
-from jbayes.mcmc._kernel import Adaptation, Ensemble, Info, Kernel, Schedule, Targets, choose
+from jbayes.mcmc._kernel import Adaptation, Ensemble, HmcMap, Info, Kernel, Schedule, Targets, choose
 from jbayes.mcmc._random_walk import random_walk
 from jbayes.mcmc._smoothness import gradient_fault, stepwise
 from jbayes.mcmc._trajectory import Dynamics
@@ -86,6 +86,10 @@ class _JumpOrFlow(Ensemble):
 
     flow: Any
     both: bool = False
+
+    def _map_hmc(self, function: HmcMap, names: tuple[str, ...]) -> Kernel:
+        flow = function(self.flow, names)
+        return dataclasses.replace(self, flow=flow) if isinstance(flow, _hmc.Hamiltonian) else flow
 
     def init(self, target: Target, values: Values) -> State:
         no = jnp.zeros((), bool)

@@ -14,7 +14,7 @@ from jax import lax
 
 from jbayes._numerics import variates
 from jbayes.errors import DataError, ModelError
-from jbayes.mcmc._kernel import Adaptation, Ensemble, Info, Kernel, Schedule, Targets, choose
+from jbayes.mcmc._kernel import Adaptation, Ensemble, HmcMap, Info, Kernel, Schedule, Targets, choose
 from jbayes.mcmc._user_moves import conditional
 from jbayes.models import Target
 from jbayes.models._evaluate import observe
@@ -78,6 +78,10 @@ class _Gibbs(Ensemble):
 
     def prepare(self, target: Target) -> Kernel:
         return dataclasses.replace(self, kernels=tuple(kernel.prepare(target) for kernel in self.kernels))
+
+    def _map_hmc(self, function: HmcMap, names: tuple[str, ...]) -> Kernel:
+        blocks = zip(self.kernels, self.names, strict=True)
+        return dataclasses.replace(self, kernels=tuple(kernel._map_hmc(function, own) for kernel, own in blocks))
 
     def init(self, target: Target, values: Values) -> State:
         self._check(target)

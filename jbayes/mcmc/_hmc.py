@@ -9,14 +9,16 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from jbayes._numerics import variates
 from jbayes._numerics.angles import wrap_where
+from jbayes._numerics.cotangents import with_finite_cotangents
 from jbayes._numerics.inputs import as_count
 from jbayes.errors import DataError, ModelError
 from jbayes.mcmc._ensemble import transform
-from jbayes.mcmc._kernel import Adaptation, Ensemble, Info, Schedule, Targets, metropolis
+from jbayes.mcmc._kernel import Adaptation, Ensemble, HmcMap, Info, Schedule, Targets, metropolis
 from jbayes.mcmc._smoothness import gradient_fault
 from jbayes.mcmc._trajectory import Dynamics, DynamicsAdaptation
 from jbayes.models import Target, _unconstrained
@@ -29,6 +31,8 @@ if TYPE_CHECKING:
 
 # An error in the energy above this is a divergence.
 _DIVERGENCE = 1000.0
+# The least target acceptance rate of a run, and of each retry after divergences.
+ACCEPTANCES = np.array([0.0, 0.95, 0.99])
 
 
 def hmc(*, dense: bool | None = None, target_acceptance: float = 0.8, max_steps: int = 256) -> Kernel:
@@ -40,7 +44,7 @@ def hmc(*, dense: bool | None = None, target_acceptance: float = 0.8, max_steps:
 
     Args:
         dense: Whether the metric holds correlations. By default it does in up to 100 dimensions.
-        target_acceptance: The acceptance rate that sets the step. A higher one gives fewer divergences.
+        target_acceptance: The acceptance rate that sets the step. ``jb.sample`` raises it if a run diverges.
         max_steps: The most leapfrog steps in a trajectory.
 
     >>> target = jb.Model(x=dist.Normal(3.0, 2.0).expand([50])).condition()
@@ -62,10 +66,20 @@ def mala(*, dense: bool | None = None, target_acceptance: float = 0.574) -> Kern
     return Hamiltonian(_as_rate(target_acceptance), 1, dense)
 
 
-def _as_rate(value: Any) -> float:
+def with_smaller_steps(kernel: Kernel, retries: Any) -> Kernel:
+    """``kernel`` after this many runs that diverged. The rate is an argument of the compiled program."""
+
+    def raised(block: Hamiltonian, _: Any) -> Kernel:
+        rate = np.maximum(block.acceptance, ACCEPTANCES[retries])
+        return dataclasses.replace(block, acceptance=rate.astype(block.acceptance.dtype))
+
+    return kernel._map_hmc(raised, ())
+
+
+def _as_rate(value: Any) -> np.float64:
     if not isinstance(value, numbers.Real) or not 0 < float(value) < 1:
         raise DataError(f"target_acceptance must be a number between 0 and 1, not {value!r}.")
-    return float(value)
+    return np.float64(value)
 
 
 class State(NamedTuple):
@@ -84,18 +98,22 @@ class State(NamedTuple):
     blocked: Bool[Array, "*chain"]
 
 
-def _density_and_gradient(target: Target, position: Array) -> tuple[Array, Array]:
-    return jax.value_and_grad(functools.partial(_unconstrained.log_density, target))(position)
-
-
 @dataclasses.dataclass(frozen=True, eq=False)
 class Hamiltonian(Ensemble):
     """A ``fixed`` schedule takes the place of the one that suits the target."""
 
-    acceptance: float
+    acceptance: Any
     max_steps: int
     dense: bool | None
     fixed: Schedule | None = None
+    finite_cotangents: bool = False
+
+    def _map_hmc(self, function: HmcMap, names: tuple[str, ...]) -> Kernel:
+        return function(self, names)
+
+    def _density_and_gradient(self, target: Target, position: Array) -> tuple[Array, Array]:
+        density = functools.partial(_unconstrained.log_density, target)
+        return jax.value_and_grad(with_finite_cotangents(density) if self.finite_cotangents else density)(position)
 
     def init(self, target: Target, values: Values) -> State:
         position, zero, no = _unconstrained.to_vector(target, values), jnp.zeros(()), jnp.zeros((), bool)
@@ -118,7 +136,7 @@ class Hamiltonian(Ensemble):
             size = jnp.where(index == 0, 0, step)
             momentum += size / 2 * force
             position += size * transform(frame.factor, momentum)
-            density, gradient = targets.map(_density_and_gradient, position)
+            density, gradient = targets.map(self._density_and_gradient, position)
             # Any force that depends on the position alone gives a valid move, and a NaN would trap a chain.
             gradient = jnp.where(jnp.isfinite(gradient), gradient, 0)
             force = transform(frame.factor.T, gradient)

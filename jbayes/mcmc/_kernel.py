@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from jaxtyping import Array
 
 T = TypeVar("T")
+HmcMap = Callable[[Any, tuple[str, ...]], "Kernel"]
 _ARRAYS = (np.ndarray, np.floating, jax.Array)
 
 
@@ -108,6 +109,10 @@ class Kernel(abc.ABC):
     def _sees(self, target: Target) -> Target:
         """What the steps get of the target. Data that ``prepare`` has summarised for good can stay where they are."""
         return target
+
+    def _map_hmc(self, function: HmcMap, names: tuple[str, ...]) -> Kernel:
+        """This kernel of the variables ``names``, with ``function(block, its names)`` in place of each HMC block."""
+        return self
 
     def init(self, target: Target, values: Values) -> Any:
         """The state of a chain at these values of the latent variables. By default, the values themselves."""

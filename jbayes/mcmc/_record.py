@@ -65,6 +65,11 @@ class Record:
         stored = {name: array[self._at(slice(None), 0)] for name, array in self.draws.items() if name in self.last}
         return stored | self.origins
 
+    @property
+    def ends(self) -> dict[str, np.ndarray]:
+        """The latent values of each chain's first and last draw, along the axis of draws."""
+        return {name: np.stack([first, self.last[name]], len(self.leading)) for name, first in self.first.items()}
+
     def _at(self, items: slice, *index: Any) -> tuple[Any, ...]:
         return (items, *[slice(None)] * (len(self.leading) - 1), *index)
 

@@ -30,11 +30,15 @@ _OUTNUMBERED = 20
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Assignment:
-    """The derived blocks, the variables that are left for a general kernel, and why each of those is."""
+    """The derived blocks, the variables that are left for a general kernel, and why each of those is.
+
+    They are ``linear`` if every variable is in one jointly Gaussian set, or has a derived update beside it.
+    """
 
     blocks: tuple[Block, ...]
     left: tuple[str, ...]
     misses: dict[str, str]
+    linear: bool
 
 
 @functools.lru_cache(maxsize=256)
@@ -42,18 +46,19 @@ def assign(graph: Graph, names: tuple[str, ...]) -> Assignment:
     """Updates for these variables. Any other latent ones are held fixed."""
     discrete = [name for name in names if graph.variables[name].discrete]
     search = _Search(graph, [name for name in names if name not in discrete])
-    while search.add_gaussian():
-        pass
+    gaussian_sets = sum(iter(search.add_gaussian, False))
     for name in list(search.free):
         if block := search.single(name):
             search.add(block)
+    linear = gaussian_sets <= 1 and not (search.free or discrete or search.nonlinear)
     if set(names) == set(graph.latent) and not discrete and search.is_better_whole():
         for name in set(names) - set(search.free):
             search.misses[name] = f"{name} could be drawn apart, but moves faster together with the rest"
         search.blocks, search.free = [], list(names)
     # Labels come last, so that in the first sweep their parameters are drawn from labels that favour no mode.
     blocks = (*search.blocks, *(discrete_block(graph, name) for name in discrete))
-    return Assignment(blocks, tuple(search.free), {n: search.misses[n] for n in search.free if n in search.misses})
+    misses = {name: search.misses[name] for name in search.free if name in search.misses}
+    return Assignment(blocks, tuple(search.free), misses, linear)
 
 
 class _Search:
@@ -62,6 +67,8 @@ class _Search:
         self.blocks: list[Block] = []
         self.systems: list[System] = []
         self.misses: dict[str, str] = {}
+        # Whether a collapsed variable is more than a scale.
+        self.nonlinear = False
 
     def add(self, block: Block) -> None:
         self.blocks.append(block)
@@ -116,6 +123,7 @@ class _Search:
                 and self._is_held(system, name, singles[name])
             ):
                 found[system].append(name)
+                self.nonlinear |= singles[name] is None
         return found
 
     def _is_held(self, system: System, name: str, single: Block | None) -> bool:

@@ -16,7 +16,7 @@ from jbayes.errors import ModelError
 from jbayes.mcmc import Kernel, gibbs, integer_walk
 from jbayes.mcmc._general import general_kernel
 from jbayes.mcmc._gibbs import _Gibbs
-from jbayes.mcmc._kernel import Adaptation, Ensemble, Info, Schedule, Targets
+from jbayes.mcmc._kernel import Adaptation, Ensemble, HmcMap, Info, Schedule, Targets
 from jbayes.models import Batch, Model, Target
 from jbayes.models._batch import member_of
 from jbayes.models._evaluate import observe
@@ -85,6 +85,12 @@ def kernels_for(kernel: Kernel, member: Target) -> tuple[Kernel | None, Kernel]:
         own = {block.names: block.kernel for block in kernel.blocks if block.update == _OWN}
         kernel = _plan(member, own, label.batched)
     return shortcut_for(member, kernel.schedule(member)) if label.shortcut else None, kernel
+
+
+def is_linear(target: Target) -> bool:
+    """Whether the model is one linear-Gaussian set of variables, with nothing beside it but scales and the like."""
+    graph = graph_of(target)
+    return assign(graph, graph.latent).linear
 
 
 def require_target(target: Any, caller: str) -> None:
@@ -167,6 +173,9 @@ class Plan(Ensemble):
         self._check(target)
         kernels = _prepared([block.kernel for block in self.blocks], target)
         return Plan(dataclasses.replace(self._sweep, kernels=kernels) if len(kernels) > 1 else kernels[0], self._label)
+
+    def _map_hmc(self, function: HmcMap, names: tuple[str, ...]) -> Kernel:
+        return Plan(self._sweep._map_hmc(function, names), self._label)
 
     def _check(self, target: Target) -> None:
         if signature_of(target) != self._label.signature:

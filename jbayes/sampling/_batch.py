@@ -23,7 +23,7 @@ from jbayes.mcmc._programs import Totals
 from jbayes.mcmc._record import Room, rows_of
 from jbayes.models import Batch
 from jbayes.models._batch import member_of
-from jbayes.models._blanks import blank, trimmed
+from jbayes.models._blanks import blank
 from jbayes.models._evaluate import observe
 from jbayes.models._program import Values
 from jbayes.planner._plan import kernels_for
@@ -32,7 +32,7 @@ from jbayes.sampling._identity import identity
 from jbayes.sampling._run import run_chains
 from jbayes.sampling._settings import Settings
 from jbayes.sampling._starts import starter_for, starts_of_batch, superchains_for
-from jbayes.sampling._verdict import judge, warn_of_faults, warn_of_rounding
+from jbayes.sampling._verdict import warn_of_faults, warn_of_rounding
 from jbayes.sampling._watch import Watch
 from jbayes.sampling._waves import LADDER, Job, Waves
 
@@ -168,15 +168,8 @@ class _Gathered:
 
 
 def with_verdict(draws: Draws, converged: Any) -> Draws:
-    def reasons_of(index: int) -> tuple[str, ...]:
-        member = next(bucket for bucket in draws.target._buckets if index in bucket.index).member(0)
-        stored, running = (
-            {name: trimmed(member, name, jax.tree.map(lambda x: x[index], value)) for name, value in arrays.items()}
-            for arrays in (draws._stored, draws._running)
-        )
-        return judge(member, stored, running, draws.superchains).reasons
-
-    reasons = explained(converged | (draws._steps[:, 0] == 0), reasons_of).reasons
+    judged = dataclasses.replace(draws, convergence=diagnostics.Convergence(converged))
+    reasons = explained(converged | (draws._steps[:, 0] == 0), lambda k: judged.at(k).convergence.reasons).reasons
     return dataclasses.replace(draws, convergence=diagnostics.Convergence(converged, reasons))
 
 

@@ -110,7 +110,7 @@ class Checkpoint:
             }
             return {name: join(count, own, np.zeros(count, bool)) for name, own in parts.items()}
         blocks: list[dict[str, np.ndarray]] = []
-        for stage in sorted({name.split("-")[0] for name in self._names("*-1-*")}):
+        for stage in sorted({name.split("-")[0] for name in self._names("*-1-*") if not name.startswith("search")}):
             own, drawn = [], 0
             for snapshot in (snapshot for snapshot in self._snapshots(stage) if snapshot["stop"] > drawn):
                 own.append({name: x[:, drawn - snapshot["first"] :] for name, x in snapshot["record"]["draws"].items()})

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
-import operator
+import numbers
 from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -23,7 +23,8 @@ from jbayes.models._batch import member_of
 from jbayes.models._blanks import trimmed
 from jbayes.models._program import suggest
 from jbayes.sampling._arviz import to_arviz
-from jbayes.sampling._verdict import angles, judge
+from jbayes.sampling._modes import MISSED
+from jbayes.sampling._verdict import angles, verdict
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -113,17 +114,21 @@ class Draws(Mapping[str, Any]):
 
     @property
     def converged(self) -> Any:
-        """Whether R-hat ≤ 1.01, ESS ≥ 400 and no chain is frozen, for each data set. ``convergence`` says why not.
+        """Whether the draws can be trusted, for each data set. ``convergence`` says why not.
 
-        The exact, independent draws that some batches get need only be 400 in number.
+        They can if R-hat ≤ 1.01, ESS ≥ 400, no chain is frozen, at most 0.2% of the steps diverge, and a search finds
+        no other mode. The exact, independent draws that some batches get need only be 400 in number.
         """
         return self.convergence.converged
 
-    def at(self, index: int) -> Draws:
-        """The draws of one data set of a batch, with its own target and all the reasons for its verdict."""
+    def at(self, index: Any) -> Draws:
+        """The draws of one data set of a batch, with its own target and all the reasons for its verdict.
+
+        An integer is a position, and anything else a label.
+        """
         if self.labels is None:
             raise DataError("at picks a data set of a batch, but these are the draws of one target.")
-        index = range(len(self.labels))[operator.index(index)]
+        index = position_of(self.labels, index)
         if not self._steps[index, 0]:
             raise DataError(f"Data set {index} has no draws: it is bad, or the run was interrupted before it.")
         fields = ("_stored", "_running", "acceptance_rate", "num_undefined", "num_divergent", "_steps")
@@ -133,8 +138,12 @@ class Draws(Mapping[str, Any]):
             target = self.target[index]
             for field in ("_stored", "_running"):
                 own[field] = {name: trimmed(target, name, value) for name, value in own[field].items()}
-            convergence = convergence or judge(target, own["_stored"], own["_running"], self.superchains)
-        return dataclasses.replace(self, **own, target=target, convergence=convergence, _sequel=None, labels=None)
+        one = dataclasses.replace(self, **own, target=target, convergence=convergence, _sequel=None, labels=None)
+        if convergence or target is None:
+            return one
+        # The one fault that the draws themselves do not show is a mode that they missed.
+        found = verdict(one)
+        return dataclasses.replace(one, convergence=diagnostics.Convergence(False, (MISSED,)) if found else found)
 
     def extend(
         self,
@@ -209,6 +218,17 @@ class Draws(Mapping[str, Any]):
         shapes += [(name, "running summary") for name in self._running]
         axes = f"({'data set, ' * self.batched}chain, draw, ...)"
         return f"{format_table(['variable', axes], shapes)}\n{self.convergence!r}"
+
+
+def position_of(labels: Sequence[Any], index: Any) -> int:
+    if isinstance(index, numbers.Integral) or (np.ndim(index) == 0 and np.asarray(index).dtype.kind in "iu"):
+        if not -len(labels) <= int(index) < len(labels):
+            hint = f" For the data set with that label, use labels.index({index})." * (index in labels)
+            raise IndexError(f"There is no data set at position {index} of {len(labels):,}.{hint}")
+        return int(index) % len(labels)
+    if index not in labels:
+        raise DataError(f"No data set has the label {index!r}. {suggest(str(index), list(map(str, labels[:50])))}")
+    return labels.index(index)
 
 
 def naming(target: Target | Batch, stored: Mapping[str, Any]) -> dict[str, Any]:

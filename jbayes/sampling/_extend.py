@@ -19,9 +19,9 @@ from jbayes.models._blanks import trimmed
 from jbayes.planner import plan
 from jbayes.sampling._batch import run_waves, with_verdict
 from jbayes.sampling._draws import Draws, Sequel, counts, totals_of
-from jbayes.sampling._run import Chains, joined
+from jbayes.sampling._run import Chains, joined, retries_for
 from jbayes.sampling._settings import Settings
-from jbayes.sampling._verdict import judge_each, warn_of_faults
+from jbayes.sampling._verdict import diverged, judge_each, warn_of_faults
 from jbayes.sampling._waves import Job
 
 
@@ -56,7 +56,9 @@ def _of_target(
     key: Any, draws: Draws, sequel: Sequel, kernel: Kernel, settings: Settings, last: Any, num_draws: int
 ) -> Draws:
     with Workers() as workers:
-        chains = Chains(workers, draws.target, kernel, settings, len(draws._steps), draws.superchains)
+        chains = Chains(workers, draws.target, kernel, settings, last, draws.superchains, draws.superchains is not None)
+        chains.start_anew(retries_for(sequel.factor))
+        chains.searched = bool(draws.converged)
         chains.size = sequel.size or chains.size
         chains.agree(key, last, num_draws)
         with chains.watch.catching():
@@ -81,4 +83,5 @@ def _of_batch(
         member, rows = bucket.member(0), slice(None) if len(bucket.index) == len(skipped) else bucket.index
         stored = {name: trimmed(member, name, longer._stored[name][rows]) for name in member.latent}
         converged[rows] = judge_each(member, stored, {}, draws.superchains, None)[0]
-    return with_verdict(longer, (converged | independent) & (more._steps[:, 0] > 0))
+    sound = (more._steps[:, 0] > 0) & ~diverged(longer) & (draws.converged | ~found["missed"])
+    return with_verdict(longer, (converged | independent) & sound)

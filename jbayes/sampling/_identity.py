@@ -20,7 +20,7 @@ from jbayes.models._buckets import probe
 from jbayes.sampling._settings import Settings
 
 # Raise this when the stages of a run, or the layout of a kernel's state, change. An older run then cannot go on.
-_RECIPE = 5
+_RECIPE = 6
 
 
 def identity(

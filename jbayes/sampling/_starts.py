@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jbayes._numerics import variates
 from jbayes._numerics.inputs import describe_indices, require_finite
 from jbayes._numerics.precision import array_module, to_numpy, tracing
 from jbayes.errors import DataError, InitializationError
@@ -23,6 +24,9 @@ from jbayes.models._variables import latent_arrays
 
 if TYPE_CHECKING:
     from jaxtyping import Array
+
+# Any further scouts share these starts, which are drawn on one core.
+_MOST_SCOUT_STARTS = 256
 
 
 def superchains_for(num_chains: int) -> np.ndarray | None:
@@ -64,9 +68,9 @@ def starter_for(target: Target, init: Values | None) -> Callable[[Array, int, np
     return lambda key, count, superchains: given_starts(target, init, count)
 
 
-def spread_starts(key: Array, target: Target, count: int) -> tuple[dict[str, Array], Array]:
+def spread_starts(key: Array, target: Target, count: int, search: Any = False) -> tuple[dict[str, Array], Array]:
     """Dispersed starts, and whether any has a finite density. Those that have none borrow another's."""
-    xp, (values, found) = array_module(), dispersed_starts(key, target, count)
+    xp, (values, found) = array_module(), dispersed_starts(key, target, count, search)
     if not tracing():
         values, found = to_numpy((values, found))
     own = xp.arange(count)
@@ -84,6 +88,15 @@ def default_starts(key: Array, target: Target, num_chains: int, superchains: np.
             "Check the data and that distribution's parameters, or pass init=."
         )
     return {name: value[groups] for name, value in values.items()}
+
+
+def scout_starts(key: Array, target: Target, num_chains: int, superchains: np.ndarray | None) -> dict[str, Any]:
+    """Starts for a search for modes, drawn in lots of the size that :func:`default_starts` has compiled."""
+    size = num_chains if superchains is None else int(superchains[-1]) + 1
+    keys = variates.split(key, -(-min(num_chains, _MOST_SCOUT_STARTS) // size))
+    lots = [spread_starts(own, target, size, True)[0] for own in keys]
+    rows = np.arange(num_chains) % (size * len(lots))
+    return {name: np.concatenate([lot[name] for lot in lots])[rows] for name in lots[0]}
 
 
 def given_starts(target: Target, init: Values, num_chains: int) -> dict[str, Any]:

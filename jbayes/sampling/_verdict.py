@@ -12,12 +12,13 @@ from numpyro.distributions import constraints
 
 from jbayes import diagnostics
 from jbayes._numerics.inputs import warn
-from jbayes._numerics.precision import float_dtype
+from jbayes._numerics.precision import float_dtype, tracing
 from jbayes.diagnostics._check import check_each
 from jbayes.diagnostics._running import Running, from_sums
 from jbayes.errors import ConvergenceWarning, PrecisionWarning
 from jbayes.mcmc._record import Record
 from jbayes.models import Batch, Target
+from jbayes.planner._graph import graph_of
 
 if TYPE_CHECKING:
     from jbayes.sampling._draws import Draws
@@ -31,6 +32,8 @@ _FREE_DIAGONAL = {
 }
 # A larger share of divergent steps is a sign of a region that the chains cannot enter.
 _MOST_DIVERGENT = 0.002
+# The parameters of a location-scale family that set its width.
+_SCALES = frozenset(["scale", "scale_tril", "covariance_matrix", "precision_matrix"])
 # Rounding is measured on this many chains, and may make a difference of log densities this far wrong.
 _ROUNDED_CHAINS, _MOST_ROUNDING = 16, 0.03
 
@@ -89,25 +92,52 @@ def judge_each(
     return converged, shortfall
 
 
+def too_divergent(divergent: Any, steps: Any) -> Any:
+    """From the counts of each chain, for each data set if there are several."""
+    return divergent.sum(-1) > _MOST_DIVERGENT * steps.sum(-1)
+
+
 def diverged(draws: Draws) -> Any:
-    """Whether too many of HMC's steps did, for each data set if there are several."""
-    return draws.num_divergent.sum(-1) > _MOST_DIVERGENT * draws._steps.sum(-1)
+    return too_divergent(draws.num_divergent, draws._steps)
+
+
+def verdict(draws: Draws) -> diagnostics.Convergence:
+    """What the draws of one target and their divergences show."""
+    found = judge(draws.target, draws._stored, draws._running, draws.superchains)
+    if tracing():
+        return diagnostics.Convergence(found.converged & ~diverged(draws))
+    if not diverged(draws):
+        return found
+    reason = (
+        f"HMC diverged in {draws.num_divergent.sum() / draws._steps.sum():.1%} of its steps, so the draws may miss a "
+        f"narrow part of the posterior. {_divergence_advice(draws.target)}"
+    )
+    return diagnostics.Convergence(False, (reason, *found.reasons), found._shortfall)
+
+
+def _divergence_advice(target: Target) -> str:
+    graph = graph_of(target)
+    for name in sorted(graph.latent, key=lambda name: -graph.variables[name].size):
+        term = graph.terms[name]
+        scales = [parent for parent in graph.latent if term.uses(parent) & _SCALES]
+        if scales and "loc" in term.nodes:
+            return (
+                f"{name} is scaled by {', '.join(scales)}, which makes a funnel. Write {name} in the non-centred form: "
+                "a standard variable, times that scale."
+            )
+    return (
+        "Its curvature varies too much for one step size. Give tighter priors to scales and to whatever the data say "
+        "little about, and plot the draws in pairs to find a funnel, a sharp bend or a wall."
+    )
 
 
 def warn_of_faults(draws: Draws) -> None:
-    sentences, flags = [], diverged(draws)
+    sentences = []
     if isinstance(batch := draws.target, Batch):
         if (failed := ~draws.converged & (draws._steps[:, 0] > 0)).any():
             sentences += [f"The chains of {batch._describe(failed)} have not converged.", *draws.convergence.reasons]
-        where = batch._describe(flags)
-    else:
-        sentences += [] if draws.converged else ["The chains have not converged.", *draws.convergence.reasons]
-        where = f"{draws.num_divergent.sum() / draws._steps.sum():.1%} of its steps"
-    if flags.any():
-        sentences.append(
-            f"HMC diverged in {where}, so the draws may miss a narrow part of the posterior. Write group effects in "
-            "the non-centred form, or use jb.mcmc.hmc(target_acceptance=0.95)."
-        )
+    elif not draws.converged:
+        sentences += ["The chains have not converged.", *draws.convergence.reasons]
     if draws.interrupted:
         sentences.insert(0, "The run was interrupted, and these are its draws so far.")
     if sentences:

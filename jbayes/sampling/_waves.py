@@ -19,21 +19,24 @@ from jbayes._numerics.pieces import Workers, lanes, on_cpu, piece_bytes
 from jbayes.diagnostics._figures import MIN_ESS
 from jbayes.diagnostics._running import Running
 from jbayes.mcmc import Kernel, _programs
-from jbayes.mcmc._programs import Carry, Piece
+from jbayes.mcmc._gradient_check import with_finite_gradients
+from jbayes.mcmc._hmc import ACCEPTANCES, with_smaller_steps
+from jbayes.mcmc._programs import Carry, Lengths, Piece
 from jbayes.mcmc._record import Record, Room, new_room, rows_of
 from jbayes.mcmc._runner import Run
 from jbayes.models import Target
 from jbayes.models._blanks import blank, trimmed, without_padding
 from jbayes.models._buckets import Bucket
-from jbayes.models._evaluate import observe, working_bytes
+from jbayes.models._evaluate import joint, observe, working_bytes
 from jbayes.models._program import Values
 from jbayes.planner._plan import kernels_for
 from jbayes.planner._shortcut import is_exact
+from jbayes.sampling import _modes
 from jbayes.sampling._draws import Sequel
-from jbayes.sampling._run import ATTEMPTS
+from jbayes.sampling._run import ATTEMPTS, retries_for
 from jbayes.sampling._settings import Settings, step_bytes
 from jbayes.sampling._starts import is_usable, restarts, spread_starts
-from jbayes.sampling._verdict import judge_each, running_figures
+from jbayes.sampling._verdict import judge_each, running_figures, too_divergent
 from jbayes.sampling._watch import Watch
 
 if TYPE_CHECKING:
@@ -62,6 +65,11 @@ LADDER = (
     *(Rung(False, *attempt) for attempt in ATTEMPTS),
 )
 _PLAN, _FINISHED = LADDER.index(Rung(False, 1)), len(LADDER)
+# The shortfall that sends a data set which diverged, or missed a mode, to the next rung.
+_RETRY = 2.0
+
+# Takes a run to its end, under the name of its stage.
+Drive = Callable[[Run, str], None]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -90,8 +98,18 @@ def _prepared(kernel: Kernel, shared: Target, each: Values) -> Kernel:
 
 @functools.partial(jax.jit, static_argnums=4)
 @unblocked
-def _dispersed(key: Array, shared: Target, each: Values, index: Array, count: int) -> tuple[Values, Array]:
-    return jax.vmap(lambda own, k: spread_starts(variates.fold_in(key, k), observe(shared, own), count))(each, index)
+def _dispersed(key: Array, shared: Target, each: Values, index: Array, count: int, search: Any) -> tuple[Values, Array]:
+    def one(own: Values, k: Array) -> tuple[Values, Array]:
+        return spread_starts(variates.fold_in(key, k), observe(shared, own), count, search)
+
+    return jax.vmap(one)(each, index)
+
+
+@jax.jit
+@unblocked
+def _log_densities(shared: Target, each: Values, draws: Values) -> Array:
+    """For each (data set, chain, draw)."""
+    return jax.vmap(lambda own, x: jax.vmap(jax.vmap(functools.partial(joint, observe(shared, own))))(x))(each, draws)
 
 
 @jax.jit
@@ -147,9 +165,9 @@ class Waves:
             for first in (first for first in range(0, len(pending), self.width) if not watch.pressed):
                 run = wave.begin(step, own := pending[first : first + self.width])
                 run.steps_per_chunk = pace or run.steps_per_chunk
-                watch.drive(run, f"{stage}rung{step}piece{first}", whole=False)
+                watch.drive(run, name := f"{stage}rung{step}piece{first}", whole=False)
                 pace = run.steps_per_chunk
-                wave.take(step, own, run)
+                wave.take(step, own, run, functools.partial(watch.drive, whole=False), name)
                 watch.bar.update(np.count_nonzero(wave.level[own] == _FINISHED))
         for array in wave.result["draws"].values():
             array[~wave.result["totals"].any((1, 2))] = blank(array.dtype)
@@ -168,6 +186,12 @@ class _Wave:
         self.prepared: dict[bool, Kernel] = {}
         self.keys: dict[int, Array] = {}
         self.starts, usable = self._starts()
+        # How often each data set has diverged; the starts of the scouts of each round; what they found.
+        self.retries = (
+            np.zeros(waves.size, int) if (after := self.job.after) is None else retries_for(after.factor[self.index])
+        )
+        self.scouts: dict[int, Values] = {}
+        self.finds = _modes.Finds(np.zeros(waves.size, bool), {}, jax.tree.map(np.copy, self.starts))
         wanted = (np.arange(waves.size) < len(rows)) & ~self.job.skipped[self.index]
         self.level = np.where(wanted & usable, self._first_levels(), _FINISHED)
         self.result = self._no_result(len(rows), room) | {"startless": (wanted & ~usable)[: len(rows)]}
@@ -177,8 +201,11 @@ class _Wave:
         if job.init is not None:
             starts = {name: trimmed(self.member, name, value[self.index]) for name, value in job.init.items()}
             return starts, np.asarray(_usable(self.shared, self.each, starts))
-        groups = np.arange(job.num_chains) if job.superchains is None else job.superchains
-        starts, found = jax.device_get(_dispersed(job.key, self.shared, self.each, self.index, int(groups[-1]) + 1))
+        return self._dispersed(job.key, False)
+
+    def _dispersed(self, key: Array, search: bool) -> tuple[Values, np.ndarray]:
+        groups = np.arange(self.job.num_chains) if self.job.superchains is None else self.job.superchains
+        starts, found = jax.device_get(_dispersed(key, self.shared, self.each, self.index, int(groups[-1]) + 1, search))
         return {name: value[:, groups] for name, value in starts.items()}, found
 
     def _record(self, count: int, room: Room) -> Record:
@@ -204,6 +231,7 @@ class _Wave:
             "totals": np.zeros((count, 4, self.job.num_chains)),
             "converged": np.zeros(count, bool),
             "independent": np.zeros(count, bool),
+            "missed": np.zeros(count, bool),
             "shortfall": np.full(count, np.inf),
             "level": np.full(count, _PLAN),
         }
@@ -214,14 +242,28 @@ class _Wave:
         shortcut, factor = after.shortcut[self.index] & (self.waves.shortcut is not None), after.factor[self.index]
         return np.argmin([np.where(shortcut == r.shortcut, abs(factor - r.factor), np.inf) for r in LADDER], axis=0)
 
+    def _kernel(self, step: int) -> Any:
+        return self.waves.shortcut if LADDER[step].shortcut else self.waves.kernel
+
+    def _key(self, step: int, search_round: int = 0) -> Array:
+        if (number := step + _FINISHED * search_round) not in self.keys:
+            key = _fold_in(self.job.key, np.uint32(2**31 + number))
+            self.keys[number] = jax.device_put(key, self.workers.device(0))
+        return self.keys[number]
+
     def begin(self, step: int, rows: np.ndarray) -> Run:
         job, rung = self.job, LADDER[step]
-        kernel: Any = self.waves.shortcut if rung.shortcut else self.waves.kernel
-        if step not in self.keys:
-            self.keys[step] = jax.device_put(_fold_in(job.key, np.uint32(2**31 + step)), self.workers.device(0))
-        if rung.shortcut not in self.prepared:
-            self.prepared[rung.shortcut] = jax.device_get(_prepared(kernel, self.shared, self.each))
-        arrays = self.prepared[rung.shortcut], self.each, self.index, self.starts
+        lengths = job.settings.lengths(self._kernel(step).schedule(self.member), job.num_draws, rung.factor)
+        record = self._record(len(rows), self._room(rows))
+        return self._run(step, rows, self._key(step), self.starts, record, lengths)
+
+    def _run(self, step: int, rows: np.ndarray, key: Array, starts: Values, record: Record, lengths: Lengths) -> Run:
+        kernel, shortcut = self._kernel(step), LADDER[step].shortcut
+        if shortcut not in self.prepared:
+            first = {name: value[:, 0] for name, value in starts.items()}
+            kernel = with_finite_gradients(kernel, self.shared, self.each, first)
+            self.prepared[shortcut] = jax.device_get(_prepared(kernel, self.shared, self.each))
+        arrays = with_smaller_steps(self.prepared[shortcut], self.retries), self.each, self.index, starts
         filled = np.resize(rows, self.waves.width)
         prepared, each, index, starts = jax.tree.map(lambda array: array[filled], arrays)
         # Exact draws seldom leave a data set to run again, and are faster in one block.
@@ -229,20 +271,45 @@ class _Wave:
 
         def begin(_: int, device: Any) -> tuple[Piece, Carry]:
             piece = jax.device_put(Piece(prepared, self.shared, each, live), device)
-            return piece, _programs.begin(piece, self.keys[step], index, starts, None)
+            return piece, _programs.begin(piece, key, index, starts, None)
 
-        lengths = job.settings.lengths(kernel.schedule(self.member), job.num_draws, rung.factor)
-        return Run(self.workers, Hosts(), len(filled), begin, self._record(len(rows), self._room(rows)), lengths)
+        return Run(self.workers, Hosts(), len(filled), begin, record, lengths)
 
-    def take(self, step: int, rows: np.ndarray, run: Run) -> None:
+    def _places(self, rows: np.ndarray, record: Record) -> _modes.Places:
+        filled = np.arange(self.waves.width) % len(rows)
+
+        def log_density(values: Values) -> Any:
+            each, values = jax.tree.map(lambda x: x[rows[filled]], self.each), jax.tree.map(lambda x: x[filled], values)
+            return np.asarray(_log_densities(self.shared, each, values))[: len(rows)]
+
+        return _modes.places_of(self.member, record.draws, record.ends, log_density)
+
+    def _scout(self, step: int, rows: np.ndarray, drive: Drive, stage: str) -> list[_modes.Places] | None:
+        """Where the scouts of these data sets settle; None if Ctrl-C came first."""
+        job, member, places = self.job, self.member, []
+        lengths, keep = _modes.scout_lengths(self._kernel(step).schedule(member)), _modes.kept(member, job.settings)
+        for number in range(1, 1 + _modes.rounds(job.num_chains)):
+            if number not in self.scouts:
+                self.scouts[number] = self._dispersed(_fold_in(job.key, np.uint32(2**32 - number)), True)[0]
+            starts = self.scouts[number] if places else self.finds.revisiting(self.scouts[number])
+            record = Record(member.variables, keep, (len(rows), job.num_chains), lengths.num_draws)
+            drive(
+                run := self._run(step, rows, self._key(step, number), starts, record, lengths), f"{stage}search{number}"
+            )
+            if run.drawn < lengths.num_draws:
+                return None
+            places.append(self._places(rows, record))
+        return places
+
+    def take(self, step: int, rows: np.ndarray, run: Run, drive: Drive, stage: str) -> None:
         """Judge a run, and keep its results. One that Ctrl-C cut short is kept only where there is nothing else."""
         job, record, totals = self.job, run.record, run.totals
         if not run.drawn:
             return
         sound = ~(LADDER[step].shortcut & totals.divergent.any(1))
         exact = LADDER[step].shortcut and is_exact(self.waves.shortcut)
-        running = running_figures(record, run.drawn, job.superchains)
-        converged, shortfall = np.zeros(len(rows), bool), np.ones(len(rows))
+        running, starts = running_figures(record, run.drawn, job.superchains), None
+        converged, shortfall, missed = np.zeros(len(rows), bool), np.ones(len(rows)), np.zeros(len(rows), bool)
         if run.drawn < job.num_draws:
             sound &= ~self.result["totals"][rows].any((1, 2))
             for array in record.draws.values():
@@ -254,18 +321,48 @@ class _Wave:
                 converged = sound
             elif job.after is None:
                 converged, shortfall = judge_each(self.member, record.draws, running, job.superchains, least)
-            self.level[rows] = np.where(sound, self._next_levels(step, shortfall), _PLAN)
+            divergent = sound & too_divergent(totals.divergent, totals.steps)
+            converged, again = converged & ~divergent, divergent & (self.retries[rows] + 1 < len(ACCEPTANCES))
+            self.retries[rows] += again
+            searched = True
+            if not exact:
+                wanted = sound & (converged | (job.after is not None))
+                searched, missed, starts = self._search(step, rows, record, wanted, drive, stage)
+            converged &= searched & ~missed
+            if job.after is None:
+                shortfall = np.where(again | (missed & (job.init is None)), np.fmax(shortfall, _RETRY), shortfall)
+            if searched:
+                self.level[rows] = np.where(sound, self._next_levels(step, shortfall), _PLAN)
 
         def assign(whole: np.ndarray, part: np.ndarray) -> None:
             if not np.may_share_memory(whole, part):
                 whole[rows[sound]] = part if sound.all() else part[sound]
 
-        found = dict(draws=record.draws, last=record.last, converged=converged, shortfall=shortfall)
+        found = dict(draws=record.draws, last=record.last, converged=converged, shortfall=shortfall, missed=missed)
         found["running"] = {name: vars(figures) for name, figures in running.items()}
         found |= dict(totals=np.stack(totals, axis=1), level=np.full(len(rows), step), independent=sound & exact)
         jax.tree.map(assign, {name: self.result[name] for name in found}, found)
         if (self.level[rows] < _FINISHED).any():
-            jax.tree.map(assign, self.starts, restarts(record))
+            jax.tree.map(assign, self.starts, starts or restarts(record))
+
+    def _search(
+        self, step: int, rows: np.ndarray, record: Record, wanted: np.ndarray, drive: Drive, stage: str
+    ) -> tuple[bool, np.ndarray, Values]:
+        """Whether a search of the ``wanted`` data sets was finished, which missed a mode, and where all start again."""
+        chains, missed, starts = self._places(rows, record), np.zeros(len(rows), bool), restarts(record)
+        if self.job.init is None:
+            starts = _modes.regrouped(starts, _modes.stranded(chains))
+        if not wanted.any():
+            return True, missed, starts
+        if (scouts := self._scout(step, rows[wanted], drive, stage)) is None:
+            return False, wanted, starts
+        finds = _modes.finds_of(scouts, jax.tree.map(lambda array: array[wanted], chains))
+        self.finds.missed[rows[wanted]] = missed[wanted] = finds.missed
+        for name in starts:
+            self.finds.scouts[name][rows[wanted]] = finds.scouts[name]
+            if self.job.init is None:
+                starts[name][missed] = finds.starts[name][finds.missed]
+        return True, missed, starts
 
     def _next_levels(self, step: int, shortfall: np.ndarray) -> np.ndarray:
         """The first longer rung that is likely to do. What the shortcut cannot do goes to the plan."""

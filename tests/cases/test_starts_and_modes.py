@@ -1,0 +1,119 @@
+"""A run finds the main mode in any units, and one that holds only a part of the mass has not converged."""
+
+import warnings
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import numpyro.distributions as dist
+import pytest
+from scipy import stats
+
+import jbayes as jb
+from jbayes.errors import ConvergenceWarning
+
+pytestmark = pytest.mark.slow
+KEY = jax.random.key(0)
+X = np.arange(101.0)
+
+
+def bump(m, x, unit=1.0, xp=jnp):
+    return xp.exp(-(((x - m) / unit) ** 2) / 18)
+
+
+def bumps(rng, main=25.0):
+    return bump(main, X, xp=np) + 0.4 * bump(52.0, X, xp=np) + rng.normal(0, 0.1, len(X))
+
+
+def moments(grid, log_density):
+    weights = np.exp(log_density - log_density.max())
+    mean = np.average(grid, weights=weights)
+    return mean, np.sqrt(np.average((grid - mean) ** 2, weights=weights))
+
+
+def bump_posterior(y):
+    grid = np.linspace(-50, 150, 20001)
+    fits = stats.norm.logpdf(y, bump(grid[:, None], X, xp=np), 0.1).sum(1)
+    return moments(grid, fits + stats.norm.logpdf(grid, 50, 30))
+
+
+BUMP = jb.Model(m=lambda unit: dist.Normal(50 * unit, 30 * unit), y=lambda m, x, unit: dist.Normal(bump(m, x, unit), 0.1))
+SQUARE = jb.Model(m=dist.Normal(0.0, 2.0), y=lambda m: dist.Normal(m**2, 0.5))
+
+
+def quietly(*arguments, **options):
+    with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
+        return jb.sample(*arguments, **options)
+
+
+@pytest.mark.parametrize("unit", [1.0, 0.01, 1e4])
+def test_the_main_mode_is_found_in_any_units(unit, assert_moments):
+    y = bumps(np.random.default_rng(0))
+    draws = jb.sample(KEY, BUMP.condition(x=X * unit, y=y, unit=unit))
+    assert_moments(draws["m"] / unit, *bump_posterior(y))
+
+
+def test_a_narrow_mode_among_many_is_found(assert_moments):
+    """A frequency, whose main mode attracts about a hundredth of the prior, with the amplitudes integrated out."""
+    rng = np.random.default_rng(1)
+    t = np.sort(rng.uniform(0, 60, 80))
+    y = np.sin(8.7 * t + 1) + 0.6 * np.sin(4.9 * t) + rng.normal(0, 0.5, len(t))
+    model = jb.Model(
+        f=dist.Uniform(0.0, 10.0),
+        w=dist.Normal(0.0, 1.0).expand([2]),
+        y=lambda f, w, t: dist.Normal(w[0] * jnp.sin(f * t) + w[1] * jnp.cos(f * t), 0.5),
+    )
+    grid = np.linspace(0, 10, 20001)
+    columns = np.stack([np.sin(grid[:, None] * t), np.cos(grid[:, None] * t)], 1) / 0.5
+    precision, pull = columns @ columns.swapaxes(1, 2) + np.eye(2), columns @ y / 0.5
+    fits = np.sum(pull * np.linalg.solve(precision, pull[..., None])[..., 0], 1) - np.linalg.slogdet(precision)[1]
+    assert_moments(jb.sample(KEY, model.condition(t=t, y=y))["f"], *moments(grid, fits / 2))
+
+
+def test_a_log_density_is_searched_beyond_its_init(assert_moments):
+    y = bumps(np.random.default_rng(0))
+
+    def log_density(values, y):
+        return dist.Normal(bump(values["m"], X), 0.1).log_prob(y).sum() + dist.Normal(50, 30).log_prob(values["m"])
+
+    assert_moments(jb.sample(KEY, jb.from_log_density(log_density, {"m": 50.0}, data={"y": y}))["m"], *bump_posterior(y))
+
+
+def test_chains_that_were_started_in_one_mode_have_not_converged():
+    target = BUMP.condition(x=X, y=bumps(np.random.default_rng(0)), unit=1.0)
+    with pytest.warns(ConvergenceWarning, match="a mode that the chains never visit"):
+        draws = jb.sample(KEY, target, init={"m": 52.0})
+    assert abs(draws["m"].mean() - 52) < 2
+    with pytest.warns(ConvergenceWarning, match="a mode that the chains never visit"):
+        assert not draws.extend(100).converged
+    assert jb.sample(KEY, target, init={"m": 25.0}).converged
+
+
+def test_each_data_set_of_a_batch_finds_its_main_mode():
+    rng = np.random.default_rng(2)
+    y = np.array([bumps(rng, main) for main in rng.choice([15.0, 25.0, 80.0], 32)])
+    draws = quietly(KEY, BUMP.condition(x=X, unit=1.0).condition_each(y=y))
+    means, sds = np.transpose([bump_posterior(row) for row in y])
+    assert draws.converged.mean() > 0.9
+    assert np.all((np.abs(draws["m"].mean((1, 2)) - means) < 4 * sds / np.sqrt(400))[draws.converged])
+
+
+def wrongly_passed(draws, name):
+    """Where the sign of a variable is even odds, how many data sets pass with a share that is far from that."""
+    share = np.mean(draws[name].reshape(*draws[name].shape[:3], -1)[..., 0] > 0, (1, 2))
+    return np.sum(draws.converged & (np.abs(share - 0.5) > 4 * 0.5 / np.sqrt(400)))
+
+
+def test_a_batch_loses_no_mode():
+    draws = quietly(KEY, SQUARE.condition_each(y=np.random.default_rng(0).normal(4, 0.5, (200, 10))))
+    assert wrongly_passed(draws, "m") == 0
+
+
+def test_a_batch_loses_no_mode_of_a_product():
+    """Each factor is Gaussian given the other, and their signs can be changed only together."""
+    model = jb.Model(
+        a=dist.Normal(0.0, 1.0), b=dist.Normal(0.0, 1.0).expand([20]), y=lambda a, b: dist.Normal(a * b, 0.5)
+    )
+    draws = quietly(KEY, model.condition_each(y=np.random.default_rng(0).normal(size=(64, 20))), thin=20)
+    assert wrongly_passed(draws, "a") == 0
+    assert any("never visit" in draws.at(k).convergence.reasons[0] for k in np.flatnonzero(~draws.converged))
