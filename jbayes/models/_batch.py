@@ -61,19 +61,10 @@ class Batch:
         return len(next(iter(self._columns.values())))
 
     def __getitem__(self, index: Any) -> Target:
-        index = self._place(index)
+        index = position_of(self.labels, index)
         with one_call(new=False):
             require_unchanged(self._buckets[0].shared.program)
             return self._base._condition({name: column[index] for name, column in self._columns.items()})
-
-    def _place(self, index: Any) -> int:
-        if hasattr(index, "__index__"):
-            return range(len(self))[operator.index(index)]
-        if index not in self.labels:
-            known = [str(label) for label in self.labels]
-            hint = suggest(str(index), known) if len(known) <= _LISTED_LABELS else "See batch.labels."
-            raise DataError(f"No data set has the label {index!r}. {hint}")
-        return self.labels.index(index)
 
     @property
     def labels(self) -> tuple[Any, ...]:
@@ -234,6 +225,20 @@ class Batch:
         bad = f", {len(self._faults):,} of them bad" if self._faults else ""
         head = f"Batch of {len(self):,} data sets{bad}, in {len(self._buckets):,} bucket(s). The last bucket:"
         return f"{head}\n{self._buckets[-1].member(0)!r}"
+
+
+def position_of(labels: tuple[Any, ...], index: Any) -> int:
+    """An integer is a position, and anything else a label."""
+    if hasattr(index, "__index__"):
+        if not -len(labels) <= (index := operator.index(index)) < len(labels):
+            hint = f" For the data set with that label, use labels.index({index})." * (index in labels)
+            raise IndexError(f"There is no data set at position {index} of {len(labels):,}.{hint}")
+        return index % len(labels)
+    if index not in labels:
+        known = [str(label) for label in labels]
+        hint = suggest(str(index), known) if len(known) <= _LISTED_LABELS else "See .labels."
+        raise DataError(f"No data set has the label {index!r}. {hint}")
+    return labels.index(index)
 
 
 def member_of(target: Target | Batch) -> Target:

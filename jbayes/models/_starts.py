@@ -15,7 +15,9 @@ from numpyro.distributions import constraints
 from jbayes._numerics import variates
 from jbayes._numerics.lapack import unblocked
 from jbayes.models import _evaluate
-from jbayes.models._distributions import base_support, bijection, constrain, draw, is_improper, unwrap
+from jbayes.models._distributions import base_support, bijection, constrain, core, draw, is_improper, unwrap
+from jbayes.models._masks import Padding
+from jbayes.models._parameters import map_parameters
 from jbayes.models._program import Values
 
 if TYPE_CHECKING:
@@ -84,7 +86,8 @@ def _dispersed_starts(key: Array, target: Target, count: int, search: Array) -> 
         taken = jnp.isfinite(log_density) & (~old.found | (widening & ~old.settled & (log_likelihood >= least)))
         pick = jax.vmap(lambda flag, new, old: jax.tree.map(functools.partial(jnp.where, flag), new, old))
         return _Starts(
-            *pick(taken, (new, log_likelihood), (old.values, old.log_likelihood)),
+            pick(taken, new, old.values),
+            jnp.where(taken, log_likelihood, old.log_likelihood),
             old.found | taken,
             old.settled | (taken & widening & ~contested),
             old.attempts + ~widening,
@@ -142,13 +145,14 @@ def scatter(
     trace = _evaluate.run(
         target, choose, {name: keys[name] for name in unmapped if not target.variables[name].improper}
     )
-    log_likelihood = sum((term.sum() for name, term in trace.log_probs.items() if name not in keys), jnp.zeros(()))
+    fits = [name for name, own in trace.distributions.items() if name not in keys and type(own) is not Padding]
+    log_likelihood = sum((term.sum() for name, term in trace.log_probs.items() if name in fits), jnp.zeros(()))
     return {name: trace.values[name] for name in target.latent}, trace.log_density(), log_likelihood
 
 
 def _prior_draw(key: Array, distribution: Any, shape: tuple[int, ...]) -> Array | None:
     """A draw on the unconstrained scale, if the distribution can make one."""
-    if is_improper(distribution):
+    if is_improper(distribution) or type(core(distribution)).sample is dist.Distribution.sample:
         return None
     try:
         return bijection(distribution).inv(draw(variates.fold_in(key, 2**31), distribution, shape))
@@ -177,7 +181,7 @@ def _prior(distribution: Any) -> tuple[Any, Any, Any]:
     width is None where the moments do not tell it, and the others are then NaN or a guess.
     """
     # With Python numbers, a moment that does not exist would raise ZeroDivisionError.
-    base, support = jax.tree.map(jnp.asarray, unwrap(distribution)), base_support(distribution)
+    base, support = map_parameters(jnp.asarray, unwrap(distribution)), base_support(distribution)
     if support.event_dim > 0:
         return 0.0, 1.0, 1.0 if isinstance(support, _UNITLESS) else None
     if type(base) is dist.HalfCauchy:
@@ -197,5 +201,6 @@ def _prior(distribution: Any) -> tuple[Any, Any, Any]:
         log_sd = jnp.sqrt(jnp.log1p(variance / mean**2))
         return jnp.log(mean) - log_sd**2 / 2, jnp.minimum(log_sd, 1.0), jnp.fmin(log_sd, _WIDEST_LOG)
     # The delta method, scaled so that it is exact for a uniform distribution.
-    center, slope = jax.jvp(bijection(distribution).inv, *([jnp.broadcast_to(x, base.shape())] for x in (mean, sd)))
+    mean, sd = (jnp.broadcast_to(x, base.shape()) for x in (mean, sd))
+    center, slope = jax.jvp(bijection(distribution).inv, [mean], [sd])
     return center, 1.0, jnp.fmin(math.pi / 2 * jnp.abs(slope), _WIDEST_LOG)

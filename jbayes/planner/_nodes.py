@@ -51,14 +51,34 @@ class Node:
         return f"{self.op}{list(self.shape)}"
 
 
+@dataclasses.dataclass(frozen=True, eq=False)
+class _Whole:
+    """A ``custom_vjp`` call, bound as a primitive is. Its own gradient may be the only one, so it is not inlined."""
+
+    jaxpr: Any
+    equation: Any
+    multiple_results = True
+
+    def bind(self, *operands: Any) -> list[Any]:
+        given = {
+            atom: x for atom, x in zip(self.equation.invars, operands, strict=True) if not isinstance(atom, Literal)
+        }
+        alone = self.jaxpr.replace(constvars=[], invars=[*given], outvars=self.equation.outvars, eqns=[self.equation])
+        return jax.core.eval_jaxpr(alone, (), *given.values())
+
+
 def flatten(program: Any, inputs: Sequence[Node], known: dict[Any, Any] | None = None) -> list[Node]:
-    """The output nodes of a jaxpr, with every call inlined."""
+    """The output nodes of a jaxpr, with every call inlined but those of a ``custom_vjp``."""
     known = {} if known is None else known
     jaxpr, constants = getattr(program, "jaxpr", program), getattr(program, "consts", ())
 
     def constant(value: Any, aval: Any) -> Node:
         key = id(value) if aval.shape or isinstance(value, jax.Array) else (repr(np.asarray(value).item()), aval.dtype)
-        return known.setdefault(key, Node("constant", aval.shape, aval.dtype, frozenset(), value))
+        if key not in known:
+            # A jaxpr shares the user's array, which may be changed in place later.
+            own = value.copy() if type(value) is np.ndarray else value
+            known[key], known["held", key] = Node("constant", aval.shape, aval.dtype, frozenset(), own), value
+        return known[key]
 
     def read(atom: Any) -> Node:
         return constant(atom.val, atom.aval) if isinstance(atom, Literal) else nodes[atom]
@@ -67,15 +87,17 @@ def flatten(program: Any, inputs: Sequence[Node], known: dict[Any, Any] | None =
     nodes.update(zip(jaxpr.invars, inputs, strict=True))
     for equation in jaxpr.eqns:
         op, operands = equation.primitive.name, tuple(map(read, equation.invars))
-        if op in CALLS:
+        whole = op == "custom_vjp_call"
+        if op in CALLS and not whole:
             results = flatten(equation.params[CALLS[op]], operands, known)
         elif op in _IDENTITIES or (op == "convert_element_type" and operands[0].dtype == equation.params["new_dtype"]):
             results = list(operands)
         else:
             depends = frozenset().union(*(operand.depends for operand in operands))
-            shared = depends, equation.primitive, operands, equation.params
+            source, params = (_Whole(jaxpr, equation), {}) if whole else (equation.primitive, equation.params)
+            shared = depends, source, operands, params
             new = [Node(op, var.aval.shape, var.aval.dtype, *shared, k) for k, var in enumerate(equation.outvars)]
-            results = known.setdefault((op, operands, tuple(sorted(equation.params.items()))), new)
+            results = known.setdefault((source, operands, tuple(sorted(params.items()))), new)
         nodes.update(zip(equation.outvars, results, strict=True))
     return [read(var) for var in jaxpr.outvars]
 

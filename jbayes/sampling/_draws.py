@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import dataclasses
 import math
-import numbers
-from collections.abc import Iterator, Mapping, Sequence
+import sys
+from collections.abc import ItemsView, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import jax
@@ -19,7 +19,7 @@ from jbayes.errors import DataError
 from jbayes.mcmc import Kernel
 from jbayes.mcmc._programs import Totals
 from jbayes.models import Batch, Target
-from jbayes.models._batch import member_of
+from jbayes.models._batch import member_of, position_of
 from jbayes.models._blanks import trimmed
 from jbayes.models._program import suggest
 from jbayes.sampling._arviz import to_arviz
@@ -106,6 +106,15 @@ class Draws(Mapping[str, Any]):
 
     def __len__(self) -> int:
         return len(self._names)
+
+    def items(self) -> ItemsView[str, Any]:
+        # NumPyro reads the items, and then maps over every leaf. That fails out of reach, with no message.
+        if sys._getframe(1).f_globals.get("__name__") == "numpyro.infer.util":
+            raise DataError(
+                "NumPyro needs a plain dict, and must be told that the draws have an axis of chains: use "
+                f"Predictive(model, dict(draws), batch_ndims={2 + self.batched}), or draws.target.predict(key, draws)."
+            )
+        return ItemsView(self)
 
     @property
     def batched(self) -> bool:
@@ -218,17 +227,6 @@ class Draws(Mapping[str, Any]):
         shapes += [(name, "running summary") for name in self._running]
         axes = f"({'data set, ' * self.batched}chain, draw, ...)"
         return f"{format_table(['variable', axes], shapes)}\n{self.convergence!r}"
-
-
-def position_of(labels: Sequence[Any], index: Any) -> int:
-    if isinstance(index, numbers.Integral) or (np.ndim(index) == 0 and np.asarray(index).dtype.kind in "iu"):
-        if not -len(labels) <= int(index) < len(labels):
-            hint = f" For the data set with that label, use labels.index({index})." * (index in labels)
-            raise IndexError(f"There is no data set at position {index} of {len(labels):,}.{hint}")
-        return int(index) % len(labels)
-    if index not in labels:
-        raise DataError(f"No data set has the label {index!r}. {suggest(str(index), list(map(str, labels[:50])))}")
-    return labels.index(index)
 
 
 def naming(target: Target | Batch, stored: Mapping[str, Any]) -> dict[str, Any]:

@@ -16,7 +16,7 @@ from jbayes.errors import DataError
 from jbayes.mcmc import Kernel
 from jbayes.models._batch import member_of
 from jbayes.models._blanks import trimmed
-from jbayes.planner import plan
+from jbayes.planner._ready import ready
 from jbayes.sampling._batch import run_waves, with_verdict
 from jbayes.sampling._draws import Draws, Sequel, counts, totals_of
 from jbayes.sampling._run import Chains, joined, retries_for
@@ -40,7 +40,7 @@ def extend(draws: Draws, num_draws: int, options: dict[str, Any]) -> Draws:
     with precision_scope(sequel.dtype):
         # Joining old draws to new ones holds each twice.
         settings.require_room(member, count, 2 * (made + num_draws), len(draws.target) if draws.batched else None)
-        kernel = sequel.kernel or plan(draws.target, dtype=sequel.dtype)
+        kernel = ready(sequel.kernel, draws.target)
         key = variates.fold_in(variates.as_key(sequel.key), 2**32 - made)
         longer = (_of_batch if draws.batched else _of_target)(key, draws, sequel, kernel, settings, last, num_draws)
         warn_of_faults(longer)

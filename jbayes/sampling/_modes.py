@@ -63,7 +63,7 @@ class Places(NamedTuple):
     def best(self) -> Places:
         """The chain whose surroundings hold the most mass."""
         index = np.argmax(self.height + np.log(self.variance).sum(-1) / 2, -1)[..., None]
-        return Places(*(_take(array, index) for array in self[:3]), {})  # type: ignore[call-arg]
+        return Places(_take(self.mean, index), _take(self.variance, index), _take(self.height, index), {})
 
     def apart_from(self, other: Places) -> np.ndarray:
         return np.any((self.mean - other.mean) ** 2 > _APART**2 * other.variance, -1)
@@ -143,7 +143,7 @@ def in_turn(values: Values, flags: np.ndarray, count: int) -> dict[str, np.ndarr
 
 def where(flags: np.ndarray, first: Values, second: Values) -> dict[str, np.ndarray]:
     return {
-        name: np.where(flags.reshape(*flags.shape, *[1] * (value.ndim - flags.ndim)), value, second[name])
+        name: np.where(flags.reshape(*flags.shape, *[1] * (value.ndim - flags.ndim)), value, np.asarray(second[name]))
         for name, value in first.items()
     }
 

@@ -193,7 +193,8 @@ class Chains:
         """What a search for other modes holds against these draws, if anything."""
         sequel: Any = draws._sequel
         keys = variates.split(variates.fold_in(variates.as_key(sequel.key), 2**32 - 1), 2 * _modes.rounds(self.count))
-        lengths, keep, places = _modes.scout_lengths(self.schedule), _modes.kept(self.target, self.settings), []
+        lengths, keep = _modes.scout_lengths(self.schedule), _modes.kept(self.target, self.settings)
+        places: list[_modes.Places] = []
         for start_key, key in zip(keys[::2], keys[1::2], strict=True):
             starts = scout_starts(start_key, self.target, self.count, self.superchains)
             if self._finds is not None and not places:

@@ -13,6 +13,7 @@ from jbayes.models import Batch, Target
 from jbayes.models._batch import member_of
 from jbayes.models._program import Values
 from jbayes.planner._plan import plan, require_latent
+from jbayes.planner._ready import ready
 from jbayes.sampling._batch import sample_batch
 from jbayes.sampling._draws import Draws
 from jbayes.sampling._run import run_chains
@@ -45,9 +46,10 @@ def sample(
 ) -> Draws:
     """Draw from the posterior with many chains on all cores and devices, and warn if they have not converged.
 
-    If you set neither ``num_warmup`` nor ``thin``, chains that have not converged go on with 4 times as much of both,
-    and then with 16 times if that is likely to do. In a batch, each data set is tuned, judged and lengthened on its
-    own. Ctrl-C ends the run with what was drawn.
+    Chains move to any mode that a search finds beside theirs, and take smaller steps if they diverge. If you set
+    neither ``num_warmup`` nor ``thin``, chains that have not converged go on with 4 times as much of both, and then
+    with 16 times if that is likely to do. In a batch, each data set is tuned, judged and lengthened on its own. Ctrl-C
+    ends the run with what was drawn.
 
     Args:
         key: A JAX random key. The same key and settings give the same draws on the same hardware.
@@ -82,7 +84,7 @@ def sample(
         num_chains = chains_in(target, init)
     sizes = num_chains, num_warmup, num_draws, thin, min_ess, max_draws
     settings = Settings(*sizes, keep, max_memory, checkpoint, distributed, progress)
-    kernel = plan(target, dtype=dtype) if kernel is None else kernel
+    kernel = ready(kernel, target)
     if isinstance(target, Batch):
         return sample_batch(key, target, kernel, init, settings)
     return run_chains(key, target, kernel, starter_for(target, init), settings, nested=init is None)

@@ -286,7 +286,8 @@ class _Wave:
 
     def _scout(self, step: int, rows: np.ndarray, drive: Drive, stage: str) -> list[_modes.Places] | None:
         """Where the scouts of these data sets settle; None if Ctrl-C came first."""
-        job, member, places = self.job, self.member, []
+        job, member = self.job, self.member
+        places: list[_modes.Places] = []
         lengths, keep = _modes.scout_lengths(self._kernel(step).schedule(member)), _modes.kept(member, job.settings)
         for number in range(1, 1 + _modes.rounds(job.num_chains)):
             if number not in self.scouts:

@@ -37,7 +37,9 @@ def bump_posterior(y):
     return moments(grid, fits + stats.norm.logpdf(grid, 50, 30))
 
 
-BUMP = jb.Model(m=lambda unit: dist.Normal(50 * unit, 30 * unit), y=lambda m, x, unit: dist.Normal(bump(m, x, unit), 0.1))
+BUMP = jb.Model(
+    m=lambda unit: dist.Normal(50 * unit, 30 * unit), y=lambda m, x, unit: dist.Normal(bump(m, x, unit), 0.1)
+)
 SQUARE = jb.Model(m=dist.Normal(0.0, 2.0), y=lambda m: dist.Normal(m**2, 0.5))
 
 
@@ -76,7 +78,9 @@ def test_a_log_density_is_searched_beyond_its_init(assert_moments):
     def log_density(values, y):
         return dist.Normal(bump(values["m"], X), 0.1).log_prob(y).sum() + dist.Normal(50, 30).log_prob(values["m"])
 
-    assert_moments(jb.sample(KEY, jb.from_log_density(log_density, {"m": 50.0}, data={"y": y}))["m"], *bump_posterior(y))
+    assert_moments(
+        jb.sample(KEY, jb.from_log_density(log_density, {"m": 50.0}, data={"y": y}))["m"], *bump_posterior(y)
+    )
 
 
 def test_chains_that_were_started_in_one_mode_have_not_converged():

@@ -87,9 +87,7 @@ def test_a_gradient_that_cannot_be_mended(assert_moments):
 
 
 def funnel(depth):
-    return jb.Model(
-        s=dist.Normal(0.0, depth), effects=lambda s: dist.Normal(0.0, jnp.exp(s)).expand([5])
-    ).condition()
+    return jb.Model(s=dist.Normal(0.0, depth), effects=lambda s: dist.Normal(0.0, jnp.exp(s)).expand([5])).condition()
 
 
 @pytest.mark.slow
@@ -140,10 +138,11 @@ def test_a_data_set_is_picked_by_its_label():
 
 
 @pytest.mark.slow
-def test_predictive_takes_draws():
+def test_predictive_is_told_how_to_take_draws():
     def model(y=None):
         numpyro.sample("y", dist.Normal(numpyro.sample("m", dist.Normal()), 1e-3), obs=y)
 
     draws = jb.sample(KEY, jb.from_numpyro(model, 1.0))
-    np.testing.assert_allclose(Predictive(model, draws, batch_ndims=2)(KEY)["y"], draws["m"], atol=0.01)
-    Predictive(model, draws)(KEY)
+    np.testing.assert_allclose(Predictive(model, dict(draws), batch_ndims=2)(KEY)["y"], draws["m"], atol=0.01)
+    with pytest.raises(DataError, match=r"Predictive\(model, dict\(draws\), batch_ndims=2\)"):
+        Predictive(model, draws)

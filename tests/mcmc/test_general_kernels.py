@@ -73,7 +73,7 @@ def test_divergences_are_counted_and_warned_of():
         return -(v["s"] ** 2) / 18 - jnp.sum(v["x"] ** 2) * jnp.exp(-2 * v["s"]) / 2 - 5 * v["s"]
 
     target = jb.from_log_density(funnel, {"s": 0.0, "x": np.zeros(5)})
-    with pytest.warns(ConvergenceWarning, match="HMC diverged.*non-centred"):
+    with pytest.warns(ConvergenceWarning, match="HMC diverged"):
         draws = jb.sample(KEY, target, kernel=jb.mcmc.hmc(target_acceptance=0.5), num_draws=100, thin=1)
     assert draws.num_divergent.sum() > 0.002 * 128 * 100
 

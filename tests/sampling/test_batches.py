@@ -138,14 +138,14 @@ def test_hmc_seldom_runs_a_data_set_again():
 @pytest.mark.slow
 @pytest.mark.parametrize("kernel", [None, jb.mcmc.independence()], ids=["plan", "independence"])
 def test_four_chains_do_not_lose_a_mode_that_one_has_found(kernel):
-    """By symmetry the two modes have equal mass, and all four starts lead to the same one in an eighth of the runs."""
+    """By symmetry the two modes have equal mass. All four starts lead to the same one in an eighth of the runs."""
     model = jb.Model(
         m=dist.StudentT(5.0, 0.0, 3.0).expand([2]), y=lambda m: dist.StudentT(30.0, m.at[0].set(m[0] ** 2), 1.0)
     )
     with pytest.warns(ConvergenceWarning, match="have not converged"):
         draws = jb.sample(KEY, model.condition_each(y=np.tile([9.0, 0.0], (128, 1))), kernel=kernel)
     lopsided = np.abs(np.mean(draws["m"][..., 0] > 0, (1, 2)) - 0.5) > 0.4
-    assert np.sum(lopsided & draws.converged) <= stats.binom.isf(1e-4, 128, 1 / 8)
+    assert np.sum(lopsided & draws.converged) == 0
 
 
 @pytest.mark.slow
