@@ -15,6 +15,7 @@ from scipy.special import softmax
 from jbayes import diagnostics
 from jbayes.errors import ConvergenceWarning, JbayesWarning
 from jbayes.interop._designs import Design
+from jbayes.interop._priors import Priors
 from jbayes.regression._hierarchy import scale_of
 from jbayes.validation import Crosscheck
 
@@ -49,10 +50,11 @@ class Options:
 
 
 class Fitted(NamedTuple):
-    """The best design for a table or a group, the regression on it, and the entries of its report."""
+    """The best design for a table or a group, the regression on it with its priors, and the entries of its report."""
 
     design: Design
     result: Any
+    priors: Priors
     entries: dict[str, Any]
 
 
@@ -97,9 +99,11 @@ def named(text: str, design: Design) -> str:
     return re.sub(r"\bcoef\[(\d+)\]", lambda found: design.names[int(found[1])], text)
 
 
-def posterior(draws: Mapping[str, Any], design: Design, noise: str, method: str) -> dict[str, Any]:
+def posterior(
+    draws: Mapping[str, Any], design: Design, noise: str, method: str, superchains: Any = None
+) -> dict[str, Any]:
     arrays = {name: draws[name] for name in ("intercept", "coef") if name in draws and draws[name].size}
-    scale, superchains = scale_of(noise, draws["beta"]), getattr(draws, "superchains", None)
+    scale = scale_of(noise, draws["beta"])
     table = diagnostics.summary({**arrays, "noise_sd": scale}, superchains).to_dict("index")
     return {
         "formula": design.formula,

@@ -68,7 +68,7 @@ def distrust(report: dict[str, Any]) -> str:
 def _saved(data: Designs, fitted: Fitted, num_rows: int) -> FormulaFit:
     notes = (*fitted.entries["notes"], *fitted.entries["convergence"]["reasons"])
     notes += tuple(f"{DISTRUST} this fit: {doubt}." for doubt in doubts(fitted.entries | {"notes": []}))
-    return FormulaFit(data.response, fitted.result, num_rows, notes, fitted.design.encoding)
+    return FormulaFit(data.response, fitted.result, num_rows, notes, fitted.design.encoding, fitted.priors)
 
 
 def _usable_groups(data: Designs, by: str) -> tuple[dict[Any, np.ndarray], list[str]]:

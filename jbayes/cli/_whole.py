@@ -13,8 +13,8 @@ from jbayes.cli import _parts
 from jbayes.cli._parts import Fitted, Options, noting
 from jbayes.errors import JbayesWarning, ModelCheckWarning
 from jbayes.interop._designs import Designs
+from jbayes.interop._regression import Regression
 from jbayes.regression._sampled import sampled
-from jbayes.validation import crosscheck
 
 # A design of up to this many numbers takes longer to compile for than to fit.
 _SMALL_DESIGN = 1_000_000
@@ -22,61 +22,63 @@ _SMALL_DESIGN = 1_000_000
 
 def fit_whole(data: Designs, options: Options, keeps_result: bool) -> Fitted:
     notes, key = list(data.notes), jax.random.key(options.seed)
-    (sample_key, check_key), settings = jax.random.split(key), {"intercept": data.intercept, **options.model}
+    sample_key, check_key = jax.random.split(key)
+    models = [Regression(d, data.y, data.intercept, priors=options.priors, **options.model) for d in data.designs]
     options.step(f"Weighing {len(data.designs)} formula(s)")
-    ranking, best = _rank_exactly(data, notes) if options.exact else _rank_by_estimates(key, data, settings, notes)
-    design, compared = data.designs[best], None
+    ranking, best = _rank_exactly(models, notes) if options.exact else _rank_by_estimates(key, models, notes)
+    model, design, compared = models[best], data.designs[best], None
     options.step(f"Sampling {design.formula}")
     with noting(notes):
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "The chains have not converged")
-            draws = regression.sample(sample_key, design.x, data.y, progress=False, **settings)
+            draws = model.sample(sample_key, progress=False)
         if draws.interrupted:
             raise KeyboardInterrupt
-        posterior = _parts.posterior(draws, design, options.noise, "Gibbs" if options.exact else "MCMC")
+        restated, method = model.restated_draws(draws), "Gibbs" if options.exact else "MCMC"
+        posterior = _parts.posterior(restated, design, options.noise, method, draws.superchains)
         if options.crosscheck:
             options.step("Running NUTS")
-            compared = _parts.comparison(crosscheck(check_key, draws.target, draws), design)
+            compared = _parts.comparison(model.crosscheck(check_key, draws), design)
     result: Any = None
     if keeps_result and options.exact:
         # The ranking has noted whatever this would warn of.
         with noting([]):
-            result = regression.integrate(design.x, data.y, intercept=data.intercept)
+            result = model.integrate()
     elif keeps_result:
-        result = sampled(draws, draws.converged, options.noise, None)
-    verdict = _parts.convergence(draws.convergence, design)
+        result = sampled(restated, draws.converged, options.noise, None)
+    verdict = _parts.convergence(model.restated_reasons(draws.convergence), design)
     entries = dict(ranking=ranking, posterior=posterior, convergence=verdict, crosscheck=compared, notes=notes)
-    return Fitted(design, result, entries)
+    return Fitted(design, result, model.described_priors(), entries)
 
 
-def _rank_exactly(data: Designs, notes: list[str]) -> tuple[list[dict[str, Any]], int]:
+def _rank_exactly(models: list[Regression], notes: list[str]) -> tuple[list[dict[str, Any]], int]:
     """With α and β integrated out by quadrature."""
     evidences, doubts = list[Any](), list[tuple[int, str, Any]]()
-    for k, (design, x) in enumerate(zip(data.designs, of_one_width([d.x for d in data.designs]), strict=True)):
+    for k, (model, x) in enumerate(zip(models, of_one_width([model.columns for model in models]), strict=True)):
         with warnings.catch_warnings(record=True, action="always", category=JbayesWarning) as caught:
             warnings.filterwarnings("ignore", "The noise is not identified")
             with warnings.catch_warnings(action="ignore", category=ModelCheckWarning):
-                optimized = regression.fit(x, data.y, intercept=data.intercept)
-            integrated = regression.integrate(x, data.y, intercept=data.intercept)
-        doubts += ((k, f"For {design.formula!r}: {found.message}", found.category) for found in caught or ())
+                optimized = regression.fit(x, model.response, **model.options)
+            integrated = regression.integrate(x, model.response, **model.options)
+        text = model.design.formula
+        doubts += ((k, _parts.as_note(found, f"For {text!r}: "), found.category) for found in caught or ())
         if not (optimized.noise_identified and integrated.noise_identified):
-            notes.append(_parts.NOISELESS.format(design.formula))
+            notes.append(_parts.NOISELESS.format(text))
         evidences.append((optimized.log_evidence, integrated.log_evidence, 0))
-    ranking, best = _parts.ranked(data.designs, *np.transpose(evidences))
+    ranking, best = _parts.ranked([model.design for model in models], *np.transpose(evidences))
     # A formula that loses is expected to leave a pattern in its residuals.
     notes += dict.fromkeys(note for k, note, kind in doubts if k == best or kind is not ModelCheckWarning)
     return ranking, best
 
 
-def _rank_by_estimates(key: Any, data: Designs, settings: Any, notes: list[str]) -> tuple[list[dict[str, Any]], int]:
+def _rank_by_estimates(key: Any, models: list[Regression], notes: list[str]) -> tuple[list[dict[str, Any]], int]:
     """A lone formula needs no evidence, which is costly here."""
-    found = np.full((3, len(data.designs)), np.nan)
-    for k, design in enumerate(data.designs if len(data.designs) > 1 else ()):
-        with noting(notes, f"For {design.formula!r}: "):
-            target = regression.target(design.x, data.y, **settings)
-            estimate = evidence.compute(jax.random.fold_in(key, 2 + k), target, tolerance=0.02)
+    found = np.full((3, len(models)), np.nan)
+    for k, model in enumerate(models if len(models) > 1 else ()):
+        with noting(notes, f"For {model.design.formula!r}: "):
+            estimate = evidence.compute(jax.random.fold_in(key, 2 + k), model.target(), tolerance=0.02)
         found[1:, k] = estimate.log_evidence, estimate.se
-    return _parts.ranked(data.designs, *found)
+    return _parts.ranked([model.design for model in models], *found)
 
 
 def of_one_width(designs: list[np.ndarray]) -> list[np.ndarray]:

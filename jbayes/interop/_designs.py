@@ -3,24 +3,24 @@
 from __future__ import annotations
 
 import ast
-import contextlib
 import dataclasses
 import math
 import re
-import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
-from formulaic import ModelSpec
-from formulaic.errors import FormulaicError
+from formulaic import ModelSpec, SimpleFormula
+from formulaic.parser.types import Factor, Term
 
 from jbayes._numerics.memory import require_memory
 from jbayes.errors import DataError, ModelError
+from jbayes.interop._blocks import Structure, is_basis, structure_of, without_bases
 from jbayes.interop._columns import Column, quoted, read_column
+from jbayes.interop._factors import as_number, computing, evaluate
 from jbayes.interop._fitted import Encoding
-from jbayes.interop._formulas import FUNCTIONS, Formula, parse_formula, placeholders
+from jbayes.interop._formulas import Formula, parse_formula, placeholders
 from jbayes.interop._tables import Table
 
 if TYPE_CHECKING:
@@ -40,6 +40,7 @@ class Design:
     x: Float[np.ndarray, "row column"]
     names: list[str]
     encoding: Encoding
+    structure: Structure
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -110,26 +111,6 @@ def _frame(columns: dict[str, Column], rows: Bool[np.ndarray, " row"]) -> pd.Dat
     return pd.DataFrame({name: column.series(rows) for name, column in columns.items()})
 
 
-@contextlib.contextmanager
-def computing(formula: Formula, code: str) -> Iterator[None]:
-    """Explain a failure of the user's expression. Values that are not finite are looked for afterwards."""
-    try:
-        with np.errstate(all="ignore"), warnings.catch_warnings(action="ignore", category=RuntimeWarning):
-            yield
-    except (FormulaicError, ArithmeticError, LookupError, TypeError, ValueError, AttributeError) as error:
-        cause = formula.show(str(error.__cause__ or error).partition("\n")[0]).rstrip(".")
-        if isinstance(error.__cause__ or error, TypeError):
-            texts = [c.name for name, c in formula.columns.items() if c.is_categorical and name in code]
-            cause = f"{texts[0]!r} holds categories, not numbers" if texts else cause
-        raise ModelError(f"Cannot compute {formula.text!r}: {cause}.") from None
-
-
-def evaluate(formula: Formula, code: str, frame: pd.DataFrame) -> Any:
-    """The value of an expression that ``parse_formula`` has checked."""
-    with computing(formula, code):
-        return eval(code, {"__builtins__": {}, **FUNCTIONS}, {name: frame[name] for name in frame})
-
-
 def usable_rows(
     count: int, columns: dict[str, Column], formulas: list[Formula], response: bool = True
 ) -> tuple[Bool[np.ndarray, " row"], dict[str, Int[np.ndarray, " dropped"]]]:
@@ -160,7 +141,7 @@ def require_finite(formula: Formula, name: str, values: np.ndarray) -> None:
 
 
 def _response(formula: Formula, frame: pd.DataFrame) -> Float[np.ndarray, " row"]:
-    name, values = formula.show(formula.response), np.asarray(evaluate(formula, formula.response, frame))
+    name, values = formula.show(formula.response), np.asarray(as_number(evaluate(formula, formula.response, frame)))
     if values.dtype.kind not in "biuf" or values.shape != (len(frame),) or formula.response.startswith("C("):
         raise DataError(f"The response {name!r} must be one column of numbers, not text or categories.")
     require_finite(formula, name, y := values.astype(float))
@@ -214,25 +195,44 @@ def _check_levels(formula: Formula, frame: pd.DataFrame) -> list[str]:
 
 
 def _design(formula: Formula, frame: pd.DataFrame, table: Table) -> Design:
-    x, names, spec = design_matrix(formula, ModelSpec(formula.terms), frame)
+    states: dict[str, Any] = {}
+    values = factor_values(formula, frame, states)
+    x, names, spec = design_matrix(formula, values, frame, {})
+    cofactors = design_matrix(formula, without_bases(values), frame, {})[0] if any(map(is_basis, values)) else x
     kinds = {
-        name: tuple(frame[name].cat.categories.tolist()) if c.is_categorical else "dates" if c.is_date else "numbers"
-        for name, c in formula.columns.items()
+        name: tuple(frame[name].cat.categories.tolist()) if column.is_categorical else column.kind
+        for name, column in formula.columns.items()
     }
-    states = {factor: state for factor, (_, state) in spec.encoder_state.items() if "categories" in state}
-    levels = {factor: pd.Index(state["categories"]).tolist() for factor, state in states.items()}
-    encoding = Encoding(formula.text, tuple(table.names), kinds, _plain(spec.transform_state), levels, tuple(names))
-    return Design(formula.text, x, names, encoding)
+    coded = {factor: state for factor, (_, state) in spec.encoder_state.items() if "categories" in state}
+    levels = {factor: pd.Index(state["categories"], dtype=object).tolist() for factor, state in coded.items()}
+    encoding = Encoding(formula.text, tuple(table.names), kinds, _plain(states), levels, tuple(names))
+    return Design(formula.text, x, names, encoding, structure_of(formula, spec, values, cofactors))
 
 
-def design_matrix(formula: Formula, spec: ModelSpec, frame: pd.DataFrame) -> tuple[np.ndarray, list[str], ModelSpec]:
-    """The columns without the intercept, their names, and what formulaic has learned."""
+def factor_values(formula: Formula, frame: pd.DataFrame, states: dict[str, Any]) -> dict[str, Any]:
+    """By each factor's code. ``states`` is that of :func:`evaluate`."""
+    factors = dict.fromkeys(factor for term in formula.factors for factor in term)
+    return {factor: evaluate(formula, factor, frame, states) for factor in factors}
+
+
+def design_matrix(
+    formula: Formula, values: Mapping[str, Any], frame: pd.DataFrame, levels: Mapping[str, list[Any]]
+) -> tuple[np.ndarray, list[str], ModelSpec]:
+    """The columns without the intercept, their names, and how formulaic has coded the factors' ``values``.
+
+    A category that is not among ``levels`` gets those that it has in these rows.
+    """
+    terms = [
+        Term(Factor(f.expr, eval_method="lookup") if f.expr in values else f for f in t.factors) for t in formula.terms
+    ]
+    coders = {factor: (Factor.Kind.CATEGORICAL, {"categories": own}) for factor, own in levels.items()}
     with computing(formula, str(formula.terms)):
-        matrix = spec.get_model_matrix(frame, context=FUNCTIONS, na_action="ignore", output="numpy")
+        spec = ModelSpec(SimpleFormula(terms), encoder_state=coders)
+        matrix = spec.get_model_matrix(frame, context=values, na_action="ignore", output="numpy")
         x = np.asarray(matrix, dtype=float)[:, formula.intercept :]
     names = [formula.show(name) for name in matrix.model_spec.column_names[formula.intercept :]]
-    for name, values in zip(names, x.T, strict=True):
-        require_finite(formula, name, values)
+    for name, column in zip(names, x.T, strict=True):
+        require_finite(formula, name, column)
     return np.ascontiguousarray(x), names, matrix.model_spec
 
 

@@ -3,14 +3,19 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from jbayes._numerics.inputs import describe_indices, warn
 from jbayes._numerics.records import format_table
+from jbayes.basis._linear import Linear
 from jbayes.errors import DataError, FitWarning
+from jbayes.evidence import compute
+from jbayes.interop._priors import Priors
 from jbayes.results import Evidence, Prediction
+from jbayes.results._warnings import warn_if_far
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -20,8 +25,11 @@ if TYPE_CHECKING:
 class Encoding:
     """All that a formula learned from a table with this ``header``, as plain data.
 
-    ``kinds`` has, for each placeholder, ``"numbers"``, ``"dates"`` or the levels. ``transforms`` and ``levels`` are the
-    states of formulaic's transforms and of its categorical factors. ``names`` are those of the design's columns.
+    ``kinds`` has, for each placeholder, the kind of its numbers or its levels. ``transforms`` and ``levels`` are the
+    states of the learned calls and of the categorical factors. ``names`` are those of the design's columns.
+
+    The last two fields keep a saved fit to the columns that it was fitted to. Without ``exact_levels``, whole-number
+    levels were rounded to float64. With ``logical``, arithmetic on booleans was NumPy's, where + is a logical or.
     """
 
     formula: str
@@ -30,6 +38,8 @@ class Encoding:
     transforms: dict[str, Any]
     levels: dict[str, list[Any]]
     names: tuple[str, ...]
+    exact_levels: bool = True
+    logical: bool = False
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -41,6 +51,9 @@ class FormulaFit:
     num_rows: int
     notes: tuple[str, ...]
     _encoding: Encoding
+    _priors: Priors | None = None
+    # The key and the regression of a sampled fit, from which its evidence can be estimated.
+    _source: tuple[Any, Any] | None = None
 
     @property
     def formula(self) -> str:
@@ -56,17 +69,35 @@ class FormulaFit:
         return float(self.result.intercept)
 
     @property
+    def converged(self) -> bool:
+        """Whether the quadrature, the optimiser or the chains converged."""
+        return bool(self.result.converged)
+
+    @property
+    def priors(self) -> Priors:
+        """Each prior in the data's units, by name. It prints as a table."""
+        if self._priors is None:
+            raise DataError("This fit was saved without its priors, which were those of priors='independent'.")
+        return self._priors
+
+    @functools.cached_property
     def evidence(self) -> Evidence:
-        """As ``jb.evidence.compare`` reads it."""
-        if not hasattr(self.result, "evidence"):
-            raise DataError("A sampled fit has no evidence. Use jb.evidence.compute on jb.regression.target.")
-        return self.result.evidence
+        """As ``jb.evidence.compare`` reads it. That of a sampled fit is estimated when it is first asked for."""
+        if hasattr(self.result, "evidence"):
+            return self.result.evidence
+        if self._source is None:
+            raise DataError("A sampled fit needs its data for an evidence, and a file has none. Save fit.evidence too.")
+        key, regression = self._source
+        return compute(key, regression.target())
 
     def summary(self) -> pd.DataFrame:
         """The posterior mean and sd of each coefficient."""
         import pandas as pd
 
-        columns = {"mean": self.result.coef, "sd": np.sqrt(np.diagonal(self.result.covariance))}
+        mean, covariance = self.result.coef, self.result.covariance
+        if isinstance(basis := getattr(self.result, "basis", None), Linear):
+            mean, covariance = basis.matrix @ mean, basis.matrix @ covariance @ basis.matrix.T
+        columns = {"mean": mean, "sd": np.sqrt(np.diagonal(covariance))}
         return pd.DataFrame(columns, index=pd.Index(self._encoding.names, name="term"))
 
     def design(self, data: Any) -> pd.DataFrame:
@@ -80,15 +111,25 @@ class FormulaFit:
         return pd.DataFrame(x, index=index, columns=list(self._encoding.names))
 
     def predict(self, data: Any) -> Prediction:
-        """The predictive distribution of the response, with any transform of it, for each row of a data frame."""
-        x = self.design(data).to_numpy()
+        """The predictive distribution of the response, with any transform of it, for each row of a data frame.
+
+        ``extrapolated`` flags the rows beyond the range of a basis, a spline or a ``poly``. Far beyond it, it warns.
+        """
+        from jbayes.interop._frames import table_of
+        from jbayes.interop._new_rows import beyond_range, new_design
+
+        table = table_of(data)
+        x, (outside, far) = new_design(self._encoding, table)[0], beyond_range(self._encoding, table) or (None, None)
+        if far is not None:
+            warn_if_far(far)
         if (lacking := np.isnan(x).any(1)).any():
             warn(
                 f"Rows {describe_indices(lacking)} lack an input or a finite term. Their predictions are NaN.",
                 FitWarning,
             )
         found = self.result.predict(np.nan_to_num(x))
-        return dataclasses.replace(found, location=np.where(lacking[:, None], np.nan, found.location))
+        location = np.where(lacking[:, None], np.nan, found.location)
+        return dataclasses.replace(found, location=location, extrapolated=outside)
 
     def __repr__(self) -> str:
         rows = [("intercept", self.intercept, "")] * bool(self.intercept) + list(self.summary().itertuples())

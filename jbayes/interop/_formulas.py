@@ -1,6 +1,6 @@
 """Parsing formulas, so that they hold only columns, arithmetic and known functions.
 
-formulaic evaluates a term as Python, where a column called ``class``, ``log`` or ``Sepal.Length`` means something else.
+A term is read as Python, where a column called ``class``, ``log`` or ``Sepal.Length`` means something else.
 So each name is replaced by a placeholder first, and no text from a file is ever part of the code.
 """
 
@@ -30,6 +30,9 @@ _ELEMENTWISE = ("log", "log2", "log10", "log1p", "exp", "sqrt", "abs", "sin", "c
 _LEARNED = ("center", "scale", "standardize", "poly", "bs", "cr", "cc", "C", "Treatment", "Sum")
 FUNCTIONS = {name: getattr(np, name) for name in _ELEMENTWISE} | {name: TRANSFORMS[name] for name in ("I", *_LEARNED)}
 FUNCTIONS |= BASES
+# The bases, whose functions are shrunk one by one; and all the functions that keep what they have learned.
+SHRUNK = frozenset(("bs", "cr", "cc", *BASES))
+STATEFUL = SHRUNK | {"center", "scale", "standardize", "poly"}
 
 _CONSTANTS = {"True": "True", "False": "False", "None": "None", "np.pi": f"({np.pi!r})"}
 _SYNTAX = (ast.Expression, ast.Call, ast.keyword, ast.Name, ast.Load, ast.Constant, ast.List, ast.Tuple)
@@ -51,12 +54,16 @@ _EXAMPLE = "Write it as in 'y ~ x + log(z)', with backticks around a name that h
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Formula:
-    """A formula as it was typed, and its parts in terms of the placeholders that ``columns`` maps."""
+    """A formula as it was typed, and its parts in terms of the placeholders that ``columns`` maps.
+
+    ``logical`` is that of :class:`Encoding`.
+    """
 
     text: str
     response: str
     terms: Any
     columns: dict[str, Column]
+    logical: bool = False
 
     @property
     def intercept(self) -> bool:

@@ -2,29 +2,34 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, Literal
 
+import jax
 import numpy as np
 
-from jbayes import regression
+from jbayes._numerics import variates
 from jbayes._numerics.inputs import as_float, warn
 from jbayes.errors import DataError, FitWarning
 from jbayes.interop._designs import build_designs
 from jbayes.interop._fitted import FormulaFit
 from jbayes.interop._frames import table_of
+from jbayes.interop._priors import Priors
+from jbayes.interop._regression import Regression
 from jbayes.regression._hierarchy import Noise, Prior
 from jbayes.regression._sampled import sampled
 
 if TYPE_CHECKING:
     from jaxtyping import Array, ArrayLike
 
-__all__ = ["FormulaFit", "fit"]
+__all__ = ["FormulaFit", "Priors", "fit"]
 
 
 def fit(
     formula: str,
     data: Any,
     *,
+    priors: Mapping[str, Any] | Literal["independent"] | None = None,
     weights: str | ArrayLike | None = None,
     ard: bool = False,
     noise: Noise = "gaussian",
@@ -32,17 +37,22 @@ def fit(
     noise_df: float | None = None,
     key: Array | None = None,
 ) -> FormulaFit:
-    """``jb.regression.integrate`` on the columns of a formula. Rows that lack a value are dropped, with a warning.
+    """A linear regression on the columns of a formula. Rows that lack a value are dropped, with a warning.
+
+    The default prior does not depend on the origin or units of a column, or on a baseline level. Plain columns get
+    Zellner and Siow's, and the functions of a basis are shrunk as in ``jb.regression.integrate``.
 
     Args:
         formula: Such as ``"y ~ bspline(x, 8) + group * log(z)"``.
         data: A pandas or Polars frame, or a dict of columns.
+        priors: NumPyro distributions in the data's units, by the name of a term or a coefficient, ``"intercept"`` or
+            ``"sigma"``. Such a fit is sampled. ``"independent"`` shrinks each column on its own, as a basis is shrunk.
         weights: How many times each row counts, or the name of a column that says so.
-        ard: Whether to optimise one α for each column instead, as ``jb.regression.fit`` does.
+        ard: Whether to optimise one α for each number and each level instead, as ``jb.regression.fit`` does.
         noise: As for ``jb.regression.sample``, which any but Gaussian noise and weights need.
         prior: The same.
         noise_df: The same.
-        key: A JAX random key, for a model that is sampled.
+        key: A JAX random key, for a model that is sampled. By default that of the seed 0.
 
     >>> from jbayes.interop import formula
     >>> data = {"y": [1.0, 2.9, 5.1, 4.1, 5.9, 8.0], "x": [0, 1, 2] * 2, "site": list("aaabbb")}
@@ -63,14 +73,18 @@ def fit(
         weights = as_float("weights", table.columns[table.find(weights)] if isinstance(weights, str) else weights)
         if np.shape(weights) != used.shape:
             raise DataError(f"weights has shape {np.shape(weights)}, but data has {len(table):,} rows.")
-    options: Any = dict(intercept=found.intercept, weights=None if weights is None else np.asarray(weights)[used])
+        weights = np.asarray(weights, float)[used]
+    options: Any = dict(weights=weights, noise_df=noise_df, ard=bool(ard))
+    model = Regression(design, found.y, found.intercept, noise, prior, priors, **options)
     result: Any
-    if (noise, prior, noise_df) == ("gaussian", "gaussian", None):
-        solve: Any = regression.fit if ard else regression.integrate
-        result = solve(design.x, found.y, **options | ({"ard": True} if ard else {}))
-    elif ard or key is None:
-        raise DataError("This noise or prior is sampled. Pass key=jax.random.key(0), and leave ard out.")
+    source = None
+    if model.is_exact:
+        result = model.optimize() if ard else model.integrate()
+    elif ard:
+        raise DataError("ard optimises the priors of a Gaussian model. Leave out ard, or noise, prior and priors.")
     else:
-        draws = regression.sample(key, design.x, found.y, noise=noise, prior=prior, noise_df=noise_df, **options)
-        result = sampled(draws, draws.converged, noise, noise_df)
-    return FormulaFit(found.response, result, len(found.y), tuple(found.notes), design.encoding)
+        key = jax.random.key(0) if key is None else key
+        draws, source = model.sample(key), (variates.fold_in(variates.as_key(key), 1), model)
+        result = sampled(model.restated_draws(draws), draws.converged, noise, noise_df)
+    described = model.described_priors(result if ard else None)
+    return FormulaFit(found.response, result, len(found.y), tuple(found.notes), design.encoding, described, source)

@@ -76,9 +76,9 @@ def hierarchy(
 def batch_of_regressions(
     xs: Sequence[Any], ys: Sequence[Any], padded: Problem, noise: Noise, prior: Prior, intercept: bool
 ) -> Batch:
-    """The default hierarchy for each design and y. ``padded`` holds them all, with weights of 0 for spare rows."""
+    """The hierarchy for each design, unscaled, and y. ``padded`` holds them all, with weights of 0 for spare rows."""
     inputs = {**_checked("noise", noise, Noise, None), **_checked("prior", prior, Prior, None)}
-    design, response = reduce(padded, intercept, True)
+    design, response = reduce(padded, intercept, False)
     each = jax.vmap(lambda *own: _priors_and_starts(*own, None, None, noise, prior))
     alpha, beta, starts = to_numpy(each(design, response))
     base = _model(noise, prior, intercept, False).condition(**inputs)
@@ -125,16 +125,29 @@ def _weight_variables(prior: Prior) -> dict[str, Any]:
     )
 
 
+def _curve(design: Array, coef: Array, intercept: Any, offset: Array | None) -> Array:
+    return intercept + design @ coef if offset is None else intercept + design @ coef + offset
+
+
 def _row_variables(noise: Noise, weighted: bool) -> dict[str, Any]:
     """y, and for weighted rows the term ``repeats``, which brings each row's log density to its weight times one's."""
 
-    def rows(design: Array, coef: Array, beta: Array, intercept: Any = 0.0, noise_df: Any = None) -> Any:
-        return _distribution(noise, intercept + design @ coef, scale_of(noise, beta), noise_df)
+    def rows(
+        design: Array, coef: Array, beta: Array, intercept: Any = 0.0, noise_df: Any = None, offset: Any = None
+    ) -> Any:
+        return _distribution(noise, _curve(design, coef, intercept, offset), scale_of(noise, beta), noise_df)
 
     def repeats(
-        y: Array, weights: Array, design: Array, coef: Array, beta: Array, intercept: Any = 0.0, noise_df: Any = None
+        y: Array,
+        weights: Array,
+        design: Array,
+        coef: Array,
+        beta: Array,
+        intercept: Any = 0.0,
+        noise_df: Any = None,
+        offset: Any = None,
     ) -> Any:
-        return dist.Unit(jnp.sum((weights - 1) * rows(design, coef, beta, intercept, noise_df).log_prob(y)))
+        return dist.Unit(jnp.sum((weights - 1) * rows(design, coef, beta, intercept, noise_df, offset).log_prob(y)))
 
     def narrowed(beta: Array, weights: Array, loc: ArrayLike = 0.0) -> Any:
         scale = scale_of(noise, beta) * scale_of(noise, jnp.where(weights > 0, weights, 1))
@@ -150,19 +163,26 @@ def _row_variables(noise: Noise, weighted: bool) -> dict[str, Any]:
         return dict(y=rows, repeats=repeats)
     # A power of these densities is a narrower one, so the coefficients keep their exact draw.
     return dict(
-        y=lambda design, coef, beta, weights, intercept=0.0: narrowed(beta, weights, intercept + design @ coef),
+        y=lambda design, coef, beta, weights, intercept=0.0, offset=None: narrowed(
+            beta, weights, _curve(design, coef, intercept, offset)
+        ),
         repeats=peaks,
     )
 
 
-@functools.cache
-def _model(noise: Noise, prior: Prior, has_intercept: bool, weighted: bool) -> Model:
-    return Model(
+def variables_of(noise: Noise, prior: Prior, has_intercept: bool, weighted: bool) -> dict[str, Any]:
+    """The arguments of the hierarchy's ``Model``. A further variable ``offset`` is added to the curve."""
+    return dict(
         **_weight_variables(prior),
         beta=lambda beta_prior: dist.Gamma(beta_prior[0], beta_prior[1]),
         **({"intercept": flat()} if has_intercept else {}),
         **_row_variables(noise, weighted),
     )
+
+
+@functools.cache
+def _model(noise: Noise, prior: Prior, has_intercept: bool, weighted: bool) -> Model:
+    return Model(**variables_of(noise, prior, has_intercept, weighted))
 
 
 @jax.jit(static_argnums=(4, 5))

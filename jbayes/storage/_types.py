@@ -7,7 +7,7 @@ from typing import Any
 
 from jbayes import circular, conjugate, diagnostics, evidence, gp, regression
 from jbayes._numerics.rows import RowSummary
-from jbayes.basis import _base, _fourier, _function, _local, _polynomial, _spline, _wavelet
+from jbayes.basis import _base, _fourier, _function, _linear, _local, _polynomial, _spline, _wavelet
 from jbayes.circular import _angles, _model
 from jbayes.conjugate import _statistics
 from jbayes.conjugate._batched import Batched
@@ -15,10 +15,12 @@ from jbayes.conjugate._regression import StudentPrediction
 from jbayes.diagnostics._running import Running
 from jbayes.gp import _algebra, _kernels
 from jbayes.interop._fitted import Encoding, FormulaFit, GroupFits
+from jbayes.interop._priors import Priors
 from jbayes.regression import _fit, _hyperpriors, _integrate, _posterior, _select, _spectrum
 from jbayes.regression._insight._seen import Seen
 from jbayes.regression._point import _results
 from jbayes.regression._sampled import Sampled
+from jbayes.regression._set_priors import Marginal
 from jbayes.results import Prediction
 from jbayes.results._evidence import Fingerprint
 from jbayes.sampling._draws import Draws, Sequel
@@ -36,6 +38,7 @@ TYPES: dict[str, Any] = {
     "basis.Fourier": _fourier.Fourier,
     "basis.Function": _function.Function,
     "basis.Identity": _function.Identity,
+    "basis.Linear": _linear.Linear,
     "basis.Local": _local.Local,
     "basis.Polynomial": _polynomial.Polynomial,
     "basis.Product": _base.Product,
@@ -67,6 +70,8 @@ TYPES: dict[str, Any] = {
     "formula.Encoding": Encoding,
     "formula.Fit": FormulaFit,
     "formula.Groups": GroupFits,
+    "formula.Marginal": Marginal,
+    "formula.Priors": Priors,
     "gp.Features": _kernels._Features,
     "gp.Fit": gp.Fit,
     "gp.Periodic": _kernels._Periodic,
@@ -93,10 +98,13 @@ TYPES: dict[str, Any] = {
     "regression.Stream": regression.Stream,
 }
 NAMES = {kind: name for name, kind in TYPES.items()}
-# Code, and states whose layout may change. They have defaults, or None.
-_NOT_SAVED = {Draws: ("target",), Sequel: ("kernel", "carries", "size", "next_step")}
+# Code, data, and states whose layout may change. They have defaults, or None.
+_NOT_SAVED = {FormulaFit: ("_source",), Draws: ("target",), Sequel: ("kernel", "carries", "size", "next_step")}
 # The fields that a type has gained, each with the value that stands for it in a file that lacks it.
-_ADDED: dict[Any, dict[str, Any]] = {}
+_ADDED: dict[Any, dict[str, Any]] = {
+    Encoding: {"exact_levels": False, "logical": True},
+    FormulaFit: {"_priors": None},
+}
 
 
 def fields_of(kind: Any) -> tuple[str, ...]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
@@ -28,7 +28,9 @@ if TYPE_CHECKING:
     from jaxtyping import Array, ArrayLike
 
 Verdict = Literal["agrees", "disagrees", "inconclusive"]
+Restate = Callable[[dict[str, Any]], dict[str, Any]]
 
+_NUM_CHAINS, _NUM_WARMUP, _NUM_DRAWS = 12, 250, 750
 # The target acceptance rate and the thinning of each attempt.
 _ATTEMPTS = ((0.85, 1), (0.95, 2), (0.99, 3))
 # Above this share of divergent transitions, NUTS is no reference.
@@ -160,9 +162,9 @@ def crosscheck(
     *,
     num_worst: int = 3,
     num_random: int = 3,
-    num_chains: int = 12,
-    num_warmup: int = 250,
-    num_draws: int = 750,
+    num_chains: int = _NUM_CHAINS,
+    num_warmup: int = _NUM_WARMUP,
+    num_draws: int = _NUM_DRAWS,
 ) -> Crosscheck:
     """Compare ``draws`` of the latent variables, shaped (chain, draw, ...), with NumPyro's NUTS on the same target.
 
@@ -192,6 +194,12 @@ def crosscheck(
     return _together(target, checks)
 
 
+@entry_point
+def crosscheck_restated(key: Array, target: Target, draws: Mapping[str, ArrayLike], restate: Restate) -> Crosscheck:
+    """:func:`crosscheck` of one target, on the quantities that ``restate`` makes of each sampler's draws."""
+    return _check(as_key(key), target, draws, (_NUM_CHAINS, _NUM_WARMUP), _NUM_DRAWS, restate)
+
+
 def _together(batch: Batch, checks: dict[int, Crosscheck]) -> Crosscheck:
     import pandas as pd
 
@@ -204,18 +212,21 @@ def _together(batch: Batch, checks: dict[int, Crosscheck]) -> Crosscheck:
     return Crosscheck(table, checks[order[0]].verdict, reasons, threshold, divergences)
 
 
-def _check(key: Array, target: Target, draws: Any, lengths: tuple[int, int], num_draws: int) -> Crosscheck:
+def _check(
+    key: Array, target: Target, draws: Any, lengths: tuple[int, int], num_draws: int, restate: Restate = dict
+) -> Crosscheck:
     arrays = _latent_draws(target, draws)
     angles = [name for name in arrays if target.variables[name].circular]
-    ours = Components(arrays, angles)
+    ours = Components(restate(arrays), angles)
     require_memory(32 * lengths[0] * num_draws * ours.count, "The NUTS run", "Lower num_chains or num_draws.")
 
     space = space_of(target, arrays)
     sampler, names = Sampler(key, space, arrays, *lengths, num_draws), ours.names()
     for acceptance, thin in _ATTEMPTS:
         values, divergences = sampler.sample(acceptance, thin)
-        reference = Components({name: values[name] for name in arrays}, angles)
-        faults = _faults_of_nuts(reference, space.dimension)
+        latent = {name: values[name] for name in arrays}
+        reference = Components(restate(latent), angles)
+        faults = _faults_of_nuts(Components(latent, angles), space.dimension)
         if divergences > _DIVERGENT * reference.length * thin:
             faults.insert(
                 0,

@@ -1,0 +1,108 @@
+"""A formula's priors as plain data in the user's units, which print, pickle and save."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import numpyro.distributions as dist
+
+from jbayes._numerics.inputs import as_float, require_finite
+from jbayes._numerics.records import format_table
+from jbayes.errors import DataError
+from jbayes.models._program import suggest
+from jbayes.regression._set_priors import FAMILIES, Marginal
+
+INDEPENDENT = "independent"
+_EXAMPLE = "Write it as in priors={'x': dist.Normal(0, 1)}."
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Priors(Mapping[str, Marginal]):
+    """The prior of each coefficient on its own, and those of ``intercept`` and ``sigma``, in the data's units.
+
+    Each has a ``family`` and ``parameters``. ``given`` names those that were set, and ``note`` says how the others
+    depend on each other. Passed as ``priors=``, it sets the same priors again, and leaves the rest to the same default.
+    """
+
+    _marginals: dict[str, Marginal]
+    given: tuple[str, ...]
+    note: str
+    _independent: bool
+
+    def __getitem__(self, name: str) -> Marginal:
+        return self._marginals[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._marginals)
+
+    def __len__(self) -> int:
+        return len(self._marginals)
+
+    def __repr__(self) -> str:
+        rows = [(name, prior, "set" if name in self.given else "default") for name, prior in self.items()]
+        return "\n".join(filter(None, [format_table(["term", "prior", "source"], rows, limit=40), self.note]))
+
+
+@dataclasses.dataclass(frozen=True)
+class Request:
+    """What ``priors=`` asks for. ``coef`` is keyed by the design's column."""
+
+    coef: dict[int, Marginal] = dataclasses.field(default_factory=dict)
+    intercept: Marginal | None = None
+    sigma: Marginal | None = None
+    independent: bool = False
+
+    @property
+    def sets_any(self) -> bool:
+        return bool(self.coef or self.intercept or self.sigma)
+
+
+def read_request(priors: Any, names: Sequence[str], terms: Mapping[str, list[int]], intercept: bool) -> Request:
+    """``terms`` has the columns of each term. A coefficient's own name counts before that of its term."""
+    if priors is None or (isinstance(priors, str) and priors == INDEPENDENT):
+        return Request(independent=priors is not None)
+    if not isinstance(priors, Mapping):
+        raise DataError(f"priors must be a dict of distributions or {INDEPENDENT!r}, not {priors!r:.60}. {_EXAMPLE}")
+    chosen = {name: priors[name] for name in priors.given} if isinstance(priors, Priors) else priors
+    columns = {**terms, **{name: [k] for k, name in enumerate(names)}}
+    spellings, others = {_spelling(name): name for name in columns}, ["intercept"] * intercept + ["sigma"]
+    coef, special = dict[int, Marginal](), dict[str, Marginal]()
+    found = {name: name if name in columns else spellings.get(_spelling(str(name))) for name in chosen}
+    for name in sorted(chosen, key=lambda name: found[name] in names):
+        if (own := found[name]) is not None:
+            coef |= zip(columns[own], _marginals(name, chosen[name], len(columns[own])), strict=True)
+        elif str(name).lower() in others:
+            (special[name.lower()],) = _marginals(name, chosen[name], 1)
+        else:
+            hint = suggest(str(name), [*columns, *others])
+            raise DataError(f"priors names {name!r}, which is no term or coefficient of the formula. {hint}")
+    if "sigma" in special and not special["sigma"].is_positive:
+        raise DataError(f"The prior of sigma is {special['sigma']}, but sigma is positive. Try dist.HalfNormal.")
+    independent = isinstance(priors, Priors) and priors._independent
+    return Request(coef, special.get("intercept"), special.get("sigma"), independent)
+
+
+def _spelling(name: str) -> tuple[str, ...]:
+    """The same for a:b and b:a, whatever the spaces, quotation marks and np. in front of functions."""
+    return tuple(sorted(name.translate(str.maketrans('"', "'", " `")).replace("np.", "").split(":")))
+
+
+def _marginals(name: str, prior: Any, count: int) -> list[Marginal]:
+    """One for each of a term's ``count`` coefficients."""
+    if isinstance(prior, Marginal) and prior.family in FAMILIES:
+        return [prior] * count
+    family = type(prior).__name__
+    if family not in FAMILIES or type(prior) is not getattr(dist, family):
+        raise DataError(
+            f"The prior of {name!r} must be one of NumPyro's {', '.join(FAMILIES)}, not {prior!r:.60}. {_EXAMPLE}"
+        )
+    if prior.batch_shape not in ((), (1,), (count,)):
+        raise DataError(f"The prior of {name!r} has shape {prior.batch_shape}, but there are {count} coefficient(s).")
+    values = {field: as_float(f"The {field} of {name}'s prior", getattr(prior, field)) for field in FAMILIES[family]}
+    for field, value in values.items():
+        require_finite(f"The {field} of {name}'s prior", value)
+    rows = np.broadcast_arrays(*values.values(), np.empty(count))[:-1]
+    return [Marginal(family, dict(zip(values, map(float, row), strict=True))) for row in zip(*rows, strict=True)]
