@@ -17,7 +17,7 @@ from jax import lax
 
 from jbayes._numerics.calls import once_a_call
 from jbayes._numerics.fingerprints import Same
-from jbayes._numerics.inputs import label
+from jbayes._numerics.inputs import is_tracer, label
 from jbayes._numerics.pieces import map_pieces
 from jbayes._numerics.precision import precision_scope, to_numpy, tracing
 from jbayes.errors import DataError, ModelError
@@ -127,7 +127,9 @@ def _changes(sites: list[Site]) -> dict[str, Array]:
 def _checked(target: Target) -> Traced | None:
     """The program of a target that has lookups, unless its values cannot be seen."""
     program = unmasked(target.program)
-    if tracing() or not isinstance(program, Traced) or program.signature.precision != np.float64:
+    if not isinstance(program, Traced) or program.signature.precision != np.float64:
+        return None
+    if any(map(is_tracer, [*target.data.values(), *program.current().consts])):
         return None
     return program if _lookups(program.current(), program) else None
 
@@ -135,7 +137,7 @@ def _checked(target: Target) -> Traced | None:
 def may_stray(shared: Target, each: Values) -> np.ndarray:
     """For data sets that differ in the arrays of ``each``: whether :func:`check_indices` could find a fault."""
     flags = np.zeros(len(next(iter(each.values()))), bool)
-    if (program := _checked(shared)) is None:
+    if tracing() or (program := _checked(shared)) is None:
         return flags
     data = {name: value for name, value in shared.data.items() if name not in each}
     size = sum(value[0].nbytes for value in each.values()) + 8 * sum(np.size(value) for value in data.values())
@@ -152,7 +154,7 @@ def check_indices(target: Target) -> None:
     """Raise an error for an index that is out of range, unless nothing that the model states depends on it."""
     if (program := _checked(target)) is None:
         return
-    with precision_scope(np.float64):
+    with jax.core.eval_context(), precision_scope(np.float64):
         first = _pass(program, False)
         if np.all(np.asarray(first.run(target.data, *first.everything)[0]) == NONE):
             return

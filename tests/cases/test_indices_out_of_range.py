@@ -162,6 +162,12 @@ def test_prediction_for_an_unseen_group():
             target.predict(KEY, {"a": A}, g=np.array([0, 7]), **more)
 
 
+def test_numpyros_predictive_for_an_unseen_group():
+    predictive = numpyro.infer.Predictive(EFFECTS.condition(g=G, y=Y).to_numpyro(), {"a": np.tile(A, (4, 1))})
+    with pytest.raises(DataError, match=r"g\[5\] is 7"):
+        predictive(KEY, g=np.append(G[:5], 7), y=None)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("lengths", [(6, 6, 6), (3, 6, 4)])
 def test_a_batch_loses_only_that_data_set(lengths):
