@@ -17,15 +17,14 @@ from jax import lax
 
 from jbayes._numerics.calls import once_a_call
 from jbayes._numerics.fingerprints import Same
-from jbayes._numerics.inputs import is_tracer, label
+from jbayes._numerics.inputs import is_tracer
 from jbayes._numerics.pieces import map_pieces
 from jbayes._numerics.precision import precision_scope, to_numpy, tracing
-from jbayes.errors import DataError, ModelError
-from jbayes.models._arguments import PREFIX, is_pandas
 from jbayes.models._distributions import bijection
 from jbayes.models._evaluate import observe, working_bytes
+from jbayes.models._index_errors import index_error
 from jbayes.models._lookups import Labels, Lookup, lookups
-from jbayes.models._outline import COUNT, UNBOUNDED, Point, Site
+from jbayes.models._outline import COUNT, Point, Site
 from jbayes.models._padding import unmasked
 from jbayes.models._program import Values
 from jbayes.models._strays import NONE, Watch
@@ -41,7 +40,6 @@ if TYPE_CHECKING:
 _LEVELS = (0.5, -0.5, 1.0, -3.0, 8.0, 0.1)
 # Sums may be taken in any order on a GPU.
 _ROUNDING = 1e-12
-_REMEDY = 'If it is meant to be, say what should happen, as with .at[index].get(mode="clip").'
 
 
 class _Pass:
@@ -162,7 +160,7 @@ def check_indices(target: Target) -> None:
         for lookup, index, changes in _each_stray(second, target.data):
             # A derived quantity on the way to a masked row may hold anything there.
             if changes["density"] or (changes["derived"] and not changes["masked"]):
-                raise _error(lookup, index, program, target.data)
+                raise index_error(second.program, lookup, index, program, target.data)
 
 
 def _each_stray(second: _Pass, data: Values) -> Iterator[tuple[Lookup, int, Any]]:
@@ -179,45 +177,3 @@ def _each_stray(second: _Pass, data: Values) -> Iterator[tuple[Lookup, int, Any]
         while index != NONE:
             yield lookup, index, between(number, index, index)[1]
             index = between(number, index + 1, NONE)[0]
-
-
-def _error(lookup: Lookup, index: int, program: Traced, data: Values) -> Exception:
-    # JAX has already added the size to a negative index.
-    value = index - lookup.size if index < 0 else index
-    place = f" at {lookup.source}" if lookup.source else ""
-    problem = f"out of range for an axis of size {lookup.size}{place}."
-    if counts := sorted(name.removeprefix(COUNT) for name in lookup.labels if name.startswith(COUNT)):
-        reach = "has no upper bound, so it can be" if abs(value) > UNBOUNDED // 2 else f"can be {value}, which is"
-        return ModelError(
-            f"An index that depends on the latent variable {' and '.join(counts)} {reach} {problem} "
-            f"Make its support fit the array. {_REMEDY}"
-        )
-    inputs = {name.removeprefix(PREFIX): data[name] for name in sorted(lookup.labels)}
-    for name, array in {**inputs, **dict(_static_columns(program))}.items():
-        if len(places := np.argwhere(np.atleast_1d(array == value))) and (len(inputs) < 2 or _are_codes(array)):
-            hint = f"Codes must lie between 0 and {lookup.last}, and a new group needs an entry of its own."
-            if value == lookup.last + 1 == np.max(array) and np.ndim(array) and np.min(array) == 1:
-                hint = f"The codes in {name} start at 1, but indices start at 0: subtract 1."
-            entry = label(name, tuple(places[0])[: np.ndim(array)])
-            return DataError(f"{entry} is {value}, which is {problem} {hint} {_REMEDY}")
-    hint = "Indices start at 0. If the codes start at 1, subtract 1. " * (value == lookup.size)
-    if inputs := inputs or dict(_static_columns(program)):
-        return DataError(
-            f"An index computed from {' and '.join(inputs)} is {value}, which is {problem} {hint}{_REMEDY}"
-        )
-    return ModelError(
-        f"An index that the model holds or reads as a global is {value}, which is {problem} {hint}{_REMEDY}"
-    )
-
-
-def _are_codes(array: Any) -> bool:
-    return bool(np.all(np.nan_to_num(array) % 1 == 0))
-
-
-def _static_columns(program: Traced) -> Iterator[tuple[str, np.ndarray]]:
-    """The arrays of whole numbers that a NumPyro model was given and needs concretely."""
-    for name, value in program.inner.static_values.items():
-        framed = is_pandas(value, "DataFrame")
-        for own, column in ((f"{name}[{key!r}]", part) for key, part in value.items()) if framed else [(name, value)]:
-            if (array := np.asarray(column)).dtype.kind in "iuf" and _are_codes(array):
-                yield own, array

@@ -9,6 +9,7 @@ import dataclasses
 import dis
 import itertools
 import linecache
+import math
 import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -16,6 +17,7 @@ from types import CodeType
 from typing import Any
 
 import jax
+import numpyro
 from jax.extend.core import JaxprEqn, Literal
 from jax.lax import GatherScatterMode
 
@@ -29,16 +31,28 @@ Labels = frozenset[str]
 Frame = tuple[CodeType, int]
 
 _JAX = str(Path(jax.__file__).parent) + os.sep
+_HELPERS = tuple(str(folder) + os.sep for folder in (Path(numpyro.__file__).parent, Path(__file__).parents[1]))
 # JAX's own functions in these packages go out of range on purpose, apart from the files that do a caller's indexing.
 _ALGORITHMS, _INDEXING = {"numpy", "scipy", "nn", "image", "random.py"}, {"indexing.py", "array_methods.py"}
 _EXPLICIT = ("mode", "fill_value")
+
+# Starts a label that says that a value holds entries of an input as they are.
+COPY = "copy of "
+# The primitives whose result holds entries of these operands.
+_COPIED = {
+    **dict.fromkeys(["gather", "dynamic_slice", "slice", "squeeze", "reshape", "transpose", "rev"], slice(1)),
+    **dict.fromkeys(["broadcast_in_dim", "convert_element_type", "copy", "device_put", "stage"], slice(1)),
+    **dict.fromkeys(["concatenate", "stack"], slice(None)),
+    "select_n": slice(1, None),
+}
 
 
 @dataclasses.dataclass(frozen=True)
 class Lookup:
     """One index of an equation, its ``component``-th, which must lie between 0 and ``last`` on an axis of ``size``.
 
-    ``drops_negative`` says that a negative index means no entry, as it does for ``segment_sum``.
+    ``drops_negative`` says that a negative index means no entry, as it does for ``segment_sum``, and ``single`` that
+    the index is one number.
     """
 
     path: Place
@@ -46,12 +60,16 @@ class Lookup:
     size: int
     last: int
     labels: Labels
+    single: bool
     drops_negative: bool
     source: str = dataclasses.field(compare=False)
 
 
 def lookups(program: Any, labels: Sequence[Labels]) -> list[Lookup]:
-    """Those whose index no continuous variable moves, and whose author did not say what is to happen out of range."""
+    """Those whose index no continuous variable moves, and whose author did not say what is to happen out of range.
+
+    ``labels`` are those of the program's arguments, after those of its constants if it gives them too.
+    """
     found: dict[tuple[Place, int], Lookup] = {}
     _follow(program, labels, (), None, found)
     return [lookup for lookup in found.values() if not any(label.startswith(OTHER) for label in lookup.labels)]
@@ -70,7 +88,7 @@ def scan_sizes(equation: JaxprEqn) -> tuple[int, int]:
 def _follow(program: Any, inputs: Sequence[Labels], path: Place, caller: JaxprEqn | None, found: Any) -> list[Labels]:
     """The labels of the results. Inside a jitted function of JAX's such as ``take``, ``caller`` is its call."""
     jaxpr = getattr(program, "jaxpr", program)
-    known: dict[Any, Labels] = dict(zip(jaxpr.invars, inputs, strict=True))
+    known: dict[Any, Labels] = dict(zip([*jaxpr.constvars, *jaxpr.invars][::-1], inputs[::-1], strict=False))
     joined: dict[Any, list[Labels]] = {}
 
     def read(atom: Any) -> Labels:
@@ -90,9 +108,10 @@ def _follow(program: Any, inputs: Sequence[Labels], path: Place, caller: JaxprEq
             atom = equation.invars[operand]
             parts = [] if isinstance(atom, Literal) else joined.get(atom, [])
             if size > 0 and (origin := _origin(equation, caller or equation)) is not None:
+                single = math.prod(getattr(atom.aval, "shape", ())) == 1
                 labels = parts[component] if len(parts) == len(axes) else read(atom)
-                if not (isinstance(atom, Literal) and not atom.aval.shape and 0 <= atom.val <= last):  # type: ignore[attr-defined]
-                    found[here, component] = Lookup(here, component, size, last, labels, *origin)
+                if not (isinstance(atom, Literal) and single and 0 <= atom.val <= last):
+                    found[here, component] = Lookup(here, component, size, last, labels, single, *origin)
     return list(map(read, jaxpr.outvars))
 
 
@@ -122,7 +141,8 @@ def _inside(equation: JaxprEqn, given: list[Labels], path: Place, caller: JaxprE
     if name == "cond" and not params.get("branches_platforms"):
         each = [_follow(branch, given[1:], (*path, k), caller, found) for k, branch in enumerate(params["branches"])]
         return [given[0].union(*labels) for labels in zip(*each, strict=True)]
-    return [Labels().union(*given)] * len(equation.outvars)
+    depends = Labels(label for labels in given for label in labels if not label.startswith(COPY))
+    return [depends.union(*given[_COPIED.get(name, slice(0))])] * len(equation.outvars)
 
 
 def _axes(equation: JaxprEqn) -> Iterator[tuple[int, int, int]]:
@@ -161,15 +181,16 @@ def _origin(equation: JaxprEqn, call: JaxprEqn) -> tuple[bool, str] | None:
     # Under vmap, a dynamic slice becomes a gather that clips.
     if equation.params.get("mode") == GatherScatterMode.CLIP and not any("dynamic_" in name for name in functions):
         return None
-    source = ""
-    if depth < len(frames):
-        code, offset = frames[depth]
-        if _says_what_happens(code, offset):
-            return None
-        line = next((line for start, end, line in code.co_lines() if start <= offset < end), None) or 0
-        text = linecache.getline(code.co_filename, line).strip()
-        source = f"line {line} of {Path(code.co_filename).name}" + (f" ({text:.100})" if text else "")
-    return any(name.startswith("segment_") for name in functions), source
+    if depth < len(frames) and _says_what_happens(*frames[depth]):
+        return None
+    own = (frame for frame in frames if not frame[0].co_filename.startswith((_JAX, *_HELPERS)))
+    return any(name.startswith("segment_") for name in functions), next(itertools.starmap(_source, own), "")
+
+
+def _source(code: CodeType, offset: int) -> str:
+    line = next((line for start, end, line in code.co_lines() if start <= offset < end), None) or 0
+    text = linecache.getline(code.co_filename, line).strip()
+    return f"line {line} of {Path(code.co_filename).name}" + (f" ({text:.100})" if text else "")
 
 
 def _parts(file: str) -> set[str]:
@@ -181,11 +202,8 @@ def _says_what_happens(code: CodeType, offset: int) -> bool:
     """Whether the call at this offset has one of the ``_EXPLICIT`` keywords, whose names come just before it."""
     if not any(isinstance(names, tuple) and not {*_EXPLICIT}.isdisjoint(map(str, names)) for names in code.co_consts):
         return False
-    steps = [step for step in dis.get_instructions(code) if step.offset <= offset]
-    while steps and steps[-1].opname in ("CALL", "CALL_KW", "PRECALL", "EXTENDED_ARG"):
-        if steps.pop().opname == "PRECALL":
-            break
-    while steps and steps[-1].opname == "EXTENDED_ARG":
-        steps.pop()
+    steps = [step for step in dis.get_instructions(code) if step.offset <= offset and step.opname != "EXTENDED_ARG"]
+    for call in (("CALL", "CALL_KW"), ("PRECALL",)):
+        steps = steps[:-1] if steps and steps[-1].opname in call else steps
     names = code.co_consts[steps[-1].arg or 0] if steps and steps[-1].opcode in dis.hasconst else ()
     return isinstance(names, tuple) and any(name in names for name in _EXPLICIT)

@@ -97,7 +97,9 @@ class _NumPyro(Written):
 
     @property
     def static_values(self) -> Mapping[str, Any]:
-        return {form.label: constant.value for form, constant in self.static}
+        plain = {name: form.value for name, form in self.arguments if isinstance(form, Constant)}
+        integers = {name: value for name, value in plain.items() if isinstance(value, int)}
+        return {form.label: constant.value for form, constant in self.static} | integers
 
     def as_written(self) -> Written:
         return dataclasses.replace(self, layout=None)

@@ -133,7 +133,7 @@ class Written(Program):
 
     @property
     def static_values(self) -> Mapping[str, Any]:
-        """The values of the ``static_arrays``."""
+        """The numbers that it was given and holds itself, such as its ``static_arrays``."""
         return {}
 
     def as_written(self) -> Written:

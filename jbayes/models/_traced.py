@@ -62,11 +62,13 @@ class Traced(Wrapper):
         """The jaxpr of the outline, if it is still what it was."""
         program, _, now = _trace(self.inner, self.signature, self.fingerprint.nested)
         if now.contradicts(self.fingerprint):
-            values = _outside(self.inner.functions)
+            values = _checksums(self.inner)
             changed = [repr(name) for name, content in self.outside.items() if values.get(name) != content]
             raise ModelError(
                 f"The model reads {' or '.join(changed) or 'a value'} from outside its arguments, and that has changed "
                 "since this target was made. Pass it as an argument, or make the target again."
+                + " A model must also draw no random numbers of its own."
+                * (not changed)
             )
         return program
 
@@ -99,7 +101,7 @@ def traced(program: Written, constants: tuple[tuple[str, Any], ...], data: Value
         # A model that is built under a trace in single precision may run in no other.
         signature = signature._replace(precision=float_dtype())
         fingerprint = _trace(program, signature, False)[2]
-    return Traced(program, program.structure, fingerprint, signature, _outside(program.functions))
+    return Traced(program, program.structure, fingerprint, signature, _checksums(program))
 
 
 def untraced(program: Program) -> Program:
@@ -119,13 +121,17 @@ def _trace(program: Written, signature: Signature, nested: bool) -> tuple[Any, A
     return once_a_call((plain, signature), lambda: signature.trace(plain, nested))
 
 
-def _outside(functions: Iterable[Callable[..., Any]]) -> dict[str, Hashable]:
-    """A checksum of each number and NumPy array that these functions name as a global or hold in a closure."""
+def _checksums(program: Written) -> dict[str, Hashable]:
+    values = outside_values(program.functions)
+    return {name: zlib.crc32(np.asarray(value).tobytes()) for name, value in values.items()}
+
+
+def outside_values(functions: Iterable[Callable[..., Any]]) -> dict[str, Any]:
+    """The numbers and NumPy arrays that these functions name as a global or hold in a closure."""
     named: dict[str, Any] = {}
     for function in functions:
         if isinstance(function, types.FunctionType):
             named |= {name: function.__globals__.get(name) for name in function.__code__.co_names}
             cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
             named |= {name: cell.cell_contents for name, cell in cells if cell != types.CellType()}
-    numbers = {name: value for name, value in named.items() if isinstance(value, int | float | np.ndarray | np.number)}
-    return {name: zlib.crc32(np.asarray(value).tobytes()) for name, value in numbers.items()}
+    return {name: value for name, value in named.items() if isinstance(value, int | float | np.ndarray | np.number)}

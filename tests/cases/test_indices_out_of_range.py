@@ -122,10 +122,23 @@ def test_indices_that_are_not_an_input():
     with pytest.raises(DataError, match=r"computed from g is 4, .* size 3"):
         model_of(lambda a, g: a[2 * g]).condition(g=G, y=Y)
     for mean in (lambda a, g: a[G + 1], lambda a, g: a[3]):
-        with pytest.raises(ModelError, match=r"global is 3, .* size 3"):
+        with pytest.raises(ModelError, match=r"the model computes is 3, .* size 3"):
             model_of(mean).condition(g=G, y=Y)
     with pytest.raises(DataError, match="g is 3"):
         jb.Model(a=dist.Normal(0.0, 1.0).expand([3]), shown=lambda a, g: a[g]).condition(g=np.array(3))
+
+
+FROM_ONE = G + 1
+
+
+def test_the_entry_that_is_named():
+    with pytest.raises(DataError, match=r"FROM_ONE\[2\] is 3, .* start at 1"):
+        jb.Model(a=dist.Normal(0.0, 1.0).expand([3]), y=lambda a: dist.Normal(a[FROM_ONE], 1.0)).condition(y=Y)
+    with pytest.raises(DataError, match="computed from g is 3"):
+        model_of(lambda a, g: a[g - 1]).condition(g=G + 2, y=Y)
+    nested = jb.Model(a=dist.Normal(0.0, 1.0).expand([3]), y=lambda a, state, city: dist.Normal(a[state[city]], 1.0))
+    with pytest.raises(DataError, match=r"state\[1\] is 3"):
+        nested.condition(state=[0, 3, 1, 2], city=[3, 1], y=Y[:2])
 
 
 def test_a_latent_index():
@@ -160,6 +173,8 @@ def test_prediction_for_an_unseen_group():
     for target, more in ((EFFECTS.condition(g=G, y=Y), {}), (jb.from_numpyro(effects, G, Y), {"y": None})):
         with pytest.raises(DataError, match=r"g\[1\] is 7, .* size 3"):
             target.predict(KEY, {"a": A}, g=np.array([0, 7]), **more)
+        with pytest.raises(DataError, match=r"g is 7, .* size 3"):
+            target.predict(KEY, {"a": A}, g=7, **more)
 
 
 def test_numpyros_predictive_for_an_unseen_group():
