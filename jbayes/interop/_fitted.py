@@ -62,7 +62,15 @@ class FormulaFit:
     @property
     def coef(self) -> pd.Series:
         """The posterior mean of each coefficient, by name."""
-        return self.summary()["mean"].rename(self.response)
+        import pandas as pd
+
+        mean = self._to_columns(self.result.coef)
+        return pd.Series(mean, pd.Index(self._encoding.names, name="term"), name=self.response)
+
+    def _to_columns(self, weights: np.ndarray) -> np.ndarray:
+        """Under ``ard``, the result's weights may be those of combinations of the columns."""
+        basis = getattr(self.result, "basis", None)
+        return basis.matrix @ weights if isinstance(basis, Linear) else weights
 
     @property
     def intercept(self) -> float:
@@ -92,13 +100,8 @@ class FormulaFit:
 
     def summary(self) -> pd.DataFrame:
         """The posterior mean and sd of each coefficient."""
-        import pandas as pd
-
-        mean, covariance = self.result.coef, self.result.covariance
-        if isinstance(basis := getattr(self.result, "basis", None), Linear):
-            mean, covariance = basis.matrix @ mean, basis.matrix @ covariance @ basis.matrix.T
-        columns = {"mean": mean, "sd": np.sqrt(np.diagonal(covariance))}
-        return pd.DataFrame(columns, index=pd.Index(self._encoding.names, name="term"))
+        covariance = self._to_columns(self._to_columns(self.result.covariance).T)
+        return self.coef.to_frame("mean").assign(sd=np.sqrt(np.diagonal(covariance)))
 
     def design(self, data: Any) -> pd.DataFrame:
         """The formula's columns for these rows, as they were encoded in the fit. A row that lacks an input is NaN."""
