@@ -63,12 +63,16 @@ def as_csv(table: Any, report: dict[str, Any]) -> str:
     """A table's own columns, and then the predictions. A spreadsheet takes none of its text for a formula."""
 
     def cell(value: Any) -> str:
+        if value is None or isinstance(value, bool):
+            return {None: "", True: "true", False: "false"}[value]
         if not isinstance(value, str):
             # An identifier of 16 digits keeps them all.
             return "" if math.isnan(value) else f"{value:.{16 if float(value).is_integer() else 15}g}"
         return "'" * (value.startswith(tuple("=+-@")) and not _NUMBER.fullmatch(value)) + printable(value)
 
     figures = [name for name in report["predictions"][0] if name != "position"]
+    if all(found["extrapolated"] is None for found in report["predictions"]):
+        figures.remove("extrapolated")
     writer = csv.writer(text := io.StringIO(), lineterminator="\n")
     writer.writerow(map(cell, [*table.names, *(f"predicted_{name}" for name in figures)]))
     for *own, found in zip(*table.columns, report["predictions"], strict=True):

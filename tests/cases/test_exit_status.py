@@ -9,8 +9,9 @@ import pandas as pd
 import pytest
 
 from jbayes import diagnostics
-from jbayes.cli import _groups, _parts, _whole
+from jbayes.cli import _parts
 from jbayes.errors import ConvergenceWarning, ModelCheckWarning
+from jbayes.interop._regression import Regression
 from tests.cli.conftest import run  # noqa: F401
 
 # ruff: noqa: F811
@@ -49,8 +50,7 @@ def test_a_crosscheck_that_disagrees(run, file, monkeypatch, options):
         reasons, threshold, divergences = (), 4.0, 0
 
     for verdict, expected in (("agrees", 0), ("inconclusive", 0), ("disagrees", 3)):
-        for module in (_whole, _groups):
-            monkeypatch.setattr(module, "crosscheck", lambda *_, verdict=verdict: Check(verdict))
+        monkeypatch.setattr(Regression, "crosscheck", lambda *_, verdict=verdict: Check(verdict))
         status, out, _ = run("fit", file, "y ~ x", "--crosscheck", "--json", *options)
         assert (status, json.loads(out)["fits"][0]["crosscheck"]["verdict"]) == (expected, verdict)
 

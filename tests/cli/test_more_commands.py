@@ -120,3 +120,12 @@ def test_a_second_run_finds_its_programs_in_the_cache(tmp_path):
     assert runs[0] == runs[1]
     assert runs[0][:2] == (0, "")
     assert runs[0][3]
+
+
+@pytest.mark.slow
+def test_predictions_beyond_the_range_of_a_curve_are_flagged(run, tmp_path):
+    (new := tmp_path / "new.csv").write_text("flipper_length_mm\n200\n232\n300\nNA\n")
+    run("fit", PENGUINS, "body_mass_g ~ bspline(flipper_length_mm, 4)", "--save", tmp_path / "fit")
+    status, out, err = run("predict", tmp_path / "fit", new)
+    assert (status, [row["predicted_extrapolated"] for row in rows_of(out)]) == (0, ["false", "true", "true", ""])
+    assert "1 of 4 points lie beyond the training range" in err
