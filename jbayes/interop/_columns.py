@@ -76,9 +76,13 @@ class Column:
 
 
 def categorical(values: np.ndarray, levels: Sequence[Any]) -> pd.Categorical:
+    return pd.Categorical(pd.Series(values, dtype=object), level_index(levels))
+
+
+def level_index(levels: Sequence[Any]) -> pd.Index:
     """Left to itself, pandas rounds long whole numbers that are among fractions."""
     long = any(isinstance(level, int) and abs(level) >= EXACT_BELOW for level in levels)
-    return pd.Categorical(pd.Series(values, dtype=object), pd.Index(list(levels), dtype=object if long else None))
+    return pd.Index(list(levels), dtype=object if long else None)
 
 
 def as_numbers(values: Any) -> Any:

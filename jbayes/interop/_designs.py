@@ -17,7 +17,7 @@ from formulaic.parser.types import Factor, Term
 from jbayes._numerics.memory import require_memory
 from jbayes.errors import DataError, ModelError
 from jbayes.interop._blocks import Structure, is_basis, structure_of, without_bases
-from jbayes.interop._columns import Column, quoted, read_column
+from jbayes.interop._columns import Column, level_index, quoted, read_column
 from jbayes.interop._factors import as_number, computing, evaluate
 from jbayes.interop._fitted import Encoding
 from jbayes.interop._formulas import Formula, parse_formula, placeholders
@@ -225,7 +225,7 @@ def design_matrix(
     terms = [
         Term(Factor(f.expr, eval_method="lookup") if f.expr in values else f for f in t.factors) for t in formula.terms
     ]
-    coders = {factor: (Factor.Kind.CATEGORICAL, {"categories": own}) for factor, own in levels.items()}
+    coders = {factor: (Factor.Kind.CATEGORICAL, {"categories": level_index(own)}) for factor, own in levels.items()}
     with computing(formula, str(formula.terms)):
         spec = ModelSpec(SimpleFormula(terms), encoder_state=coders)
         matrix = spec.get_model_matrix(frame, context=values, na_action="ignore", output="numpy")
