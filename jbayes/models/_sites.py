@@ -2,19 +2,16 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Collection
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
 
 from jbayes._numerics.inputs import is_tracer
 from jbayes.errors import ModelError
-from jbayes.models._distributions import Weighted, base_support, bijection, kept_entries
+from jbayes.models._distributions import Weighted
 from jbayes.models._handler import Handler, Message, distribution_of, observation_of
-from jbayes.models._masks import MASKED, Padding
 from jbayes.models._program import Values, Visitor
 from jbayes.models._scan import CHOSEN, Scan
 
@@ -57,25 +54,6 @@ class Sites(Handler):
                 msg["value"] = value
         else:
             msg["value"] = self.visit(name, distribution, msg["value"] if msg.get(CHOSEN) else None)
-            self.pad(name, distribution, msg["value"])
-
-    def pad(self, name: str, distribution: Any, value: Array) -> None:
-        """Give a proper density to the entries that ``obs_mask`` makes and never uses, which would drift for ever."""
-        if not name.endswith("_unobserved") or name.removesuffix("_unobserved") + "_observed" not in self.names:
-            return
-        if MASKED in self.data:
-            return
-        support = base_support(distribution)
-        if support.is_discrete:
-            term = -math.log(2) * (1.0 + jnp.abs(value)).sum(tuple(range(-support.event_dim, 0)))
-        else:
-            transform = bijection(distribution)
-            free = transform.inv(value)
-            term = dist.Normal().log_prob(free).sum(tuple(range(-transform.domain.event_dim, 0)))
-            term -= transform.log_abs_det_jacobian(free, value)
-        kept = kept_entries(distribution)
-        kept = kept.all(tuple(range(-support.event_dim, 0))) if support.event_dim else kept
-        self.visit(f"the unused entries of {name}", Padding(jnp.where(kept, 0.0, term)))
 
     def scan(self, msg: Message) -> None:
         msg["value"] = Scan(msg, self.visit, self.observes).run()
