@@ -101,7 +101,7 @@ class _Bucket:
         # What the library says of a batch by index is noted here by group.
         with noting([]):
             if self.options.exact:
-                settings = formula.models[0].options | {"weights": formula.weights}
+                settings: Any = formula.models[0].options | {"weights": formula.weights}
                 optimized = regression.fit(formula.x, formula.y, **settings)
                 fits = regression.integrate(formula.x, formula.y, **settings)
                 self._note(~(optimized.noise_identified & fits.noise_identified), _parts.NOISELESS.format(text))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
@@ -15,6 +15,7 @@ from jbayes._numerics.inputs import require
 from jbayes._numerics.precision import precision_scope
 from jbayes.basis._linear import Linear
 from jbayes.diagnostics import Convergence
+from jbayes.interop._blocks import Term
 from jbayes.interop._designs import Design
 from jbayes.interop._priors import Priors, Request, read_request
 from jbayes.interop._whitening import Root, Rows, prior_root, standardizing_root
@@ -129,7 +130,7 @@ class Regression:
         """With one α for each weight. Where weights are not the coefficients, the fit's basis holds T."""
         basis, seen = None, self._root.seen
         if not self._only_scales:
-            basis = Linear(seen, tuple(self.design.names[k] for k in self._likest[: seen.shape[1]]))
+            basis = Linear(seen, tuple(self._term_of(loadings).name for loadings in seen.T))
         options: Any = {"intercept": self.intercept, "weights": self.weights}
         return regression.fit(self.design.x[self.rows], self.response, basis=basis, ard=True, **options)
 
@@ -164,7 +165,7 @@ class Regression:
         """A verdict on draws of ``target()``, where each weight is named by the coefficient that it is most like."""
 
         def rename(found: re.Match[str]) -> str:
-            return f"coef[{self._likest[k]}]" if (k := int(found[1])) < len(self._likest) else "an unused weight"
+            return f"coef[{self._likest(k)}]" if (k := int(found[1])) < self._matrix.shape[1] else "an unused weight"
 
         reasons = tuple(re.sub(r"\bcoef\[(\d+)\]", rename, reason) for reason in verdict.reasons)
         return dataclasses.replace(verdict, reasons=reasons)
@@ -177,11 +178,15 @@ class Regression:
         found = crosscheck_restated(key, target, own, self.restated_draws)
         return self.restated_reasons(found) if found.reasons[:1] and found.reasons[0].startswith("NUTS") else found
 
-    @functools.cached_property
-    def _likest(self) -> Sequence[int]:
-        """For each weight, the column that has the largest share of it."""
-        scale = self._counted.scale(self.design.x[self._counted.index])
-        return [int(np.argmax(np.abs(loadings * scale))) for loadings in self._matrix.T]
+    def _term_of(self, loadings: Float[np.ndarray, " column"]) -> Term:
+        """The term that a weight belongs to. It may also move the coefficients of simpler ones."""
+        return next(term for term in reversed(self.design.structure.terms) if loadings[term.columns].any())
+
+    def _likest(self, weight: int) -> int:
+        """The column that has the largest share of a weight."""
+        loadings = self._matrix[:, weight] * self._counted.scale(self.design.x[self._counted.index])
+        columns = range(len(loadings)) if self.prior == "gaussian" else self._term_of(loadings).columns
+        return max(columns, key=lambda k: abs(loadings[k]))
 
     def described_priors(self, optimized: regression.Fit | None = None) -> Priors:
         """Under ``ard`` they are those that the ``optimized`` fit has learned."""

@@ -135,7 +135,8 @@ def _term_by_term(columns: np.ndarray, rounding: np.ndarray, terms: list[Term], 
 
 def _indicators(term: Term, rows: Rows, centered: bool) -> np.ndarray:
     """The term's columns with no level left out."""
-    cells, numbers = np.unique(term.cells[rows.index], return_inverse=True)[1], term.numbers[rows.index]  # type: ignore[index]
+    assert term.cells is not None
+    cells, numbers = np.unique(term.cells[rows.index], return_inverse=True)[1], term.numbers[rows.index]
     full = np.hstack([(cells[:, None] == np.arange(cells.max() + 1)) * column[:, None] for column in numbers.T])
     return rows.rooted(full - centered * rows.mean(full))
 

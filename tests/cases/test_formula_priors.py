@@ -100,9 +100,8 @@ def test_no_origin_unit_or_baseline_matters(terms, options):
         np.testing.assert_allclose(first.predict(DATA).std, second.predict(MOVED).std, atol=tolerance)
 
 
-@pytest.mark.parametrize("options", [{"noise": "student_t"}, {"prior": "laplace"}], ids=str)
-def test_nor_does_it_in_a_sampled_fit(options):
-    first, second = (formula.fit("y ~ z * g", data, **options) for data in (DATA, MOVED))
+def test_nor_does_it_with_robust_noise_and_a_sparse_prior():
+    first, second = (formula.fit("y ~ z * g", data, noise="student_t", prior="laplace") for data in (DATA, MOVED))
     ours, theirs = first.predict(DATA), second.predict(MOVED)
     # Two runs of 400 effective draws, the least that passes, differ by 0.07 posterior sds.
     assert np.abs((ours.mean - theirs.mean) / ours.latent_std).max() < 0.25
