@@ -113,6 +113,10 @@ def is_masked(distribution: Any) -> bool:
     return bool(_masks(distribution))
 
 
+def is_scaled(distribution: Any) -> bool:
+    return any(type(layer) is Weighted for layer in _layers(distribution))
+
+
 def is_switched_off(distribution: Any) -> bool:
     """Whether it has ``mask(False)``."""
     return any(layer._mask is False for layer in _masks(distribution))

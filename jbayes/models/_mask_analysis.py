@@ -16,7 +16,7 @@ from jbayes._numerics.pieces import map_pieces
 from jbayes._numerics.precision import entry_point, float_dtype
 from jbayes.models import _evaluate
 from jbayes.models._dependence import Mark, sources
-from jbayes.models._distributions import base_support, is_switched_off, kept_entries, log_prob
+from jbayes.models._distributions import base_support, core, is_scaled, is_switched_off, kept_entries, log_prob
 from jbayes.models._masks import (
     MASKED,
     Kind,
@@ -27,6 +27,7 @@ from jbayes.models._masks import (
     is_normalised,
     masked_latents,
 )
+from jbayes.models._parameters import is_users
 from jbayes.models._program import Values, Visitor
 from jbayes.models._starts import USUAL_COUNT, dispersed_starts
 from jbayes.models._variables import cast
@@ -45,6 +46,11 @@ def with_pseudo_priors(target: Target) -> Target:
     masked, flags = _settle(target)
     constants = tuple(sorted({**dict(target.constants), MASKED: masked.pairs}.items()))
     return _evaluate.observe(dataclasses.replace(target, constants=constants), flags)
+
+
+def masked_leaves(target: Target) -> tuple[str, ...]:
+    """The masked latent variables that no term reads, and that are known to integrate to 1."""
+    return _analysis(_evaluate.as_stated(target)).leaves if masked_latents(target.constants) else ()
 
 
 def flat_entries_of_each(shared: Target, each: Values) -> dict[str, Array]:
@@ -80,14 +86,18 @@ class _Masked:
 
     pairs: tuple[tuple[str, Kind], ...]
     doubtful: tuple[str, ...]
+    leaves: tuple[str, ...]
 
 
 @entry_point
 def _settle(target: Target) -> tuple[_Masked, dict[str, Array]]:
-    leaves, structure = jax.tree.flatten(target)
-    types = tuple((jax.typeof(leaf).shape, jax.typeof(leaf).dtype) for leaf in leaves)
-    masked = _analyse(structure, types, float_dtype())
+    masked = _analysis(target)
     return masked, {flat_key(name): _read_entries(target, name) for name in masked.doubtful}
+
+
+def _analysis(target: Target) -> _Masked:
+    arrays, structure = jax.tree.flatten(target)
+    return _analyse(structure, tuple((jax.typeof(x).shape, jax.typeof(x).dtype) for x in arrays), float_dtype())
 
 
 @functools.lru_cache(maxsize=256)
@@ -120,7 +130,7 @@ def _analyse(structure: Any, types: tuple[Any, ...], precision: np.dtype) -> _Ma
     terms, masks = sources(run, structure.unflatten(jax.ShapeDtypeStruct(*each) for each in types))
     read = frozenset[str]().union(*terms.values())
     kinds: dict[str, Kind] = {}
-    doubtful = []
+    doubtful, leaves = [], []
     for name, distribution in distributions.items():
         # mask(False) on a variable that the model uses is NumPyro's way to write a flat prior.
         stated_flat = name in read and is_switched_off(distribution)
@@ -133,7 +143,13 @@ def _analyse(structure: Any, types: tuple[Any, ...], precision: np.dtype) -> _Ma
         replaced = name.endswith("_unobserved") and name.removesuffix("_unobserved") + "_observed" in terms
         if name in read and not replaced and not is_finite(base_support(distribution)):
             doubtful.append(name)
-    return _Masked(tuple(kinds.items()), tuple(doubtful))
+        if (
+            name not in read
+            and is_normalised(distribution)
+            and not (is_scaled(distribution) or is_users(core(distribution)))
+        ):
+            leaves.append(name)
+    return _Masked(tuple(kinds.items()), tuple(doubtful), tuple(leaves))
 
 
 @functools.partial(jax.jit, static_argnums=1)
