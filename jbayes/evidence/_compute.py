@@ -23,7 +23,7 @@ from jbayes.evidence import _quadrature
 from jbayes.evidence._batch import exact_evidences, for_each, gathered
 from jbayes.evidence._elimination import count_states
 from jbayes.evidence._estimate import Estimate
-from jbayes.evidence._importance import Proposal, by_bridge, by_importance
+from jbayes.evidence._importance import Proposal, by_bridge, by_importance, held_to_mode
 from jbayes.evidence._modes import MODEST, Modes, find_modes, smoothness_fault
 from jbayes.evidence._reduced import NOT_FINITE, Reduced, labelled, reduce
 from jbayes.evidence._smc import by_tempering
@@ -153,15 +153,19 @@ def _estimate(
     if method == "exact":
         raise ModelError(f"{left} cannot be integrated out exactly. Leave method out.")
 
+    modes = Modes([], False)
+
+    def checked(found: Estimate) -> Estimate:
+        return held_to_mode(rng, reduced, modes.modes[0], found) if modes.modes else found
+
     def tempered() -> tuple[Estimate, Reduced]:
         kept = reduce(reduced.target, reduced.held, unscored, keep_prior=True)
-        return by_tempering(keys[1], kept, tolerance), kept
+        return checked(by_tempering(keys[1], kept, tolerance)), kept
 
     if method == "smc" or (method is None and reduced.discrete):
         return tempered()
     if reduced.discrete:
         raise ModelError(f"method={method!r} needs continuous variables, but {left} is left. Use method='smc'.")
-    modes = Modes([], False)
     if method in ("laplace", "quadrature"):
         return _at_modes(keys[2], reduced, method, tolerance), reduced
     few = reduced.size in _quadrature.NODES and method is None
@@ -184,7 +188,7 @@ def _estimate(
     if method == "importance":
         found = by_importance(rng, centered, Proposal.fit(vectors.reshape(-1, reduced.size)), tolerance)
     else:
-        found = by_bridge(rng, centered, vectors)
+        found = checked(by_bridge(rng, centered, vectors))
     return tempered() if found.reasons and may_temper else (found._replace(reasons=(*faults, *found.reasons)), reduced)
 
 

@@ -20,20 +20,20 @@ from jbayes.evidence._cubature import Cubature, cubature, moments, single_point
 from jbayes.evidence._estimate import Estimate, defined
 from jbayes.evidence._groups import LARGEST_GROUP, find_groups
 from jbayes.evidence._marginal import Marginal
-from jbayes.evidence._modes import MODEST, candidates, distinct, hilltops, modes_among
+from jbayes.evidence._modes import FEW_HILLS, candidates, distinct, find_modes, hilltops, modes_among
 from jbayes.evidence._reduced import Reduced
 from jbayes.models import Target, _unconstrained
 
 if TYPE_CHECKING:
     from jaxtyping import Array, Float
 
-_MAX_STEPS, _HALVINGS = 30, 6
+_MAX_STEPS, _HALVINGS = 50, 6
 # The optimum is reached when a Newton step would gain less than this, which puts it within a thousandth of an sd.
 _LAST_GAIN = 5e-7
 # The largest change from one quadrature rule to the next that can stand as the error of a result.
 _LARGEST_ERROR = 0.05
-# Each point of a marginal density costs a quadrature, and its curvature two for each shared coordinate.
-_MARGINAL_CANDIDATES, _MOST_SHARED = 64, 100
+# Each point of a marginal density costs a quadrature, so fewer are tried as starts.
+_MARGINAL_CANDIDATES = 64
 
 
 class Corrected(NamedTuple):
@@ -82,7 +82,7 @@ class Corrector:
             return plain
         points = candidates(key, whole, search=False)[::2]
         groups = find_groups(variates.host_generator(key), whole, points)
-        if groups is None or len(groups.shared) >= min(reduced.size - 1, _MOST_SHARED):
+        if groups is None or len(groups.shared) >= reduced.size - 1:
             return plain
         return cls(key, reduced, space, Marginal.of(whole, groups, np.median(points, axis=0)))
 
@@ -156,10 +156,10 @@ class Corrector:
             shared = points[:_MARGINAL_CANDIDATES, density.groups.shared]
             best = shared[defined(density.log_densities(shared)).argmax() if density.size else 0]
             density = density.searched(best, points).settled(best)[0]
-            modes, complete = modes_among(density, shared, 2) if density.size else ([], True)
+            modes, complete = modes_among(density, shared, FEW_HILLS) if density.size else ([], True)
             density = density.searched(modes[0].position, points) if modes else density
         else:
-            modes, complete = modes_among(density, candidates(self.key, density), 12 if density.size <= MODEST else 2)
+            modes, complete = find_modes(self.key, density)
         return (density, modes) if complete else None
 
     def _followed(self, position: np.ndarray, density: Any, modes: list[Mode]) -> _State | None:

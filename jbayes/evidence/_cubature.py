@@ -13,7 +13,7 @@ from scipy.special import logsumexp
 from jbayes._numerics.newton import Mode
 from jbayes.evidence._estimate import Estimate, defined
 from jbayes.evidence._importance import Proposal, from_weights, refitted
-from jbayes.evidence._marginal import ORDERS, SETTLED, hermite_rule
+from jbayes.evidence._marginal import ORDERS, SETTLED, UNSETTLED, hermite_rule
 from jbayes.evidence._modes import Density, log_shares
 
 if TYPE_CHECKING:
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 # One integral works through about so many bytes, with no fewer and no more points than these.
 _WORK, _FEWEST, _MOST = 1 << 30, 1024, 1 << 16
-# A rule that has not settled is still better than draws if it has changed by less than this.
+# A rule that has not settled is still better than draws if its error is below this.
 _ROUGH = 0.005
 
 
@@ -44,8 +44,10 @@ def cubature(rng: np.random.Generator, density: Density, modes: Sequence[Mode]) 
         if last is not None:
             error = abs(found.estimate.log_evidence - last.estimate.log_evidence)
             # The coarsest two can agree by chance.
-            if (error < SETTLED / 10 and order > ORDERS[1]) or (error < _ROUGH and order == orders[-1]):
+            if error < SETTLED / 10 and order > ORDERS[1]:
                 return found._replace(estimate=found.estimate._replace(se=error))
+            if UNSETTLED * error < _ROUGH and order == orders[-1]:
+                return found._replace(estimate=found.estimate._replace(se=UNSETTLED * error))
     proposals = [Proposal.of_root(mode.position, mode.root) for mode in modes]
     if len(modes) == 1 and count > 2 * _FEWEST:
         proposals = [refitted(rng, density, proposals[0])[1]]

@@ -24,6 +24,8 @@ if TYPE_CHECKING:
 
 # The nodes of a product rule grow as a power of a group's size.
 LARGEST_GROUP = 3
+# More shared coordinates than this are left to chains. So many more are worth sharing, to make the groups smaller.
+_MOST_SHARED, _SPARE = 100, 2
 # The points about which each coordinate is moved, the trials of the groups found, and the coordinates moved at once.
 _PROBES, _TRIALS, _AT_ONCE = 3, 32, 256
 
@@ -58,8 +60,15 @@ _terms_of_each = jax.jit(jax.vmap(terms_of, (0, None)))
 
 def find_groups(rng: np.random.Generator, whole: Reduced, points: Float[np.ndarray, "n size"]) -> Groups | None:
     """Two or more groups, or None. ``points`` are dispersed, and have a finite density."""
-    uses = sum(_uses(whole, *pair) for pair in itertools.pairwise(points[: _PROBES + 1]))
-    labels = _partition(uses.T @ uses)
+    probes = []
+    for pair in itertools.pairwise(points[: _PROBES + 1]):
+        if (probe := _uses(whole, *pair)) is None:
+            return None
+        probes.append(probe)
+    uses = sum(probes[1:], probes[0])
+    links = sparse.csr_array(uses.T @ uses > 0, dtype=np.int32)
+    options = [_partition(links, largest) for largest in range(1, LARGEST_GROUP + 1)]
+    labels = next(labels for labels in options if np.sum(labels < 0) <= np.sum(options[-1] < 0) + _SPARE)
     if (count := labels.max() + 1) < 2:
         return None
     grouped = np.argsort(labels, kind="stable")[np.sum(labels < 0) :]
@@ -78,30 +87,35 @@ def _differ(first: np.ndarray, second: np.ndarray) -> np.ndarray:
 
 
 def _uses(whole: Reduced, base: np.ndarray, other: np.ndarray) -> Any:
-    """A sparse table of which summands change when each coordinate of ``base`` is replaced by that of ``other``."""
-    columns = []
+    """A sparse table of which summands change when each coordinate of ``base`` is replaced by that of ``other``.
+
+    It is None as soon as one summand uses too many.
+    """
+    columns, counts = [], 0
     for first in range(0, whole.size, _AT_ONCE):
         moved = np.arange(whole.size) == np.r_[-1, first : min(first + _AT_ONCE, whole.size)][:, None]
         terms = in_chunks(_terms_of_each, whole, np.where(moved, other, base), 1 + _AT_ONCE)
         columns.append(sparse.csc_array(_differ(terms[1:], terms[:1]).T, dtype=np.float32))
+        if np.max(counts := counts + columns[-1].sum(1)) > _MOST_SHARED + LARGEST_GROUP:
+            return None
     return sparse.hstack(columns, format="csc")
 
 
-def _partition(links: Any) -> np.ndarray:
+def _partition(links: Any, largest: int) -> np.ndarray:
     """Each coordinate's group, or -1. While some group is too large, its most linked coordinate becomes shared."""
-    links, free = sparse.csr_array(links > 0, dtype=np.int32), np.ones(links.shape[0], bool)
-    while True:
+    free, result = np.ones(links.shape[0], bool), np.full(links.shape[0], -1)
+    while np.sum(~free) <= _MOST_SHARED:
         kept = np.flatnonzero(free)
         own = links[kept][:, kept]
         labels = connected_components(own, directed=False)[1]
-        large = np.bincount(labels)[labels] > LARGEST_GROUP
+        large = np.bincount(labels)[labels] > largest
         if not large.any():
-            result = np.full(len(free), -1)
             result[kept] = labels
-            return result
+            break
         order = np.argsort(-own.sum(1), kind="stable")
         order = order[large[order]]
         free[kept[order[np.unique(labels[order], return_index=True)[1]]]] = False
+    return result
 
 
 def _are_independent(

@@ -10,6 +10,7 @@ import numpy as np
 from scipy.linalg import solve_triangular
 from scipy.special import expit, gammaln
 
+from jbayes._numerics.newton import Mode
 from jbayes._numerics.precision import float_dtype
 from jbayes._numerics.special import LOG_2PI
 from jbayes.evidence._estimate import Estimate, defined, log_mean
@@ -24,6 +25,8 @@ _PILOT, _MOST_DRAWS = 2048, 2**18
 # Importance weights are trusted with this share of effective draws, and a tail index below that.
 _LEAST_EFFICIENCY, _HEAVIEST_TAIL = 0.15, 0.4
 _LEAST_OVERLAP = 100
+# Two estimates conflict if they differ by so many standard errors.
+_CLEARLY = 5
 
 
 @dataclasses.dataclass(frozen=True)
@@ -110,6 +113,16 @@ def from_weights(logs: np.ndarray) -> Estimate:
         f"index is {tail:.2f}. Use method='bridge' or 'smc'."
     )
     return Estimate(*log_mean(logs), "importance", (reason,))
+
+
+def held_to_mode(rng: np.random.Generator, reduced: Reduced, mode: Mode, found: Estimate) -> Estimate:
+    """``found``, with a reason if a known mode holds more than that. Draws about it can only find too little."""
+    proposal = Proposal.of_root(mode.position, mode.root)
+    least, se = log_mean(_log_weights(reduced, proposal, proposal.draw(rng, _PILOT)))
+    if not least - found.log_evidence > _CLEARLY * (se + found.se):
+        return found
+    reason = f"It misses a mode that alone has a log evidence of {least:.2f}. Narrow the prior, or reparameterise."
+    return found._replace(reasons=(*found.reasons, reason))
 
 
 def by_bridge(rng: np.random.Generator, reduced: Reduced, draws: Float[np.ndarray, "chain draw size"]) -> Estimate:

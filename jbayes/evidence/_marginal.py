@@ -30,6 +30,8 @@ if TYPE_CHECKING:
 
 # The nodes along each axis that are tried in turn, until two rules in a row differ by less than this in all.
 ORDERS, SETTLED = (3, 5, 8, 12, 18, 27, 40, 60, 90, 135), 1e-3
+# A rule that has not settled may be closing in on a heavy tail, which leaves up to so many times its last change.
+UNSETTLED = 5
 # Every rule is padded to this many nodes, so that all share one compiled program.
 _MOST_NODES = 18**3
 _NEWTON_STEPS, _SEARCHES = 100, 32
@@ -121,7 +123,7 @@ class Marginal:
         return dataclasses.replace(self, starts=np.stack(starts))
 
     def settled(self, shared: np.ndarray) -> tuple[Marginal, float]:
-        """The same with enough nodes and with starts at the modes, and the change from the rule before."""
+        """The same with enough nodes and with starts at the modes, and the error, from the rule before."""
         width, last, error = self.starts.shape[-1], None, np.inf
         for order in (order for order in ORDERS if order**width <= _MOST_NODES):
             marginal = dataclasses.replace(self, rule=Rule.of(order, width, shared.dtype))
@@ -131,7 +133,7 @@ class Marginal:
             error, last = np.inf if last is None else np.abs(found.logs - last.logs).sum(), found
             if error < SETTLED:
                 break
-        return dataclasses.replace(marginal, starts=found.modes.position), error
+        return dataclasses.replace(marginal, starts=found.modes.position), error * (1 if error < SETTLED else UNSETTLED)
 
     def _sums(self, held: Any, shared: Array, own: Float[Array, "group width"]) -> Float[Array, " group+1"]:
         """The log density by group, and last the rest of it. A coordinate that only pads is standard normal."""

@@ -38,6 +38,8 @@ SAME_MODE = 0.1
 _VISITS = 3
 # A candidate is the top of a hill if it is higher than so many of its nearest neighbours.
 _NEIGHBOURS = 8
+# The hills that are climbed, and those where climbing is costly. A second search adds so many times the candidates.
+_HILLS, FEW_HILLS, _MORE_CANDIDATES = 12, 2, 7
 
 
 class Density(Protocol):
@@ -79,6 +81,9 @@ def candidates(key: Array, reduced: Reduced, search: bool = True) -> Float[np.nd
 def _candidates(key: Array, reduced: Reduced, pairs: int, search: Any) -> Float[Array, "candidate size"]:
     near_key, far_key = variates.split(key)
     near = dispersed_starts(near_key, _evaluate.observe(reduced.target, reduced.held), pairs, search)[0]
+    if reduced.solved:
+        # The tails of a vague prior hold values at which a solver would take without end.
+        return jax.vmap(reduced.locate)(near)[0]
     far = jax.vmap(draw_reference, (0, None))(variates.split(far_key, pairs), reduced)[0]
     return jnp.stack([jax.vmap(reduced.locate)(near)[0], far], 1).reshape(2 * pairs, -1)
 
@@ -103,7 +108,13 @@ class Modes(NamedTuple):
 
 
 def find_modes(key: Array, reduced: Reduced) -> Modes:
-    return modes_among(reduced, candidates(key, reduced), 12 if reduced.size <= MODEST else 2)
+    """A search that suggests that a mode is missing is made again, with more candidates."""
+    points, hills = candidates(key, reduced), _HILLS if reduced.size <= MODEST else FEW_HILLS
+    found = modes_among(reduced, points, hills)
+    if found.complete or not found.modes:
+        return found
+    more = [candidates(variates.fold_in(key, number), reduced) for number in range(_MORE_CANDIDATES)]
+    return modes_among(reduced, np.concatenate([points, *more]), 2 * hills)
 
 
 def modes_among(density: Density, points: Float[np.ndarray, "n size"], hills: int) -> Modes:

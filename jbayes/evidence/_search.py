@@ -77,8 +77,9 @@ def search(
         return by_draws(start)
 
     corrector = Corrector.of(keys[1], reduced, space, start)
-    # Many groups are integrated one by one sooner than a dense curvature is factorised.
-    direct = corrector.grouped and (large or (reduced.size > MODEST and optimizer is LBFGS))
+    # Many groups are integrated sooner than a dense curvature is factorised, and so is a density with a solver in it.
+    costly = reduced.solved or (corrector.grouped and reduced.size > MODEST)
+    direct = corrector.grouped if large else costly and optimizer is LBFGS
     if direct and (found := _corrected(corrector, corrector.screened(start, points, count), units, None)):
         return found
     optima = None if large else climbed()

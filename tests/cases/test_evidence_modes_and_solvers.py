@@ -127,7 +127,7 @@ def test_compute_through_a_solver(solver):
 
 def test_a_conjugate_precision_beside_a_solver_is_integrated_out():
     taus, result = np.linspace(2, 800, 400), jb.evidence.compute(KEY, decay(by_odeint))
-    expected = log_area([*map(decay_evidence, taus)] + stats.gamma.logpdf(taus, 2, scale=50), taus)
+    expected = log_area(np.vectorize(decay_evidence)(taus) + stats.gamma.logpdf(taus, 2, scale=50), taus)
     assert (result.integrated, result.log_evidence) == (("tau",), pytest.approx(expected, abs=1e-4))
 
 
