@@ -37,7 +37,6 @@ from jbayes.planner._plan import require_target
 from jbayes.results import Evidence
 from jbayes.sampling import Draws
 from jbayes.sampling._sample import sample_quietly
-from jbayes.sampling._verdict import diverged
 
 if TYPE_CHECKING:
     from jaxtyping import Array
@@ -238,8 +237,6 @@ def _posterior_vectors(key: Array, reduced: Reduced, draws: Any) -> tuple[np.nda
     vectors = np.where(angles, unwrap(vectors, center), vectors)
     verdict = draws.convergence if isinstance(draws, Draws) else diagnostics.check({"draws": vectors})
     faults = () if verdict.converged else ("The chains have not converged.", *verdict.reasons)
-    if isinstance(draws, Draws) and diverged(draws):
-        faults += ("HMC diverged, so the draws may miss a narrow part of the posterior.",)
     return vectors, dataclasses.replace(reduced, center=center.astype(vectors.dtype)), faults
 
 

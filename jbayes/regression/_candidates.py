@@ -63,7 +63,8 @@ def compare_bases(
     sizes = [basis.size(problem.num_inputs) for basis in bases.values()]
     require_memory(8 * len(sizes) * len(problem.y) * max(sizes), "The designs", "Compare fewer bases at a time.")
     repeats = np.ones(len(problem.y)) if problem.weights is None else problem.weights
-    learned, designs = to_numpy(_expand(list(bases.values()), problem.design, repeats))
+    keyed = [basis._keyed(problem.num_inputs) for basis in bases.values()]
+    learned, designs = to_numpy(_expand(keyed, problem.design, repeats))
     batch = dataclasses.replace(problem, design=designs)
     if given:
         fits: Any = fit_problem(batch, alpha, beta, intercept, standardize)
