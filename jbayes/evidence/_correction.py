@@ -7,6 +7,7 @@ each of their modes.
 from __future__ import annotations
 
 import dataclasses
+import functools
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
@@ -34,6 +35,10 @@ _LAST_GAIN = 5e-7
 _LARGEST_ERROR = 0.05
 # Each point of a marginal density costs a quadrature, so fewer are tried as starts.
 _MARGINAL_CANDIDATES = 64
+_UNSETTLED = (
+    "The steps or the quadrature did not settle, and the evidence may have no maximum. Give the variables proper "
+    "priors and set hyperprior=True, or try gradients='draws'."
+)
 
 
 class Corrected(NamedTuple):
@@ -100,26 +105,35 @@ class Corrector:
         return points[hilltops(points, defined(np.array([*map(height, points)])))[:count, 0]]
 
     def climb(self, start: np.ndarray, units: np.ndarray) -> Corrected | None:
-        """The optimum near ``start``, or None if the integrals or the steps do not settle."""
-        state, searched, moved = self._searched(start), True, False
+        """The optimum near ``start``, or None if the integrals or the steps do not settle and draws may do better."""
+        state, searched, last = self._searched(start), True, None
         for _ in range(_MAX_STEPS):
             if state is None:
-                return None
+                break
             estimate, (_, gradient, noise) = state.cubature.estimate, self._moments(state, state.position)
-            found = inspect(lambda position, state=state: self._moments(state, position)[:2], state.position, units)
-            white = gradient @ found.root
-            # Draws cannot place the optimum more closely than the error of their gradient.
-            slack = 2 * np.trace(found.root.T @ noise @ found.root) if estimate.method == "importance" else 0
+            found = inspect(functools.partial(self._slope, state), state.position, units)
             if found.height == -np.inf:
-                return None
-            if white @ white / 2 > _LAST_GAIN + slack + min(estimate.se, _LARGEST_ERROR) ** 2 * (not slack):
-                state, searched, moved = self._stepped(state, found.root @ white, units), False, True
+                break
+            last = Corrected(state.position, estimate, found.curvature, state.position is not start)
+            # The optimum cannot be placed more closely than the error of the draws' gradient, or of the rule.
+            drawn, white = estimate.method == "importance", gradient @ found.root
+            slack = 2 * np.trace(found.root.T @ noise @ found.root) if drawn else min(estimate.se, _LARGEST_ERROR) ** 2
+            if white @ white / 2 > _LAST_GAIN + slack:
+                state, searched = self._stepped(state, found.root @ white, units), False
             elif not searched:
                 state, searched = self._searched(state.position), True
+            elif not estimate.reasons and estimate.se < _LARGEST_ERROR and (not last.moved or found.gain < np.inf):
+                return last
             else:
-                sound = not estimate.reasons and estimate.se < _LARGEST_ERROR and (not moved or found.gain < np.inf)
-                return Corrected(state.position, estimate, found.curvature, moved) if sound else None
+                break
+        # Where the evidence rises into posteriors that the finest rule cannot resolve, chains would only take longer.
+        finest = self.grouped is not None and self.grouped.starts.shape[-1] == 1
+        if last and last.moved and finest and last.estimate.method == "quadrature":
+            return last._replace(estimate=last.estimate._replace(reasons=(_UNSETTLED,)))
         return None
+
+    def _slope(self, state: _State, position: np.ndarray) -> tuple[Any, np.ndarray]:
+        return self._moments(state, position)[:2]
 
     def _placed(self, density: Any, position: np.ndarray) -> Any:
         if isinstance(density, Marginal):

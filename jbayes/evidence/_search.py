@@ -108,13 +108,22 @@ def _corrected(corrector: Corrector, starts: np.ndarray, units: np.ndarray, lapl
     """None unless the first start leads to an optimum. One of Laplace's that stands keeps its noiseless curvature."""
     if (first := corrector.climb(starts[0], units)) is None:
         return None
-    found = [first, *filter(None, (corrector.climb(other, units) for other in starts[1:]))]
+    others = (corrector.climb(other, units) for other in starts[1:])
+    found = [first, *(other for other in others if other and not other.estimate.reasons)]
     positions, estimates, curvatures, _ = zip(*found, strict=True)
     heights = np.array([estimate.log_evidence for estimate in estimates])
     margin = 0.01 + 4 * max(estimate.se for estimate in estimates)
     kept = apart(np.argsort(-heights), positions, heights, curvatures, margin)
     best, method = found[kept[0]], estimates[kept[0]].method
-    result = Found(np.array(positions)[kept], heights[kept], best.curvature, best.estimate.se, method, method)
+    result = Found(
+        np.array(positions)[kept],
+        heights[kept],
+        best.curvature,
+        best.estimate.se,
+        method,
+        method,
+        best.estimate.reasons,
+    )
     if laplace is None or best is not first or best.moved:
         return result
     return result._replace(

@@ -75,6 +75,23 @@ def test_effects_about_a_latent_mean():
     assert_optimum(result, lambda sd: special.logsumexp(given(sd, means) + stats.norm.logpdf(means, 0, 2), b=0.05))
 
 
+def test_a_positive_effect_and_a_slope_in_each_group():
+    rng, x = np.random.default_rng(0), np.array([-1.0, 0.0, 1.0])
+    y = rng.poisson(np.exp(rng.normal(0, 1.2, (30, 1)) + rng.normal(0, 0.5, (30, 1)) * x))
+    model = jb.Model(
+        sd=POSITIVE,
+        rate=lambda sd: dist.LogNormal(jnp.zeros((30, 1)), sd),
+        slope=dist.Normal(np.zeros((30, 1)), 0.5),
+        y=lambda rate, slope, x: dist.Poisson(rate * jnp.exp(slope * x)),
+    )
+
+    def log_evidence(sd):
+        rates = np.exp(sd * Z[::3, None, None] + 0.5 * Z[::6, None] * x)
+        return sum(np.log(3 * WEIGHTS[::3] @ stats.poisson.pmf(own, rates).prod(-1) @ WEIGHTS[::6] * 6) for own in y)
+
+    assert_optimum(jb.evidence.optimize(KEY, model.condition(x=x, y=y), "sd"), log_evidence)
+
+
 def test_crossed_effects():
     """Five items cross 80 subjects. Given the items the subjects are independent, and the oracle draws the items."""
     rng = np.random.default_rng(0)
@@ -111,7 +128,7 @@ def test_a_skewed_posterior_without_groups(size, method):
     assert_optimum(result, lambda sd: np.log(stats.poisson.pmf(y[:, None], np.exp(sd * Z)) @ WEIGHTS).sum(), method)
 
 
-@pytest.mark.parametrize("size", [1, 20])
+@pytest.mark.parametrize("size", [1, 50])
 def test_both_modes_of_each_effect_count(size):
     y = np.random.default_rng(0).normal(4, 0.5, size)
     model = jb.Model(sd=POSITIVE, m=lambda sd: dist.Normal(jnp.zeros(size), sd), y=lambda m: dist.Normal(m**2, 0.5))
@@ -120,16 +137,16 @@ def test_both_modes_of_each_effect_count(size):
 
 
 def test_an_optimum_at_the_edge_stays_there():
-    model = jb.Model(sd=POSITIVE, u=lambda sd: dist.Normal(jnp.zeros(10), sd), y=lambda u: dist.Poisson(3 * jnp.exp(u)))
+    model = jb.Model(sd=POSITIVE, u=lambda sd: dist.Normal(jnp.zeros(50), sd), y=lambda u: dist.Poisson(3 * jnp.exp(u)))
     with pytest.warns(FitWarning, match="flat in sd"):
-        result = jb.evidence.optimize(KEY, model.condition(y=np.full(10, 3)), "sd")
-    assert result.log_evidence == pytest.approx(10 * stats.poisson.logpmf(3, 3), abs=1e-5)
+        result = jb.evidence.optimize(KEY, model.condition(y=np.full(50, 3)), "sd")
+    assert result.log_evidence == pytest.approx(50 * stats.poisson.logpmf(3, 3), abs=1e-5)
 
 
 def test_an_evidence_without_a_maximum_is_not_converged():
     """Both rows of every group agree, so the evidence rises with the sd for ever. Laplace's approximation does not."""
     model = jb.Model(
-        sd=POSITIVE, u=lambda sd: dist.Normal(jnp.zeros((10, 1)), sd), y=lambda u: dist.Bernoulli(logits=u)
+        sd=POSITIVE, u=lambda sd: dist.Normal(jnp.zeros((50, 1)), sd), y=lambda u: dist.Bernoulli(logits=u)
     )
     with pytest.warns(ConvergenceWarning, match="not reliable"):
-        assert not jb.evidence.optimize(KEY, model.condition(y=np.tile([[0, 0], [1, 1]], (5, 1))), "sd").converged
+        assert not jb.evidence.optimize(KEY, model.condition(y=np.tile([[0, 0], [1, 1]], (25, 1))), "sd").converged
