@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from jbayes._numerics import archive
+from jbayes._numerics.keyed import plain
 from jbayes._numerics.precision import tracing
 from jbayes.basis._function import Function
 from jbayes.errors import DataError, StorageError
@@ -55,8 +56,9 @@ def save(path: str | os.PathLike[str], result: Any) -> None:
             hint = " The path comes first." if isinstance(value, os.PathLike) else ""
             raise StorageError(f"A {type(value).__name__} cannot be saved, as it is no result or holds code.{hint}")
         if isinstance(value, Function):
-            functions.extend([value.function] * (value.function not in functions))
-            value = dataclasses.replace(value, function=_Gap(functions.index(value.function), value._name))  # type: ignore[arg-type]
+            own = plain(value.function)
+            functions.extend([own] * (own not in functions))
+            value = dataclasses.replace(value, function=_Gap(functions.index(own), value._name))  # type: ignore[arg-type]
         value = _detached(value) if isinstance(value, Draws) else value
         return NAMES[type(value)], {name: getattr(value, name) for name in fields_of(type(value))}
 
