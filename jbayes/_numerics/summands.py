@@ -37,7 +37,8 @@ def _split(program: Any, arguments: Sequence[Any], given: Sequence[Parts]) -> li
     known = dict(zip(jaxpr.invars, given, strict=True))
 
     def value(atom: Any) -> Array:
-        return jnp.asarray(atom.val, atom.aval.dtype) if isinstance(atom, Literal) else values[atom]
+        dtype = atom.aval.dtype
+        return jnp.asarray(atom.val, dtype) if isinstance(atom, Literal) else values[atom]
 
     def parts(atom: Any) -> Parts:
         return known[atom] if not isinstance(atom, Literal) and atom in known else [value(atom)]

@@ -21,8 +21,10 @@ if TYPE_CHECKING:
 
 # One integral works through about so many bytes, with no fewer and no more points than these.
 _WORK, _FEWEST, _MOST = 1 << 30, 1024, 1 << 16
-# A rule that has not settled is still better than draws if its error is below this.
+# Draws aim for this standard error, so a rule that has not settled is still better if its error is below it.
 _ROUGH = 0.005
+# However even their weights, it takes so many draws to place an optimum within about a hundredth of an sd.
+_ENOUGH = 8192
 
 
 class Cubature(NamedTuple):
@@ -50,7 +52,8 @@ def cubature(rng: np.random.Generator, density: Density, modes: Sequence[Mode]) 
                 return found._replace(estimate=found.estimate._replace(se=UNSETTLED * error))
     proposals = [Proposal.of_root(mode.position, mode.root) for mode in modes]
     if len(modes) == 1 and count > 2 * _FEWEST:
-        proposals = [refitted(rng, density, proposals[0])[1]]
+        efficiency, proposals[0] = refitted(rng, density, proposals[0])
+        count = min(count, max(_ENOUGH, int((1 / max(efficiency, 0.01) - 1) / _ROUGH**2)))
     points = [proposal.draw(rng, count) for proposal in proposals]
     found = _at(
         density, modes, points, [-q.log_density(x) - math.log(count) for q, x in zip(proposals, points, strict=True)]

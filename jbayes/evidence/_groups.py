@@ -35,9 +35,9 @@ class Groups:
     """A row of ``members`` lists a group's coordinates, padded with the size of the vector. ``owners`` gives the group
     of each summand, or their number if it belongs to none."""
 
-    shared: Int[Array, " shared"]
-    members: Int[Array, "group width"]
-    owners: Int[Array, " summand"]
+    shared: Int[np.ndarray, " shared"]
+    members: Int[np.ndarray, "group width"]
+    owners: Int[np.ndarray, " summand"]
 
     def sums(self, terms: Float[Array, " summand"]) -> Float[Array, " group+1"]:
         return jax.ops.segment_sum(terms, self.owners, len(self.members) + 1)

@@ -46,16 +46,19 @@ def hermite_rule(order: int, size: int) -> tuple[Float[np.ndarray, "node size"],
 
 
 class Rule(NamedTuple):
-    """The first ``count`` nodes are used."""
+    """The first ``used`` nodes count."""
 
     nodes: Any
     log_weights: Any
-    count: Any
+    used: Any
 
     @classmethod
     def of(cls, order: int, size: int, dtype: Any) -> Rule:
-        parts = (np.resize(part, (_MOST_NODES, *part.shape[1:])).astype(dtype) for part in hermite_rule(order, size))
-        return cls(*jax.device_put([*parts]), np.int32(order**size))
+        nodes, log_weights = (
+            jax.device_put(np.resize(part, (_MOST_NODES, *part.shape[1:])).astype(dtype))
+            for part in hermite_rule(order, size)
+        )
+        return cls(nodes, log_weights, np.int32(order**size))
 
 
 class Integrated(NamedTuple):
@@ -74,7 +77,7 @@ class Marginal:
 
     whole: Reduced
     groups: Groups
-    starts: Float[Array, "mode group width"]
+    starts: Float[np.ndarray, "mode group width"]
     rule: Rule
     solved: bool = static()
 
@@ -90,7 +93,7 @@ class Marginal:
     @property
     def work(self) -> int:
         """The work of one evaluation, of which Newton's method takes about as much as ten nodes."""
-        return self.whole.work * len(self.starts) * (int(self.rule.count) + 10)
+        return self.whole.work * len(self.starts) * (int(self.rule.used) + 10)
 
     def at(self, shared: Float[np.ndarray, " shared"]) -> Integrated:
         return jax.device_get(_integrated(self, shared))
@@ -113,7 +116,8 @@ class Marginal:
         rule = Rule.of(1, self.starts.shape[-1], shared.dtype)
         found = (dataclasses.replace(self, starts=layer[None], rule=rule).at(shared).modes for layer in layers)
         ends: Mode = jax.tree.map(lambda *parts: np.concatenate(parts), *found)
-        masses, each, starts = np.where(ends.found, ends.log_mass, -np.inf), np.arange(len(layers[0])), []
+        masses, each = np.where(ends.found, ends.log_mass, -np.inf), np.arange(len(layers[0]))
+        starts: list[np.ndarray] = []
         left = masses > masses.max(0) - NEGLIGIBLE
         while not starts or left.any():
             best = np.where(left.any(0), np.where(left, masses, -np.inf).argmax(0), masses.argmax(0))
@@ -154,7 +158,7 @@ class Marginal:
         whiten = jnp.linalg.inv(modes.root) if len(self.starts) > 1 else None
 
         def node(index: Array) -> tuple[Array, Array]:
-            layer, place = jnp.divmod(index, rule.count)
+            layer, place = jnp.divmod(index, rule.used)
             own = modes.position[layer] + jnp.sum(modes.root[layer] * rule.nodes[place], -1)
             log_weights = rule.log_weights[place] + log_dets[layer]
             if whiten is not None:
@@ -173,11 +177,11 @@ class Marginal:
             # A node without weight may have no finite gradient either.
             counts = (weights > jnp.finfo(weights.dtype).eps) & (weights < jnp.inf)
             own = jnp.where(counts[:, None], own, modes.position[0])
-            sums, pull = jax.vjp(lambda *given: self._sums(*given, own), held, shared)
+            sums, pull = jax.vjp(functools.partial(self._sums, own=own), held, shared)
             gradients = pull(jnp.append(jnp.where(counts, weights, 0), 1 / count.astype(sums.dtype)))
             return jax.tree.map(jnp.add, carry[0], gradients), sums[-1]
 
-        count = rule.count * len(self.starts)
+        count = rule.used * len(self.starts)
         logs = lax.fori_loop(np.int32(0), count, add_mass, jnp.full(log_dets.shape[1], -jnp.inf, shared.dtype))
         nothing = jax.tree.map(jnp.zeros_like, (held, shared)), jnp.zeros(())
         (by_held, by_shared), rest = lax.fori_loop(np.int32(0), count, add_gradient, nothing)

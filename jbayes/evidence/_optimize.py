@@ -141,7 +141,7 @@ def _optimum(
         raise ModelError("No start with a finite density was found. Check the data and the model's parameters.")
     drawn = {name: value[np.resize(np.flatnonzero(finite), len(finite))] for name, value in drawn.items()}
     space = _evaluate.observe(target, {name: drawn[name][0] for name in target.latent if name not in names})
-    points = space.unconstrained.to_vector({name: drawn[name] for name in names})
+    points: Any = space.unconstrained.to_vector({name: drawn[name] for name in names})
     reduced = dataclasses.replace(reduced, held=space.unconstrained.to_values(np.median(points, axis=0)))
 
     found = search(keys[1], reduced, space, points, count, optimizer, gradients)

@@ -79,7 +79,7 @@ def _spacing(least: float) -> float:
 
 
 @functools.lru_cache(maxsize=8)
-def _cubics(rows: int, most_columns: int, dtype: np.dtype) -> np.ndarray:
+def _cubics(rows: int, most_columns: int, dtype: np.dtype) -> Any:
     """The coefficients of the cubic through each four neighbouring knots, highest power first."""
     unexplained, tables = np.exp(-np.expm1(_spacing(least_unexplained(dtype)) * np.arange(_KNOTS))), []
     for columns in range(most_columns + 1):

@@ -138,7 +138,7 @@ def select(
     data = _summarize(x, y, basis)
     size, chances = len(data.gram) - 1, as_probability("prior_inclusion", prior_inclusion)
     g = None if g is None else as_positive("g", g)
-    if np.ndim(g) or chances.shape not in ((), (size,)):
+    if (g is not None and np.ndim(g)) or chances.shape not in ((), (size,)):
         raise DataError(f"g must be one number, and prior_inclusion one number or one for each of {size} columns.")
     g_prior = ZellnerSiow.of(data.rows, size, data.gram.dtype) if g is None else FixedG(np.float64(data.rows - 1), g)
     prior = Prior(g_prior, np.broadcast_to(logit(chances), size))
