@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +15,7 @@ from jax.scipy.linalg import solve_triangular
 
 from jbayes._numerics import variates
 from jbayes._numerics.inputs import as_count, as_float, require, require_finite, warn
+from jbayes._numerics.lazy import in_scope, remembered
 from jbayes._numerics.memory import require_memory
 from jbayes._numerics.optimize import LBFGS, as_optimizer, without_derivative
 from jbayes._numerics.pieces import Workers
@@ -22,10 +24,12 @@ from jbayes._numerics.records import format_table, record, static
 from jbayes._numerics.rows import safe_sqrt
 from jbayes.errors import ConvergenceWarning, DataError, FitWarning
 from jbayes.gp import _algebra
-from jbayes.gp._kernels import Kernel, as_inputs, map_parts, parts, rbf, require_inputs
+from jbayes.gp._bands import Explored, Learned, curve_scales, explore_hyperparameters
+from jbayes.gp._kernels import Kernel, as_inputs, for_inputs, map_parts, parts, rbf
 from jbayes.gp._search import Found, covariance_of, free_slots, search
 from jbayes.models._program import suggest
 from jbayes.regression._problem import _labels_of, new_design
+from jbayes.regression._spread import draw_curves
 from jbayes.results import Evidence, Prediction
 from jbayes.results._evidence import Fingerprint, fingerprint
 from jbayes.results._warnings import CHECKED_ROWS, FAR, warn_if_correlated, warn_if_far
@@ -38,10 +42,11 @@ _MOST_ROWS, _POINTS = 10_000, 1024
 
 @record
 class Fit:
-    """A Gaussian process at fixed hyperparameters. Its bands are plug-in: they leave out the uncertainty of those.
+    """A Gaussian process at the hyperparameters that were given or that maximise the evidence.
 
     ``kernel`` holds their values. ``jitter`` is what had to be added to ``noise_variance`` to factorise the covariance.
-    ``start_evidences`` is the log evidence that each start reached.
+    ``start_evidences`` is the log evidence that each start reached. The bands and the draws are centred on the fitted
+    curve, and allow for the uncertainty of every hyperparameter that was learned.
     """
 
     kernel: Kernel
@@ -58,6 +63,7 @@ class Fit:
     _has_intercept: bool = static()
     _optimized: tuple[str, ...] = static()
     _labels: tuple[str, ...] = static()
+    _learned: Learned | None
 
     @property
     def evidence(self) -> Evidence:
@@ -72,27 +78,51 @@ class Fit:
             raise DataError("A GP predicts for one fit, at x shaped (P,) or (P, D). For a batch, use jax.vmap.")
         return rows
 
-    @entry_point
     def predict(self, x: ArrayLike) -> Prediction:
         """The predictive distribution at each row of ``x``. ``extrapolated`` flags those beyond the training range."""
+        rows, found = self._textbook(x)
+        return found if self._learned is None else found._with_scales(functools.partial(self._scales, rows, found.mean))
+
+    @entry_point
+    def _textbook(self, x: ArrayLike) -> tuple[Array, Prediction]:
+        """A copy of the rows, and the prediction there if the hyperparameters were known."""
         rows, xp = self._rows(x), array_module()
-        chunks = [_predict(self, rows[start : start + _POINTS]) for start in range(0, max(len(rows), 1), _POINTS)]
+        chunks = [_predict(self, rows[span]) for span in _spans(len(rows))]
         mean, std = (xp.concatenate(column) for column in zip(*chunks, strict=True))
         low, high = self._x.min(0), self._x.max(0)
         beyond = xp.maximum(low - rows, rows - high)
         if not tracing():
             warn_if_far((beyond > FAR * (high - low)).any(1))
         found = Prediction._single(mean, std, xp.sqrt(self.noise_variance)[None], xp.full(1, np.inf))
-        return Prediction(
-            found.location, found.latent_scale, found.noise_scale, found.dof, found.weight[None], (beyond > 0).any(1)
-        )
+        return rows.copy(), dataclasses.replace(found, weight=found.weight[None], extrapolated=(beyond > 0).any(1))
+
+    def _explore(self) -> Explored:
+        def run() -> Explored:
+            arrays = in_scope((self.kernel, self.noise_variance, self._x, self._learned))
+            return explore_hyperparameters(*arrays, self._has_intercept)
+
+        return in_scope(remembered(self, "_explored", run))
+
+    def _curve_scales(self, explored: Explored, rows: Array, center: Array, pairs: bool) -> Array:
+        arrays = in_scope((self.kernel, self._x, cast(Learned, self._learned).y))
+        return curve_scales(*arrays, explored, rows, center, self._has_intercept, pairs)
+
+    def _scales(self, rows: Array, center: Array) -> tuple[Array, Array, Array]:
+        explored, xp = self._explore(), array_module()
+        squares = [self._curve_scales(explored, rows[span], center[span], False) for span in _spans(len(rows))]
+        noise = explored.noise_variances.mean() * (1 - 2 / explored.dof)
+        return safe_sqrt(xp.concatenate(squares))[:, None], xp.sqrt(noise)[None, None], explored.dof[None, None]
 
     @entry_point
     def sample_curves(self, key: Array, x: ArrayLike, num_draws: int = 100) -> Float[Array, "draw point"]:
-        """Posterior draws of the whole curve at the rows of ``x``, without the noise."""
+        """Draws of the whole curve at the rows of ``x``, without the noise."""
         rows, count = self._rows(x), as_count("num_draws", num_draws, 1)
         require_memory(8 * len(rows) * (4 * len(rows) + 2 * count), "The curves", "Ask for fewer points.")
-        return _curves(variates.as_key(key), self, rows, count)
+        if self._learned is None:
+            return _curves(variates.as_key(key), self, rows, count)
+        explored, center = self._explore(), _predict(self, rows)[0]
+        matrix = self._curve_scales(explored, rows, center, True)
+        return center + draw_curves(variates.as_key(key), matrix, explored.dof, count)
 
     def __repr__(self) -> str:
         if not isinstance(self.log_evidence, np.floating):
@@ -100,6 +130,10 @@ class Fit:
         names = ["noise_variance", *["jitter"] * bool(self.jitter), *["intercept"] * self._has_intercept]
         rows = [(name, getattr(self, name)) for name in (*names, "log_evidence", "converged")]
         return f"{self.kernel!r}\n{format_table(['gp.Fit', ''], rows)}"
+
+
+def _spans(count: int) -> list[slice]:
+    return [slice(start, start + _POINTS) for start in range(0, max(count, 1), _POINTS)]
 
 
 @jax.jit
@@ -155,11 +189,12 @@ def fit(
     noise = None if noise_variance is None else as_float("noise_variance", noise_variance)
     names = (tune,) if isinstance(tune, str) else tuple(tune)
     _check(rows, targets, kernel, noise, names)
+    kernel = for_inputs(kernel, rows.shape[1])
     slots, optimizer = free_slots(kernel, noise, names), as_optimizer(optimizer) or LBFGS
     count = as_count("num_starts", num_starts, 1)
     if slots and len(targets) < 2 + intercept:
         raise DataError(f"{len(targets)} row(s) cannot tell the hyperparameters. Give more rows, or give those.")
-    kernel = _learned(jax.tree.map(lambda leaf: as_float("kernel", leaf), kernel), rows)
+    kernel = _learn_parts(jax.tree.map(lambda leaf: as_float("kernel", leaf), kernel), rows)
     if slots:
         found = _search_all(count, (kernel, noise, rows, targets), slots, intercept, optimizer)
         heights = array_module().nan_to_num(found.log_evidence, nan=-np.inf, neginf=-np.inf)
@@ -182,6 +217,7 @@ def fit(
         intercept,
         tuple(dict.fromkeys(name for _, name in slots)),
         _labels_of(x),
+        Learned(targets.copy(), slots) if slots else None,
     )
     if not tracing():
         _report(result, np.asarray(residuals))
@@ -197,7 +233,6 @@ def _check(x: Array, y: Array, kernel: Any, noise: Any, tune: tuple[str, ...]) -
         raise DataError(f"An exact GP takes {_MOST_ROWS:,} rows, not {len(y):,}. Use jb.regression.fit with a basis.")
     require_memory(6 * y.dtype.itemsize * len(y) ** 2, "The covariance and its derivatives", "Use fewer rows.")
     require_finite("y", y)
-    require_inputs(kernel, x.shape[1])
     if noise is not None:
         if noise.ndim:
             raise DataError(f"noise_variance must be one number, not an array of shape {noise.shape}.")
@@ -208,7 +243,7 @@ def _check(x: Array, y: Array, kernel: Any, noise: Any, tune: tuple[str, ...]) -
 
 
 @jax.jit
-def _learned(kernel: Kernel, x: Array) -> Kernel:
+def _learn_parts(kernel: Kernel, x: Array) -> Kernel:
     return map_parts(lambda part: part.learn(part.select(x)), kernel)
 
 

@@ -49,8 +49,7 @@ class Kernel:
             raise ModelError("This kernel has parameters that are still to be learned. Use the kernel of a fit.")
         if a.shape[1] != b.shape[1]:
             raise DataError(f"x has {a.shape[1]} column(s) and x_other has {b.shape[1]}. Give the same inputs.")
-        require_inputs(self, a.shape[1])
-        return _matrix(self, a, b)
+        return _matrix(for_inputs(self, a.shape[1]), a, b)
 
     def on(self, *columns: int) -> Kernel:
         """The kernel on these input columns only, counted from 0."""
@@ -243,16 +242,22 @@ def as_inputs(x: Any) -> Float[Array, "n d"]:
     return rows if rows.ndim == 2 else rows.reshape(-1, 1)
 
 
-def require_inputs(kernel: Kernel, count: int) -> None:
-    for part in parts(kernel):
+def for_inputs(kernel: Kernel, count: int) -> Kernel:
+    """The kernel, checked against this many inputs, with any function of the user's keyed on what it computes."""
+
+    def checked(part: Part) -> Part:
         if part.columns is not None and max(part.columns) >= count:
             raise DataError(f"The kernel reads column {max(part.columns)}, but x has {count}. They count from 0.")
         own = count if part.columns is None else len(part.columns)
         for name in part.parameters:
             if np.shape(value := getattr(part, name)) not in ((), (1,), (own,)):
                 raise DataError(f"{name} has {len(value)} values, but the kernel gets {own} input(s). Give 1 or {own}.")
-        if isinstance(part, _Features):
-            part.basis.size(own)
+        if not isinstance(part, _Features):
+            return part
+        part.basis.size(own)
+        return dataclasses.replace(part, basis=part.basis._keyed(own))
+
+    return map_parts(checked, kernel)
 
 
 def _parameter(name: str, value: Any, most_axes: int = 1) -> Any:

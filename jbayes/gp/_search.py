@@ -42,9 +42,20 @@ def covariance_of(kernel: Kernel, x: Array, noise_variance: Array) -> Float[Arra
     return kernel._between(x, x, True) + noise_variance * jnp.eye(len(x), dtype=x.dtype)
 
 
-def _with(kernel: Kernel, values: dict[Slot, Any]) -> Kernel:
+def with_values(kernel: Kernel, values: dict[Slot, Any]) -> Kernel:
     changes = iter([{name: v for (k, name), v in values.items() if k == index} for index in range(len(parts(kernel)))])
     return map_parts(lambda part: dataclasses.replace(part, **next(changes)), kernel)
+
+
+def spread_of(y: Array, intercept: bool) -> Array:
+    """The variance that is there to be explained, or failing that a positive number in its units."""
+    spread = jnp.var(y) if intercept else jnp.mean(y**2)
+    return jnp.where(spread > 0, spread, jnp.where(y[0] == 0, 1, y[0] ** 2))
+
+
+def noise_floor(kernel: Kernel, x: Array, spread: Array) -> Array:
+    """A noise variance that keeps the covariance positive definite."""
+    return jnp.finfo(spread.dtype).eps ** 0.65 * (kernel._between(x, x, False).mean() + spread)
 
 
 def _starts(kernel: Kernel, noise: Any, x: Array, spread: Array, index: Array, count: Array) -> dict[Slot, Array]:
@@ -76,8 +87,7 @@ def search(
     optimizer: Any,
 ) -> Found:
     """Climb from one of ``count`` starts, in the logs of the parameters."""
-    eps, spread = jnp.finfo(y.dtype).eps, jnp.var(y) if intercept else jnp.mean(y**2)
-    spread = jnp.where(spread > 0, spread, jnp.where(y[0] == 0, 1, y[0] ** 2))
+    eps, spread = jnp.finfo(y.dtype).eps, spread_of(y, intercept)
     starts = _starts(kernel, noise, x, spread, index, count)
     # A period moves the phase by the number of cycles times its own relative change.
     units = {
@@ -87,8 +97,8 @@ def search(
 
     def model(logs: Array) -> tuple[Kernel, Array, Array]:
         values = {s: starts[s] * jnp.exp(jnp.minimum(units.get(s, 1), 1) * log) for s, log in unravel(logs).items()}
-        own = _with(kernel, values)
-        floor = eps**0.65 * (own._between(x, x, False).mean() + spread)
+        own = with_values(kernel, values)
+        floor = noise_floor(own, x, spread)
         return own, values[NOISE] + floor if NOISE in slots else jnp.maximum(noise, floor), floor
 
     def loss(logs: Array) -> Array:

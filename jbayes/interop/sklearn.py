@@ -47,8 +47,10 @@ class _Regressor(RegressorMixin, BaseEstimator):
         check_is_fitted(self)
         x = validate_data(self, X, dtype=np.float64, reset=False)
         parts = (self._predict(x[start : start + _ROWS]) for start in range(0, len(x), _ROWS))
+        if not return_std:
+            return np.concatenate([part.mean for part in parts])
         mean, std = np.concatenate([[part.mean, part.std] for part in parts], axis=1)
-        return (mean, std) if return_std else mean
+        return mean, std
 
 
 class BayesianRegressor(_Regressor):

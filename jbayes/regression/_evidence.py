@@ -118,7 +118,7 @@ def maximize(design: Design, response: Response, alpha: Array | None, beta: Arra
         return Optimum(jnp.log(beta) - jnp.log(alpha), jnp.bool(True), jnp.bool(False), jnp.bool(False))
     function = profile(design, response, lambda ratio: spectral_terms(design, response, ratio), alpha, beta)
     eps = jnp.finfo(response.residual.dtype).eps
-    low, high = _bounds(design, response, alpha)
+    low, high = bounds(design, response, alpha)
     far = jnp.maximum(high + 5, -0.75 * jnp.log(eps) - eigenvalue_range(design)[0])
     exact = (response.residual == 0) & (beta is None)
 
@@ -148,7 +148,7 @@ def maximize(design: Design, response: Response, alpha: Array | None, beta: Arra
     return Optimum(log_ratio, empty | (found & converged & ~noiseless), noiseless, unbounded)
 
 
-def _bounds(design: Design, response: Response, alpha: Array | None) -> tuple[Array, Array]:
+def bounds(design: Design, response: Response, alpha: Array | None) -> tuple[Array, Array]:
     """The range of log t to scan.
 
     Below it the weights are under a millionth of their least-squares size, and above it they are not shrunk. Where α is

@@ -12,45 +12,89 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jbayes._numerics.inputs import as_float, as_positive, describe_indices, require, warn
+from jbayes._numerics.inputs import as_count, as_float, as_positive, describe_indices, require, warn
 from jbayes._numerics.memory import require_memory
 from jbayes._numerics.optimize import as_optimizer, without_derivative
 from jbayes._numerics.precision import array_module, entry_point, to_numpy, tracing
-from jbayes._numerics.problems import common_batch, map_problems
+from jbayes._numerics.problems import Shape, common_batch, map_problems
 from jbayes._numerics.records import record
 from jbayes._numerics.rows import center_rows
+from jbayes._numerics.slopes import with_slope
 from jbayes.basis import Basis
 from jbayes.errors import ConvergenceWarning, DataError, FitWarning
-from jbayes.regression import _evidence
+from jbayes.regression import _bands, _evidence
+from jbayes.regression._chain import Relevant, Tuned
 from jbayes.regression._dense import solve_dense
 from jbayes.regression._evidence import Optimum, Terms
-from jbayes.regression._posterior import Conditional, LinearResult, conditional, to_caller_units
-from jbayes.regression._problem import Problem, as_problem
+from jbayes.regression._posterior import Conditional, LinearResult, PlugIn, conditional, to_caller_units
+from jbayes.regression._problem import Problem, as_problem, new_design
+from jbayes.regression._quadrature import Optimized, Traced
 from jbayes.regression._reduce import reduce
 from jbayes.regression._relevance import Groups, as_groups, relevance
 from jbayes.regression._spectrum import Design, Response, scaled_rows, target_rows
 from jbayes.regression._tuning import as_tuned, tune_basis
+from jbayes.results import Prediction
 from jbayes.results._evidence import Fingerprint, checksum
 from jbayes.results._warnings import CHECKED_ROWS, warn_if_correlated
 
 if TYPE_CHECKING:
-    from jaxtyping import Array, ArrayLike
+    from jaxtyping import Array, ArrayLike, Float
 
 R = TypeVar("R", bound=LinearResult)
 _NOISELESS = (
-    "The noise is not identified{where}: the model can fit y exactly, so the evidence is highest at beta = inf and the "
-    "bands hold no noise. Give beta, or use more rows or fewer columns."
+    "The noise is not identified{where}: the model can fit y exactly, so the evidence is highest at beta = inf. "
+    "Give beta, or use more rows or fewer columns."
 )
 
 
 @record
 class Fit(LinearResult):
-    """A regression at fixed α and β. Its bands are plug-in: they leave out the uncertainty of those two.
+    """A regression at the α and β that were given or that maximise the evidence.
 
     ``alpha`` is infinite where the evidence is highest with every weight at 0. ``beta`` is infinite, and
     ``noise_identified`` false, where it is highest with no noise. ``effective_parameters`` is γ = Σ βλ/(α + βλ), which
     does not count the intercept.
+
+    The covariance, the bands and the draws are centred on these estimates, and allow for the uncertainty of every
+    hyperparameter that was learned.
     """
+
+    @property
+    def _is_textbook(self) -> bool:
+        return type(self._posterior) is PlugIn
+
+    @property
+    @entry_point
+    def covariance(self) -> Float[Array, "*batch m m"]:
+        """The posterior mean of (w - coef)(w - coef)ᵀ, with any learned hyperparameters integrated out."""
+        return super().covariance if self._is_textbook else _bands.covariance(self)
+
+    def predict(self, x: ArrayLike) -> Prediction:
+        """The predictive distribution at each row of ``x``, which is shaped (P,) or (..., P, D)."""
+        found = super().predict(x)
+        if self._is_textbook:
+            return found
+        return found._with_scales(functools.partial(_bands.scales, self, self._inputs(x), found.mean))
+
+    @entry_point
+    def _inputs(self, x: ArrayLike) -> Array:
+        """A copy, since the caller may change x before asking for a band."""
+        return new_design(x, None, self._num_inputs)[0].copy()
+
+    @entry_point
+    def sample(self, key: Array, num_draws: int = 1000) -> dict[str, Array]:
+        """Independent draws of ``coef`` and any ``intercept``, shaped (*batch, draw, ...)."""
+        if self._is_textbook:
+            return super().sample(key, num_draws)
+        return _bands.sample(self, key, as_count("num_draws", num_draws, 1))
+
+    @entry_point
+    def sample_curves(self, key: Array, x: ArrayLike, num_draws: int = 100) -> Float[Array, "*batch draw point"]:
+        """Draws of the whole curve at the rows of ``x``, without the noise."""
+        if not isinstance(self._posterior, Tuned):
+            return super().sample_curves(key, x, num_draws)
+        center, count = super().predict(x).mean, as_count("num_draws", num_draws, 1)
+        return _bands.sample_tuned_curves(self, key, self._inputs(x), center, count)
 
     def _notes(self) -> list[str]:
         if not self.noise_identified:
@@ -115,11 +159,24 @@ def fit(
             **_as_precisions(problem, alpha, beta),
         }
         options = names, groups, bool(intercept), bool(standardize), optimizer
-        basis, settled = map_problems(tune_basis, *options, **arguments)
+        basis, changes, settled = map_problems(tune_basis, *options, **arguments)
         problem = as_problem(x, y, weights, basis if tracing() else to_numpy(basis))
     result = fit_problem(problem, alpha, beta, intercept, standardize, optimizer, groups, settled)
     check_residuals(problem, result)
-    return dataclasses.replace(result, _optimized=(*result._optimized, *names)) if names else result
+    if not names:
+        return result
+    batch, plain = np.shape(result.log_evidence), result._posterior
+    kept = {name: _kept(arguments[name], batch) for name in ("basis", "x", "y", "weights")}
+    kept["changes"] = _kept((changes, np.shape(settled)), batch)
+    known = groups, alpha is not None, beta is not None
+    posterior = Tuned(plain.offset, plain.given, *known, **kept, names=names, standardize=bool(standardize))
+    return dataclasses.replace(result, _posterior=posterior, _optimized=(*result._optimized, *names))
+
+
+def _kept(argument: tuple[Any, Shape], batch: Shape) -> Any:
+    """A copy that the caller cannot change, with the fit's batch axes in place of its own."""
+    (tree, own), xp = argument, array_module()
+    return jax.tree.map(lambda leaf: xp.broadcast_to(xp.array(leaf), batch + np.shape(leaf)[len(own) :]), tree)
 
 
 def _as_precisions(problem: Problem, alpha: Any, beta: Any) -> dict[str, Any]:
@@ -214,20 +271,6 @@ def report(problem: Problem, result: LinearResult, noiseless: str, method: str, 
         warn(f"{method} did not converge{where(flags)}. {remedy}", ConvergenceWarning)
 
 
-@record
-class _PlugIn:
-    offset: Array
-    given: Conditional
-
-    size = 1
-
-    def members(self, design: Design) -> tuple[Conditional, Array, Array]:
-        return jax.tree.map(lambda leaf: leaf[None], self.given), jnp.ones(1), jnp.asarray(jnp.inf)
-
-    def draw_members(self, key: Array, design: Design, num_draws: int) -> tuple[Conditional, dict[str, Array]]:
-        return self.members(design)[0], {}
-
-
 def _precisions(
     design: Design, response: Response, optimum: Optimum, terms: Terms, alpha: Array | None, beta: Array | None
 ) -> tuple[Array, Array, Array]:
@@ -240,15 +283,22 @@ def _precisions(
     return prior_variance, jnp.where(optimum.noiseless, 0, 1 / found), log_evidence
 
 
+def _posterior_of(
+    response: Response, given: Conditional, alpha: Array | None, beta: Array | None, traced: Traced | None = None
+) -> PlugIn:
+    if alpha is not None and beta is not None:
+        return PlugIn(response.offset, given)
+    return Optimized(response.offset, given, response, traced, alpha is not None, beta is not None)
+
+
 def _finish(
-    design: Design, response: Response, optimum: Optimum, given: Conditional, log_evidence: Array, effective: Array
+    design: Design, response: Response, optimum: Optimum, posterior: PlugIn, log_evidence: Array, effective: Array
 ) -> Fit:
+    given = posterior.given
     coef, intercept = to_caller_units(design, response.offset, jnp.sum(design.rotation * given.mean, axis=-1))
     failed = jnp.isnan(response.residual + log_evidence + intercept) | ((design.dof <= 0) & optimum.noiseless)
     numbers: Any = coef, intercept, 1 / given.prior_variance, 1 / given.noise_variance, log_evidence, effective
-    numbers, posterior = jax.tree.map(
-        lambda leaf: jnp.where(failed, jnp.nan, leaf), (numbers, _PlugIn(response.offset, given))
-    )
+    numbers, posterior = jax.tree.map(lambda leaf: jnp.where(failed, jnp.nan, leaf), (numbers, posterior))
     fields: Any = [*numbers, optimum.converged & ~failed, ~optimum.noiseless & ~failed, posterior]
     return Fit(*fields)
 
@@ -262,15 +312,18 @@ def _fit_at(design: Design, response: Response, optimum: Optimum, alpha: Array |
     terms = _evidence.spectral_terms(design, response, ratio)
     *variances, log_evidence = _precisions(design, response, optimum, terms, alpha, beta)
     given = conditional(design, response, ratio, *variances)
-    return _finish(design, response, optimum, given, log_evidence, _evidence.effective_parameters(design, ratio))
+    posterior, effective = _posterior_of(response, given, alpha, beta), _evidence.effective_parameters(design, ratio)
+    return _finish(design, response, optimum, posterior, log_evidence, effective)
 
 
 def _solve_relevance(
     design: Design, response: Response, alpha: None, beta: Array | None, groups: Groups, optimizer: Any
 ) -> tuple[Fit, Design]:
-    design, response, optimum, ratios = relevance(design, response, beta, groups, optimizer)
-    result = _fit_at(design, response, optimum, alpha, beta)
-    return dataclasses.replace(result, alpha=jnp.where(ratios == 0, jnp.inf, result.alpha / ratios)), design
+    rescaled, projected, optimum, ratios = relevance(design, response, beta, groups, optimizer)
+    result = _fit_at(rescaled, projected, optimum, alpha, beta)
+    plain, alphas = result._posterior, jnp.where(ratios == 0, jnp.inf, result.alpha / ratios)
+    posterior = Relevant(plain.offset, plain.given, groups, False, beta is not None, design, response)
+    return dataclasses.replace(result, alpha=alphas, _posterior=posterior), rescaled
 
 
 def _solve_differentiably(
@@ -303,5 +356,11 @@ def _solve_differentiably(
     given = Conditional(
         dense.coordinates, jnp.full_like(dense.coordinates, prior_variance), prior_variance, noise_variance
     )
-    design = dataclasses.replace(design, rotation=dense.root)
-    return _finish(design, response, optimum, given, log_evidence, len(dense.root) - jnp.sum(dense.root**2)), design
+    both = jnp.column_stack([rows, targets])
+    gram = both.T @ both
+    traced = Traced(design.rotation, with_slope(jnp.zeros_like(gram), gram))
+    design, posterior = (
+        dataclasses.replace(design, rotation=dense.root),
+        _posterior_of(response, given, alpha, beta, traced),
+    )
+    return _finish(design, response, optimum, posterior, log_evidence, len(dense.root) - jnp.sum(dense.root**2)), design

@@ -62,6 +62,22 @@ class Posterior(Protocol):
         """The conditional at each draw of α and β, and those draws by name if they are not fixed."""
 
 
+@record
+class PlugIn:
+    """The posterior at one α and one β."""
+
+    offset: Array
+    given: Conditional
+
+    size = 1
+
+    def members(self, design: Design) -> tuple[Conditional, Array, Array]:
+        return jax.tree.map(lambda leaf: leaf[None], self.given), jnp.ones(1), jnp.asarray(jnp.inf)
+
+    def draw_members(self, key: Array, design: Design, num_draws: int) -> tuple[Conditional, dict[str, Array]]:
+        return self.members(design)[0], {}
+
+
 def to_caller_units(design: Design, offset: Array, weights: Float[Array, "... m"]) -> tuple[Array, Array]:
     """The coefficients and the intercept's mean, from weights on the scaled columns."""
     coef = weights / design.scale

@@ -25,6 +25,8 @@ if TYPE_CHECKING:
 
 # The evidence has many peaks in these, so each is first scanned: up to this factor either way, at so many points.
 _SCANS = {"width": (8.0, 33), "period": (1.5, 1025)}
+# The scale of the prior on any other change: two widths for a centre, and otherwise 60% of the given value.
+_WIDTH = 2.0
 
 
 def _names(basis: Basis) -> list[str | None]:
@@ -47,6 +49,36 @@ def as_tuned(tune: str | Sequence[str], basis: Basis | None) -> tuple[str, ...]:
     return names
 
 
+class Changes:
+    """Changes to the named parameters of a basis, by the index of their leaf.
+
+    They have no units: they are in the log of a width or period, in widths for a centre, or else relative.
+    """
+
+    def __init__(self, basis: Basis, names: tuple[str, ...]) -> None:
+        (self._leaves, self._structure), self._labels = jax.tree.flatten(basis), _names(basis)
+        self.chosen = {index: label for index, label in enumerate(self._labels) if label in names}
+        self.none = {index: jnp.zeros_like(self._leaves[index]) for index in self.chosen}
+        self.unravel = ravel_pytree(self.none)[1]
+
+    def _moved(self, index: int, change: Array) -> Array:
+        leaf = self._leaves[index]
+        if self.chosen[index] in _SCANS:
+            return leaf * jnp.exp(change)
+        if self.chosen[index] == "centers" and self._labels[index + 1 : index + 2] == ["width"]:
+            return leaf + change * self._leaves[index + 1]
+        return leaf + 0.3 * change * jnp.where(leaf == 0, 1, jnp.abs(leaf))
+
+    def basis_at(self, changes: dict[int, Array]) -> Basis:
+        leaves = [self._moved(k, changes[k]) if k in changes else leaf for k, leaf in enumerate(self._leaves)]
+        return jax.tree.unflatten(self._structure, leaves)
+
+    def prior_widths(self) -> Array:
+        """The scale of each change's prior, in the order of ``unravel``: half the reach of its scan, if it has one."""
+        widths = {k: math.log(_SCANS[name][0]) / 2 if name in _SCANS else _WIDTH for k, name in self.chosen.items()}
+        return ravel_pytree({k: zeros + widths[k] for k, zeros in self.none.items()})[0]
+
+
 def tune_basis(
     basis: Basis,
     x: Array,
@@ -59,32 +91,18 @@ def tune_basis(
     intercept: bool,
     standardize: bool,
     optimizer: Any,
-) -> tuple[Basis, Array]:
-    """The basis at the peak of the evidence, and whether that was reached."""
-    (leaves, structure), labels = jax.tree.flatten(basis), _names(basis)
-    chosen = {index: label for index, label in enumerate(labels) if label in names}
+) -> tuple[Basis, Array, Array]:
+    """The basis at the peak of the evidence, the changes that lead there, and whether it was reached."""
+    own = Changes(basis, names)
+    chosen, basis_at = own.chosen, own.basis_at
     centered = center_rows(y[:, None], weights)
     targets, blank = target_rows(centered, intercept), jnp.zeros(0)
     design = Design(centered[0], blank, blank, blank, blank, intercept)
 
-    def moved(index: int, change: Array) -> Array:
-        """Changes have no units: they are in the log of a width or period, in widths for a centre, or relative."""
-        leaf = leaves[index]
-        if chosen[index] in _SCANS:
-            return leaf * jnp.exp(change)
-        if chosen[index] == "centers" and labels[index + 1 : index + 2] == ["width"]:
-            return leaf + change * leaves[index + 1]
-        return leaf + 0.3 * change * jnp.where(leaf == 0, 1, jnp.abs(leaf))
-
-    def basis_at(changes: dict[int, Array]) -> Basis:
-        return jax.tree.unflatten(
-            structure, [moved(k, changes[k]) if k in changes else v for k, v in enumerate(leaves)]
-        )
-
     def rows_at(changes: dict[int, Array]) -> Array:
         return scaled_rows(center_rows(basis_at(changes)._evaluate(x), weights), intercept, standardize)[0]
 
-    changes = {index: jnp.zeros_like(leaves[index]) for index in chosen}
+    changes = dict(own.none)
     squares = jnp.sum(rows_at(changes) ** 2, axis=0)
     groups = groups or (0,) * len(squares)
     size = group_means(groups, squares)
@@ -107,4 +125,5 @@ def tune_basis(
     bends = lax.map(lambda step: step @ (slope(start + 1e-5 * step) - slope(start)) / 1e-5, jnp.eye(len(start)))
     unit = lax.rsqrt(jnp.fmax(jnp.abs(bends), 1))
     peak, converged = ascend(lambda u: log_evidence(*unravel(start + unit * u)), 0 * start, optimizer, design.dof)
-    return basis_at(unravel(start + unit * peak)[0]), converged
+    changes = unravel(start + unit * peak)[0]
+    return basis_at(changes), ravel_pytree(changes)[0], converged

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import jax
@@ -11,6 +13,7 @@ import numpy as np
 from jax.scipy.special import logsumexp, ndtri
 
 from jbayes._numerics.inputs import as_float, as_probability, require_finite
+from jbayes._numerics.lazy import eagerly
 from jbayes._numerics.precision import array_module, entry_point, tracing
 from jbayes._numerics.records import format_table, record
 from jbayes._numerics.special import invert_cdf, student_cdf, student_log_density
@@ -18,6 +21,8 @@ from jbayes.errors import DataError
 
 if TYPE_CHECKING:
     from jaxtyping import Array, ArrayLike, Bool, Float
+
+_SCALES = ("latent_scale", "noise_scale", "dof")
 
 
 @record
@@ -48,6 +53,29 @@ class Prediction:
         xp = array_module()
         fields = (location, latent_scale, noise_scale, dof, 1.0)
         return cls(*(xp.asarray(field, location.dtype)[..., None] for field in fields))
+
+    def _with_scales(self, compute: Callable[[], tuple[Array, Array, Array]]) -> Prediction:
+        """The same mean with the ``latent_scale``, ``noise_scale`` and ``dof`` that ``compute`` gives.
+
+        An eager prediction calls it only once one of those is read, so that its mean comes at no further cost.
+        """
+        if tracing():
+            return dataclasses.replace(self, **dict(zip(_SCALES, compute(), strict=True)))
+        pending = object.__new__(Prediction)
+        vars(pending).update(location=self.location, weight=self.weight, extrapolated=self.extrapolated)
+        vars(pending)["_compute"] = compute
+        return pending
+
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> Any:
+            if name not in _SCALES or "_compute" not in vars(self):
+                raise AttributeError(f"'{type(self).__name__}' object has no attribute '{name}'")
+            vars(self).update(zip(_SCALES, eagerly(self._compute), strict=True))
+            return vars(self)[name]
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
 
     @property
     def mean(self) -> Float[Array, "*batch point"]:

@@ -13,10 +13,10 @@ from jbayes.conjugate import _statistics
 from jbayes.conjugate._batched import Batched
 from jbayes.conjugate._regression import StudentPrediction
 from jbayes.diagnostics._running import Running
-from jbayes.gp import _algebra, _kernels
+from jbayes.gp import _algebra, _bands, _kernels
 from jbayes.interop._fitted import Encoding, FormulaFit, GroupFits
 from jbayes.interop._priors import Priors
-from jbayes.regression import _fit, _hyperpriors, _integrate, _posterior, _select, _spectrum
+from jbayes.regression import _chain, _hyperpriors, _integrate, _posterior, _quadrature, _select, _spectrum
 from jbayes.regression._insight._seen import Seen
 from jbayes.regression._point import _results
 from jbayes.regression._sampled import Sampled
@@ -74,6 +74,7 @@ TYPES: dict[str, Any] = {
     "formula.Priors": Priors,
     "gp.Features": _kernels._Features,
     "gp.Fit": gp.Fit,
+    "gp.Learned": _bands.Learned,
     "gp.Periodic": _kernels._Periodic,
     "gp.Product": _kernels._Product,
     "gp.Solved": _algebra.Solved,
@@ -88,7 +89,9 @@ TYPES: dict[str, Any] = {
     "regression.LadEstimate": _results.LadEstimate,
     "regression.LeastSquaresEstimate": _results.LeastSquaresEstimate,
     "regression.MapEstimate": _results.MapEstimate,
-    "regression.PlugIn": _fit._PlugIn,
+    "regression.Optimized": _quadrature.Optimized,
+    "regression.PlugIn": _posterior.PlugIn,
+    "regression.Relevant": _chain.Relevant,
     "regression.Response": _spectrum.Response,
     "regression.RowSummary": RowSummary,
     "regression.Sampled": Sampled,
@@ -96,6 +99,8 @@ TYPES: dict[str, Any] = {
     "regression.Selection": regression.Selection,
     "regression.SelectionData": _select._Data,
     "regression.Stream": regression.Stream,
+    "regression.Traced": _quadrature.Traced,
+    "regression.Tuned": _chain.Tuned,
 }
 NAMES = {kind: name for name, kind in TYPES.items()}
 # Code, data, and states whose layout may change. They have defaults, or None.
@@ -104,6 +109,7 @@ _NOT_SAVED = {FormulaFit: ("_source",), Draws: ("target",), Sequel: ("kernel", "
 _ADDED: dict[Any, dict[str, Any]] = {
     Encoding: {"exact_levels": False, "logical": True},
     FormulaFit: {"_priors": None},
+    gp.Fit: {"_learned": None},
 }
 
 

@@ -31,8 +31,11 @@ def test_check_estimator(estimator):
 def test_it_equals_bayesian_ridge_where_the_models_are_the_same():
     ours = BayesianRegressor(fit_intercept=False, standardize=False).fit(X, Y)
     theirs = BayesianRidge(fit_intercept=False, tol=1e-12, alpha_1=0, alpha_2=0, lambda_1=0, lambda_2=0).fit(X, Y)
-    np.testing.assert_allclose(ours.predict(X, return_std=True), theirs.predict(X, return_std=True), rtol=1e-6)
-    np.testing.assert_allclose(ours.sigma_, theirs.sigma_, rtol=1e-6)
+    np.testing.assert_allclose(ours.predict(X), theirs.predict(X), rtol=1e-6)
+    known = jb.regression.fit(X, Y, alpha=theirs.lambda_, beta=theirs.alpha_, intercept=False, standardize=False)
+    np.testing.assert_allclose(known.predict(X).std, theirs.predict(X, return_std=True)[1], rtol=1e-6)
+    np.testing.assert_allclose(known.covariance, theirs.sigma_, rtol=1e-6)
+    assert np.all(ours.predict(X, return_std=True)[1] > known.predict(X).std)
     np.testing.assert_allclose([ours.result_.beta, ours.result_.alpha], [theirs.alpha_, theirs.lambda_], rtol=1e-6)
 
 

@@ -29,6 +29,14 @@ def fixed_point(x, y, alpha=None, beta=None, dof=None):
     return dict(alpha=a, beta=b, coef=mean, covariance=covariance, effective_parameters=gamma)
 
 
+def assert_at_fixed_point(result, x, y, rtol, **given):
+    """The textbook's covariance is that of a fit which is given both precisions."""
+    known = fit(x, y, alpha=result.alpha, beta=result.beta, **TEXTBOOK)
+    for name, value in fixed_point(x, y, **given).items():
+        found = getattr(known if name == "covariance" else result, name)
+        np.testing.assert_allclose(found, value, rtol=rtol, atol=1e-14, err_msg=name)
+
+
 def marginal(x, y, alpha, beta):
     return stats.multivariate_normal(cov=np.eye(len(y)) / beta + x @ x.T / alpha).logpdf(y)
 
@@ -44,8 +52,7 @@ def test_matches_the_fixed_point(given):
     x, y = problem(0)
     result = fit(x, y, **given, **TEXTBOOK)
     assert result.converged
-    for name, value in fixed_point(x, y, **given).items():
-        np.testing.assert_allclose(getattr(result, name), value, rtol=1e-8, err_msg=name)
+    assert_at_fixed_point(result, x, y, 1e-8, **given)
     assert result.log_evidence == pytest.approx(marginal(x, y, result.alpha, result.beta), rel=1e-12)
 
 
@@ -56,6 +63,7 @@ def test_defaults_match_the_fixed_point_on_scaled_columns():
     expected = fixed_point((x - x.mean(0)) / scale, y - y.mean(), dof=len(y) - 1)
     np.testing.assert_allclose([result.alpha, result.beta], [expected["alpha"], expected["beta"]], rtol=1e-8)
     np.testing.assert_allclose(result.coef, expected["coef"] / scale, rtol=1e-8)
+    result = fit(x, y, alpha=result.alpha, beta=result.beta)
     # The flat intercept is a column of ones whose prior precision is 0.
     full, new = np.c_[np.ones(len(y)), x], np.c_[np.ones(3), 2 * x[:3]]
     covariance = np.linalg.inv(np.diag(np.r_[0, result.alpha * scale**2]) + result.beta * full.T @ full)
@@ -132,8 +140,7 @@ def test_more_columns_than_rows_keep_the_null_space():
 def test_wide_design_with_a_free_alpha():
     x, y = problem(3, rows=10, columns=25)
     result = fit(x, y, beta=1.0, **TEXTBOOK)
-    for name, value in fixed_point(x, y, beta=1.0).items():
-        np.testing.assert_allclose(getattr(result, name), value, rtol=1e-7, atol=1e-12, err_msg=name)
+    assert_at_fixed_point(result, x, y, 1e-7, beta=1.0)
 
 
 @pytest.mark.parametrize("basis", [None, jb.basis.gaussian(3)], ids=repr)
@@ -179,7 +186,10 @@ def test_an_optimum_at_infinite_alpha_is_reported():
     assert (result.alpha, result.converged, result.effective_parameters) == (np.inf, True, 0)
     assert "alpha = inf" in repr(result)
     assert result.log_evidence == pytest.approx(empty.log_evidence)
-    assert result.predict([100]).std == pytest.approx(y.std(ddof=1) * np.sqrt(7 / 6))
+    assert result.predict([100]).mean == pytest.approx(0, abs=1e-12)
+    assert empty.predict(np.zeros((1, 0))).interval()[1] == pytest.approx(
+        stats.t.ppf(0.975, 5) * y.std(ddof=1) * np.sqrt(7 / 6)
+    )
 
 
 @pytest.mark.slow

@@ -33,7 +33,8 @@ def test_ard_is_the_posterior_at_a_maximum_of_the_evidence(optimizer):
     assert list(np.isinf(fit.alpha)) == list(fit.coef == 0) == list(np.abs(found.x[:6]) < 1e-3)
     gain = (X * variances).T @ np.linalg.inv(X * variances @ X.T + noise * np.eye(60))
     np.testing.assert_allclose(fit.coef, gain @ Y, atol=1e-9)
-    np.testing.assert_allclose(fit.covariance, np.diag(variances) - gain @ X * variances, atol=1e-9)
+    kernel = jb.regression.equivalent_kernel(fit, np.eye(6))
+    np.testing.assert_allclose(kernel * noise, np.diag(variances) - gain @ X * variances, atol=1e-9)
     np.testing.assert_allclose(fit.predict(X[:3]).latent_std ** 2, np.diag(X[:3] @ fit.covariance @ X[:3].T))
 
 

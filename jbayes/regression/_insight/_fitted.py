@@ -1,7 +1,7 @@
 """Reading a fit, and meeting it again with the data that it does not keep.
 
 Values come from a singular value decomposition, which keeps its digits and its limits at α = ∞ and β = ∞ but has no
-derivative. Derivatives come from the textbook formulas, through :func:`with_slope`.
+derivative. Derivatives come from the textbook formulas, through ``with_slope``.
 """
 
 from __future__ import annotations
@@ -10,12 +10,12 @@ import dataclasses
 import functools
 from typing import TYPE_CHECKING, Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jbayes._numerics.inputs import as_float, describe_indices, warn
 from jbayes._numerics.lapack import in_small_batches
+from jbayes._numerics.lazy import in_scope
 from jbayes._numerics.precision import float_dtype, tracing
 from jbayes._numerics.rows import center_rows, safe_sqrt
 from jbayes.errors import DataError, FitWarning
@@ -28,17 +28,6 @@ if TYPE_CHECKING:
     from jaxtyping import Array, Bool, Float
 
 
-@jax.custom_jvp
-def with_slope(value: Array, formula: Array) -> Array:
-    """``value``, with the derivatives of ``formula``, which is a less accurate way to the same number."""
-    return value
-
-
-@with_slope.defjvp
-def _slope(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, Array]:
-    return with_slope(*primals), tangents[1]
-
-
 def as_fit(fit: Any) -> tuple[Fit, float]:
     """The fit in the precision of the current scope, and the rounding unit of the coarser of that and its own."""
     if not isinstance(fit, Fit):
@@ -46,9 +35,7 @@ def as_fit(fit: Any) -> tuple[Fit, float]:
             f"fit must be a result of jb.regression.fit, which has one alpha and one beta, not {type(fit).__name__}."
         )
     eps = float(max(np.finfo(fit.coef.dtype).eps, np.finfo(float_dtype()).eps))
-    if fit.coef.dtype != float_dtype():
-        fit = jax.tree.map(lambda leaf: leaf if leaf.dtype.kind != "f" else as_float("fit", leaf), fit)
-    return fit, eps
+    return fit if fit.coef.dtype == float_dtype() else in_scope(fit), eps
 
 
 def as_training_problem(fit: Fit, x: Any, y: Any, weights: Any) -> Problem:

@@ -12,10 +12,11 @@ from jbayes._numerics.inputs import warn
 from jbayes._numerics.lapack import in_small_batches
 from jbayes._numerics.precision import entry_point, tracing
 from jbayes._numerics.problems import common_batch, map_problems
+from jbayes._numerics.slopes import with_slope
 from jbayes.errors import FitWarning
 from jbayes.regression._fit import Fit
 from jbayes.regression._insight import _fitted
-from jbayes.regression._insight._fitted import gains, scaled, with_slope
+from jbayes.regression._insight._fitted import gains, scaled
 from jbayes.regression._posterior import Conditional, complement, has_complement
 from jbayes.regression._problem import new_design
 from jbayes.regression._spectrum import Design

@@ -11,11 +11,12 @@ from jax import lax
 from jbayes._numerics.precision import entry_point, tracing
 from jbayes._numerics.problems import map_problems
 from jbayes._numerics.rows import safe_sqrt
+from jbayes._numerics.slopes import with_slope
 from jbayes.errors import DataError
 from jbayes.regression import _evidence
 from jbayes.regression._fit import Fit
 from jbayes.regression._insight import _fitted
-from jbayes.regression._insight._fitted import gains, with_slope
+from jbayes.regression._insight._fitted import gains
 from jbayes.regression._posterior import Conditional, _predict
 from jbayes.regression._spectrum import Design, Factors, Response
 from jbayes.results import Prediction

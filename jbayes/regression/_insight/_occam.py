@@ -11,6 +11,7 @@ from jax import lax
 from jbayes._numerics.precision import entry_point
 from jbayes._numerics.problems import map_problems
 from jbayes._numerics.records import format_table, record
+from jbayes._numerics.slopes import with_slope
 from jbayes._numerics.special import LOG_2PI
 from jbayes.regression._fit import Fit
 from jbayes.regression._insight import _fitted
@@ -71,7 +72,7 @@ def _log_narrowing(design: Design, given: Conditional) -> Array:
     if has_complement(design):
         return value
     # In a fit that is being differentiated, the rotation is a square root of that matrix's inverse.
-    return _fitted.with_slope(value, -2 * jnp.linalg.slogdet(design.rotation)[1])
+    return with_slope(value, -2 * jnp.linalg.slogdet(design.rotation)[1])
 
 
 def _parts(design: Design, posterior: Any, coef: Array, log_evidence: Array) -> EvidenceParts:

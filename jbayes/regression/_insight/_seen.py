@@ -15,9 +15,9 @@ from jbayes._numerics.lapack import in_small_batches
 from jbayes._numerics.precision import float_dtype
 from jbayes._numerics.records import record
 from jbayes._numerics.rows import RowSummary, center_rows
+from jbayes._numerics.slopes import with_slope
 from jbayes.regression import _fit, _gram, _spectrum
 from jbayes.regression._fit import Fit
-from jbayes.regression._insight._fitted import with_slope
 from jbayes.regression._problem import Problem
 from jbayes.regression._reduce import scatter_in_blocks
 from jbayes.regression._spectrum import Design, Factors, Response

@@ -1,0 +1,142 @@
+"""The spread of a fit with one α, by the trapezoid rule over log t = log β/α, at O(M) for each node's weight."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import TYPE_CHECKING, Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jbayes._numerics.records import record, static
+from jbayes._numerics.slopes import with_slope
+from jbayes.regression import _evidence
+from jbayes.regression._evidence import Terms
+from jbayes.regression._posterior import PlugIn, has_complement
+from jbayes.regression._spectrum import Design, Response
+from jbayes.regression._spread import Spread, log_prior, noise_variance, student
+
+if TYPE_CHECKING:
+    from jaxtyping import Array, Float
+
+# The range ends where the integrand is _DEPTH nats below its peak. Each zoom narrows it up to 40-fold, so three resolve
+# the peak of a hundred million rows.
+NODES, _DEPTH, _ZOOMS = 96, 20.0, 3
+
+
+@record
+class Traced:
+    """What a fit under a trace needs for the derivatives of its bands, which eigenvectors do not have.
+
+    ``rotation`` is constant. ``change`` is [Φ y]ᵀ[Φ y] less its own value: all zeros, with that matrix's derivatives.
+    """
+
+    rotation: Float[Array, "m k"]
+    change: Float[Array, "m+1 m+1"]
+
+
+@record
+class Optimized(PlugIn):
+    """The posterior at an optimised α or β, with what it takes to integrate over them instead."""
+
+    response: Response
+    traced: Traced | None
+    knows_alpha: bool = static()
+    knows_beta: bool = static()
+
+    def spread(self, design: Design) -> Spread:
+        center, response, change = self.given.mean, self.response, None
+        if self.traced is not None:
+            weights = design.rotation @ center
+            design, response, change = _completed(design, response, self.traced)
+            center = weights @ design.rotation
+        nodes = self._nodes(design, response)
+        ratios = jnp.exp(nodes)
+        gains = 1 / (1 / ratios[:, None] + design.eigenvalues)
+        terms = _evidence.spectral_terms(design, response, ratios)
+        means, trace = gains * jnp.sqrt(design.eigenvalues) * response.projection, design.eigenvalues.sum()
+        effective = _evidence.effective_parameters(design, ratios)
+        if change is not None:
+            moved, moved_means, matrices = jax.vmap(_perturbed, (0, 0, 0, None))(terms, means, gains, change)
+            terms, means = jax.tree.map(with_slope, (terms, means), (moved, moved_means))
+            effective = with_slope(effective, len(center) - jnp.trace(matrices, axis1=1, axis2=2) / ratios)
+            trace += jnp.trace(change[:-1, :-1])
+
+        log_density, variances = self._at(design, response, nodes, terms, trace)
+        weight, errors = jax.nn.softmax(log_density), means - center
+        within = jnp.diag((weight * variances) @ gains)
+        if change is not None:
+            within = with_slope(within, jnp.tensordot(weight * variances, matrices, 1))
+        moments = within + errors.T * weight @ errors, weight @ (variances * ratios), weight @ variances
+
+        # Where y is fitted exactly with rows to spare, there is no noise, and so nothing to integrate over.
+        spare = design.rank < design.dof * (1 - 8 * jnp.finfo(nodes.dtype).eps)
+        exact = (not self.knows_beta) & (response.residual == 0) & (spare | (response.total == 0))
+        prior = self.given.prior_variance
+        limits = jnp.diag(jnp.where(design.eigenvalues > 0, 0, prior)), prior, jnp.zeros_like(prior)
+        matrix, rest, noise = (jnp.where(exact, *pair) for pair in zip(limits, moments, strict=True))
+        dof, factor = student(design.dof, weight @ effective)
+        known = self.knows_beta | exact
+        dof, factor = jnp.where(known, jnp.inf, dof), jnp.where(known, 1, factor)
+        matrix = jax.scipy.linalg.block_diag(noise * design.intercept / design.weight, matrix)
+        return Spread(design, factor * matrix, factor * rest, factor * noise, dof)
+
+    def _at(self, design: Design, response: Response, nodes: Array, terms: Terms, trace: Array) -> tuple[Array, Array]:
+        """The log posterior density of log t up to a constant, and the noise's variance given t."""
+        alpha = 1 / self.given.prior_variance if self.knows_alpha else None
+        beta = 1 / self.given.noise_variance if self.knows_beta else None
+        # With both free, the profile is also the evidence with β integrated out under p(β) ∝ 1/β.
+        log_density = _evidence.profile(design, response, lambda _: terms, alpha, beta)(nodes)
+        if alpha is not None:
+            variances = jnp.exp(-nodes) / alpha
+        else:
+            variances = noise_variance(terms.misfit, design.dof) if beta is None else jnp.full_like(nodes, 1 / beta)
+        log_signal = nodes + jnp.log(jnp.where(design.rank > 0, trace / design.weight, 1))
+        log_density += jnp.where(self.knows_alpha & (design.rank == 0), 0, log_prior(log_signal, self.knows_alpha))
+        # Fewer than two directions leave 1/α without a posterior mean, which a direction with no data needs. So the
+        # prior then also expects a curve that varies no more than y does.
+        starved = (design.rank < min(2, len(design.scale))) & (not self.knows_alpha)
+        excess = log_signal + jnp.log(variances / (response.total / design.weight + variances))
+        return log_density - jnp.where(starved, 2 * jax.nn.softplus(excess), 0), variances
+
+    def _nodes(self, design: Design, response: Response) -> Float[Array, " node"]:
+        """Start from a range that holds every peak and its tails, and close in on where the mass is."""
+        own, design, response = lax.stop_gradient((self, design, response))
+        given = own.given
+        low, high = _evidence.bounds(design, response, 1 / given.prior_variance if self.knows_alpha else None)
+        peak = jnp.log(given.prior_variance / given.noise_variance)
+        high = jnp.where(jnp.isfinite(peak), jnp.maximum(high, peak), high)
+
+        def zoom(_: Any, nodes: Array) -> Array:
+            terms = _evidence.spectral_terms(design, response, jnp.exp(nodes))
+            values, step = own._at(design, response, nodes, terms, design.eigenvalues.sum())[0], nodes[1] - nodes[0]
+            kept = values >= jnp.nanmax(values) - _DEPTH
+            low = jnp.maximum(nodes[0], jnp.min(jnp.where(kept, nodes, nodes[-1])) - step)
+            return jnp.linspace(low, jnp.minimum(nodes[-1], jnp.max(jnp.where(kept, nodes, low)) + step), NODES)
+
+        # The slowest tails fall by half a nat for each unit of log t.
+        return lax.fori_loop(0, _ZOOMS, zoom, jnp.linspace(low - 1.5 * _DEPTH, high + 1.5 * _DEPTH, NODES))
+
+
+def _completed(design: Design, response: Response, traced: Traced) -> tuple[Design, Response, Array]:
+    """The constant spectrum, with a rotation that spans all weights, and the change along that rotation."""
+    rotation, eigenvalues, response = lax.stop_gradient((traced.rotation, design.eigenvalues, response))
+    known, missing = rotation.shape[1], (0, len(rotation) - rotation.shape[1])
+    if has_complement(dataclasses.replace(design, rotation=rotation)):
+        rotation = jnp.column_stack([rotation, jnp.linalg.qr(rotation, mode="complete")[0][:, known:]])
+    both = jax.scipy.linalg.block_diag(rotation, jnp.ones((), rotation.dtype))
+    return (
+        dataclasses.replace(design, rotation=rotation, eigenvalues=jnp.pad(eigenvalues, missing)),
+        dataclasses.replace(response, projection=jnp.pad(response.projection, missing)),
+        both.T @ traced.change @ both,
+    )
+
+
+def _perturbed(terms: Terms, mean: Array, gains: Array, change: Array) -> tuple[Terms, Array, Array]:
+    """The terms, the mean and βS at one node, once ``change`` is added to [Φ y]ᵀ[Φ y]. Before, βS is diag(gains)."""
+    root, errors = jnp.sqrt(gains), jnp.append(-mean, 1)
+    inner = jnp.eye(len(root), dtype=root.dtype) + root[:, None] * change[:-1, :-1] * root
+    matrix, pull = root[:, None] * jnp.linalg.inv(inner) * root, change[:-1] @ errors
+    misfit = terms.misfit + errors @ change @ errors - pull @ matrix @ pull
+    return Terms(terms.log_det + jnp.linalg.slogdet(inner)[1], misfit), mean + matrix @ pull, matrix
