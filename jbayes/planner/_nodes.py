@@ -76,7 +76,7 @@ def flatten(program: Any, inputs: Sequence[Node], known: dict[Any, Any] | None =
         key = id(value) if aval.shape or isinstance(value, jax.Array) else (repr(np.asarray(value).item()), aval.dtype)
         if key not in known:
             # A jaxpr shares the user's array, which may be changed in place later.
-            own = value.copy() if type(value) is np.ndarray else value
+            own = np.array(value) if isinstance(value, np.ndarray) and aval.shape else value
             known[key], known["held", key] = Node("constant", aval.shape, aval.dtype, frozenset(), own), value
         return known[key]
 
