@@ -174,7 +174,7 @@ def _read_entries(target: Target, name: str) -> Array:
         moved = jnp.where(jnp.expand_dims(hidden & chosen, range(hidden.ndim, old.ndim)), new, old)
         # One compiled body gives both, so rounding cannot tell them apart.
         both = lax.map(terms, jnp.stack([old, moved])).values()
-        changed = jnp.any(usable & sum((a != b).reshape(len(a), -1).any(1) * 1 for a, b in both).astype(bool))
+        changed = jnp.any(usable & jnp.stack([(a != b).any(tuple(range(1, a.ndim))) for a, b in both]))
         settled = ~changed | (length == 1)
         read |= chosen & changed & settled
         return start + settled * length, jnp.where(changed, (length + 1) // 2, 2 * length), read

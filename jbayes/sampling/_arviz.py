@@ -62,7 +62,7 @@ def to_arviz(
     return arviz.from_datatree(tree) if arviz.__version__.startswith("0.") else tree
 
 
-def _without_hidden(data: Any, hidden: Mapping[str, np.ndarray], batched: bool) -> Any:
+def _without_hidden(data: Any, hidden: Mapping[str, Any], batched: bool) -> Any:
     """A data set of pointwise log densities without the masked points, which ArviZ would count as observations.
 
     Points on several axes are put on one. A point that is masked in only some data sets of a batch stays.
