@@ -79,7 +79,7 @@ class BayesianRegressor(_Regressor):
     >>> model = BayesianRegressor().fit(np.arange(6)[:, None], [1.1, 2.9, 5.2, 6.8, 9.1, 10.9])
     >>> np.round(model.predict([[2.5]], return_std=True), 2)
     array([[6.  ],
-           [0.18]])
+           [0.33]])
     """
 
     def __init__(

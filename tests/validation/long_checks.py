@@ -78,6 +78,21 @@ def test_bands_cover_what_the_prior_simulates(known, latent):
         assert stats.binomtest(np.count_nonzero((low < truth) & (truth < high)), count, level).pvalue > 1e-3 / 3
 
 
+@pytest.mark.parametrize("sd", [0.4, 1.0, 3.0])
+@pytest.mark.parametrize("ard", [False, True], ids=["one alpha", "ard"])
+def test_bands_cover_where_hyperparameters_are_learned(ard, sd):
+    rng, count = np.random.default_rng(0), 4000
+    x = rng.normal(size=(count, 13, 3))
+    curves = np.einsum("bnm,bm->bn", x, sd * rng.normal(size=(count, 3)))
+    y = curves + rng.normal(size=curves.shape)
+    prediction = jb.regression.fit(x[:, 1:], y[:, 1:], ard=ard).predict(x[:, :1])
+    for latent, truth in ((True, curves[:, :1]), (False, y[:, :1])):
+        low, high = prediction.interval(latent=latent)
+        found = stats.binomtest(np.count_nonzero((low < truth) & (truth < high)), count).proportion_ci(1 - 1e-3)
+        assert found.high > 0.92
+        assert found.low < 0.98
+
+
 @pytest.mark.parametrize(("build", "method"), [(kinked, "bridge"), (many_modes, "smc")])
 def test_error_bars_cover_the_evidence(build, method):
     assert_honest_errors(build, method, method)
