@@ -16,7 +16,7 @@ import numpy as np
 
 from jbayes.errors import JbayesError, StorageError
 
-VERSION = 1
+VERSION = 2
 # What a file is called until it is whole.
 UNFINISHED = ".unfinished"
 

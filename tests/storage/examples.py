@@ -47,6 +47,13 @@ def results():
     terms = formula.fit("y ~ polynomial(x, 3) + C(site, Sum) + scale(day)", TABLE)
     return {
         "formula": terms,
+        "formula with ard": formula.fit("y ~ x * site", TABLE, ard=True),
+        "learned": [
+            r.fit(X, Y),
+            r.fit(X, Y, ard=True),
+            r.fit(X, Y, basis=b.gaussian(3), tune="width"),
+            jax.jit(r.fit)(X, Y),
+        ],
         "groups": GroupFits("site", {"a": terms}),
         "sampled": sampled({name: x[None] for name, x in integrated.sample(key, 8).items()}, True, "student_t", 3.0),
         "draws": draw(MODEL.condition(y=Y)),
@@ -99,6 +106,16 @@ def answers(saved):
         "optimum": [saved["optimum"].values["s"], saved["optimum"].log_evidence],
         "conjugate": [(pair.mean, pair.log_evidence) for pair in saved["conjugate"]],
         "statistics": [prior.update(own).log_evidence for prior, own in zip(priors, saved["statistics"], strict=True)],
+    } | (later_answers(saved) if "learned" in saved else {})
+
+
+def later_answers(saved):
+    """Of what version 1 lacks. Some bands come from a Markov chain, whose path may differ between versions of JAX."""
+    return {
+        "gp": saved["gp"].predict(NEW).mean,
+        "learned": [own.predict(NEW).mean for own in saved["learned"]],
+        "formula with ard": [saved["formula with ard"].coef.to_numpy(), saved["formula with ard"].predict(TABLE).mean],
+        "priors": saved["formula"].priors["scale(day)"].parameters["scale"],
     }
 
 

@@ -10,7 +10,7 @@ from jbayes.errors import DataError, StorageError
 from jbayes.storage._types import TYPES
 from tests.storage import examples
 
-VERSIONS = sorted(examples.FIXTURES.iterdir())
+VERSIONS = sorted(examples.FIXTURES.glob("version*"))
 
 
 def header_of(path):
@@ -71,7 +71,7 @@ def test_a_file_is_refused_with_its_cause(tmp_path):
     with pytest.raises(StorageError, match=r"the function hinge\. Pass it in functions="):
         jb.load(path)
     for old, new, message in (
-        ('"version": 1', '"version": 99', "format version 99. Upgrade"),
+        (f'"version": {examples.VERSION}', '"version": 99', "format version 99. Upgrade"),
         ('"regression.PlugIn"', '"os.system"', "does not know"),
         ('"coef"', '"__class__"', "damaged"),
     ):
