@@ -132,7 +132,9 @@ class FormulaFit:
             )
         found = self.result.predict(np.nan_to_num(x))
         location = np.where(lacking[:, None], np.nan, found.location)
-        return dataclasses.replace(found, location=location, extrapolated=outside)
+        # The bands of an optimised fit are computed only if they are read.
+        fields: Any = location, None, None, None, found.weight, outside
+        return Prediction(*fields)._with_scales(lambda: (found.latent_scale, found.noise_scale, found.dof))
 
     def __repr__(self) -> str:
         rows = [("intercept", self.intercept, "")] * bool(self.intercept) + list(self.summary().itertuples())

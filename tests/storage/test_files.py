@@ -72,7 +72,7 @@ def test_a_file_is_refused_with_its_cause(tmp_path):
         jb.load(path)
     for old, new, message in (
         (f'"version": {examples.VERSION}', '"version": 99', "format version 99. Upgrade"),
-        ('"regression.PlugIn"', '"os.system"', "does not know"),
+        ('"regression.Fit"', '"os.system"', "does not know"),
         ('"coef"', '"__class__"', "damaged"),
     ):
         with pytest.raises(StorageError, match=message):
