@@ -31,6 +31,7 @@ from jbayes.models import Batch, Target
 from jbayes.models._batch import member_of
 from jbayes.models._blanks import trimmed
 from jbayes.models._evaluate import observe
+from jbayes.models._leaves import without_leaves
 from jbayes.models._program import Values
 from jbayes.models._variables import latent_arrays, leading_shape
 from jbayes.planner._plan import require_target
@@ -117,6 +118,7 @@ def evidence_of(
     draws: Values | None = None,
     tolerance: float = 0.005,
 ) -> Evidence:
+    target, leaves = without_leaves(target, [*held, *unscored])
     reduced = reduce(target, held, unscored, may_sum=method in (None, "exact"))
     left = (*reduced.continuous, *reduced.discrete)
     if not left:
@@ -131,7 +133,8 @@ def evidence_of(
         found, reduced = _estimate(key, reduced, unscored, method, draws, tolerance)
         if found.method != "laplace" and not found.reasons and not found.se < _LARGEST_SE:
             found = found._replace(reasons=(f"Its standard error is {found.se:.2g}.",))
-    return labelled(reduced, found)
+    result = labelled(reduced, found)
+    return dataclasses.replace(result, integrated=(*result.integrated, *leaves))
 
 
 @jax.jit

@@ -26,6 +26,7 @@ from jbayes.evidence._reduced import labelled, reduce
 from jbayes.evidence._search import search
 from jbayes.models import Batch, Target, _evaluate
 from jbayes.models._batch import member_of
+from jbayes.models._leaves import without_leaves
 from jbayes.models._program import suggest
 from jbayes.models._starts import dispersed_starts
 from jbayes.planner._graph import graph_of
@@ -129,6 +130,7 @@ def _optimum(
 ) -> dict[str, Any]:
     """The fields of an ``Optimum``, and under ``"flat"`` the variables in which a reliable one is flat."""
     (target, names), keys = _freed(target, over), list(variates.split(key, 3))
+    target, leaves = without_leaves(target, names)
     # Only the shapes of the held values matter until a start is known.
     reduced = reduce(
         target, {name: np.zeros(target.variables[name].shape) for name in names}, () if hyperprior else names
@@ -142,7 +144,8 @@ def _optimum(
     drawn = {name: value[np.resize(np.flatnonzero(finite), len(finite))] for name, value in drawn.items()}
     space = _evaluate.observe(target, {name: drawn[name][0] for name in target.latent if name not in names})
     points: Any = space.unconstrained.to_vector({name: drawn[name] for name in names})
-    reduced = dataclasses.replace(reduced, held=space.unconstrained.to_values(np.median(points, axis=0)))
+    center: Any = np.median(points, axis=0)
+    reduced = dataclasses.replace(reduced, held=space.unconstrained.to_values(center))
 
     found = search(keys[1], reduced, space, points, count, optimizer, gradients)
     optima = [space.unconstrained.to_values(position) for position in found.positions]
@@ -155,6 +158,7 @@ def _optimum(
         evidence = labelled(unscored, Estimate(heights[0], found.se, found.method))
     reasons = (*found.reasons, *evidence.reasons)
     return vars(evidence) | {
+        "integrated": (*evidence.integrated, *leaves),
         "optimized": names,
         "reasons": reasons,
         "values": optima[0],

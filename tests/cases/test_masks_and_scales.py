@@ -133,7 +133,22 @@ def test_obs_mask_on_a_discrete_site(counts):
     expected = log_integral(stats.norm.pdf(GRID) * (rate**7 * np.exp(-10 * rate) if counts else p**7 * (1 - p) ** 3))
     assert counts or expected == pytest.approx(-6.939, abs=5e-4)
     target = jb.from_numpyro(model, 1 * (np.arange(12) < 7), np.arange(12) < 10)
-    assert_evidence(target, expected, "smc" if counts else None)
+    assert assert_evidence(target, expected).integrated == ("y_unobserved",)
+
+
+@pytest.mark.slow
+def test_obs_mask_leaves_a_conjugate_model_exact_and_a_missing_count_that_is_used_latent():
+    def model(x, seen, y=None):
+        rate = sample("rate", dist.Gamma(2.0, 1.0))
+        x = sample("x", dist.Poisson(rate).expand([2]), obs=x, obs_mask=seen)
+        if y is not None:
+            sample("y", dist.Normal(x, 1.0), obs=y)
+
+    x, seen, counts = np.array([3, 0]), np.array([True, False]), np.arange(60)
+    first = stats.nbinom.logpmf(3, 2, 1 / 2)
+    assert assert_evidence(jb.from_numpyro(model, x, seen), first).method == "exact"
+    second = stats.norm.logpdf(1.0) + np.log(stats.nbinom.pmf(counts, 5, 2 / 3) @ stats.norm.pdf(4.0, counts))
+    assert_evidence(jb.from_numpyro(model, x, seen, np.array([4.0, 4.0])), first + second, "smc")
 
 
 @pytest.mark.slow
@@ -145,12 +160,13 @@ def test_tempering_scores_a_site_in_a_scan_as_it_drew_it(handler):
         return None, sample("y", dist.StudentT(4.0, x, 1.0), obs=y)
 
     def gappy(_, y):
-        x = sample("x", dist.Normal(0.0, 1.0))
-        return None, sample("y", dist.StudentT(4.0, x, 1.0), obs=y, obs_mask=y > 0)
+        x = sample("x", dist.Normal(0.0, 1.0), obs=0.0, obs_mask=y < 0)
+        return None, sample("y", dist.StudentT(4.0, x, 1.0), obs=y)
 
     y = np.array([0.3, -0.4, 1.2])
     step, power, seen = (scaled, 0.5, y) if handler == "scale" else (gappy, 1.0, y[y > 0])
     expected = sum(log_integral(stats.norm.pdf(GRID) ** power * stats.t.pdf(each - GRID, 4)) for each in seen)
+    expected += 0 if handler == "scale" else stats.norm.logpdf(0) + stats.t.logpdf(-0.4, 4)
     assert handler != "scale" or expected == pytest.approx(-2.456, abs=5e-4)
     assert_evidence(jb.from_numpyro(lambda y: scan(step, None, y), y), expected, "smc")
 

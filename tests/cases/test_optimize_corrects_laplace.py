@@ -150,3 +150,14 @@ def test_an_evidence_without_a_maximum_is_not_converged():
     )
     with pytest.warns(ConvergenceWarning, match="not reliable"):
         assert not jb.evidence.optimize(KEY, model.condition(y=np.tile([[0, 0], [1, 1]], (25, 1))), "sd").converged
+
+
+def test_missing_counts_leave_the_evidence_exact():
+    def model(y, seen):
+        numpyro.sample(
+            "y", dist.Poisson(numpyro.sample("rate", dist.Gamma(2.0, 1.0))).expand([4]), obs=y, obs_mask=seen
+        )
+
+    result = jb.evidence.optimize(KEY, jb.from_numpyro(model, np.array([3, 0, 4, 2]), np.arange(4) != 1), "rate")
+    assert (result.method, result.values["rate"]) == ("exact", pytest.approx(3, rel=1e-4))
+    assert result.log_evidence == pytest.approx(stats.poisson.logpmf([3, 4, 2], 3).sum())
