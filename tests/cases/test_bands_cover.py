@@ -130,3 +130,20 @@ def test_a_mean_costs_no_band_and_a_late_band_is_that_of_the_rows_given(monkeypa
         np.testing.assert_array_equal(prediction.std, fit.predict(X[:2]).std)
         above, below = (fit.predict(X[:2] + step).std[0] for step in (1e-5, -1e-5))
         assert slope == pytest.approx((above - below) / 2e-5, abs=1e-3)
+
+
+@pytest.mark.slow
+def test_a_gaussian_process_has_the_mean_square_error_of_quadrature():
+    x, new = X[:, 0], np.array([-1.0, 0.5])
+    fit = jb.gp.fit(x, Y, jb.gp.rbf(1.0), intercept=False)
+    logs = np.reshape(np.meshgrid(*[np.linspace(-16, 8, 80)] * 2), (2, -1, 1, 1))
+    variance, noise = np.exp(logs) * np.mean(Y**2)
+    inverse = np.linalg.inv(variance * np.exp(-((x[:, None] - x) ** 2) / 2) + noise * np.eye(12))
+    cross = variance * np.exp(-((new[:, None] - x) ** 2) / 2)
+    log_prior = np.sum(logs / 2 + stats.halfcauchy.logpdf(np.exp(logs / 2)), axis=(0, 2, 3))
+    weight = special.softmax(log_prior + (np.linalg.slogdet(inverse)[1] - inverse @ Y @ Y) / 2)
+    errors = cross @ inverse @ Y - fit.predict(new).mean
+    squares = weight @ (variance[..., 0] - np.sum(cross @ inverse * cross, axis=2) + errors**2)
+    # The chain has about 150 effective draws of variances that vary by half their mean, so an sd is good to 2%.
+    np.testing.assert_allclose(fit.predict(new).latent_std, squares**0.5, rtol=0.07)
+    np.testing.assert_allclose(fit.predict(new).std, (squares + weight @ noise.ravel()) ** 0.5, rtol=0.07)
