@@ -209,7 +209,7 @@ def fit_problem(
         arguments: dict[str, Any] = {**spectrum, **problem.arguments}
         result, design = map_problems(_solve_differentiably, optimizer, standardize, **arguments)
     else:
-        result = map_problems(_solve, optimizer, item_bytes=1024 + 32 * columns, **spectrum)
+        result = solve_spectra(optimizer, **spectrum)
     if settled is not None:
         result = dataclasses.replace(result, converged=result.converged & settled)
     if not tracing():
@@ -303,6 +303,18 @@ def _finish(
     return Fit(*fields)
 
 
+def solve_spectra(optimizer: Any, design: Any, response: Any, alpha: Any, beta: Any) -> Fit:
+    """Each argument but the first is a value with its batch shape.
+
+    The response joins the result outside the compiled code, which would copy it.
+    """
+    size = 1024 + 32 * design[0].scale.shape[-1]
+    result = map_problems(_solve, optimizer, item_bytes=size, design=design, response=response, alpha=alpha, beta=beta)
+    batch = np.shape(result.log_evidence)
+    kept = response[0] if response[1] == batch else _kept(response, batch)
+    return dataclasses.replace(result, _posterior=_posterior_of(kept, result._posterior.given, alpha[0], beta[0]))
+
+
 def _solve(design: Design, response: Response, alpha: Array | None, beta: Array | None, optimizer: Any) -> Fit:
     return _fit_at(design, response, _evidence.maximize(design, response, alpha, beta, optimizer), alpha, beta)
 
@@ -312,7 +324,7 @@ def _fit_at(design: Design, response: Response, optimum: Optimum, alpha: Array |
     terms = _evidence.spectral_terms(design, response, ratio)
     *variances, log_evidence = _precisions(design, response, optimum, terms, alpha, beta)
     given = conditional(design, response, ratio, *variances)
-    posterior, effective = _posterior_of(response, given, alpha, beta), _evidence.effective_parameters(design, ratio)
+    posterior, effective = PlugIn(response.offset, given), _evidence.effective_parameters(design, ratio)
     return _finish(design, response, optimum, posterior, log_evidence, effective)
 
 

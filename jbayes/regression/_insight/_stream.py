@@ -169,7 +169,7 @@ class Stream:
             if beta is None:
                 _fit.require_observations(problem, design)
             arguments = {"design": (design, batch), "response": (response, batch), **precisions}
-            result = map_problems(_fit._solve, optimizer, item_bytes=1024 + 32 * seen.origin.shape[-1], **arguments)
+            result = _fit.solve_spectra(optimizer, **arguments)
             _fit.report(problem, result, _fit._NOISELESS, "The optimiser", "Use the default one, or another rate.")
         optimized = tuple(name for name, value in given.items() if value is None)
         return dataclasses.replace(
