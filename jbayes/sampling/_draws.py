@@ -23,7 +23,7 @@ from jbayes.models._batch import member_of, position_of
 from jbayes.models._blanks import trimmed
 from jbayes.models._program import suggest
 from jbayes.sampling._arviz import to_arviz
-from jbayes.sampling._modes import MISSED
+from jbayes.sampling._modes import MISSED, UNSEARCHED
 from jbayes.sampling._verdict import angles, verdict
 
 if TYPE_CHECKING:
@@ -150,9 +150,10 @@ class Draws(Mapping[str, Any]):
         one = dataclasses.replace(self, **own, target=target, convergence=convergence, _sequel=None, labels=None)
         if convergence or target is None:
             return one
-        # The one fault that the draws themselves do not show is a mode that they missed.
-        found = verdict(one)
-        return dataclasses.replace(one, convergence=diagnostics.Convergence(False, (MISSED,)) if found else found)
+        if found := verdict(one):
+            # Where the draws themselves show no fault, the search for other modes did.
+            found = diagnostics.Convergence(False, (UNSEARCHED if self.interrupted else MISSED,))
+        return dataclasses.replace(one, convergence=found)
 
     def extend(
         self,

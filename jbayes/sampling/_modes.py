@@ -28,6 +28,7 @@ MISSED = (
     "A search from other starts found a mode that the chains never visit and that may hold a share of the mass, so the "
     "draws describe only a part of the posterior. Start chains in each mode with init=, or rule all but one out."
 )
+UNSEARCHED = "The run was interrupted before the search for other modes had ended."
 # With the four starts of a run, these miss one of two like modes once in 2¹⁵ data sets.
 _FEWEST_SCOUTS = 12
 # A scout need only settle, not tune well: it gets this share of the kernel's warm-up, within these bounds.

@@ -203,7 +203,7 @@ class Chains:
             if not self.watch.stopped:
                 record = self._drive(f"search{self._searches:03}", key, starts, lengths, keep).record
             if self.watch.stopped:
-                return "The search for other modes was interrupted."
+                return _modes.UNSEARCHED
             places.append(self._places(record.draws, record.ends))
         self._finds = _modes.finds_of(places, self._places(draws._stored, self._ends))
         self._missed = bool(self._finds.missed)

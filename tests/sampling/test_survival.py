@@ -135,10 +135,10 @@ def test_a_full_disk_and_a_damaged_file_leave_the_last_good_state(tmp_path, monk
 def test_ctrl_c_keeps_what_was_drawn_and_the_run_can_be_extended(monkeypatch):
     whole = jobs.run("single", min_ess=None)
 
-    def interrupted(name, count, **options):
+    def interrupted(name, count, counts=lambda run, _: run.lengths.num_warmup == 200):
         with monkeypatch.context() as patch:
-            patch.setattr(Run, "advance", jobs.signal_at(Run, "advance", count, signal.SIGINT))
-            return jobs.run(name, **options)
+            patch.setattr(Run, "advance", jobs.signal_at(Run, "advance", count, signal.SIGINT, counts))
+            return jobs.run(name)
 
     with pytest.raises(KeyboardInterrupt):
         interrupted("single", 2)
@@ -157,6 +157,8 @@ def test_ctrl_c_keeps_what_was_drawn_and_the_run_can_be_extended(monkeypatch):
     assert 0 < part.converged.sum() < 71
     np.testing.assert_array_equal(np.isnan(part["m"]).any((1, 2)), ~part.converged)
     assert np.isfinite(part["m"][~part.converged]).any()
+    with pytest.warns(ConvergenceWarning, match="interrupted before the search for other modes"):
+        assert not interrupted("batch", 1, lambda run, _: run.lengths.num_warmup != 200).converged.any()
     assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
 
 
