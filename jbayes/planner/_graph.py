@@ -29,6 +29,7 @@ _PARAMETERS: dict[type, dict[str, int]] = {
     **{kind: {"rate": 0} for kind in (dist.Exponential, dist.Poisson)},
     **{kind: {"probs": 0} for kind in (dist.BernoulliProbs, dist.GeometricProbs)},
     **{kind: {"probs": 1} for kind in (dist.CategoricalProbs, dist.MultinomialProbs)},
+    **{kind: {"logits": 0} for kind in (dist.BernoulliLogits, dist.BinomialLogits)},
     dist.StudentT: {"df": 0, "loc": 0, "scale": 0},
     dist.BinomialProbs: {"probs": 0, "total_count": 0},
     dist.Beta: {"concentration1": 0, "concentration0": 0},

@@ -28,6 +28,8 @@ from jbayes.mcmc._runner import Run
 from jbayes.models import Target, _evaluate
 from jbayes.models._program import Values
 from jbayes.models._starts import USUAL_COUNT
+from jbayes.planner._concavity import is_log_concave
+from jbayes.planner._graph import graph_of
 from jbayes.planner._plan import is_linear
 from jbayes.sampling import _modes
 from jbayes.sampling._draws import Draws, Sequel, counts, naming
@@ -179,7 +181,7 @@ class Chains:
 
     def _needs_search(self) -> bool:
         """The modes of a linear model are few and wide, so enough dispersed chains are a search in themselves."""
-        if self.kernel._sees(self.target) is not self.target:
+        if self.kernel._sees(self.target) is not self.target or is_log_concave(graph_of(self.target)):
             return False
         return not (self.dispersed and self.count >= USUAL_COUNT and is_linear(self.target))
 

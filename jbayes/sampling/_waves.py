@@ -29,6 +29,8 @@ from jbayes.models._blanks import blank, trimmed, without_padding
 from jbayes.models._buckets import Bucket
 from jbayes.models._evaluate import joint, observe, working_bytes
 from jbayes.models._program import Values
+from jbayes.planner._concavity import is_log_concave
+from jbayes.planner._graph import graph_of
 from jbayes.planner._plan import kernels_for
 from jbayes.planner._shortcut import is_exact
 from jbayes.sampling import _modes
@@ -126,6 +128,7 @@ class Waves:
     def __init__(self, job: Job, bucket: Bucket, kernel: Kernel, num_lanes: int) -> None:
         self.job, self.bucket, self.member = job, bucket, bucket.member(0)
         shortcut, self.kernel = kernels_for(kernel, self.member)
+        self.has_one_mode = is_log_concave(graph_of(self.member))
         # The shortcut goes straight to a mode, so it would not use given starts as they are.
         self.shortcut = shortcut if job.init is None or job.after else None
         (stepping, waiting), share = self._bytes(), -(-len(bucket.index) // num_lanes)
@@ -326,7 +329,7 @@ class _Wave:
             converged, again = converged & ~divergent, divergent & (self.retries[rows] + 1 < len(ACCEPTANCES))
             self.retries[rows] += again
             searched = True
-            if not exact:
+            if not exact and not self.waves.has_one_mode:
                 wanted = sound & (converged | (job.after is not None))
                 searched, missed, starts = self._search(step, rows, record, wanted, drive, stage)
             converged &= searched & ~missed

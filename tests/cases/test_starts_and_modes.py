@@ -11,6 +11,8 @@ from scipy import stats
 
 import jbayes as jb
 from jbayes.errors import ConvergenceWarning
+from jbayes.planner._concavity import is_log_concave
+from jbayes.planner._graph import graph_of
 
 pytestmark = pytest.mark.slow
 KEY = jax.random.key(0)
@@ -121,3 +123,23 @@ def test_a_batch_loses_no_mode_of_a_product():
     draws = quietly(KEY, model.condition_each(y=np.random.default_rng(0).normal(size=(64, 20))), thin=20)
     assert wrongly_passed(draws, "a") == 0
     assert any("never visit" in draws.at(k).convergence.reasons[0] for k in np.flatnonzero(~draws.converged))
+
+
+@pytest.mark.parametrize(
+    ("likelihood", "proved"),
+    [
+        (lambda w, x: dist.Bernoulli(logits=x * w[0] + w[1]), True),
+        (lambda w, x: dist.Poisson(x * jnp.exp(w[0] * x + w[1])), True),
+        (lambda w, x: dist.Laplace(w[0] * x, 1.0), True),
+        (lambda w, x: dist.Bernoulli(logits=x * w[0] * w[1]), False),
+        (lambda w, x: dist.Poisson(x + jnp.exp(w[0])), False),
+        (lambda w, x: dist.Poisson(x * jnp.exp(w[0] ** 2)), False),
+        (lambda w, x: dist.Normal(w[0] * x, jnp.exp(w[1])), False),
+        (lambda w, x: dist.Normal(w[0] * x, 1.0).mask(w[1] > 0), False),
+        (lambda w, x: dist.Cauchy(w[0] * x, 1.0), False),
+    ],
+)
+def test_only_a_log_concave_posterior_is_spared_the_search(likelihood, proved):
+    target = jb.Model(w=dist.Normal().expand([2]), y=likelihood).condition(x=[1.0, 2.0], y=[1, 0])
+    with jax.enable_x64():
+        assert is_log_concave(graph_of(target)) is proved
