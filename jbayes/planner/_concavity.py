@@ -36,7 +36,7 @@ def is_log_concave(graph: Graph) -> bool:
 
 
 def _argument(term: Term) -> Node:
-    role = _CONCAVE_IN.get(term.kind)
+    role = _CONCAVE_IN.get(term.kind, "")
     own = ("residual", "loc", "value") if role == "residual" else (role,)
     if role not in term.nodes or any(node.depends for name, node in term.nodes.items() if name not in own):
         raise Unproved(f"{term} is not known to be log-concave")
