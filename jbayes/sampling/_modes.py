@@ -70,9 +70,14 @@ class Places(NamedTuple):
         return np.any((self.mean - other.mean) ** 2 > _APART**2 * other.variance, -1)
 
     def negligible_beside(self, other: Places) -> np.ndarray:
-        """Width may make up for a lower density. Narrowness does not count, since a short chain understates width."""
-        wider = np.maximum(np.sum(np.log(self.variance) - np.log(other.variance), -1) / 2, 0)
-        return ~(self.height + wider > other.height - _NEGLIGIBLE - _NOISE * math.sqrt(self.mean.shape[-1]))
+        """By log mass, which is the log density plus the log of the volume.
+
+        A short chain understates its volume. So a small one counts only against a far higher density, which it may
+        explain: the neck of a funnel is high and holds nothing.
+        """
+        margin = _NEGLIGIBLE + _NOISE * math.sqrt(self.mean.shape[-1])
+        higher, wider = self.height - other.height, np.sum(np.log(self.variance) - np.log(other.variance), -1) / 2
+        return ~(higher + np.where(higher > margin, wider, np.maximum(wider, 0)) > -margin)
 
 
 def _take(array: np.ndarray, chains: np.ndarray) -> np.ndarray:

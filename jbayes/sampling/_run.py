@@ -191,24 +191,32 @@ class Chains:
 
         return _modes.places_of(self.target, draws, ends, log_density)
 
+    def _scouts(self, key: Array, starts: Values, lengths: Lengths) -> list[_modes.Places]:
+        """Where a run of scouts settles; nothing after Ctrl-C."""
+        self._searches += 1
+        if not self.watch.stopped:
+            keep = _modes.kept(self.target, self.settings)
+            record = self._drive(f"search{self._searches:03}", key, starts, lengths, keep).record
+        return [] if self.watch.stopped else [self._places(record.draws, record.ends)]
+
     def _search(self, draws: Draws) -> str | None:
         """What a search for other modes holds against these draws, if anything."""
         sequel: Any = draws._sequel
-        keys = variates.split(variates.fold_in(variates.as_key(sequel.key), 2**32 - 1), 2 * _modes.rounds(self.count))
-        lengths, keep = _modes.scout_lengths(self.schedule), _modes.kept(self.target, self.settings)
-        places: list[_modes.Places] = []
-        for start_key, key in zip(keys[::2], keys[1::2], strict=True):
-            starts = scout_starts(start_key, self.target, self.count, self.superchains)
-            if self._finds is not None and not places:
+        key, lengths = variates.fold_in(variates.as_key(sequel.key), 2**32 - 1), _modes.scout_lengths(self.schedule)
+        chains, scouts = self._places(draws._stored, self._ends), list[_modes.Places]()
+        for number in range(_modes.rounds(self.count)):
+            starts = scout_starts(variates.fold_in(key, 2 * number + 1), self.target, self.count, self.superchains)
+            if self._finds is not None and not number:
                 starts = self._finds.revisiting(starts)
-            self._searches += 1
-            if not self.watch.stopped:
-                record = self._drive(f"search{self._searches:03}", key, starts, lengths, keep).record
-            if self.watch.stopped:
-                return _modes.UNSEARCHED
-            places.append(self._places(record.draws, record.ends))
-        self._finds = _modes.finds_of(places, self._places(draws._stored, self._ends))
-        self._missed = bool(self._finds.missed)
+            scouts += self._scouts(variates.fold_in(key, 2 * number + 2), starts, lengths)
+        if not self.watch.stopped and (finds := _modes.finds_of(scouts, chains)).missed:
+            # A scout may only have been slow to leave. Letting it go on costs far less than another run.
+            longer = dataclasses.replace(lengths, num_warmup=self.schedule.num_warmup)
+            if scouts := self._scouts(variates.fold_in(key, 0), finds.scouts, longer):
+                finds = _modes.finds_of(scouts, chains)
+        if self.watch.stopped:
+            return _modes.UNSEARCHED
+        self._finds, self._missed = finds, bool(finds.missed)
         return _modes.MISSED if self._missed else None
 
     def better_starts(self, draws: Draws) -> Values | None:
@@ -254,13 +262,13 @@ class _Attempt(NamedTuple):
 
 def _next_attempt(chains: Chains, draws: Draws, attempt: _Attempt) -> tuple[_Attempt, Values] | None:
     """The remedy for a run that has not converged, and the starts for it; None if there is none left to try."""
-    if chains.dispersed and attempt.moved < _MOST_MOVES and (starts := chains.better_starts(draws)) is not None:
-        return attempt._replace(moved=attempt.moved + 1), starts
     settings, (longer, smaller, moved) = chains.settings, attempt
-    if settings.may_lengthen and longer < len(ATTEMPTS):
-        longer += (draws.convergence._shortfall or math.inf) <= ATTEMPTS[longer][1]
     if settings.num_warmup != 0 and smaller + 1 < len(ACCEPTANCES):
         smaller += bool(diverged(draws))
+    if chains.dispersed and moved < _MOST_MOVES and (starts := chains.better_starts(draws)) is not None:
+        return _Attempt(longer, smaller, moved + 1), starts
+    if settings.may_lengthen and longer < len(ATTEMPTS):
+        longer += (draws.convergence._shortfall or math.inf) <= ATTEMPTS[longer][1]
     return None if (longer, smaller, moved) == attempt else (_Attempt(longer, smaller, moved), chains.restarts)
 
 

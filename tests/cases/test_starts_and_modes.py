@@ -13,6 +13,7 @@ import jbayes as jb
 from jbayes.errors import ConvergenceWarning
 from jbayes.planner._concavity import is_log_concave
 from jbayes.planner._graph import graph_of
+from jbayes.sampling import _modes
 
 pytestmark = pytest.mark.slow
 KEY = jax.random.key(0)
@@ -143,3 +144,14 @@ def test_only_a_log_concave_posterior_is_spared_the_search(likelihood, proved):
     target = jb.Model(w=dist.Normal().expand([2]), y=likelihood).condition(x=[1.0, 2.0], y=[1, 0])
     with jax.enable_x64():
         assert is_log_concave(graph_of(target)) is proved
+
+
+def test_the_neck_of_a_funnel_is_no_mode_and_a_spike_is():
+    """Scouts in 100 dimensions, each e⁻³ times as wide as the chains' and so 300 nats higher at equal mass."""
+
+    def places(height, sd, mean):
+        return _modes.Places(np.full((1, 100), mean), np.full((1, 100), sd**2), np.array([height]), {})
+
+    chains = places(0.0, 1.0, 0.0)
+    assert _modes.found_elsewhere(places(300.0, np.exp(-3), 10.0), chains).all()
+    assert not _modes.found_elsewhere(places(270.0, np.exp(-3), 10.0), chains).any()
