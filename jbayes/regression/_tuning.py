@@ -27,6 +27,9 @@ if TYPE_CHECKING:
 _SCANS = {"width": (8.0, 33), "period": (1.5, 1025)}
 # The scale of the prior on any other change: two widths for a centre, and otherwise 60% of the given value.
 _WIDTH = 2.0
+# A bump that hides between two rows shows them only its tail, which standardising blows up, and its peak with it. So a
+# column may fade to this share of its first height. Beyond that it costs this many nats for each squared log.
+_FAINTEST, _FADING_COST = 0.2, 20.0
 
 
 def _names(basis: Basis) -> list[str | None]:
@@ -108,10 +111,20 @@ def tune_basis(
     size = group_means(groups, squares)
     first = 10 * design.weight / jnp.where(size > 0, size, 1)
 
+    def log_heights(changes: dict[int, Array]) -> Array:
+        columns = jnp.abs(basis_at(changes)._evaluate(x))
+        seen = columns if weights is None else jnp.where(weights[:, None] > 0, columns, 0)
+        return jnp.log(seen.max(0) + jnp.finfo(columns.dtype).tiny ** 0.5)
+
+    least = log_heights(changes) + math.log(_FAINTEST)
+    may_hide = standardize and not {"centers", "width"}.isdisjoint(names)
+
     def log_evidence(changes: dict[int, Array], logs: Array) -> Array:
         ratios = first * jnp.exp(logs) if alpha is None or beta is None else jnp.full_like(logs, beta / alpha)
         terms = stacked_terms(rows_at(changes), targets, ratios[np.array(groups)])
-        return _evidence.log_evidence(design, terms, _evidence.noise_precision(design, terms, ratios[0], alpha, beta))
+        found = _evidence.log_evidence(design, terms, _evidence.noise_precision(design, terms, ratios[0], alpha, beta))
+        faded = jnp.maximum(least - log_heights(changes), 0) if may_hide else jnp.zeros(())
+        return found - _FADING_COST * jnp.sum(faded**2)
 
     logs = jnp.zeros_like(first)
     for index in (index for index, label in chosen.items() if label in _SCANS):

@@ -1,6 +1,7 @@
 """Bands allow for hyperparameters that were learned. The oracles are simulation and brute-force quadrature."""
 
 import pickle
+import warnings
 
 import jax
 import numpy as np
@@ -147,3 +148,15 @@ def test_a_gaussian_process_has_the_mean_square_error_of_quadrature():
     # The chain has about 150 effective draws of variances that vary by half their mean, so an sd is good to 2%.
     np.testing.assert_allclose(fit.predict(new).latent_std, squares**0.5, rtol=0.07)
     np.testing.assert_allclose(fit.predict(new).std, (squares + weight @ noise.ravel()) ** 0.5, rtol=0.07)
+
+
+@pytest.mark.slow
+def test_a_tuned_bump_does_not_hide_between_two_rows():
+    """Scaled to unit variance, the far tail of a narrow bump fits one row. Its peak then predicts anything."""
+    rng, grid = np.random.default_rng(0), np.linspace(0, 1, 201)
+    x = rng.uniform(size=(200, 20, 1))
+    x[:, :2, 0] = 0, 1
+    y = 0.5 * np.sin(6 * x[..., 0]) + rng.normal(size=(200, 20))
+    with warnings.catch_warnings(action="ignore"):
+        fit = jb.regression.fit(x, y, basis=jb.basis.gaussian(6), tune=["centers", "width"])
+    assert np.abs(fit.predict(grid[:, None]).mean).max() < 30 * np.abs(y).max()
