@@ -63,18 +63,28 @@ def dispersed_starts(key: Array, target: Target, count: int, search: Any = False
 
     The starts of a ``search`` for modes are, by turns, any draw of the prior and the best fit among several.
     """
-    return _dispersed_starts(key, target, count, search)
+    return _dispersed_starts(key, target, count, search, True)
+
+
+def central_starts(key: Array, target: Target, count: int) -> tuple[dict[str, Array], Array]:
+    """:func:`dispersed_starts` without the draws of the prior, from the same compiled program."""
+    return _dispersed_starts(key, target, count, False, False)
 
 
 @functools.partial(jax.jit, static_argnums=2)
 @unblocked
-def _dispersed_starts(key: Array, target: Target, count: int, search: Array) -> tuple[dict[str, Array], Array]:
+def _dispersed_starts(
+    key: Array, target: Target, count: int, search: Any, widen: Any
+) -> tuple[dict[str, Array], Array]:
     variables = target.variables
     slack = _WORSE_FIT * (1 + sum(variable.size for variable in variables.values() if variable.role == "observed"))
     contested = search & (jnp.arange(count) % 2 == 0)
 
+    def placed(starts: _Starts) -> Array:
+        return starts.found.all() | (starts.attempts >= _ATTEMPTS)
+
     def attempt(old: _Starts) -> _Starts:
-        widening = old.found.all() | (old.attempts >= _ATTEMPTS) | (old.draws > 0)
+        widening = placed(old)
         reach = 2.0 ** (jnp.maximum(old.attempts - 10, 0) * jnp.where(old.attempts % 2, 0.125, -0.5))
         # Every other round draws only some variables, since one vague prior can spoil each draw of them all.
         share = widening * jnp.where(old.draws % 2, 0.5, 1.0)
@@ -95,7 +105,8 @@ def _dispersed_starts(key: Array, target: Target, count: int, search: Array) -> 
         )
 
     def unfinished(starts: _Starts) -> Array:
-        return (starts.draws < jnp.where(search, _SEARCH_DRAWS, _PRIOR_DRAWS)) & ~starts.settled.all()
+        most = widen * jnp.where(search, _SEARCH_DRAWS, _PRIOR_DRAWS)
+        return ~placed(starts) | ((starts.draws < most) & ~starts.settled.all())
 
     empty = {n: jnp.zeros((count, *variables[n].shape), int if variables[n].discrete else float) for n in target.latent}
     no, zero = jnp.zeros(count, bool), jnp.int32(0)

@@ -15,7 +15,7 @@ from jbayes._numerics.precision import float_dtype
 from jbayes.models import Target
 from jbayes.models._evaluate import run_at, working_bytes
 from jbayes.models._program import Values
-from jbayes.models._starts import USUAL_COUNT, dispersed_starts
+from jbayes.models._starts import USUAL_COUNT, central_starts
 from jbayes.planner._nodes import Point
 from jbayes.planner._update import Block, Update
 
@@ -51,7 +51,8 @@ def _discrepancies(names: tuple[tuple[str, ...], ...], updates: list[Update], ta
 def failures(target: Target, blocks: Sequence[Block], updates: Sequence[Update]) -> list[Block]:
     """The blocks whose prepared ``updates`` disagree with the joint density, at a few dispersed points."""
     count = USUAL_COUNT if working_bytes(target) <= _SMALL_BYTES else _POINTS
-    starts = dispersed_starts(jax.random.key(0), target, count)[0]
+    # Draws of a very strong prior lie so close together that rounding would swamp their differences.
+    starts = central_starts(jax.random.key(0), target, count)[0]
     points = {name: np.asarray(value)[:_POINTS] for name, value in starts.items()}
     errors = np.asarray(_discrepancies(tuple(block.names for block in blocks), list(updates), target, points))
     return [block for block, error in zip(blocks, errors, strict=True) if error > np.finfo(float_dtype()).eps ** 0.6]

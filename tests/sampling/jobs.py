@@ -18,7 +18,7 @@ from jbayes.mcmc import _runner
 from jbayes.sampling import _checkpoint, _watch, _waves
 
 # A Student-t prior is not log-concave, so the runs include the search for modes.
-MODEL = jb.Model(m=dist.StudentT(30.0, 0.0, 2.0), y=lambda m: dist.Normal(m, 1.0))
+MODEL = jb.Model(m=lambda: dist.StudentT(30.0, 0.0, 2.0), y=lambda m: dist.Normal(m, 1.0))
 Y = np.random.default_rng(0).normal(size=(71, 3))
 
 

@@ -99,14 +99,16 @@ def test_a_checkpoint_of_another_call_is_refused(tmp_path, monkeypatch):
         "the key": dict(key=1),
         "the data": dict(y=jobs.Y + 1e-12),
         "the settings": dict(thin=9),
-        "the model": dict(model=jb.Model(m=dist.StudentT(30.0, 0.0, 2.0 + 1e-9), y=lambda m: dist.Normal(m, 1.0))),
+        "the model": dict(
+            model=jb.Model(m=lambda: dist.StudentT(30.0, 0.0, 2.0 + 1e-9), y=lambda m: dist.Normal(m, 1.0))
+        ),
         "the model or the kernel": dict(kernel=jb.mcmc.mala()),
     }
     for part, options in others.items():
         with pytest.raises(StorageError, match=f"differs in {part}"):
             jobs.run("single", checkpoint=tmp_path, **options)
     monkeypatch.setattr(Run, "advance", None)
-    same = jb.Model(m=dist.StudentT(30.0, 0.0, 2.0), y=lambda m: dist.Normal(m, 1.0))
+    same = jb.Model(m=lambda: dist.StudentT(30.0, 0.0, 2.0), y=lambda m: dist.Normal(m, 1.0))
     assert_same(jobs.run("single", checkpoint=tmp_path, model=same, max_memory=1000), draws)
 
 
