@@ -7,7 +7,7 @@ from scipy import stats
 
 import jbayes as jb
 from jbayes.errors import ConvergenceWarning, ModelError
-from jbayes.planner import _scale_shares
+from jbayes.planner import _graph, _scale_shares
 from tests.planner.zoo import ZOO, prior_of, target_of
 
 KEY = jax.random.key(0)
@@ -68,7 +68,10 @@ def test_a_near_miss_is_explained():
 
 
 @pytest.mark.slow
-def test_the_guard_catches_a_wrong_proof(monkeypatch, assert_moments):
+def test_the_guard_catches_a_wrong_proof(monkeypatch, assert_moments, request):
+    # Any equal model finds the same cached proofs, so the wrong one must neither meet nor outlive them.
+    _graph._graph.cache_clear()
+    request.addfinalizer(_graph._graph.cache_clear)
     wrong = (1, lambda at: (at("value") + 1, at("rate")))
     monkeypatch.setitem(_scale_shares._TABLE, (dist.Poisson, "rate"), wrong)
     target = jb.Model(rate=dist.Gamma(2.0, 1.0), y=lambda rate: dist.Poisson(rate)).condition(y=[3, 5, 4])
