@@ -11,6 +11,7 @@ import numpyro.distributions as dist
 import pytest
 
 import jbayes as jb
+from jbayes.planner import _graph, _scale_shares
 
 _compilations = []
 jax.monitoring.register_event_duration_secs_listener(
@@ -73,6 +74,15 @@ def no_compilation():
         assert len(_compilations) == before
 
     return guard
+
+
+@pytest.fixture
+def wrong_poisson_proof(monkeypatch):
+    """A fault in the planner's table. Equal models share their cached proofs, so it must not meet or outlive any."""
+    monkeypatch.setitem(_scale_shares._TABLE, (dist.Poisson, "rate"), (1, lambda at: (at("value") + 1, at("rate"))))
+    _graph._graph.cache_clear()
+    yield
+    _graph._graph.cache_clear()
 
 
 @pytest.fixture

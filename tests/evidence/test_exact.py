@@ -13,7 +13,6 @@ from scipy import integrate, special, stats
 
 import jbayes as jb
 from jbayes.errors import ModelError
-from jbayes.planner import _scale_shares
 
 KEY = jax.random.key(0)
 rng = np.random.default_rng(0)
@@ -199,8 +198,8 @@ def test_it_traces_and_lowers(lowers_for_cuda):
 
 
 @pytest.mark.slow
-def test_the_guard_stops_a_wrong_integral(monkeypatch):
-    monkeypatch.setitem(_scale_shares._TABLE, (dist.Poisson, "rate"), (1, lambda at: (at("value") + 1, at("rate"))))
+@pytest.mark.usefixtures("wrong_poisson_proof")
+def test_the_guard_stops_a_wrong_integral():
     target = jb.Model(rate=dist.Gamma(2.0, 1.0), y=lambda rate: dist.Poisson(rate)).condition(y=3)
     result = jb.evidence.compute(KEY, target)
     assert (result.method, result.log_evidence) == ("quadrature", pytest.approx(stats.nbinom(2, 0.5).logpmf(3)))

@@ -7,7 +7,6 @@ from scipy import stats
 
 import jbayes as jb
 from jbayes.errors import ConvergenceWarning, ModelError
-from jbayes.planner import _graph, _scale_shares
 from tests.planner.zoo import ZOO, prior_of, target_of
 
 KEY = jax.random.key(0)
@@ -68,12 +67,8 @@ def test_a_near_miss_is_explained():
 
 
 @pytest.mark.slow
-def test_the_guard_catches_a_wrong_proof(monkeypatch, assert_moments, request):
-    # Any equal model finds the same cached proofs, so the wrong one must neither meet nor outlive them.
-    _graph._graph.cache_clear()
-    request.addfinalizer(_graph._graph.cache_clear)
-    wrong = (1, lambda at: (at("value") + 1, at("rate")))
-    monkeypatch.setitem(_scale_shares._TABLE, (dist.Poisson, "rate"), wrong)
+@pytest.mark.usefixtures("wrong_poisson_proof")
+def test_the_guard_catches_a_wrong_proof(assert_moments):
     target = jb.Model(rate=dist.Gamma(2.0, 1.0), y=lambda rate: dist.Poisson(rate)).condition(y=[3, 5, 4])
     assert "failed a numerical check" in repr(jb.plan(target))
     law = stats.gamma(14, scale=1 / 4)
