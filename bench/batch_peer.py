@@ -12,7 +12,7 @@ import numpy as np
 from numpyro.infer.hmc import hmc
 from numpyro.infer.util import constrain_fn, initialize_model
 
-from jbayes._numerics.pieces import lanes
+from jbayes._backend.workers import worker_devices
 
 
 def nuts_on_each(
@@ -46,7 +46,7 @@ def nuts_on_each(
 
     def run() -> dict[str, np.ndarray]:
         join = np.stack if width is None else np.concatenate
-        with ThreadPoolExecutor(len(lanes())) as pool:
+        with ThreadPoolExecutor(len(worker_devices())) as pool:
             return jax.tree.map(lambda *arrays: join(arrays)[:, None], *pool.map(one, parts))
 
     return run

@@ -13,7 +13,7 @@ import jax
 import numpy as np
 from threadpoolctl import threadpool_limits
 
-from jbayes._numerics import variates
+from jbayes._core import variates
 
 # XLA's code for rows of this length is the fastest that was found: up to twice as fast as for one long vector.
 _BLOCK, _STEPS = (16, 128), 500

@@ -57,7 +57,7 @@ FAULTS = {
         f"{UPDATES}[rates]",
     ),
     "one key for all pieces of chains": (
-        "mcmc/_programs.py",
+        "sampling/_programs.py",
         "fold_in(key, index)",
         "fold_in(key, 0 * index)",
         "sampling/test_sample.py::test_any_number_of_chains",
@@ -69,7 +69,7 @@ FAULTS = {
         "mcmc/test_sweeps.py::test_no_two_blocks_share_their_noise",
     ),
     "adaptation after warm-up": (
-        "mcmc/_programs.py",
+        "sampling/_programs.py",
         "steps <= adapt_until, lambda",
         "steps > 0, lambda",
         "mcmc/test_random_walk.py::test_tuning_is_frozen_after_warmup",
@@ -81,7 +81,7 @@ FAULTS = {
         "regression/test_fit.py",
     ),
     "no constant in Laplace's approximation": (
-        "_numerics/newton.py",
+        "_solve/newton.py",
         "size * LOG_2PI",
         "0",
         "evidence/test_estimates.py::test_the_laplace_approximation_keeps_its_constants",

@@ -11,11 +11,11 @@ from typing import TYPE_CHECKING, Any
 import jax.numpy as jnp
 import numpy as np
 
-from jbayes._numerics.inputs import as_count, as_float, require, require_finite
-from jbayes._numerics.memory import require_memory
-from jbayes._numerics.precision import entry_point, tracing
-from jbayes._numerics.problems import common_batch, map_problems
-from jbayes._numerics.records import record, static
+from jbayes._backend.mapping import common_batch, map_problems
+from jbayes._core.inputs import as_count, as_float, require, require_finite
+from jbayes._core.memory import require_memory
+from jbayes._core.precision import entry_point, tracing
+from jbayes._core.records import record, static
 from jbayes.errors import DataError, ModelError
 
 if TYPE_CHECKING:
@@ -57,7 +57,7 @@ class Basis:
         if rows.shape[-2] == 0:
             raise DataError("x has no rows, so the basis has nothing to learn from. Give at least one.")
         basis = self._keyed(rows.shape[-1]), self.batch_shape
-        return map_problems(_learn, basis=basis, x=(rows, rows.shape[:-2]), weights=(repeats, repeats.shape[:-1]))
+        return map_problems(learned_from, basis=basis, x=(rows, rows.shape[:-2]), weights=(repeats, repeats.shape[:-1]))
 
     @entry_point
     def __call__(self, x: ArrayLike) -> Float[Array, "*batch n m"]:
@@ -148,7 +148,7 @@ class Basis:
         raise NotImplementedError
 
 
-def _learn(basis: Basis, x: Array, weights: Array) -> Basis:
+def learned_from(basis: Basis, x: Array, weights: Array) -> Basis:
     return basis if basis.learned else basis._learn(x, weights)
 
 
@@ -201,7 +201,7 @@ class Pair(Basis):
         return self if left is self.left and right is self.right else type(self)(left, right)
 
     def _learn(self, x: Array, weights: Array) -> Basis:
-        return type(self)(_learn(self.left, x, weights), _learn(self.right, x, weights))
+        return type(self)(learned_from(self.left, x, weights), learned_from(self.right, x, weights))
 
     def _outside(self, x: Array) -> Array:
         return self.left._outside(x) | self.right._outside(x)

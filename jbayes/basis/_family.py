@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Any, ClassVar
 import jax.numpy as jnp
 import numpy as np
 
-from jbayes._numerics.inputs import as_float, require, require_finite
-from jbayes._numerics.records import record, static
+from jbayes._core.inputs import as_float, require, require_finite
+from jbayes._core.records import record, static
 from jbayes.basis._base import Basis
 from jbayes.errors import DataError
 
@@ -86,13 +86,13 @@ class Family(Basis):
         """Something like the call that makes this basis, without the options that are off."""
         if self.low is not None:
             options["bounds"] = (self.low, self.high)
-        shown = [f"{name}={_brief(value)}" for name, value in options.items() if not (value is None or value is False)]
+        shown = [f"{name}={brief(value)}" for name, value in options.items() if not (value is None or value is False)]
         return f"{factory}({', '.join(filter(None, [str(first), *shown]))})"
 
 
-def _brief(value: Any) -> str:
+def brief(value: Any) -> str:
     if isinstance(value, tuple):
-        return f"({', '.join(map(_brief, value))})"
+        return f"({', '.join(map(brief, value))})"
     if isinstance(value, np.ndarray | np.floating) and value.size <= 4:
         numbers = ", ".join(f"{number:.5g}" for number in value.flat)
         return numbers if value.size == 1 else f"[{numbers}]"

@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING, Any
 import jax
 import jax.numpy as jnp
 
-from jbayes._numerics.inputs import as_float, require_finite
-from jbayes._numerics.keyed import Keyed, keyed, plain
-from jbayes._numerics.precision import entry_point, float_dtype
-from jbayes._numerics.records import record, static
+from jbayes._core.inputs import as_float, require_finite
+from jbayes._core.precision import entry_point, float_dtype
+from jbayes._core.records import record, static
+from jbayes._tracing.keyed import Keyed, keyed, plain
 from jbayes.basis._base import Basis
 from jbayes.basis._family import Family, as_bounds
 from jbayes.errors import ModelError

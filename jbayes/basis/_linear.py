@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import jax.numpy as jnp
 
-from jbayes._numerics.records import record, static
+from jbayes._core.records import record, static
 from jbayes.basis._base import Basis
 from jbayes.errors import DataError
 

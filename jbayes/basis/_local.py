@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any
 import jax
 import jax.numpy as jnp
 
-from jbayes._numerics.inputs import as_count, as_float, as_positive, require_finite
-from jbayes._numerics.precision import entry_point
-from jbayes._numerics.records import record, static
+from jbayes._core.inputs import as_count, as_float, as_positive, require_finite
+from jbayes._core.precision import entry_point
+from jbayes._core.records import record, static
 from jbayes.basis._base import Basis
 from jbayes.basis._family import Family, as_bounds, as_per_column, side_by_side
 from jbayes.errors import DataError

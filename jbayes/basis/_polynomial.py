@@ -13,10 +13,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jbayes._numerics.inputs import as_count, as_positive
-from jbayes._numerics.precision import entry_point
-from jbayes._numerics.records import record, static
-from jbayes._numerics.rows import center_rows, safe_sqrt
+from jbayes._core.inputs import as_count, as_positive
+from jbayes._core.precision import entry_point
+from jbayes._core.records import record, static
+from jbayes._linalg.rows import center_rows, safe_sqrt
 from jbayes.basis._base import Basis
 from jbayes.basis._family import Family, as_bounds, as_per_column, nonzero_length, side_by_side
 from jbayes.errors import DataError

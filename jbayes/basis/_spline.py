@@ -9,9 +9,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jbayes._numerics.inputs import as_count, as_float, is_tracer, require, require_finite
-from jbayes._numerics.precision import entry_point, tracing
-from jbayes._numerics.records import record, static
+from jbayes._core.inputs import as_count, as_float, is_tracer, require, require_finite
+from jbayes._core.precision import entry_point, tracing
+from jbayes._core.records import record, static
 from jbayes.basis._base import Basis
 from jbayes.basis._family import Family, as_bounds, side_by_side
 from jbayes.errors import DataError

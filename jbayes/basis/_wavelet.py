@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING
 import jax.numpy as jnp
 import numpy as np
 
-from jbayes._numerics.inputs import as_count
-from jbayes._numerics.precision import entry_point
-from jbayes._numerics.records import record, static
+from jbayes._core.inputs import as_count
+from jbayes._core.precision import entry_point
+from jbayes._core.records import record, static
 from jbayes.basis._base import Basis
 from jbayes.basis._family import Family, as_bounds, side_by_side
 from jbayes.errors import DataError

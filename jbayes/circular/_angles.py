@@ -9,9 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jbayes._numerics.angles import wrap
-from jbayes._numerics.inputs import as_float, as_positive, describe_indices, is_tracer, require, require_finite, warn
-from jbayes._numerics.records import format_table, record, static
+from jbayes._core.angles import wrap
+from jbayes._core.inputs import as_float, as_positive, describe_indices, is_tracer, require, require_finite, warn
+from jbayes._core.records import format_table, record, static
 from jbayes.errors import DataError, FitWarning
 
 if TYPE_CHECKING:

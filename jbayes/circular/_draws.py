@@ -11,10 +11,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jbayes._numerics import variates
-from jbayes._numerics.inputs import as_count, as_float, require_finite
-from jbayes._numerics.memory import require_memory
-from jbayes._numerics.problems import map_problems
+from jbayes._backend.mapping import map_problems
+from jbayes._core import variates
+from jbayes._core.inputs import as_count, as_float, require_finite
+from jbayes._core.memory import require_memory
 
 if TYPE_CHECKING:
     from jaxtyping import Array, ArrayLike

@@ -9,11 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jbayes._numerics.bessel import bessel_ratio, log_scaled_i0, von_mises_log_density
-from jbayes._numerics.precision import entry_point, tracing
-from jbayes._numerics.problems import map_problems
-from jbayes._numerics.records import record
-from jbayes._numerics.special import LOG_2PI
+from jbayes._backend.mapping import map_problems
+from jbayes._core.bessel import bessel_ratio, log_scaled_i0, von_mises_log_density
+from jbayes._core.precision import entry_point, tracing
+from jbayes._core.records import record
+from jbayes._core.special import LOG_2PI
 from jbayes.circular._angles import Circle, as_problems, flag, flag_not_finite, format_problems, resultant
 from jbayes.circular._draws import map_draws, map_points, von_mises_offsets
 

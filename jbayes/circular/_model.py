@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Any
 import jax.numpy as jnp
 from jax import lax
 
-from jbayes._numerics.bessel import log_scaled_i0
-from jbayes._numerics.records import record
-from jbayes._numerics.special import LOG_2PI
+from jbayes._core.bessel import log_scaled_i0
+from jbayes._core.records import record
+from jbayes._core.special import LOG_2PI
 from jbayes.circular._angles import Resultant
 from jbayes.circular._table import Table, find_bulk, tabulate
 

@@ -12,14 +12,14 @@ import numpyro.distributions as dist
 from jax import lax
 from jax.scipy.special import logsumexp
 
-from jbayes._numerics import variates
-from jbayes._numerics.angles import wrap
-from jbayes._numerics.bessel import bessel_ratio, von_mises_log_density
-from jbayes._numerics.inputs import as_float, as_probability, require, require_finite
-from jbayes._numerics.precision import entry_point, to_numpy, tracing
-from jbayes._numerics.problems import map_problems
-from jbayes._numerics.records import record
-from jbayes._numerics.special import LOG_2PI
+from jbayes._backend.mapping import map_problems
+from jbayes._core import variates
+from jbayes._core.angles import wrap
+from jbayes._core.bessel import bessel_ratio, von_mises_log_density
+from jbayes._core.inputs import as_float, as_probability, require, require_finite
+from jbayes._core.precision import entry_point, to_numpy, tracing
+from jbayes._core.records import record
+from jbayes._core.special import LOG_2PI
 from jbayes.circular._angles import (
     Circle,
     Resultant,

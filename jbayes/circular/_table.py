@@ -13,8 +13,8 @@ from jax import lax
 from jax.scipy.special import logsumexp
 from numpy.polynomial import legendre, polynomial
 
-from jbayes._numerics.records import record
-from jbayes._numerics.special import invert_cdf
+from jbayes._core.records import record
+from jbayes._core.special import invert_cdf
 
 if TYPE_CHECKING:
     from jaxtyping import Array, Float

@@ -16,7 +16,7 @@ from typer import Argument, Option
 from jbayes import storage
 from jbayes.cli._output import as_csv, as_json, printable, show
 from jbayes.errors import JbayesError
-from jbayes.regression._hierarchy import Noise, Prior
+from jbayes.regression import Noise, Prior
 
 # Typer takes this class from Click or from its own copy of Click, by version, and exports only the subclass.
 _UsageError = typer.BadParameter.__mro__[1]
@@ -79,7 +79,7 @@ def fit(
     from jbayes.cli._figure import draw, require_drawable
     from jbayes.cli._parts import Options
     from jbayes.cli._report import distrust, fit_report
-    from jbayes.interop._tables import read_table
+    from jbayes.interop.tables import read_table
 
     for formula in formulas:
         if "~" not in formula:
@@ -130,7 +130,7 @@ def predict(
       jbayes predict fit.npz new.csv --out predictions.csv
     """
     from jbayes.cli._predict import load_fits, names_in, predictions
-    from jbayes.interop._tables import read_table
+    from jbayes.interop.tables import read_table
 
     if not 0 < level < 1:
         _fail(f"--level must lie between 0 and 1, such as 0.9, not {level:g}.", _BAD_USAGE)

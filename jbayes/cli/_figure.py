@@ -8,17 +8,14 @@ from typing import Any
 
 import numpy as np
 
-from jbayes._numerics.extras import optional
+from jbayes._core.extras import optional
 from jbayes.cli._output import printable
 from jbayes.cli._predict import figures_at
 from jbayes.cli._report import Outcome
 from jbayes.errors import DataError
-from jbayes.interop._columns import read_like
-from jbayes.interop._fitted import FormulaFit
-from jbayes.interop._new_rows import inputs_of, new_design
-from jbayes.interop._tables import Table
-from jbayes.plot._axes import grid, literal
-from jbayes.plot._curves import bands
+from jbayes.interop import FormulaFit
+from jbayes.interop.tables import Table, inputs_of, new_design, read_like
+from jbayes.plot import bands, grid, literal
 
 _LEVEL, _MOST_POINTS, _MOST_NAMES, _MOST_PANELS = 0.9, 5000, 40, 6
 

@@ -11,15 +11,10 @@ import numpy as np
 from jbayes import diagnostics, evidence, regression
 from jbayes.cli import _parts
 from jbayes.cli._parts import Fitted, Options, noting
-from jbayes.interop._designs import Design, Designs
-from jbayes.interop._regression import Regression
-from jbayes.models import Batch
-from jbayes.models._padding import by_size
-from jbayes.regression._hierarchy import batch_of_regressions
-from jbayes.regression._problem import as_problem
-from jbayes.regression._sampled import sampled
-from jbayes.sampling import sample
-from jbayes.sampling._verdict import diverged
+from jbayes.interop.tables import Design, Designs, Regression
+from jbayes.models import Batch, by_size
+from jbayes.regression import as_problem, batch_of_regressions, sampled
+from jbayes.sampling import diverged, sample
 
 _DRAWS = 4000
 # NUTS checks the first group, and some others at even steps.

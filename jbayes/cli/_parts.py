@@ -14,9 +14,9 @@ from scipy.special import softmax
 
 from jbayes import diagnostics
 from jbayes.errors import ConvergenceWarning, JbayesWarning
-from jbayes.interop._designs import Design
-from jbayes.interop._priors import Priors
-from jbayes.regression._hierarchy import scale_of
+from jbayes.interop import Priors
+from jbayes.interop.tables import Design
+from jbayes.regression import scale_of
 from jbayes.validation import Crosscheck
 
 # A note that starts so makes the result untrustworthy, for the exit status and in a saved fit.

@@ -10,11 +10,9 @@ import numpy as np
 from jbayes import storage
 from jbayes.cli._parts import DISTRUST, noting
 from jbayes.errors import DataError
-from jbayes.interop._columns import read_like
-from jbayes.interop._fitted import Encoding, FormulaFit, GroupFits
-from jbayes.interop._new_rows import beyond_range, inputs_of, new_design, require_seen
-from jbayes.interop._tables import Table
-from jbayes.results._warnings import warn_if_far
+from jbayes.interop import Encoding, FormulaFit, GroupFits
+from jbayes.interop.tables import Table, beyond_range, inputs_of, new_design, read_like, require_seen
+from jbayes.results import warn_if_far
 
 FIGURES = ("mean", "sd", "lower", "upper", "curve_sd")
 _MOST_ROWS = 2048

@@ -12,9 +12,8 @@ from jbayes.cli._groups import fit_groups
 from jbayes.cli._parts import DISTRUST, Fitted, Options, doubts
 from jbayes.cli._whole import fit_whole
 from jbayes.errors import DataError
-from jbayes.interop._designs import MIN_ROWS, Designs, build_designs
-from jbayes.interop._fitted import FormulaFit, GroupFits
-from jbayes.interop._tables import Table
+from jbayes.interop import FormulaFit, GroupFits
+from jbayes.interop.tables import MIN_ROWS, Designs, Table, build_designs
 
 # It changes only if a field is removed or changes its meaning.
 _SCHEMA = 1

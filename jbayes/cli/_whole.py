@@ -12,9 +12,8 @@ from jbayes import evidence, regression
 from jbayes.cli import _parts
 from jbayes.cli._parts import Fitted, Options, noting
 from jbayes.errors import JbayesWarning, ModelCheckWarning
-from jbayes.interop._designs import Designs
-from jbayes.interop._regression import Regression
-from jbayes.regression._sampled import sampled
+from jbayes.interop.tables import Designs, Regression
+from jbayes.regression import sampled
 
 # A design of up to this many numbers takes longer to compile for than to fit.
 _SMALL_DESIGN = 1_000_000

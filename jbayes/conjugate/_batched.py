@@ -12,10 +12,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jbayes._numerics.inputs import as_float, describe_indices, warn
-from jbayes._numerics.memory import memory_limit, require_memory
-from jbayes._numerics.precision import array_module, float_dtype, tracing
-from jbayes._numerics.problems import Shape, common_batch, map_problems
+from jbayes._backend.mapping import Shape, common_batch, map_problems
+from jbayes._core.inputs import as_float, describe_indices, warn
+from jbayes._core.memory import memory_limit, require_memory
+from jbayes._core.precision import array_module, float_dtype, tracing
 from jbayes.errors import DataError, FitWarning
 
 T = TypeVar("T")

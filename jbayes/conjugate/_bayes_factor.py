@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from jbayes._numerics.precision import array_module, entry_point, tracing
-from jbayes._numerics.records import format_table, record
+from jbayes._core.precision import array_module, entry_point, tracing
+from jbayes._core.records import format_table, record
 from jbayes.conjugate._batched import Operand, apply, report
 from jbayes.conjugate._pair import Conjugate
 from jbayes.conjugate._statistics import Statistics

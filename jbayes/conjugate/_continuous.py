@@ -9,8 +9,8 @@ import jax
 import jax.numpy as jnp
 from jax.scipy.special import ndtri
 
-from jbayes._numerics import tails, variates
-from jbayes._numerics.special import LOG_2PI, log_rising, student_log_density
+from jbayes._core import tails, variates
+from jbayes._core.special import LOG_2PI, log_rising, student_log_density
 from jbayes.conjugate._distribution import Distribution
 
 if TYPE_CHECKING:

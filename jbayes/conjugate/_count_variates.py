@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jbayes._numerics import variates
+from jbayes._core import variates
 
 if TYPE_CHECKING:
     from jaxtyping import Array

@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.scipy.special import gammaln, xlog1py, xlogy
 
-from jbayes._numerics.inputs import as_float, as_positive, require
-from jbayes._numerics.precision import entry_point
+from jbayes._core.inputs import as_float, as_positive, require
+from jbayes._core.precision import entry_point
 from jbayes.conjugate._batched import Operand, apply, nan_unless
 from jbayes.conjugate._continuous import Beta, Dirichlet, Gamma, Lomax, dirichlet_evidence, gamma_evidence, on_simplex
 from jbayes.conjugate._discrete import Finite, NegativeBinomial, Polya, Successes, labelled, log_multinomial

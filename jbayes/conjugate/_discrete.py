@@ -9,12 +9,12 @@ import jax.numpy as jnp
 from jax import lax
 from jax.scipy.special import gammaln, logsumexp
 
-from jbayes._numerics import tails, variates
-from jbayes._numerics.inputs import require
-from jbayes._numerics.precision import array_module
-from jbayes._numerics.records import format_table
-from jbayes._numerics.rows import safe_sqrt
-from jbayes._numerics.special import log_rising
+from jbayes._core import tails, variates
+from jbayes._core.inputs import require
+from jbayes._core.precision import array_module
+from jbayes._core.records import format_table
+from jbayes._core.special import log_rising
+from jbayes._linalg.rows import safe_sqrt
 from jbayes.conjugate._continuous import Dirichlet, Gamma, dirichlet_evidence, gamma_evidence, others
 from jbayes.conjugate._count_variates import binomial, poisson
 from jbayes.conjugate._distribution import Distribution

@@ -11,11 +11,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jbayes._numerics import variates
-from jbayes._numerics.inputs import as_count, as_probability, label, require_finite
-from jbayes._numerics.memory import require_memory
-from jbayes._numerics.precision import array_module, entry_point
-from jbayes._numerics.records import format_cell, format_table
+from jbayes._core import variates
+from jbayes._core.inputs import as_count, as_probability, label, require_finite
+from jbayes._core.memory import require_memory
+from jbayes._core.precision import array_module, entry_point
+from jbayes._core.records import format_cell, format_table
 from jbayes.conjugate._batched import Batched, Operand, apply, operand
 from jbayes.errors import DataError
 

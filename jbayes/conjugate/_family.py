@@ -14,9 +14,9 @@ import numpy as np
 from jax import lax
 from jax.scipy.linalg import cho_solve
 
-from jbayes._numerics.inputs import as_float, as_positive, require, require_finite
-from jbayes._numerics.keyed import keyed
-from jbayes._numerics.precision import entry_point, float_dtype, tracing
+from jbayes._core.inputs import as_float, as_positive, require, require_finite
+from jbayes._core.precision import entry_point, float_dtype, tracing
+from jbayes._tracing.keyed import keyed
 from jbayes.conjugate._batched import Operand, apply, operand, report
 from jbayes.conjugate._family_pair import FamilyPrior
 from jbayes.conjugate._statistics import Statistics

@@ -11,11 +11,11 @@ import jax.numpy as jnp
 import numpy as np
 from numpyro.distributions import constraints
 
-from jbayes._numerics import variates
-from jbayes._numerics.inputs import require_finite
-from jbayes._numerics.precision import entry_point, tracing
-from jbayes._numerics.records import format_table
-from jbayes._numerics.rows import safe_sqrt
+from jbayes._core import variates
+from jbayes._core.inputs import require_finite
+from jbayes._core.precision import entry_point, tracing
+from jbayes._core.records import format_table
+from jbayes._linalg.rows import safe_sqrt
 from jbayes.conjugate._batched import Operand, nan_unless, report
 from jbayes.conjugate._distribution import Distribution
 from jbayes.conjugate._observations import Rule, finite, observed

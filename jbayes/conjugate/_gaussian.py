@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import jax.numpy as jnp
 
-from jbayes._numerics import variates
-from jbayes._numerics.inputs import as_float, as_positive, require_finite
-from jbayes._numerics.precision import entry_point
-from jbayes._numerics.special import LOG_2PI
+from jbayes._core import variates
+from jbayes._core.inputs import as_float, as_positive, require_finite
+from jbayes._core.precision import entry_point
+from jbayes._core.special import LOG_2PI
 from jbayes.conjugate._batched import Operand, apply
 from jbayes.conjugate._continuous import Gamma, Gaussian, Student, gamma_evidence
 from jbayes.conjugate._observations import observed

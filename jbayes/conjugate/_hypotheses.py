@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.scipy.special import logsumexp
 
-from jbayes._numerics.inputs import require, require_finite
-from jbayes._numerics.precision import array_module, entry_point
+from jbayes._core.inputs import require, require_finite
+from jbayes._core.precision import array_module, entry_point
 from jbayes.conjugate._batched import Operand, apply, operand
 from jbayes.conjugate._continuous import on_simplex
 from jbayes.conjugate._discrete import Finite, labelled

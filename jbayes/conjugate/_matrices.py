@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.scipy.linalg import solve_triangular
 
-from jbayes._numerics.inputs import as_float, as_positive, is_tracer, label, require, require_finite
-from jbayes._numerics.precision import array_module
+from jbayes._core.inputs import as_float, as_positive, is_tracer, label, require, require_finite
+from jbayes._core.precision import array_module
 from jbayes.conjugate._batched import operand
 from jbayes.errors import DataError
 

@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self
 import jax.numpy as jnp
 import numpy as np
 
-from jbayes._numerics import variates
-from jbayes._numerics.inputs import as_float, as_positive, require
-from jbayes._numerics.precision import entry_point
-from jbayes._numerics.rows import safe_sqrt, triangular_root
-from jbayes._numerics.special import LOG_2PI, log_rising
+from jbayes._core import variates
+from jbayes._core.inputs import as_float, as_positive, require
+from jbayes._core.precision import entry_point
+from jbayes._core.special import LOG_2PI, log_rising
+from jbayes._linalg.rows import safe_sqrt, triangular_root
 from jbayes.conjugate._batched import Operand, apply, operand
 from jbayes.conjugate._gaussian import as_location, pool
 from jbayes.conjugate._matrices import add_rows, as_root, half_log_det, invert, square, update_linear

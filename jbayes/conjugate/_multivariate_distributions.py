@@ -12,9 +12,9 @@ from jax import lax
 from jax.scipy.linalg import solve_triangular
 from jax.scipy.special import ndtri
 
-from jbayes._numerics import tails, variates
-from jbayes._numerics.precision import entry_point
-from jbayes._numerics.special import LOG_2PI, invert_cdf, log_rising
+from jbayes._core import tails, variates
+from jbayes._core.precision import entry_point
+from jbayes._core.special import LOG_2PI, invert_cdf, log_rising
 from jbayes.conjugate._batched import apply
 from jbayes.conjugate._continuous import student_std, student_stretch
 from jbayes.conjugate._distribution import Distribution

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jbayes._numerics.inputs import as_float
-from jbayes._numerics.precision import array_module, tracing
+from jbayes._core.inputs import as_float
+from jbayes._core.precision import array_module, tracing
 from jbayes.conjugate._batched import Operand, operand
 from jbayes.errors import DataError
 

@@ -11,10 +11,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jbayes._numerics.chunks import fold_chunks
-from jbayes._numerics.inputs import require
-from jbayes._numerics.precision import array_module, entry_point, to_numpy, tracing
-from jbayes._numerics.records import format_cell
+from jbayes._core.chunks import fold_chunks
+from jbayes._core.inputs import require
+from jbayes._core.precision import array_module, entry_point, to_numpy, tracing
+from jbayes._core.records import format_cell
 from jbayes.conjugate._batched import Operand, apply, nan_unless, report
 from jbayes.conjugate._distribution import Distribution
 from jbayes.conjugate._observations import Rule, alongside, finite, nonnegative, padded

@@ -16,8 +16,8 @@ import numpy as np
 from jax import lax
 from jax.scipy.special import logsumexp
 
-from jbayes._numerics import variates
-from jbayes._numerics.special import invert_cdf
+from jbayes._core import variates
+from jbayes._core.special import invert_cdf
 from jbayes.errors import ModelError
 
 if TYPE_CHECKING:

@@ -9,13 +9,13 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self
 import jax
 import jax.numpy as jnp
 
-from jbayes._numerics import variates
-from jbayes._numerics.inputs import as_count, as_float, as_positive, require_finite
-from jbayes._numerics.memory import require_memory
-from jbayes._numerics.precision import entry_point
-from jbayes._numerics.records import record
-from jbayes._numerics.rows import safe_sqrt
-from jbayes._numerics.special import LOG_2PI
+from jbayes._core import variates
+from jbayes._core.inputs import as_count, as_float, as_positive, require_finite
+from jbayes._core.memory import require_memory
+from jbayes._core.precision import entry_point
+from jbayes._core.records import record
+from jbayes._core.special import LOG_2PI
+from jbayes._linalg.rows import safe_sqrt
 from jbayes.conjugate._batched import Operand, apply
 from jbayes.conjugate._continuous import Gamma, student_stretch
 from jbayes.conjugate._gaussian import noise_log_likelihood, update_precision

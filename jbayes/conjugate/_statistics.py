@@ -10,9 +10,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jbayes._numerics.precision import array_module, entry_point
-from jbayes._numerics.records import format_table
-from jbayes._numerics.rows import center_rows, safe_sqrt, triangular_root
+from jbayes._core.precision import array_module, entry_point
+from jbayes._core.records import format_table
+from jbayes._linalg.rows import center_rows, safe_sqrt, triangular_root
 from jbayes.conjugate._batched import Batched, apply
 from jbayes.errors import DataError
 

@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Any
 import jax
 import numpy as np
 
-from jbayes._numerics.precision import array_module, entry_point, tracing
-from jbayes._numerics.records import record, static
+from jbayes._core.precision import array_module, entry_point, tracing
+from jbayes._core.records import record, static
 from jbayes.diagnostics._components import Components, in_groups
 from jbayes.diagnostics._figures import MAX_RHAT, MIN_ESS, Figures, exact_figures, has_ess, has_rhat, rank_fully
 from jbayes.diagnostics._reasons import Faults, explain

@@ -10,9 +10,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jbayes._numerics.inputs import as_array, label
-from jbayes._numerics.pieces import Workers, piece_size
-from jbayes._numerics.precision import array_module, float_dtype, tracing
+from jbayes._backend.workers import Workers, piece_size
+from jbayes._core.inputs import as_array, label
+from jbayes._core.precision import array_module, float_dtype, tracing
 from jbayes.errors import DataError
 
 if TYPE_CHECKING:

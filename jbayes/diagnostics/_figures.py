@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from jbayes._numerics.precision import array_module
-from jbayes._numerics.records import record
+from jbayes._core.precision import array_module
+from jbayes._core.records import record
 from jbayes.diagnostics import _formulas as formulas
 from jbayes.diagnostics._ranks import Ranked, rank
 

@@ -12,7 +12,7 @@ import jax
 import numpy as np
 import scipy.special
 
-from jbayes._numerics.precision import array_module, tracing
+from jbayes._core.precision import array_module, tracing
 from jbayes.diagnostics._ranks import Ranked, halves, quantile
 
 if TYPE_CHECKING:

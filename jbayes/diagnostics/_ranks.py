@@ -10,8 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 import scipy.special
 
-from jbayes._numerics.precision import array_module, tracing
-from jbayes._numerics.records import record
+from jbayes._core.precision import array_module, tracing
+from jbayes._core.records import record
 
 if TYPE_CHECKING:
     from jaxtyping import Array, Float

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from jbayes._numerics.records import record
+from jbayes._core.records import record
 from jbayes.diagnostics._figures import MAX_RHAT, MIN_ESS, Figures
 
 if TYPE_CHECKING:

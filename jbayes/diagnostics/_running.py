@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from jbayes._numerics.inputs import label
-from jbayes._numerics.records import record
+from jbayes._core.inputs import label
+from jbayes._core.records import record
 from jbayes.diagnostics._figures import MAX_RHAT, MIN_ESS
 from jbayes.diagnostics._formulas import rhat_of_moments
 from jbayes.diagnostics._screen import batch_ess

@@ -14,9 +14,9 @@ from typing import TYPE_CHECKING, Any
 import jax
 import numpy as np
 
-from jbayes._numerics.pieces import Workers
-from jbayes._numerics.precision import array_module, float_dtype, tracing
-from jbayes._numerics.records import record
+from jbayes._backend.workers import Workers
+from jbayes._core.precision import array_module, float_dtype, tracing
+from jbayes._core.records import record
 from jbayes.diagnostics._components import Components
 from jbayes.diagnostics._formulas import SHORT_CHAIN
 from jbayes.diagnostics._ranks import sorted_scores

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from jbayes._numerics.precision import array_module, tracing
-from jbayes._numerics.records import record
+from jbayes._core.precision import array_module, tracing
+from jbayes._core.records import record
 from jbayes.diagnostics._components import Components, join
 from jbayes.diagnostics._figures import MAX_RHAT, MIN_ESS, Figures, has_rhat, least_to_split
 from jbayes.diagnostics._formulas import SHORT_CHAIN, TAIL_PROBABILITIES, rhat_of_moments

@@ -10,9 +10,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jbayes._numerics.inputs import as_probability, describe_indices, require_finite, warn
-from jbayes._numerics.pieces import on_cpu
-from jbayes._numerics.precision import entry_point, tracing
+from jbayes._core.inputs import as_probability, describe_indices, require_finite, warn
+from jbayes._core.platform import on_cpu
+from jbayes._core.precision import entry_point, tracing
 from jbayes.diagnostics import _formulas as formulas
 from jbayes.diagnostics._components import Components, as_draws
 from jbayes.diagnostics._ranks import Ranked, rank

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from jbayes._numerics.inputs import label, warn
-from jbayes._numerics.precision import entry_point, tracing
+from jbayes._core.inputs import label, warn
+from jbayes._core.precision import entry_point, tracing
 from jbayes.diagnostics import _formulas as formulas
 from jbayes.diagnostics._check import is_batch
 from jbayes.diagnostics._components import Components, in_groups, mean_direction

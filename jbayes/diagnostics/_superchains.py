@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from jbayes._numerics.inputs import as_array, is_tracer
-from jbayes._numerics.records import record
+from jbayes._core.inputs import as_array, is_tracer
+from jbayes._core.records import record
 from jbayes.errors import DataError
 
 if TYPE_CHECKING:

@@ -4,6 +4,7 @@ from jbayes.evidence._compare import Comparison, Sensitivity, compare, sensitivi
 from jbayes.evidence._compute import compute
 from jbayes.evidence._holdout import PredictiveCheck, check_forecast, check_holdout
 from jbayes.evidence._optimize import Optimum, optimize
+from jbayes.evidence._saved import SAVED_TYPES
 from jbayes.results import Evidence
 
 __all__ = [

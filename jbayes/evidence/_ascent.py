@@ -12,16 +12,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jbayes._numerics.lapack import unblocked
-from jbayes._numerics.newton import climb
-from jbayes._numerics.optimize import minimize
-from jbayes._numerics.pieces import map_pieces
-from jbayes._numerics.records import record, static
-from jbayes._numerics.special import LOG_2PI
+from jbayes._backend.cpu.lapack import unblocked
+from jbayes._backend.workers import map_pieces
+from jbayes._core.records import record, static
+from jbayes._core.special import LOG_2PI
+from jbayes._solve.newton import climb
+from jbayes._solve.optimize import minimize
 from jbayes.evidence._estimate import defined
 from jbayes.evidence._modes import MODEST, hilltops
 from jbayes.evidence._reduced import Reduced
-from jbayes.models import Target, _unconstrained
+from jbayes.models import Target, unconstrained
 
 if TYPE_CHECKING:
     from jaxtyping import Array
@@ -48,7 +48,7 @@ class Objective:
     solved: bool = static()
 
     def __call__(self, position: Array) -> Array:
-        reduced = dataclasses.replace(self.reduced, held=_unconstrained.to_values(self.space, position))
+        reduced = dataclasses.replace(self.reduced, held=unconstrained.to_values(self.space, position))
         if not reduced.size:
             return reduced.log_density(self.inner, {})
         fixed = lax.stop_gradient(reduced)

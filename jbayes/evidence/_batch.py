@@ -11,21 +11,17 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jbayes._numerics import variates
-from jbayes._numerics.hosts import Hosts
-from jbayes._numerics.inputs import warn
-from jbayes._numerics.pieces import map_pieces
-from jbayes._numerics.precision import to_numpy, tracing
+from jbayes._backend.hosts import Hosts
+from jbayes._backend.workers import map_pieces
+from jbayes._core import variates
+from jbayes._core.inputs import warn
+from jbayes._core.precision import to_numpy, tracing
 from jbayes.errors import ConvergenceWarning, DataError, InitializationError, ModelError
 from jbayes.evidence._estimate import Estimate
 from jbayes.evidence._reduced import NOT_FINITE, Reduced, data_of, labelled, reduce
-from jbayes.models import Batch, Target
-from jbayes.models._blanks import join
-from jbayes.models._evaluate import observe
-from jbayes.models._program import Values
-from jbayes.results import Evidence
-from jbayes.results._evidence import Fingerprint
-from jbayes.sampling._identity import digest
+from jbayes.models import Batch, Target, Values, join, observe
+from jbayes.results import Evidence, Fingerprint
+from jbayes.sampling import digest
 
 if TYPE_CHECKING:
     from jaxtyping import Array

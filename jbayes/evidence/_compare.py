@@ -11,12 +11,12 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from scipy.special import softmax
 
-from jbayes._numerics import variates
-from jbayes._numerics.inputs import as_array, as_count, as_positive, describe_indices, require, warn
-from jbayes._numerics.precision import entry_point, tracing
-from jbayes._numerics.records import format_table
+from jbayes._core import variates
+from jbayes._core.inputs import as_array, as_count, as_positive, describe_indices, require, warn
+from jbayes._core.precision import entry_point, tracing
+from jbayes._core.records import format_table
 from jbayes.errors import ConvergenceWarning, DataError
-from jbayes.models._program import suggest
+from jbayes.models import suggest
 from jbayes.results import Evidence, Prediction
 
 if TYPE_CHECKING:

@@ -13,11 +13,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from jbayes import diagnostics
-from jbayes._numerics import variates
-from jbayes._numerics.inputs import require_finite, warn
-from jbayes._numerics.lapack import unblocked
-from jbayes._numerics.precision import entry_point, tracing
-from jbayes.diagnostics._components import mean_direction, unwrap
+from jbayes._backend.cpu.lapack import unblocked
+from jbayes._core import variates
+from jbayes._core.inputs import require_finite, warn
+from jbayes._core.precision import entry_point, tracing
+from jbayes.diagnostics import mean_direction, unwrap
 from jbayes.errors import ConvergenceWarning, DataError, ModelError
 from jbayes.evidence import _quadrature
 from jbayes.evidence._batch import exact_evidences, for_each, gathered
@@ -27,17 +27,20 @@ from jbayes.evidence._importance import Proposal, by_bridge, by_importance, held
 from jbayes.evidence._modes import MODEST, Modes, find_modes, smoothness_fault
 from jbayes.evidence._reduced import NOT_FINITE, Reduced, labelled, reduce
 from jbayes.evidence._smc import by_tempering
-from jbayes.models import Batch, Target
-from jbayes.models._batch import member_of
-from jbayes.models._blanks import trimmed
-from jbayes.models._evaluate import observe
-from jbayes.models._leaves import without_leaves
-from jbayes.models._program import Values
-from jbayes.models._variables import latent_arrays, leading_shape
-from jbayes.planner._plan import require_target
+from jbayes.models import (
+    Batch,
+    Target,
+    Values,
+    latent_arrays,
+    leading_shape,
+    member_of,
+    observe,
+    trimmed,
+    without_leaves,
+)
+from jbayes.planner import require_target
 from jbayes.results import Evidence
-from jbayes.sampling import Draws
-from jbayes.sampling._sample import sample_quietly
+from jbayes.sampling import Draws, sample_quietly
 
 if TYPE_CHECKING:
     from jaxtyping import Array

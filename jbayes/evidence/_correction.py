@@ -14,8 +14,8 @@ import jax
 import numpy as np
 from jax.flatten_util import ravel_pytree
 
-from jbayes._numerics import variates
-from jbayes._numerics.newton import Mode
+from jbayes._core import variates
+from jbayes._solve.newton import Mode
 from jbayes.evidence._ascent import inspect
 from jbayes.evidence._cubature import Cubature, cubature, moments, single_point
 from jbayes.evidence._estimate import Estimate, defined
@@ -23,7 +23,7 @@ from jbayes.evidence._groups import LARGEST_GROUP, find_groups
 from jbayes.evidence._marginal import Marginal
 from jbayes.evidence._modes import FEW_HILLS, candidates, distinct, find_modes, hilltops, modes_among
 from jbayes.evidence._reduced import Reduced
-from jbayes.models import Target, _unconstrained
+from jbayes.models import Target, unconstrained
 
 if TYPE_CHECKING:
     from jaxtyping import Array, Float
@@ -62,8 +62,8 @@ class _State(NamedTuple):
 @jax.jit
 def _held(space: Target, position: Array) -> tuple[dict[str, Array], Float[Array, "held size"]]:
     """The held values, and their Jacobian."""
-    flat = jax.jacfwd(lambda at: ravel_pytree(_unconstrained.to_values(space, at))[0])
-    return _unconstrained.to_values(space, position), flat(position)
+    flat = jax.jacfwd(lambda at: ravel_pytree(unconstrained.to_values(space, at))[0])
+    return unconstrained.to_values(space, position), flat(position)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -10,7 +10,7 @@ import jax
 import numpy as np
 from scipy.special import logsumexp
 
-from jbayes._numerics.newton import Mode
+from jbayes._solve.newton import Mode
 from jbayes.evidence._estimate import Estimate, defined
 from jbayes.evidence._importance import Proposal, from_weights, refitted
 from jbayes.evidence._marginal import ORDERS, SETTLED, UNSETTLED, hermite_rule

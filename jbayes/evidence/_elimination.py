@@ -10,17 +10,28 @@ from collections.abc import Collection, Iterator, Sequence
 from numpyro.distributions import constraints
 
 from jbayes.evidence._integrals import Integral, integral_of
-from jbayes.mcmc._discrete import states_of
-from jbayes.planner._discrete import discrete_block
-from jbayes.planner._factors import Layout
-from jbayes.planner._gaussian import Gaussian, System, layouts, prove_jointly_gaussian, require_affordable
-from jbayes.planner._graph import Graph
-from jbayes.planner._matrices import has_matrix_prior, matrix_block
-from jbayes.planner._mixtures import MIXTURES
-from jbayes.planner._picks import EVERYWHERE
-from jbayes.planner._proportions import has_proportion_prior, proportion_block
-from jbayes.planner._scales import Scales, is_positive, scale_block
-from jbayes.planner._update import Block, Unproved
+from jbayes.mcmc import states_of
+from jbayes.planner import (
+    EVERYWHERE,
+    MIXTURES,
+    Block,
+    Gaussian,
+    Graph,
+    Layout,
+    Scales,
+    System,
+    Unproved,
+    discrete_block,
+    has_matrix_prior,
+    has_proportion_prior,
+    is_positive,
+    layouts,
+    matrix_block,
+    proportion_block,
+    prove_jointly_gaussian,
+    require_affordable,
+    scale_block,
+)
 
 # Discrete variables that are all that is left are summed over, up to this many joint states.
 MOST_STATES = 2**16

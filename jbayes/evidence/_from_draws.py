@@ -16,12 +16,12 @@ import numpy as np
 from jax import lax
 from jax.scipy.special import logsumexp
 
-from jbayes._numerics import variates
-from jbayes._numerics.lapack import unblocked
-from jbayes._numerics.optimize import minimize
+from jbayes._backend.cpu.lapack import unblocked
+from jbayes._core import variates
+from jbayes._solve.optimize import minimize
 from jbayes.evidence._compute import posterior_draws, thinned
 from jbayes.evidence._reduced import Reduced
-from jbayes.models import Target, _unconstrained
+from jbayes.models import Target, unconstrained
 
 if TYPE_CHECKING:
     from jaxtyping import Array, Float
@@ -38,7 +38,7 @@ class Found(NamedTuple):
 
 
 def _logs(reduced: Reduced, space: Target, points: Any, position: Array) -> Float[Array, " draw"]:
-    moved = dataclasses.replace(reduced, held=_unconstrained.to_values(space, position))
+    moved = dataclasses.replace(reduced, held=unconstrained.to_values(space, position))
     batch = int(np.clip((1 << 24) // reduced.item_bytes, 1, 1024))
     return lax.map(jax.checkpoint(lambda point: moved.log_density(*point)), points, batch_size=batch)
 

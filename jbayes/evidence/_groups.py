@@ -14,10 +14,10 @@ import numpy as np
 from scipy import sparse
 from scipy.sparse.csgraph import connected_components
 
-from jbayes._numerics.records import record
-from jbayes._numerics.summands import summands
+from jbayes._core.records import record
+from jbayes._tracing.summands import summands
 from jbayes.evidence._reduced import Reduced, in_chunks
-from jbayes.models import _evaluate, _unconstrained
+from jbayes.models import evaluate, unconstrained
 
 if TYPE_CHECKING:
     from jaxtyping import Array, Float, Int
@@ -48,8 +48,8 @@ def terms_of(vector: Float[Array, " size"], whole: Reduced) -> Float[Array, " su
     """The summands of a density in which nothing is integrated out."""
 
     def total(vector: Array) -> Array:
-        trace, log_jacobian = _unconstrained._run(whole.given({}), vector)
-        terms = _evaluate.run_at(whole.target, trace.values).log_probs
+        trace, log_jacobian = unconstrained._run(whole.given({}), vector)
+        terms = evaluate.run_at(whole.target, trace.values).log_probs
         return sum((term.sum() for name, term in terms.items() if name not in whole.dropped), log_jacobian)
 
     return summands(total, vector)

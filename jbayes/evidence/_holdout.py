@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from scipy.special import bdtr
 
-from jbayes._numerics import variates
-from jbayes._numerics.inputs import as_count, as_float, as_probability, require_finite, warn
-from jbayes._numerics.precision import entry_point
-from jbayes._numerics.records import format_table
+from jbayes._core import variates
+from jbayes._core.inputs import as_count, as_float, as_probability, require_finite, warn
+from jbayes._core.precision import entry_point
+from jbayes._core.records import format_table
 from jbayes.errors import DataError, ModelCheckWarning
 
 if TYPE_CHECKING:

@@ -10,9 +10,9 @@ import numpy as np
 from scipy.linalg import solve_triangular
 from scipy.special import expit, gammaln
 
-from jbayes._numerics.newton import Mode
-from jbayes._numerics.precision import float_dtype
-from jbayes._numerics.special import LOG_2PI
+from jbayes._core.precision import float_dtype
+from jbayes._core.special import LOG_2PI
+from jbayes._solve.newton import Mode
 from jbayes.evidence._estimate import Estimate, defined, log_mean
 from jbayes.evidence._modes import Density
 from jbayes.evidence._reduced import Reduced

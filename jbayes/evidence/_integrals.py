@@ -16,22 +16,26 @@ import numpy as np
 from jax import lax
 from jax.scipy.special import gammaln, logsumexp
 
-from jbayes._numerics.elimination import eliminate_differentiably
-from jbayes._numerics.records import record, static
-from jbayes._numerics.special import LOG_2PI
-from jbayes.conjugate._continuous import dirichlet_evidence, gamma_evidence
-from jbayes.models._program import Values
-from jbayes.planner._chains import Paths, draw_paths
-from jbayes.planner._discrete import Labels
-from jbayes.planner._equations import Vector
-from jbayes.planner._gaussian import Gaussian
-from jbayes.planner._matrices import Matrices
-from jbayes.planner._nodes import Point
-from jbayes.planner._potentials import usable
-from jbayes.planner._proportions import Proportions
-from jbayes.planner._scales import Scales
-from jbayes.planner._shares import FromShares, Statistics
-from jbayes.planner._update import Update
+from jbayes._core.records import record, static
+from jbayes._core.special import LOG_2PI
+from jbayes._linalg.elimination import eliminate_differentiably
+from jbayes.conjugate import dirichlet_evidence, gamma_evidence
+from jbayes.models import Values
+from jbayes.planner import (
+    FromShares,
+    Gaussian,
+    Labels,
+    Matrices,
+    Paths,
+    Point,
+    Proportions,
+    Scales,
+    Statistics,
+    Update,
+    Vector,
+    draw_paths,
+    usable,
+)
 
 if TYPE_CHECKING:
     from jaxtyping import Array

@@ -17,10 +17,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jbayes._numerics.lapack import unblocked
-from jbayes._numerics.newton import Mode, climb_slope
-from jbayes._numerics.records import record, static
-from jbayes._numerics.special import LOG_2PI
+from jbayes._backend.cpu.lapack import unblocked
+from jbayes._core.records import record, static
+from jbayes._core.special import LOG_2PI
+from jbayes._solve.newton import Mode, climb_slope
 from jbayes.evidence._groups import Groups, terms_of
 from jbayes.evidence._modes import NEGLIGIBLE, SAME_MODE, share_of
 from jbayes.evidence._reduced import Reduced

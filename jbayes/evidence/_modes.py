@@ -13,15 +13,14 @@ from scipy.spatial import KDTree
 from scipy.special import log_softmax
 from scipy.stats import rankdata
 
-from jbayes._numerics import variates
-from jbayes._numerics.lapack import unblocked
-from jbayes._numerics.newton import Mode
+from jbayes._backend.cpu.lapack import unblocked
+from jbayes._core import variates
+from jbayes._solve.newton import Mode
 from jbayes.evidence._estimate import defined
 from jbayes.evidence._reduced import Reduced
 from jbayes.evidence._reference import draw_reference
-from jbayes.mcmc._smoothness import gradient_fault, stepwise
-from jbayes.models import _evaluate
-from jbayes.models._starts import dispersed_starts
+from jbayes.mcmc import gradient_fault, stepwise
+from jbayes.models import dispersed_starts, evaluate
 
 if TYPE_CHECKING:
     from jaxtyping import Array, Float, Int
@@ -80,7 +79,7 @@ def candidates(key: Array, reduced: Reduced, search: bool = True) -> Float[np.nd
 @unblocked
 def _candidates(key: Array, reduced: Reduced, pairs: int, search: Any) -> Float[Array, "candidate size"]:
     near_key, far_key = variates.split(key)
-    near = dispersed_starts(near_key, _evaluate.observe(reduced.target, reduced.held), pairs, search)[0]
+    near = dispersed_starts(near_key, evaluate.observe(reduced.target, reduced.held), pairs, search)[0]
     if reduced.solved:
         # The tails of a vague prior hold values at which a solver would take without end.
         return jax.vmap(reduced.locate)(near)[0]

@@ -11,11 +11,11 @@ import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
 
-from jbayes._numerics import variates
-from jbayes._numerics.inputs import as_count, warn
-from jbayes._numerics.optimize import LBFGS, as_optimizer
-from jbayes._numerics.precision import entry_point, tracing
-from jbayes._numerics.records import record, static
+from jbayes._core import variates
+from jbayes._core.inputs import as_count, warn
+from jbayes._core.precision import entry_point, tracing
+from jbayes._core.records import record, static
+from jbayes._solve.optimize import LBFGS, as_optimizer
 from jbayes.errors import ConvergenceWarning, DataError, FitWarning, ModelError
 from jbayes.evidence._ascent import FLAT, num_candidates
 from jbayes.evidence._batch import for_each, gathered, stacked
@@ -24,13 +24,8 @@ from jbayes.evidence._estimate import Estimate
 from jbayes.evidence._modes import MODEST
 from jbayes.evidence._reduced import labelled, reduce
 from jbayes.evidence._search import search
-from jbayes.models import Batch, Target, _evaluate
-from jbayes.models._batch import member_of
-from jbayes.models._leaves import without_leaves
-from jbayes.models._program import suggest
-from jbayes.models._starts import dispersed_starts
-from jbayes.planner._graph import graph_of
-from jbayes.planner._plan import require_target
+from jbayes.models import Batch, Target, dispersed_starts, evaluate, member_of, suggest, without_leaves
+from jbayes.planner import graph_of, require_target
 from jbayes.results import Evidence
 
 if TYPE_CHECKING:
@@ -142,7 +137,7 @@ def _optimum(
     if not finite.any():
         raise ModelError("No start with a finite density was found. Check the data and the model's parameters.")
     drawn = {name: value[np.resize(np.flatnonzero(finite), len(finite))] for name, value in drawn.items()}
-    space = _evaluate.observe(target, {name: drawn[name][0] for name in target.latent if name not in names})
+    space = evaluate.observe(target, {name: drawn[name][0] for name in target.latent if name not in names})
     points: Any = space.unconstrained.to_vector({name: drawn[name] for name in names})
     center: Any = np.median(points, axis=0)
     reduced = dataclasses.replace(reduced, held=space.unconstrained.to_values(center))
@@ -194,7 +189,7 @@ def _freed(target: Target, over: list[str]) -> tuple[Target, tuple[str, ...]]:
 
 
 def _log_prior(space: Target, values: dict[str, Any]) -> Any:
-    terms = _evaluate.run_at(space, jax.tree.map(jnp.asarray, values)).log_probs
+    terms = evaluate.run_at(space, jax.tree.map(jnp.asarray, values)).log_probs
     return sum(np.sum(terms[name]) for name in values)
 
 

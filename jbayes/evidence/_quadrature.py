@@ -9,11 +9,11 @@ import numpy as np
 from scipy import ndimage
 from scipy.special import logsumexp
 
-from jbayes._numerics.newton import Mode
+from jbayes._solve.newton import Mode
 from jbayes.evidence._estimate import Estimate, defined
 from jbayes.evidence._modes import log_shares
 from jbayes.evidence._reduced import Reduced
-from jbayes.mcmc._discrete import states_of
+from jbayes.mcmc import states_of
 
 # The nodes along each axis that are tried in turn, by the number of dimensions.
 NODES = {1: (257, 2049), 2: (45, 91, 255), 3: (41, 71)}

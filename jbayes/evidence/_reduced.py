@@ -13,25 +13,18 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jbayes._numerics.inputs import label
-from jbayes._numerics.lapack import unblocked
-from jbayes._numerics.newton import Mode, climb, reverse_only
-from jbayes._numerics.pieces import map_pieces
-from jbayes._numerics.precision import float_dtype, tracing
-from jbayes._numerics.records import record, static
+from jbayes._backend.cpu.lapack import unblocked
+from jbayes._backend.workers import map_pieces
+from jbayes._core.inputs import label
+from jbayes._core.precision import float_dtype, tracing
+from jbayes._core.records import record, static
+from jbayes._solve.newton import Mode, climb, reverse_only
 from jbayes.evidence._elimination import eliminate
 from jbayes.evidence._estimate import Estimate
 from jbayes.evidence._integrals import Integral
-from jbayes.models import Target, _evaluate, _unconstrained
-from jbayes.models._distributions import kept_entries
-from jbayes.models._masks import has_flat_entries
-from jbayes.models._program import Values
-from jbayes.planner._graph import Graph, graph_of
-from jbayes.planner._guard import failures
-from jbayes.planner._nodes import Point
-from jbayes.planner._update import Block
-from jbayes.results import Evidence
-from jbayes.results._evidence import Fingerprint, fingerprint
+from jbayes.models import Target, Values, evaluate, has_flat_entries, kept_entries, unconstrained
+from jbayes.planner import Block, Graph, Point, failures, graph_of
+from jbayes.results import Evidence, Fingerprint, fingerprint
 
 if TYPE_CHECKING:
     from jaxtyping import Array, Float
@@ -81,7 +74,7 @@ class Reduced:
 
     @property
     def item_bytes(self) -> int:
-        return 4 * _evaluate.working_bytes(self.target)
+        return 4 * evaluate.working_bytes(self.target)
 
     @property
     def work(self) -> int:
@@ -92,22 +85,22 @@ class Reduced:
     def solved(self) -> bool:
         """Whether the density comes from a solver, whose gradient is inexact and has no forward derivative."""
         if self.graph not in _solved:
-            _solved[self.graph] = reverse_only(lambda target: _evaluate.run_anywhere(target).log_probs, self.target)
+            _solved[self.graph] = reverse_only(lambda target: evaluate.run_anywhere(target).log_probs, self.target)
         return _solved[self.graph]
 
     def given(self, states: Values) -> Target:
         """The target in which only the continuous variables that are left are latent."""
         blanks = {name: value for integral in self.integrals for name, value in integral.blanks().items()}
-        return _evaluate.observe(self.target, {**blanks, **self.held, **states})
+        return evaluate.observe(self.target, {**blanks, **self.held, **states})
 
     def locate(self, values: Values) -> tuple[Float[Array, " size"], dict[str, Array]]:
         """The vector and the states at some values of the latent variables."""
         states = {name: values[name] for name in self.discrete}
-        return _unconstrained.to_vector(self.given(states), values), states
+        return unconstrained.to_vector(self.given(states), values), states
 
     def values(self, vector: Float[Array, " size"], states: Values) -> tuple[dict[str, Array], Array]:
         """Every latent variable, with a typical value for those that are integrated out, and the log Jacobian."""
-        trace, log_jacobian = _unconstrained._run(self.given(states), vector)
+        trace, log_jacobian = unconstrained._run(self.given(states), vector)
         values = {name: trace.values[name] for name in self.graph.latent}
         for integral in self.integrals:
             # The integral does not depend on these values, so neither does its derivative.
@@ -119,8 +112,8 @@ class Reduced:
         """NaN where it is not defined."""
         values, log_jacobian = self.values(vector, states)
         skipped = self.dropped.union(*(integral.replaces for integral in self.integrals))
-        terms = _evaluate.run_at(self.target, values).log_probs
-        total = _evaluate.Trace(log_probs={n: term for n, term in terms.items() if n not in skipped}).log_density()
+        terms = evaluate.run_at(self.target, values).log_probs
+        total = evaluate.Trace(log_probs={n: term for n, term in terms.items() if n not in skipped}).log_density()
         point = Point({**self.target.data, **values})
         excess = sum(integral.excess(point) for integral in self.integrals) + log_jacobian
         beyond = jnp.any(jnp.abs(vector - self.center)[self.angles] > np.pi)
@@ -224,7 +217,7 @@ def data_of(target: Target) -> Fingerprint | None:
 
 @functools.partial(jax.jit, static_argnums=1)
 def _fingerprint(target: Target, names: tuple[str, ...]) -> Fingerprint:
-    trace, parts = _evaluate.run_anywhere(target), []
+    trace, parts = evaluate.run_anywhere(target), []
     for name in names:
         value = trace.values[name].astype(float)
         kept = jnp.broadcast_to(kept_entries(trace.distributions[name]), value.shape)

@@ -10,16 +10,25 @@ from typing import TYPE_CHECKING, Any
 import jax.numpy as jnp
 from numpyro.distributions import Distribution
 
-from jbayes._numerics import variates
-from jbayes._numerics.special import student_log_density
+from jbayes._core import variates
+from jbayes._core.special import student_log_density
 from jbayes.errors import ModelError
 from jbayes.evidence._reduced import Reduced
-from jbayes.mcmc._discrete import states_of
-from jbayes.models import _evaluate
-from jbayes.models._distributions import bijection, constrain, core, draw, log_prob
-from jbayes.models._masks import draw_standard, has_standard, own_log_prob, standard_log_prob
-from jbayes.models._program import Values
-from jbayes.models._variables import Variable
+from jbayes.mcmc import states_of
+from jbayes.models import (
+    Values,
+    Variable,
+    bijection,
+    constrain,
+    core,
+    draw,
+    draw_standard,
+    evaluate,
+    has_standard,
+    log_prob,
+    own_log_prob,
+    standard_log_prob,
+)
 
 if TYPE_CHECKING:
     from jaxtyping import Array, Float
@@ -49,9 +58,9 @@ def _frame(reduced: Reduced, name: str, distribution: Any) -> tuple[Any, Any]:
 
 def draw_reference(key: Array, reduced: Reduced) -> tuple[Float[Array, " size"], dict[str, Array]]:
     """Integrated variables are drawn too, so the draw is from the prior even where they are parents."""
-    target = _evaluate.observe(reduced.target, reduced.held)
+    target = evaluate.observe(reduced.target, reduced.held)
     keys = {name: variates.fold_in(key, index) for index, name in enumerate(target.latent)}
-    priors, free = _evaluate.run_anywhere(target).distributions, {}
+    priors, free = evaluate.run_anywhere(target).distributions, {}
     drawn = {name: key for name, key in keys.items() if _from_prior(target.variables[name], priors[name])}
 
     def choose(name: str, distribution: Any) -> Array:
@@ -66,7 +75,7 @@ def draw_reference(key: Array, reduced: Reduced) -> tuple[Float[Array, " size"],
         free[name] = center + scale * p * jnp.sqrt(2 / (1 - p * p))
         return constrain(distribution, free[name])
 
-    trace = _evaluate.run(target, choose, drawn)
+    trace = evaluate.run(target, choose, drawn)
     values = dict(trace.values)
     for name in (*reduced.continuous, *reduced.discrete):
         if name in drawn and target.variables[name].masked:
@@ -110,7 +119,7 @@ def log_reference(reduced: Reduced, vector: Float[Array, " size"], states: Value
             terms.append(student_log_density((free - center) / scale, jnp.asarray(_DOF)) - jnp.log(scale))
         return value
 
-    trace = _evaluate.run(reduced.given(states), choose)
+    trace = evaluate.run(reduced.given(states), choose)
     for name in (*reduced.continuous, *reduced.discrete):
         distribution, value = trace.distributions[name], trace.values[name]
         if _from_prior(variables[name], distribution):

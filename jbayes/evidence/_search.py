@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 from scipy.stats import iqr
 
-from jbayes._numerics import variates
-from jbayes._numerics.optimize import LBFGS
+from jbayes._core import variates
+from jbayes._solve.optimize import LBFGS
 from jbayes.errors import ModelError
 from jbayes.evidence._ascent import Objective, Optima, apart, climb_all, screened
 from jbayes.evidence._compute import MOST_LAPLACE
@@ -18,7 +18,7 @@ from jbayes.evidence._from_draws import climb_by_draws
 from jbayes.evidence._modes import MODEST, candidates, smoothness_fault
 from jbayes.evidence._reduced import Reduced
 from jbayes.models import Target
-from jbayes.planner._shortcut import KINKED
+from jbayes.planner import KINKED
 
 if TYPE_CHECKING:
     from jaxtyping import Array, Float

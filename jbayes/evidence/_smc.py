@@ -19,21 +19,17 @@ from jax.scipy.special import logsumexp
 from numpyro.distributions import Unit, constraints
 
 from jbayes import mcmc
-from jbayes._numerics import variates
-from jbayes._numerics.lapack import unblocked
-from jbayes._numerics.pieces import Workers
-from jbayes._numerics.precision import float_dtype
+from jbayes._backend.cpu.lapack import unblocked
+from jbayes._backend.workers import Workers
+from jbayes._core import variates
+from jbayes._core.precision import float_dtype
 from jbayes.errors import ModelError
 from jbayes.evidence._estimate import Estimate, log_mean
 from jbayes.evidence._reduced import Reduced
 from jbayes.evidence._reference import draw_reference, log_reference
-from jbayes.mcmc._discrete import states_of
-from jbayes.mcmc._kernel import Targets
-from jbayes.mcmc._smoothness import gradient_fault, stepwise
-from jbayes.models import Target, flat
-from jbayes.models._mask_analysis import with_own_pseudo_priors
-from jbayes.models._program import Internal, Values, Visitor
-from jbayes.planner._potentials import FEW_STATES, usable
+from jbayes.mcmc import Targets, gradient_fault, states_of, stepwise
+from jbayes.models import Internal, Target, Values, Visitor, flat, with_own_pseudo_priors
+from jbayes.planner import FEW_STATES, usable
 
 if TYPE_CHECKING:
     from jaxtyping import Array

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.scipy.linalg import cho_solve, solve_triangular
 
-from jbayes._numerics.special import LOG_2PI
+from jbayes._core.special import LOG_2PI
 
 if TYPE_CHECKING:
     from jaxtyping import Array, Float

@@ -15,8 +15,8 @@ import jax.numpy as jnp
 from jax import lax
 from jax.flatten_util import ravel_pytree
 
-from jbayes._numerics.metropolis import Schedule, explore, mean_over
-from jbayes._numerics.records import record, static
+from jbayes._core.records import record, static
+from jbayes._solve.metropolis import Schedule, explore, mean_over
 from jbayes.gp import _algebra
 from jbayes.gp._kernels import Kernel, parts
 from jbayes.gp._search import NOISE, Slot, covariance_of, noise_floor, spread_of, with_values

@@ -13,26 +13,32 @@ import numpy as np
 from jax import lax
 from jax.scipy.linalg import solve_triangular
 
-from jbayes._numerics import variates
-from jbayes._numerics.inputs import as_count, as_float, require, require_finite, warn
-from jbayes._numerics.lazy import in_scope, remembered
-from jbayes._numerics.memory import require_memory
-from jbayes._numerics.optimize import LBFGS, as_optimizer, without_derivative
-from jbayes._numerics.pieces import Workers
-from jbayes._numerics.precision import array_module, entry_point, tracing
-from jbayes._numerics.records import format_table, record, static
-from jbayes._numerics.rows import safe_sqrt
+from jbayes._backend.workers import Workers
+from jbayes._core import variates
+from jbayes._core.inputs import as_count, as_float, require, require_finite, warn
+from jbayes._core.lazy import in_scope, remembered
+from jbayes._core.memory import require_memory
+from jbayes._core.precision import array_module, entry_point, tracing
+from jbayes._core.records import format_table, record, static
+from jbayes._linalg.rows import safe_sqrt
+from jbayes._solve.optimize import LBFGS, as_optimizer, without_derivative
 from jbayes.errors import ConvergenceWarning, DataError, FitWarning
 from jbayes.gp import _algebra
 from jbayes.gp._bands import Explored, Learned, curve_scales, explore_hyperparameters
 from jbayes.gp._kernels import Kernel, as_inputs, for_inputs, map_parts, parts, rbf
 from jbayes.gp._search import Found, covariance_of, free_slots, search
-from jbayes.models._program import suggest
-from jbayes.regression._problem import _labels_of, new_design
-from jbayes.regression._spread import draw_curves
-from jbayes.results import Evidence, Prediction
-from jbayes.results._evidence import Fingerprint, fingerprint
-from jbayes.results._warnings import CHECKED_ROWS, FAR, warn_if_correlated, warn_if_far
+from jbayes.models import suggest
+from jbayes.regression import draw_curves, labels_of, new_design
+from jbayes.results import (
+    CHECKED_ROWS,
+    FAR,
+    Evidence,
+    Fingerprint,
+    Prediction,
+    fingerprint,
+    warn_if_correlated,
+    warn_if_far,
+)
 
 if TYPE_CHECKING:
     from jaxtyping import Array, ArrayLike, Float
@@ -216,7 +222,7 @@ def fit(
         fingerprint(targets, array_module().ones_like(targets)),
         intercept,
         tuple(dict.fromkeys(name for _, name in slots)),
-        _labels_of(x),
+        labels_of(x),
         Learned(targets.copy(), slots) if slots else None,
     )
     if not tracing():

@@ -11,15 +11,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jbayes._numerics.inputs import as_count, as_float, as_positive, require_finite
-from jbayes._numerics.precision import entry_point
-from jbayes._numerics.records import record, static
-from jbayes._numerics.rows import center_rows, safe_sqrt
-from jbayes.basis import Basis, identity
-from jbayes.basis._base import _learn
-from jbayes.basis._family import _brief, nonzero_length
+from jbayes._core.inputs import as_count, as_float, as_positive, require_finite
+from jbayes._core.precision import entry_point
+from jbayes._core.records import record, static
+from jbayes._linalg.rows import center_rows, safe_sqrt
+from jbayes.basis import Basis, brief, identity, learned_from, nonzero_length
 from jbayes.errors import DataError, ModelError
-from jbayes.regression._problem import column_scales
+from jbayes.regression import column_scales
 
 if TYPE_CHECKING:
     from jaxtyping import Array, ArrayLike, Float
@@ -137,7 +135,7 @@ class Part(Kernel):
         return self.variance * self._shape(self.select(a), self.select(b), pairs)
 
     def _describe(self, call: str) -> str:
-        given = (f"{name}={_brief(value)}" for name in self.parameters if (value := getattr(self, name)) is not None)
+        given = (f"{name}={brief(value)}" for name in self.parameters if (value := getattr(self, name)) is not None)
         on = "" if self.columns is None else f".on({', '.join(map(str, self.columns))})"
         return f"{call}{', '.join(given)}".rstrip(", ") + f"){on}"
 
@@ -217,7 +215,7 @@ class _Features(Part):
     def learn(self, x: Array) -> Part:
         if self.scale is not None:
             return self
-        basis = _learn(self.basis, x, jnp.ones(len(x), x.dtype))
+        basis = learned_from(self.basis, x, jnp.ones(len(x), x.dtype))
         _, mean, rows = center_rows(basis._evaluate(x), None)
         scale = column_scales(mean, jnp.mean(rows**2, axis=0), self.standardize)[0]
         return dataclasses.replace(self, basis=basis, offset=mean * self.standardize, scale=scale)

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax.flatten_util import ravel_pytree
 
-from jbayes._numerics.optimize import minimize
+from jbayes._solve.optimize import minimize
 from jbayes.gp._algebra import log_evidence
 from jbayes.gp._kernels import Kernel, map_parts, parts
 

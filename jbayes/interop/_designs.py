@@ -14,7 +14,7 @@ import pandas as pd
 from formulaic import ModelSpec, SimpleFormula
 from formulaic.parser.types import Factor, Term
 
-from jbayes._numerics.memory import require_memory
+from jbayes._core.memory import require_memory
 from jbayes.errors import DataError, ModelError
 from jbayes.interop._blocks import Structure, is_basis, structure_of, without_bases
 from jbayes.interop._columns import Column, level_index, quoted, read_column

@@ -8,14 +8,13 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from jbayes._numerics.inputs import describe_indices, warn
-from jbayes._numerics.records import format_table
-from jbayes.basis._linear import Linear
+from jbayes._core.inputs import describe_indices, warn
+from jbayes._core.records import format_table
+from jbayes.basis import Linear
 from jbayes.errors import DataError, FitWarning
 from jbayes.evidence import compute
 from jbayes.interop._priors import Priors
-from jbayes.results import Evidence, Prediction
-from jbayes.results._warnings import warn_if_far
+from jbayes.results import Evidence, Prediction, warn_if_far
 
 if TYPE_CHECKING:
     import pandas as pd

@@ -23,7 +23,7 @@ from jbayes.errors import ModelError
 from jbayes.interop._basis_terms import BASES
 from jbayes.interop._columns import Column, quoted, read_column
 from jbayes.interop._tables import Table, tidy
-from jbayes.models._program import suggest
+from jbayes.models import suggest
 
 _ELEMENTWISE = ("log", "log2", "log10", "log1p", "exp", "sqrt", "abs", "sin", "cos", "tan", "tanh")
 # These look at all the rows, so they must see only the rows that are used.

@@ -18,8 +18,8 @@ from jbayes.interop._factors import as_number, evaluate
 from jbayes.interop._fitted import Encoding
 from jbayes.interop._formulas import Formula, parse_formula, placeholders
 from jbayes.interop._tables import Table, excerpt
-from jbayes.regression._problem import _widened
-from jbayes.results._warnings import FAR
+from jbayes.regression import widened
+from jbayes.results import FAR
 
 
 def parsed(encoding: Encoding) -> Formula:
@@ -68,7 +68,7 @@ def beyond_range(encoding: Encoding, table: Table) -> tuple[np.ndarray, np.ndarr
     for code, node in curves.items() if rows.any() else ():
         x = inputs_among([as_number(evaluate(formula, ast.unparse(part), frame, states)) for part in node.args])
         if ast.unparse(node.func) in BASES:
-            flags[:, rows] |= [basis.outside(x) for basis in (states[code]["basis"], _widened(states[code]["basis"]))]
+            flags[:, rows] |= [basis.outside(x) for basis in (states[code]["basis"], widened(states[code]["basis"]))]
         elif not states[code].get("cyclic"):
             low, high = states[code]["lower_bound"], states[code]["upper_bound"]
             flags[:, rows] |= np.maximum(low - x[:, 0], x[:, 0] - high) > np.array([[0], [FAR * (high - low)]])

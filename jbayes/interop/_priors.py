@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 import numpyro.distributions as dist
 
-from jbayes._numerics.inputs import as_float, require_finite
-from jbayes._numerics.records import format_table
+from jbayes._core.inputs import as_float, require_finite
+from jbayes._core.records import format_table
 from jbayes.errors import DataError
-from jbayes.models._program import suggest
-from jbayes.regression._set_priors import FAMILIES, Marginal
+from jbayes.models import suggest
+from jbayes.regression import FAMILIES, Marginal
 
 INDEPENDENT = "independent"
 _EXAMPLE = "Write it as in priors={'x': dist.Normal(0, 1)}."

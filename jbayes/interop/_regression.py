@@ -11,18 +11,17 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import numpy as np
 
 from jbayes import regression, sampling
-from jbayes._numerics.inputs import require
-from jbayes._numerics.precision import precision_scope
-from jbayes.basis._linear import Linear
+from jbayes._core.inputs import require
+from jbayes._core.precision import precision_scope
+from jbayes.basis import Linear
 from jbayes.diagnostics import Convergence
 from jbayes.interop._blocks import Term
 from jbayes.interop._designs import Design
 from jbayes.interop._priors import Priors, Request, read_request
 from jbayes.interop._whitening import Root, Rows, prior_root, standardizing_root
 from jbayes.models import Target
-from jbayes.regression._hierarchy import DEFAULT_DF, Noise, Prior
-from jbayes.regression._set_priors import Marginal, set_coefficients, with_set_priors
-from jbayes.validation._crosscheck import Crosscheck, crosscheck_restated
+from jbayes.regression import DEFAULT_DF, Marginal, Noise, Prior, set_coefficients, with_set_priors
+from jbayes.validation import Crosscheck, crosscheck_restated
 
 if TYPE_CHECKING:
     from jaxtyping import Array, Float

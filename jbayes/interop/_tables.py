@@ -17,7 +17,7 @@ from jbayes.interop._delimited import decode, read_records
 from jbayes.interop._layout import HEAD_ROWS, MISSING, excerpt, find_header, is_data, is_units, tidy
 from jbayes.interop._numbers import EXACT_BELOW
 from jbayes.interop._workbooks import Sheet, read_sheet
-from jbayes.models._program import suggest
+from jbayes.models import suggest
 
 if TYPE_CHECKING:
     from jaxtyping import Int

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from jbayes._numerics.memory import require_memory
+from jbayes._core.memory import require_memory
 from jbayes.interop._blocks import Structure, Term
 
 if TYPE_CHECKING:

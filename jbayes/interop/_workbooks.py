@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jbayes.errors import DataError
-from jbayes.models._program import suggest
+from jbayes.models import suggest
 
 # The parts of a number format that are only printed. A percent sign elsewhere also multiplies by 100.
 _LITERAL = re.compile(r'"[^"]*"|\\.')

@@ -8,16 +8,15 @@ from typing import TYPE_CHECKING, Any, Literal
 import jax
 import numpy as np
 
-from jbayes._numerics import variates
-from jbayes._numerics.inputs import as_float, warn
+from jbayes._core import variates
+from jbayes._core.inputs import as_float, warn
 from jbayes.errors import DataError, FitWarning
 from jbayes.interop._designs import build_designs
 from jbayes.interop._fitted import FormulaFit
 from jbayes.interop._frames import table_of
 from jbayes.interop._priors import Priors
 from jbayes.interop._regression import Regression
-from jbayes.regression._hierarchy import Noise, Prior
-from jbayes.regression._sampled import sampled
+from jbayes.regression import Noise, Prior, sampled
 
 if TYPE_CHECKING:
     from jaxtyping import Array, ArrayLike

@@ -15,21 +15,16 @@ from numpyro.infer.mcmc import MCMCKernel
 from numpyro.infer.util import constrain_fn
 
 from jbayes import mcmc
-from jbayes._numerics import variates
-from jbayes._numerics.calls import one_call
-from jbayes._numerics.inputs import as_count, is_tracer
-from jbayes._numerics.lapack import unblocked
-from jbayes._numerics.records import record, static
+from jbayes._backend.cpu.lapack import unblocked
+from jbayes._core import variates
+from jbayes._core.calls import one_call
+from jbayes._core.inputs import as_count, is_tracer
+from jbayes._core.records import record, static
 from jbayes.errors import ModelError
-from jbayes.mcmc._kernel import Targets
-from jbayes.mcmc._programs import Lengths, warm_up
-from jbayes.models import Target, _evaluate, _unconstrained, from_numpyro
-from jbayes.models._traced import Traced
-from jbayes.planner._plan import require_latent
-from jbayes.planner._ready import ready
-from jbayes.sampling._identity import digest
-from jbayes.sampling._settings import Settings
-from jbayes.sampling._starts import default_starts
+from jbayes.mcmc import Targets
+from jbayes.models import Target, Traced, evaluate, from_numpyro, unconstrained
+from jbayes.planner import ready, require_latent
+from jbayes.sampling import Lengths, Settings, default_starts, digest, warm_up
 
 if TYPE_CHECKING:
     from jaxtyping import Array
@@ -148,7 +143,7 @@ class Kernel(MCMCKernel):
 
     def postprocess_fn(self, model_args: Any, model_kwargs: Any) -> Callable[[dict[str, Array]], dict[str, Array]]:
         with self._target(model_args, model_kwargs) as target:
-            return lambda values: {**values, **_evaluate.derived(target, values, ())}
+            return lambda values: {**values, **evaluate.derived(target, values, ())}
 
 
 def _as_keys(rng_key: Array) -> Array:
@@ -184,10 +179,10 @@ def _observed(state: _State, target: Target) -> _State:
 
     def observe(own: Any) -> tuple[Any, Array]:
         values = state.kernel.values(target, own)
-        given = _evaluate.observe(
+        given = evaluate.observe(
             target, {n: x for n, x in values.items() if not target.variables[n].unconstrained_size}
         )
-        return values, -_unconstrained.log_density(given, _unconstrained.to_vector(given, values))
+        return values, -unconstrained.log_density(given, unconstrained.to_vector(given, values))
 
     found = jax.vmap(observe, -1)(state.states)
     values, energy = jax.tree.map(lambda leaf: leaf.reshape(state.i.shape + leaf.shape[1:]), found)

@@ -9,9 +9,9 @@ import numpy as np
 
 from jbayes import basis as bases
 from jbayes import gp, regression
-from jbayes._numerics.extras import optional
+from jbayes._core.extras import optional
 from jbayes.errors import DataError
-from jbayes.regression._sampled import sampled
+from jbayes.regression import sampled
 
 optional("sklearn", "sklearn", "jbayes.interop.sklearn")
 

@@ -1,6 +1,7 @@
 """Markov chains on finitely many states. ``matrix[i, j]`` is the probability of a step from state i to state j."""
 
 from jbayes.markov._analysis import detailed_balance_residual, is_irreducible, spectral_gap, stationary
+from jbayes.markov._inputs import as_stochastic, normalize_rows
 from jbayes.markov._matrices import acceptance_matrix, gibbs_matrix, metropolis_matrix
 from jbayes.markov._simulate import simulate
 

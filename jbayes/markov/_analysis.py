@@ -9,9 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jbayes._numerics.inputs import describe_indices, warn
-from jbayes._numerics.precision import entry_point, tracing
-from jbayes._numerics.problems import map_problems
+from jbayes._backend.mapping import map_problems
+from jbayes._core.inputs import describe_indices, warn
+from jbayes._core.precision import entry_point, tracing
 from jbayes.errors import FitWarning, ModelError
 from jbayes.markov._inputs import as_stochastic, as_weights, log_of_weights, normalize_rows, require_same_states
 from jbayes.markov._reduction import generator, log_stationary, solve_stationary

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import jax.numpy as jnp
 import numpy as np
 
-from jbayes._numerics.inputs import as_float, is_tracer, require
+from jbayes._core.inputs import as_float, is_tracer, require
 from jbayes.errors import DataError
 
 if TYPE_CHECKING:

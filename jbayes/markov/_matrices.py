@@ -10,10 +10,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jbayes._numerics.inputs import as_count
-from jbayes._numerics.memory import require_memory
-from jbayes._numerics.precision import entry_point, float_dtype
-from jbayes._numerics.problems import common_batch, map_problems
+from jbayes._backend.mapping import common_batch, map_problems
+from jbayes._core.inputs import as_count
+from jbayes._core.memory import require_memory
+from jbayes._core.precision import entry_point, float_dtype
 from jbayes.errors import DataError
 from jbayes.markov._inputs import (
     as_stochastic,

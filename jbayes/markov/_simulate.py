@@ -12,11 +12,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jbayes._numerics import variates
-from jbayes._numerics.inputs import as_array, as_count, require
-from jbayes._numerics.memory import require_memory
-from jbayes._numerics.pieces import map_pieces
-from jbayes._numerics.precision import array_module, entry_point
+from jbayes._backend.workers import map_pieces
+from jbayes._core import variates
+from jbayes._core.inputs import as_array, as_count, require
+from jbayes._core.memory import require_memory
+from jbayes._core.precision import array_module, entry_point
 from jbayes.errors import DataError
 from jbayes.markov._inputs import as_stochastic, normalize_rows
 

@@ -12,17 +12,14 @@ from jax import lax
 from jax.flatten_util import ravel_pytree
 from numpyro.distributions import constraints
 
-from jbayes._numerics import variates
-from jbayes._numerics.inputs import as_count
-from jbayes._numerics.precision import precision_scope, tracing
+from jbayes._core import variates
+from jbayes._core.inputs import as_count
+from jbayes._core.precision import precision_scope, tracing
 from jbayes.errors import DataError, ModelError
-from jbayes.markov._inputs import as_stochastic, normalize_rows
+from jbayes.markov import as_stochastic, normalize_rows
 from jbayes.mcmc._gibbs import is_random
 from jbayes.mcmc._kernel import Info, Kernel, Schedule, metropolis
-from jbayes.models import Target
-from jbayes.models._evaluate import joint
-from jbayes.models._program import Values
-from jbayes.models._variables import Variable
+from jbayes.models import Target, Values, Variable, joint
 
 if TYPE_CHECKING:
     from jaxtyping import Array, ArrayLike, Float

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
-from jbayes._numerics.angles import wrap_where
-from jbayes._numerics.records import record, static
+from jbayes._core.angles import wrap_where
+from jbayes._core.records import record, static
 
 if TYPE_CHECKING:
     from jaxtyping import Array, Float

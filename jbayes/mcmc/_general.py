@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jbayes._numerics import variates
+from jbayes._core import variates
 from jbayes.mcmc import _hmc, _independence
 from jbayes.mcmc._gibbs import gibbs
 from jbayes.mcmc._hmc import hmc
@@ -18,8 +18,7 @@ from jbayes.mcmc._kernel import Adaptation, Ensemble, HmcMap, Info, Kernel, Sche
 from jbayes.mcmc._random_walk import random_walk
 from jbayes.mcmc._smoothness import gradient_fault, stepwise
 from jbayes.mcmc._trajectory import Dynamics
-from jbayes.models import Target
-from jbayes.models._program import Values
+from jbayes.models import Target, Values
 
 if TYPE_CHECKING:
     from jaxtyping import Array

@@ -12,13 +12,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jbayes._numerics import variates
+from jbayes._core import variates
 from jbayes.errors import DataError, ModelError
 from jbayes.mcmc._kernel import Adaptation, Ensemble, HmcMap, Info, Kernel, Schedule, Targets, choose
 from jbayes.mcmc._user_moves import conditional
-from jbayes.models import Target
-from jbayes.models._evaluate import observe
-from jbayes.models._program import Values, suggest
+from jbayes.models import Target, Values, observe, suggest
 
 if TYPE_CHECKING:
     from jaxtyping import Array
@@ -41,7 +39,7 @@ def gibbs(blocks: Mapping[Any, Update], *, order: str = "systematic") -> Kernel:
         raise ModelError('gibbs takes a dict of blocks, such as {"a": jb.mcmc.random_walk(), ("b", "c"): ...}.')
     names = tuple((name,) if isinstance(name, str) else tuple(name) for name in blocks)
     kernels = tuple(update if isinstance(update, Kernel) else conditional(update) for update in blocks.values())
-    return _Gibbs(names, kernels, is_random(order))
+    return Gibbs(names, kernels, is_random(order))
 
 
 def is_random(order: str) -> bool:
@@ -63,7 +61,7 @@ def _split(values: Values, names: tuple[str, ...]) -> tuple[dict[str, Any], dict
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class _Gibbs(Ensemble):
+class Gibbs(Ensemble):
     names: tuple[tuple[str, ...], ...]
     kernels: tuple[Kernel, ...]
     random: bool

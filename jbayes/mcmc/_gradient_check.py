@@ -10,15 +10,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jbayes._numerics.cotangents import with_finite_cotangents
-from jbayes._numerics.lapack import unblocked
+from jbayes._backend.cpu.lapack import unblocked
+from jbayes._tracing.cotangents import with_finite_cotangents
 from jbayes.errors import ModelError
 from jbayes.mcmc._hmc import Hamiltonian
 from jbayes.mcmc._kernel import Kernel
 from jbayes.mcmc._random_walk import random_walk
-from jbayes.models import Target, _unconstrained
-from jbayes.models._evaluate import observe
-from jbayes.models._program import Values
+from jbayes.models import Target, Values, observe, unconstrained
 
 if TYPE_CHECKING:
     from jaxtyping import Array
@@ -37,7 +35,7 @@ _compile = functools.partial(jax.jit, static_argnums=0, compiler_options={"xla_b
 def _block(names: tuple[str, ...], target: Target, values: Values) -> tuple[Any, Array]:
     """The unconstrained log density of these variables given the others, and their position."""
     given = observe(target, {name: value for name, value in values.items() if name not in names})
-    return functools.partial(_unconstrained.log_density, given), _unconstrained.to_vector(given, values)
+    return functools.partial(unconstrained.log_density, given), unconstrained.to_vector(given, values)
 
 
 @_compile

@@ -12,17 +12,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jbayes._numerics import variates
-from jbayes._numerics.angles import wrap_where
-from jbayes._numerics.cotangents import with_finite_cotangents
-from jbayes._numerics.inputs import as_count
+from jbayes._core import variates
+from jbayes._core.angles import wrap_where
+from jbayes._core.inputs import as_count
+from jbayes._tracing.cotangents import with_finite_cotangents
 from jbayes.errors import DataError, ModelError
 from jbayes.mcmc._ensemble import transform
 from jbayes.mcmc._kernel import Adaptation, Ensemble, HmcMap, Info, Schedule, Targets, metropolis
 from jbayes.mcmc._smoothness import gradient_fault
 from jbayes.mcmc._trajectory import Dynamics, DynamicsAdaptation
-from jbayes.models import Target, _unconstrained
-from jbayes.models._program import Values
+from jbayes.models import Target, Values, unconstrained
 
 if TYPE_CHECKING:
     from jaxtyping import Array, Bool, Float
@@ -112,15 +111,15 @@ class Hamiltonian(Ensemble):
         return function(self, names)
 
     def _density_and_gradient(self, target: Target, position: Array) -> tuple[Array, Array]:
-        density = functools.partial(_unconstrained.log_density, target)
+        density = functools.partial(unconstrained.log_density, target)
         return jax.value_and_grad(with_finite_cotangents(density) if self.finite_cotangents else density)(position)
 
     def init(self, target: Target, values: Values) -> State:
-        position, zero, no = _unconstrained.to_vector(target, values), jnp.zeros(()), jnp.zeros((), bool)
+        position, zero, no = unconstrained.to_vector(target, values), jnp.zeros(()), jnp.zeros((), bool)
         return State(position, zero, jnp.zeros_like(position), no, zero, zero, no)
 
     def values(self, target: Target, state: State) -> Values:
-        return _unconstrained.to_values(target, state.position)
+        return unconstrained.to_values(target, state.position)
 
     def step_all(self, key: Array, targets: Targets, states: State, tuning: Dynamics) -> tuple[State, Info]:
         frame, keys = tuning.frame, variates.split(key, 4)

@@ -10,15 +10,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jbayes._numerics import variates
-from jbayes._numerics.angles import wrap_where
-from jbayes._numerics.records import record
+from jbayes._core import variates
+from jbayes._core.angles import wrap_where
+from jbayes._core.records import record
 from jbayes.mcmc import _proposal_shape
 from jbayes.mcmc._ensemble import Frame, Moments, first_frame, fit_positions, moments, transform, typical
 from jbayes.mcmc._kernel import Adaptation, Ensemble, Info, Schedule, Targets, choose, metropolis
 from jbayes.mcmc._proposal_shape import Proposal, ShapeAdaptation
-from jbayes.models import Target, _unconstrained
-from jbayes.models._program import Values
+from jbayes.models import Target, Values, unconstrained
 
 if TYPE_CHECKING:
     from jaxtyping import Array, Bool, Float
@@ -97,7 +96,7 @@ def _keeping_to_modes(key: Array, targets: Targets, states: State, position: Arr
     between = states.position + share * wrap_where(tuning.frame.angles, position - states.position)
 
     def evaluate(index: Array, found: tuple[Array, Array]) -> tuple[Array, Array]:
-        density = targets.map(_unconstrained.log_density, jnp.where(index == 0, position, between))
+        density = targets.map(unconstrained.log_density, jnp.where(index == 0, position, between))
         return jnp.where(index == 0, density, found[0]), density
 
     density, middle = lax.fori_loop(0, 1 + learning, evaluate, (states.log_density,) * 2)
@@ -108,11 +107,11 @@ def _keeping_to_modes(key: Array, targets: Targets, states: State, position: Arr
 @dataclasses.dataclass(frozen=True, eq=False)
 class Independence(Ensemble):
     def init(self, target: Target, values: Values) -> State:
-        position = _unconstrained.to_vector(target, values)
-        return State(position, _unconstrained.log_density(target, position), jnp.zeros((), bool))
+        position = unconstrained.to_vector(target, values)
+        return State(position, unconstrained.log_density(target, position), jnp.zeros((), bool))
 
     def values(self, target: Target, state: State) -> Values:
-        return _unconstrained.to_values(target, state.position)
+        return unconstrained.to_values(target, state.position)
 
     def step_all(self, key: Array, targets: Targets, states: State, tuning: Approximation) -> tuple[State, Info]:
         frame, walk, keys = tuning.frame, tuning.walk, variates.split(key, 4)
@@ -128,7 +127,7 @@ class Independence(Ensemble):
         if len(jumped) < FEW_CHAINS:
             density, refused = _keeping_to_modes(keys[3], targets, states, position, tuning)
         else:
-            density, refused = targets.map(_unconstrained.log_density, position), None
+            density, refused = targets.map(unconstrained.log_density, position), None
 
         correction = _log_proposal(tuning, frame.whiten(states.position)) - _log_proposal(tuning, white)
         if any(frame.angles):

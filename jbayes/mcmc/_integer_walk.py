@@ -9,12 +9,10 @@ import jax.numpy as jnp
 from jax import lax
 from jax.flatten_util import ravel_pytree
 
-from jbayes._numerics import variates
+from jbayes._core import variates
 from jbayes.errors import ModelError
 from jbayes.mcmc._kernel import Adaptation, Ensemble, Info, Schedule, Targets, metropolis
-from jbayes.models import Target
-from jbayes.models._evaluate import joint
-from jbayes.models._program import Values
+from jbayes.models import Target, Values, joint
 
 if TYPE_CHECKING:
     from jaxtyping import Array, Float, Int
@@ -79,7 +77,7 @@ class _IntegerWalk(Ensemble):
 
     @property
     def adaptation(self) -> Adaptation:
-        return _StepAdaptation()
+        return StepAdaptation()
 
     def schedule(self, target: Target) -> Schedule:
         for name in target.latent:
@@ -88,7 +86,7 @@ class _IntegerWalk(Ensemble):
         return Schedule(num_warmup=500, thin=2)
 
 
-class _StepAdaptation(Adaptation):
+class StepAdaptation(Adaptation):
     """The tuning is the log of the mean step of each entry in each chain, until all chains get its mean."""
 
     def init(self, target: Target, state: State, num_chains: int) -> Float[Array, "size chain"]:

@@ -14,11 +14,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jbayes._numerics import variates
-from jbayes._numerics.records import record
-from jbayes.models import Target
-from jbayes.models._evaluate import observe
-from jbayes.models._program import Values
+from jbayes._core import variates
+from jbayes._core.records import record
+from jbayes.models import Target, Values, observe
 
 if TYPE_CHECKING:
     from jaxtyping import Array

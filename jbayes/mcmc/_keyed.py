@@ -9,14 +9,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jbayes._numerics.fingerprints import Fingerprint, trace_afresh
-from jbayes._numerics.precision import float_dtype
-from jbayes.mcmc._gibbs import _Gibbs
+from jbayes._core.precision import float_dtype
+from jbayes._tracing.fingerprints import Fingerprint, trace_afresh
+from jbayes.mcmc._gibbs import Gibbs
 from jbayes.mcmc._kernel import Adaptation, Info, Kernel, Schedule, Targets
 from jbayes.mcmc._user_moves import _Conditional, _MetropolisHastings
-from jbayes.models import Target
-from jbayes.models._evaluate import observe
-from jbayes.models._program import Values
+from jbayes.models import Target, Values, observe
 
 if TYPE_CHECKING:
     from jaxtyping import Array
@@ -27,7 +25,7 @@ _CHAINS = 16
 
 def keyed_moves(kernel: Kernel, target: Target, batched: bool, names: tuple[str, ...] | None = None) -> Kernel:
     """The kernel of the variables ``names``, or of all, with each part of the user's as it is now."""
-    if isinstance(kernel, _Gibbs):
+    if isinstance(kernel, Gibbs):
         blocks = zip(kernel.kernels, kernel.names, strict=True)
         return dataclasses.replace(kernel, kernels=tuple(keyed_moves(k, target, batched, own) for k, own in blocks))
     kernel = kernel.inner if isinstance(kernel, _Keyed) else kernel

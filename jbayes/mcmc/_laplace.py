@@ -13,11 +13,10 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jbayes._numerics import variates
-from jbayes._numerics.newton import climb
+from jbayes._core import variates
+from jbayes._solve.newton import climb
 from jbayes.mcmc._kernel import Ensemble, Info, Schedule, Targets, metropolis
-from jbayes.models import Target, _unconstrained
-from jbayes.models._program import Values
+from jbayes.models import Target, Values, unconstrained
 
 if TYPE_CHECKING:
     from jaxtyping import Array, Float
@@ -54,8 +53,8 @@ class AboutMode(Ensemble):
     """
 
     def init(self, target: Target, values: Values) -> State:
-        density = functools.partial(_unconstrained.log_density, target)
-        mode = climb(density, _unconstrained.to_vector(target, values), _NEWTON_STEPS)
+        density = functools.partial(unconstrained.log_density, target)
+        mode = climb(density, unconstrained.to_vector(target, values), _NEWTON_STEPS)
         size = len(mode.position)
         # The mean gradient at the sigma points moves the centre from the mode to the mean, to first order in the skew.
         points = mode.position + math.sqrt(size) * jnp.concatenate([mode.root.T, -mode.root.T])
@@ -66,7 +65,7 @@ class AboutMode(Ensemble):
         return State(mode.position, log_weight, mode.position + mode.root @ shift, mode.root, peak)
 
     def values(self, target: Target, state: State) -> Values:
-        return _unconstrained.to_values(target, state.position)
+        return unconstrained.to_values(target, state.position)
 
     def step_all(self, key: Array, targets: Targets, states: State, tuning: None) -> tuple[State, Info]:
         keys, (size, chains) = variates.split(key, 3), states.position.shape
@@ -77,7 +76,7 @@ class AboutMode(Ensemble):
         noise = variates.proposal_noise(keys[1], (size, chains))
         t = noise / (shrink + 0 * noise)
         position = states.center + sum(states.root[:, k] * t[k] for k in range(size))
-        density = targets.map(_unconstrained.log_density, position)
+        density = targets.map(unconstrained.log_density, position)
         narrow, mixed = _log_proposal(sum(row * row for row in t), size)
         point, info = metropolis(keys[2], states[:2], (position, density - mixed), density - mixed - states.log_weight)
         gaussian = (_DOF + size) / 2 * math.log1p(size / _DOF) - size / 2

@@ -11,13 +11,13 @@ import jax.numpy as jnp
 from jax import lax
 from jax.scipy.linalg import solve_triangular
 
-from jbayes._numerics.angles import wrap_where
-from jbayes._numerics.inputs import as_float
-from jbayes._numerics.records import record, static
+from jbayes._core.angles import wrap_where
+from jbayes._core.inputs import as_float
+from jbayes._core.records import record, static
 from jbayes.errors import DataError
 from jbayes.mcmc._ensemble import DENSE_LIMIT, transform
 from jbayes.mcmc._kernel import Adaptation, Info
-from jbayes.models import Target, _unconstrained
+from jbayes.models import Target, unconstrained
 
 if TYPE_CHECKING:
     from jaxtyping import Array, Float
@@ -59,7 +59,7 @@ class ShapeAdaptation(Adaptation):
         size, angles = len(state.position), target.unconstrained.angles
         log_scale = jnp.zeros(num_chains)
         if self.factor is None:
-            widths, slopes = _probe(lambda position: _unconstrained.log_density(target, position), state.position)
+            widths, slopes = _probe(lambda position: unconstrained.log_density(target, position), state.position)
             # On a steep slope half of all steps are accepted, however short, so they would be slow to grow.
             log_scale += self.adapt * jnp.log(jnp.clip(slopes.max() / 4, 1, 1e4))
             factor = 2.38 / math.sqrt(size) * jnp.where(angles, jnp.minimum(widths, 2), widths)

@@ -9,15 +9,14 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
-from jbayes._numerics import variates
-from jbayes._numerics.angles import wrap_where
-from jbayes._numerics.inputs import as_array, is_tracer, require, require_finite
+from jbayes._core import variates
+from jbayes._core.angles import wrap_where
+from jbayes._core.inputs import as_array, is_tracer, require, require_finite
 from jbayes.errors import DataError
 from jbayes.mcmc._ensemble import transform
 from jbayes.mcmc._kernel import Adaptation, Info, Kernel, Schedule, Targets, metropolis
 from jbayes.mcmc._proposal_shape import Proposal, ShapeAdaptation
-from jbayes.models import Target, _unconstrained
-from jbayes.models._program import Values
+from jbayes.models import Target, Values, unconstrained
 
 if TYPE_CHECKING:
     from jaxtyping import Array, ArrayLike, Float
@@ -85,17 +84,17 @@ class _RandomWalk(Kernel):
     dense: bool | None
 
     def init(self, target: Target, values: Values) -> State:
-        position = _unconstrained.to_vector(target, values)
-        return State(position, _unconstrained.log_density(target, position))
+        position = unconstrained.to_vector(target, values)
+        return State(position, unconstrained.log_density(target, position))
 
     def values(self, target: Target, state: State) -> Values:
-        return _unconstrained.to_values(target, state.position)
+        return unconstrained.to_values(target, state.position)
 
     def step(self, key: Array, target: Target, state: State, tuning: Proposal) -> tuple[State, Info]:
-        return _move(key, lambda position: _unconstrained.log_density(target, position), state, tuning)
+        return _move(key, lambda position: unconstrained.log_density(target, position), state, tuning)
 
     def step_all(self, key: Array, targets: Targets, states: State, tuning: Proposal) -> tuple[State, Info]:
-        return _move(key, lambda position: targets.map(_unconstrained.log_density, position), states, tuning)
+        return _move(key, lambda position: targets.map(unconstrained.log_density, position), states, tuning)
 
     @property
     def adaptation(self) -> Adaptation:

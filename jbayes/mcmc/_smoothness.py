@@ -9,8 +9,8 @@ import jax
 import jax.numpy as jnp
 from jax.extend.core import Literal, jaxprs_in_params
 
-from jbayes._numerics.precision import float_dtype
-from jbayes.models import Target, _evaluate, _unconstrained
+from jbayes._core.precision import float_dtype
+from jbayes.models import Target, evaluate, unconstrained
 
 _FLAT = frozenset(["floor", "ceil", "round", "sign", "stop_gradient"])
 _CALLS = frozenset(["jit", "pjit", "closed_call"])
@@ -35,7 +35,7 @@ def gradient_fault(target: Target) -> str | None:
 def _gradient_fault(structure: Any, shapes: tuple[Any, ...], dtype: Any) -> str | None:
     target = jax.tree.unflatten(structure, shapes)
     position = jax.ShapeDtypeStruct((target.unconstrained.size,), dtype)
-    density = jax.jit(_unconstrained.log_density)
+    density = jax.jit(unconstrained.log_density)
     # An error of the model itself is raised here, so that those below can only come from differentiating it.
     density.eval_shape(target, position)
     try:
@@ -54,7 +54,7 @@ def stepwise(target: Target) -> tuple[str, ...]:
 def _stepwise(structure: Any, shapes: tuple[Any, ...], dtype: Any) -> tuple[str, ...]:
     target = jax.tree.unflatten(structure, shapes)
     values = {name: jax.ShapeDtypeStruct(target.variables[name].shape, dtype) for name in target.latent}
-    trace = jax.make_jaxpr(lambda values, target: _evaluate.run_at(target, values).log_probs, return_shape=True)
+    trace = jax.make_jaxpr(lambda values, target: evaluate.run_at(target, values).log_probs, return_shape=True)
     program, terms = trace(values, target)
     own: list[Reach] = [(frozenset([name]),) * 2 for name in sorted(values)]
     reaches = _follow(program.jaxpr, own + [_NOTHING] * len(shapes))

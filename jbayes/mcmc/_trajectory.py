@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
-from jbayes._numerics.records import record
+from jbayes._core.records import record
 from jbayes.mcmc._ensemble import Frame, Moments, first_frame, fit_gradients, moments, transform, typical
 from jbayes.mcmc._kernel import Adaptation, Info
 from jbayes.models import Target

@@ -9,15 +9,11 @@ from typing import TYPE_CHECKING, Any
 import jax.numpy as jnp
 from numpyro.distributions import Distribution
 
-from jbayes._numerics import variates
-from jbayes._numerics.angles import wrap
+from jbayes._core import variates
+from jbayes._core.angles import wrap
 from jbayes.errors import ModelError
 from jbayes.mcmc._kernel import Info, Kernel, Schedule, choose, metropolis
-from jbayes.models import Target
-from jbayes.models._distributions import draw, log_prob
-from jbayes.models._evaluate import inputs_of, joint
-from jbayes.models._program import Values, arguments, suggest
-from jbayes.models._variables import repeats
+from jbayes.models import Target, Values, arguments, draw, inputs_of, joint, log_prob, repeats, suggest
 
 if TYPE_CHECKING:
     from jaxtyping import Array

@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jbayes._numerics.fingerprints import Same
-from jbayes._numerics.inputs import as_array, is_tracer
+from jbayes._core.inputs import as_array, is_tracer
+from jbayes._tracing.fingerprints import Same
 from jbayes.models._stand_ins import Column, Concrete, Frame
 
 # Starts the key of an argument's array in a target's data, since a site may have the same name.

@@ -12,13 +12,13 @@ from typing import TYPE_CHECKING, Any
 import jax
 import numpy as np
 
-from jbayes._numerics import variates
-from jbayes._numerics.calls import one_call
-from jbayes._numerics.inputs import as_array, describe_indices, require_finite, warn
-from jbayes._numerics.memory import require_memory
-from jbayes._numerics.pieces import map_pieces
-from jbayes._numerics.precision import entry_point, precision_scope, tracing
-from jbayes._numerics.records import record, static
+from jbayes._backend.workers import map_pieces
+from jbayes._core import variates
+from jbayes._core.calls import one_call
+from jbayes._core.inputs import as_array, describe_indices, require_finite, warn
+from jbayes._core.memory import require_memory
+from jbayes._core.precision import entry_point, precision_scope, tracing
+from jbayes._core.records import record, static
 from jbayes.errors import DataError, FitWarning, ModelError
 from jbayes.models import _evaluate, _predictive
 from jbayes.models._arguments import PREFIX

@@ -10,10 +10,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jbayes._numerics.inputs import warn
-from jbayes._numerics.pieces import map_pieces
-from jbayes._numerics.precision import tracing
-from jbayes._numerics.records import record
+from jbayes._backend.workers import map_pieces
+from jbayes._core.inputs import warn
+from jbayes._core.precision import tracing
+from jbayes._core.records import record
 from jbayes.errors import DataError, FitWarning, ModelError
 from jbayes.models import _evaluate
 from jbayes.models._arguments import PREFIX

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from jbayes._numerics.inputs import as_array, is_tracer
+from jbayes._core.inputs import as_array, is_tracer
 from jbayes.errors import DataError
 
 # An array whose leading axis is the data set, or a list of arrays of unequal shapes.

@@ -11,9 +11,9 @@ import jax.numpy as jnp
 import numpyro.distributions as dist
 from numpyro.distributions import biject_to, constraints, transforms
 
-from jbayes._numerics import variates
-from jbayes._numerics.angles import wrap
-from jbayes._numerics.bessel import von_mises_log_density
+from jbayes._core import variates
+from jbayes._core.angles import wrap
+from jbayes._core.bessel import von_mises_log_density
 from jbayes.errors import ModelError
 from jbayes.models._censoring import CENSORED, Limits, censored_log_prob, limits_of
 

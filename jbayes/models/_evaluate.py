@@ -12,9 +12,9 @@ import jax
 import jax.numpy as jnp
 import numpyro.distributions as dist
 
-from jbayes._numerics.memory import require_memory
-from jbayes._numerics.pieces import map_pieces
-from jbayes._numerics.precision import entry_point, float_dtype, tracing
+from jbayes._backend.workers import map_pieces
+from jbayes._core.memory import require_memory
+from jbayes._core.precision import entry_point, float_dtype, tracing
 from jbayes.errors import DataError
 from jbayes.models._distributions import base_support, fill_hidden, log_prob, unscaled
 from jbayes.models._masks import MASKED, flat_key, masked_latents, padding

@@ -11,7 +11,7 @@ import numpy as np
 import numpyro.distributions as dist
 from numpyro.distributions import constraints
 
-from jbayes._numerics.inputs import as_array
+from jbayes._core.inputs import as_array
 from jbayes.errors import DataError, ModelError
 from jbayes.models._distributions import flat
 from jbayes.models._program import Values, Visitor, Written, suggest

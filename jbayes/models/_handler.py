@@ -9,7 +9,7 @@ import numpyro.distributions as dist
 from jax.extend.core import get_opaque_trace_state
 from numpyro.primitives import Messenger
 
-from jbayes._numerics.inputs import as_array
+from jbayes._core.inputs import as_array
 from jbayes.errors import ModelError
 from jbayes.models._distributions import Weighted, unwrap
 from jbayes.models._stand_ins import Column, Frame

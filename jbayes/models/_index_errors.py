@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from jbayes._numerics.inputs import label
+from jbayes._core.inputs import label
 from jbayes.errors import DataError, ModelError
 from jbayes.models._arguments import PREFIX, is_pandas
 from jbayes.models._lookups import COPY, Labels, Lookup, lookups

@@ -15,11 +15,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jbayes._numerics.calls import once_a_call
-from jbayes._numerics.fingerprints import Same
-from jbayes._numerics.inputs import is_tracer
-from jbayes._numerics.pieces import map_pieces
-from jbayes._numerics.precision import precision_scope, to_numpy, tracing
+from jbayes._backend.workers import map_pieces
+from jbayes._core.calls import once_a_call
+from jbayes._core.inputs import is_tracer
+from jbayes._core.precision import precision_scope, to_numpy, tracing
+from jbayes._tracing.fingerprints import Same
 from jbayes.models._distributions import bijection
 from jbayes.models._evaluate import observe, working_bytes
 from jbayes.models._index_errors import index_error

@@ -13,8 +13,8 @@ import numpy as np
 import numpyro.distributions as dist
 from numpyro.distributions import constraints
 
-from jbayes._numerics.inputs import is_tracer, require
-from jbayes._numerics.precision import float_dtype, precision_scope, to_numpy
+from jbayes._core.inputs import is_tracer, require
+from jbayes._core.precision import float_dtype, precision_scope, to_numpy
 from jbayes.errors import ModelError
 from jbayes.models import _evaluate
 from jbayes.models._arguments import PREFIX

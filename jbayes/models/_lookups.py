@@ -21,7 +21,7 @@ import numpyro
 from jax.extend.core import JaxprEqn, Literal
 from jax.lax import GatherScatterMode
 
-from jbayes._numerics.sidelong import CALLS
+from jbayes._backend.cpu.batch_last import CALLS
 from jbayes.models._outline import COUNT, OTHER
 
 # The position of an equation, after those of the equations and programs that it lies in.

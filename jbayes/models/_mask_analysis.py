@@ -12,8 +12,8 @@ import numpy as np
 import numpyro.distributions as dist
 from jax import lax
 
-from jbayes._numerics.pieces import map_pieces
-from jbayes._numerics.precision import entry_point, float_dtype
+from jbayes._backend.workers import map_pieces
+from jbayes._core.precision import entry_point, float_dtype
 from jbayes.models import _evaluate
 from jbayes.models._dependence import Mark, sources
 from jbayes.models._distributions import base_support, core, is_scaled, is_switched_off, kept_entries, log_prob

@@ -21,8 +21,8 @@ import numpyro.distributions as dist
 from jax.scipy.special import gammaln
 from numpyro.distributions import constraints
 
-from jbayes._numerics import variates
-from jbayes._numerics.inputs import is_tracer
+from jbayes._core import variates
+from jbayes._core.inputs import is_tracer
 from jbayes.models._censoring import Limits
 from jbayes.models._distributions import base_support, bijection, core, kept_entries, log_prob, unconstrained_size
 

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from numpyro.distributions import Distribution
 
-from jbayes._numerics.inputs import as_float, is_tracer, warn
+from jbayes._core.inputs import as_float, is_tracer, warn
 from jbayes.errors import ModelError, PrecisionWarning
 from jbayes.models._batch import Batch
 from jbayes.models._distributions import unwrap

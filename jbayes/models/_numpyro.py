@@ -15,10 +15,10 @@ import jax
 import numpy as np
 import numpyro
 
-from jbayes._numerics.calls import one_call
-from jbayes._numerics.fingerprints import Same
-from jbayes._numerics.inputs import is_tracer
-from jbayes._numerics.precision import precision_scope, tracing
+from jbayes._core.calls import one_call
+from jbayes._core.inputs import is_tracer
+from jbayes._core.precision import precision_scope, tracing
+from jbayes._tracing.fingerprints import Same
 from jbayes.errors import JbayesError, ModelError
 from jbayes.models._arguments import PREFIX, Constant, Form, Numbers, numbers_in, put_together, take_apart
 from jbayes.models._layout import Layout, check_data, layout_of

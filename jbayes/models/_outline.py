@@ -13,7 +13,7 @@ import numpyro.distributions as dist
 from jax.ad_checkpoint import checkpoint_name
 from numpyro.distributions.util import lazy_property
 
-from jbayes._numerics.records import record, static
+from jbayes._core.records import record, static
 from jbayes.models._distributions import Weighted, base_support, log_prob
 from jbayes.models._program import Program, Values, Visitor
 from jbayes.models._stacking import Steps

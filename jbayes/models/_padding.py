@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
 
-from jbayes._numerics.precision import array_module
+from jbayes._core.precision import array_module
 from jbayes.errors import ModelError
 from jbayes.models._program import Program, Values, Visitor, Wrapper
 

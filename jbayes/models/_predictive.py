@@ -10,10 +10,10 @@ import jax
 import numpy as np
 import numpyro
 
-from jbayes._numerics import variates
-from jbayes._numerics.calls import one_call
-from jbayes._numerics.inputs import require_finite
-from jbayes._numerics.precision import array_module
+from jbayes._core import variates
+from jbayes._core.calls import one_call
+from jbayes._core.inputs import require_finite
+from jbayes._core.precision import array_module
 from jbayes.errors import DataError, ModelError
 from jbayes.models import _evaluate
 from jbayes.models._distributions import draw

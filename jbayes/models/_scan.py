@@ -17,7 +17,7 @@ import numpyro.distributions as dist
 from jax import lax
 from numpyro.primitives import apply_stack
 
-from jbayes._numerics import variates
+from jbayes._core import variates
 from jbayes.errors import DataError, ModelError
 from jbayes.models._dependence import Mark, Sliced, sources, traced
 from jbayes.models._distributions import base_support, draw

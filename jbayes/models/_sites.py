@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 import numpyro.distributions as dist
 
-from jbayes._numerics.inputs import is_tracer
+from jbayes._core.inputs import is_tracer
 from jbayes.errors import ModelError
 from jbayes.models._distributions import Weighted
 from jbayes.models._handler import Handler, Message, distribution_of, observation_of

@@ -14,8 +14,8 @@ import jax.numpy as jnp
 import numpyro.distributions as dist
 from numpyro.distributions import constraints
 
-from jbayes._numerics import variates
-from jbayes._numerics.inputs import is_tracer
+from jbayes._core import variates
+from jbayes._core.inputs import is_tracer
 from jbayes.models._distributions import Weighted, base_support, draw, log_prob
 from jbayes.models._parameters import map_parameters, parameters
 

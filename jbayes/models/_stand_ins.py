@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jbayes._numerics.inputs import is_tracer
+from jbayes._core.inputs import is_tracer
 
 
 class Concrete(np.ndarray):

@@ -12,8 +12,8 @@ import numpyro.distributions as dist
 from jax import lax
 from numpyro.distributions import constraints
 
-from jbayes._numerics import variates
-from jbayes._numerics.lapack import unblocked
+from jbayes._backend.cpu.lapack import unblocked
+from jbayes._core import variates
 from jbayes.models import _evaluate
 from jbayes.models._distributions import base_support, bijection, constrain, core, draw, is_improper, unwrap
 from jbayes.models._masks import Padding

@@ -12,7 +12,7 @@ import numpy as np
 from jax import lax
 from jax.extend.core import JaxprEqn, Literal
 
-from jbayes._numerics.sidelong import CALLS
+from jbayes._backend.cpu.batch_last import CALLS
 from jbayes.models._lookups import Lookup, Place, scan_sizes
 
 if TYPE_CHECKING:

@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, Any
 
 import jax
 
-from jbayes._numerics.calls import one_call
-from jbayes._numerics.inputs import as_count
-from jbayes._numerics.precision import entry_point
-from jbayes._numerics.records import format_table, record, static
+from jbayes._core.calls import one_call
+from jbayes._core.inputs import as_count
+from jbayes._core.precision import entry_point
+from jbayes._core.records import format_table, record, static
 from jbayes.errors import ModelError
 from jbayes.models import _evaluate, _predictive
 from jbayes.models._batch import Batch, batch_of

@@ -11,9 +11,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import jax
 import numpy as np
 
-from jbayes._numerics.calls import once_a_call
-from jbayes._numerics.fingerprints import Fingerprint, trace_afresh
-from jbayes._numerics.precision import float_dtype, precision_scope, tracing
+from jbayes._core.calls import once_a_call
+from jbayes._core.precision import float_dtype, precision_scope, tracing
+from jbayes._tracing.fingerprints import Fingerprint, trace_afresh
 from jbayes.errors import ModelError
 from jbayes.models._outline import Point, outline
 from jbayes.models._program import Program, Values, Visitor, Wrapper, Written

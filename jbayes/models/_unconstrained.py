@@ -8,9 +8,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jbayes._numerics.inputs import as_float
-from jbayes._numerics.precision import entry_point
-from jbayes._numerics.records import record
+from jbayes._core.inputs import as_float
+from jbayes._core.precision import entry_point
+from jbayes._core.records import record
 from jbayes.errors import DataError, ModelError
 from jbayes.models import _evaluate
 from jbayes.models._distributions import bijection, constrain

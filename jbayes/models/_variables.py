@@ -16,8 +16,8 @@ import numpy as np
 import numpyro.distributions as dist
 from numpyro.distributions import constraints
 
-from jbayes._numerics.inputs import as_array, as_float, is_tracer, require, require_finite
-from jbayes._numerics.precision import precision_scope, tracing
+from jbayes._core.inputs import as_array, as_float, is_tracer, require, require_finite
+from jbayes._core.precision import precision_scope, tracing
 from jbayes.errors import DataError, ModelError
 from jbayes.models import _distributions
 from jbayes.models._arguments import PREFIX

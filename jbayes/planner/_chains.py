@@ -13,10 +13,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jbayes._numerics import variates
-from jbayes.mcmc._kernel import Info, Schedule, Targets
-from jbayes.models import Target
-from jbayes.models._program import Values
+from jbayes._core import variates
+from jbayes.mcmc import Info, Schedule, Targets
+from jbayes.models import Target, Values
 from jbayes.planner._folded import Folded
 from jbayes.planner._locality import Locality
 from jbayes.planner._nodes import Node, Point

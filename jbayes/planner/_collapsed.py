@@ -9,10 +9,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import jax
 import numpyro.distributions as dist
 
-from jbayes._numerics import variates
-from jbayes.mcmc._kernel import Adaptation, Info, Kernel, Schedule, Targets, choose
-from jbayes.models import Target, flat
-from jbayes.models._program import Internal, Values, Visitor
+from jbayes._core import variates
+from jbayes.mcmc import Adaptation, Info, Kernel, Schedule, Targets, choose
+from jbayes.models import Internal, Target, Values, Visitor, flat
 from jbayes.planner._gaussian import Gaussian, System
 from jbayes.planner._graph import Graph
 from jbayes.planner._nodes import Point

@@ -8,11 +8,9 @@ from typing import TYPE_CHECKING
 import jax.numpy as jnp
 from jax import lax
 
-from jbayes._numerics import variates
-from jbayes.mcmc._integer_walk import State, _StepAdaptation
-from jbayes.mcmc._kernel import Adaptation, Info, Schedule, Targets, metropolis
-from jbayes.models import Target
-from jbayes.models._program import Values
+from jbayes._core import variates
+from jbayes.mcmc import Adaptation, Info, Schedule, State, StepAdaptation, Targets, metropolis
+from jbayes.models import Target, Values
 from jbayes.planner._locality import Locality
 from jbayes.planner._nodes import Node, Point
 from jbayes.planner._potentials import add_logs, sum_by_entry
@@ -63,7 +61,7 @@ class Walk(Update):
 
     @property
     def adaptation(self) -> Adaptation:
-        return _StepAdaptation()
+        return StepAdaptation()
 
     def schedule(self, target: Target) -> Schedule:
         return Schedule(num_warmup=300, work=max(self.locality.source.size, *(term.size for term in self.terms)))

@@ -11,11 +11,9 @@ import jax.numpy as jnp
 import numpyro.distributions as dist
 from jax import lax
 
-from jbayes._numerics import variates
-from jbayes.mcmc._discrete import states_of
-from jbayes.mcmc._kernel import Info, Schedule, Targets
-from jbayes.models import Target
-from jbayes.models._program import Values
+from jbayes._core import variates
+from jbayes.mcmc import Info, Schedule, Targets, states_of
+from jbayes.models import Target, Values
 from jbayes.planner._chains import Links, Paths, time_axis
 from jbayes.planner._counts import Walk, WalkInTurn
 from jbayes.planner._graph import Graph, Term

@@ -9,8 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jbayes._numerics import variates
-from jbayes._numerics.elementary import log, log1p
+from jbayes._core import variates
+from jbayes._core.elementary import log, log1p
 
 if TYPE_CHECKING:
     from jaxtyping import Array, Float

@@ -13,8 +13,8 @@ import jax
 import jax.numpy as jnp
 from jax.custom_batching import custom_vmap
 
-from jbayes._numerics.elimination import eliminate
-from jbayes._numerics.rows import triangular_root
+from jbayes._linalg.elimination import eliminate
+from jbayes._linalg.rows import triangular_root
 from jbayes.planner._picks import Owners
 
 if TYPE_CHECKING:

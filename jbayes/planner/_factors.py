@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpyro.distributions as dist
 from jax.scipy.linalg import solve_triangular
 
-from jbayes.models._program import Values
+from jbayes.models import Values
 from jbayes.planner._affine import Linear, Offset, apply_linear, column_scale, linear_form, prove_affine
 from jbayes.planner._equations import Equations, Rows, Vector, compress
 from jbayes.planner._graph import Term

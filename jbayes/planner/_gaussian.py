@@ -13,10 +13,9 @@ import jax.numpy as jnp
 import numpyro.distributions as dist
 from numpyro.distributions import constraints
 
-from jbayes._numerics import variates
-from jbayes.mcmc._kernel import Info, Schedule, Targets, choose
-from jbayes.models import Target
-from jbayes.models._program import Values
+from jbayes._core import variates
+from jbayes.mcmc import Info, Schedule, Targets, choose
+from jbayes.models import Target, Values
 from jbayes.planner._affine import linear_form
 from jbayes.planner._equations import Equations, Vector
 from jbayes.planner._factors import Factor, Layout, Summary, prove_gaussian

@@ -11,14 +11,9 @@ import jax
 import jax.numpy as jnp
 import numpyro.distributions as dist
 
-from jbayes._numerics.inputs import is_tracer
-from jbayes._numerics.precision import float_dtype
-from jbayes.models import Target
-from jbayes.models._distributions import base_support, log_prob, unwrap
-from jbayes.models._evaluate import run_at
-from jbayes.models._parameters import parameters
-from jbayes.models._program import Values
-from jbayes.models._variables import Variable
+from jbayes._core.inputs import is_tracer
+from jbayes._core.precision import float_dtype
+from jbayes.models import Target, Values, Variable, base_support, log_prob, parameters, run_at, unwrap
 from jbayes.planner._nodes import Node, flatten
 
 # The parameters of each distribution that the planner knows, with the number of axes that one of them takes.

@@ -10,12 +10,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jbayes._numerics.lapack import unblocked
-from jbayes._numerics.precision import float_dtype
-from jbayes.models import Target
-from jbayes.models._evaluate import run_at, working_bytes
-from jbayes.models._program import Values
-from jbayes.models._starts import USUAL_COUNT, central_starts
+from jbayes._backend.cpu.lapack import unblocked
+from jbayes._core.precision import float_dtype
+from jbayes.models import USUAL_COUNT, Target, Values, central_starts, run_at, working_bytes
 from jbayes.planner._nodes import Point
 from jbayes.planner._update import Block, Update
 

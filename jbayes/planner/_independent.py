@@ -12,11 +12,10 @@ import numpy as np
 from jax.scipy.linalg import solve_triangular
 from numpyro.distributions import constraints
 
-from jbayes._numerics import variates
-from jbayes._numerics.elimination import eliminate
-from jbayes.mcmc._kernel import Ensemble, Info, Kernel, Schedule, Targets, choose
-from jbayes.models import Target
-from jbayes.models._program import Values
+from jbayes._core import variates
+from jbayes._linalg.elimination import eliminate
+from jbayes.mcmc import Ensemble, Info, Kernel, Schedule, Targets, choose
+from jbayes.models import Target, Values
 from jbayes.planner._envelope import Envelope, Marginal, envelope
 from jbayes.planner._equations import Equations, Vector
 from jbayes.planner._factors import Layout

@@ -9,11 +9,10 @@ import jax
 import jax.numpy as jnp
 import numpyro.distributions as dist
 
-from jbayes._numerics import variates
-from jbayes.conjugate._matrices import invert, square
-from jbayes.conjugate._multivariate_distributions import Wishart
-from jbayes.mcmc._kernel import Info, Targets, choose
-from jbayes.models._program import Values
+from jbayes._core import variates
+from jbayes.conjugate import Wishart, invert, square
+from jbayes.mcmc import Info, Targets, choose
+from jbayes.models import Values
 from jbayes.planner._graph import Graph, Term
 from jbayes.planner._mixtures import kept
 from jbayes.planner._nodes import Node, Point

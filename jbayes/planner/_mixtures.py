@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import jax.numpy as jnp
 import numpyro.distributions as dist
 
-from jbayes._numerics import variates
+from jbayes._core import variates
 from jbayes.planner._graph import Term
 from jbayes.planner._nodes import Point
 

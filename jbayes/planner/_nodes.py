@@ -13,9 +13,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import Literal
 
-from jbayes._numerics.inputs import is_tracer
-from jbayes._numerics.sidelong import CALLS
-from jbayes.models._program import Values
+from jbayes._backend.cpu.batch_last import CALLS
+from jbayes._core.inputs import is_tracer
+from jbayes.models import Values
 
 _IDENTITIES = frozenset(["copy", "stop_gradient", "name"])
 _numbers = itertools.count()

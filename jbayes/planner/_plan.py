@@ -11,16 +11,22 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from jbayes._numerics.precision import entry_point, float_dtype, tracing
+from jbayes._core.precision import entry_point, float_dtype, tracing
 from jbayes.errors import ModelError
-from jbayes.mcmc import Kernel, gibbs, integer_walk
-from jbayes.mcmc._general import general_kernel
-from jbayes.mcmc._gibbs import _Gibbs
-from jbayes.mcmc._kernel import Adaptation, Ensemble, HmcMap, Info, Schedule, Targets
-from jbayes.models import Batch, Model, Target
-from jbayes.models._batch import member_of
-from jbayes.models._evaluate import observe
-from jbayes.models._program import Values, suggest
+from jbayes.mcmc import (
+    Adaptation,
+    Ensemble,
+    Gibbs,
+    HmcMap,
+    Info,
+    Kernel,
+    Schedule,
+    Targets,
+    general_kernel,
+    gibbs,
+    integer_walk,
+)
+from jbayes.models import Batch, Model, Target, Values, member_of, observe, suggest
 from jbayes.planner._assign import Assignment, assign
 from jbayes.planner._graph import Graph, graph_of, signature_of
 from jbayes.planner._guard import failures
@@ -71,7 +77,7 @@ def _plan(target: Target, replace: Mapping[Any, Any] | None, batched: bool) -> P
         if not tracing():
             _completed.setdefault(assignment, {})[batched] = blocks
     blocks = [*blocks, *own]
-    sweep = _Gibbs(tuple(block.names for block in blocks), tuple(block.kernel for block in blocks), False)
+    sweep = Gibbs(tuple(block.names for block in blocks), tuple(block.kernel for block in blocks), False)
     steps = tuple((block.names, block.update, block.reason) for block in blocks)
     return Plan(sweep if len(blocks) > 1 else blocks[0].kernel, _Label(steps, graph.signature, batched))
 

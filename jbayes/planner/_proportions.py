@@ -9,9 +9,8 @@ import jax
 import jax.numpy as jnp
 import numpyro.distributions as dist
 
-from jbayes.mcmc._kernel import Info, Targets, choose
-from jbayes.models._distributions import draw
-from jbayes.models._program import Values
+from jbayes.mcmc import Info, Targets, choose
+from jbayes.models import Values, draw
 from jbayes.planner._graph import Graph, Term
 from jbayes.planner._mixtures import kept
 from jbayes.planner._nodes import Point, literal

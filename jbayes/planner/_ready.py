@@ -6,12 +6,10 @@ import copyreg
 import dataclasses
 from typing import Any
 
-from jbayes._numerics.precision import float_dtype
+from jbayes._core.precision import float_dtype
 from jbayes.errors import ModelError
-from jbayes.mcmc import Kernel
-from jbayes.mcmc._keyed import keyed_moves
-from jbayes.models import Batch, Target
-from jbayes.models._batch import member_of
+from jbayes.mcmc import Kernel, keyed_moves
+from jbayes.models import Batch, Target, member_of
 from jbayes.planner._plan import _OWN, Plan, plan
 
 

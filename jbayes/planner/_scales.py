@@ -12,10 +12,9 @@ import numpy as np
 import numpyro.distributions as dist
 from numpyro.distributions import constraints
 
-from jbayes._numerics import variates
-from jbayes.mcmc._kernel import Info, Schedule, Targets, choose, metropolis
-from jbayes.models import Target
-from jbayes.models._program import Values
+from jbayes._core import variates
+from jbayes.mcmc import Info, Schedule, Targets, choose, metropolis
+from jbayes.models import Target, Values
 from jbayes.planner._factors import Factor
 from jbayes.planner._graph import Graph
 from jbayes.planner._mixtures import draw_precision

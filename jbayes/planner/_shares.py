@@ -10,9 +10,8 @@ from typing import TYPE_CHECKING, Any, Self
 
 import jax
 
-from jbayes.mcmc._kernel import Schedule
-from jbayes.models import Target
-from jbayes.models._program import Values
+from jbayes.mcmc import Schedule
+from jbayes.models import Target, Values
 from jbayes.planner._graph import Graph, Term
 from jbayes.planner._nodes import Point
 from jbayes.planner._picks import Owners, owners

@@ -7,10 +7,8 @@ import weakref
 import numpy as np
 import numpyro.distributions as dist
 
-from jbayes._numerics.precision import float_dtype, tracing
-from jbayes.mcmc._kernel import Kernel, Schedule
-from jbayes.mcmc._laplace import AboutMode
-from jbayes.mcmc._smoothness import gradient_fault, stepwise
+from jbayes._core.precision import float_dtype, tracing
+from jbayes.mcmc import AboutMode, Kernel, Schedule, gradient_fault, stepwise
 from jbayes.models import Target
 from jbayes.planner._graph import Graph, graph_of
 from jbayes.planner._guard import failures

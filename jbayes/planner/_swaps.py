@@ -9,12 +9,9 @@ from typing import TYPE_CHECKING, Any
 import jax.numpy as jnp
 from jax import lax
 
-from jbayes._numerics import variates
-from jbayes.mcmc._discrete import states_of
-from jbayes.mcmc._kernel import Adaptation, Ensemble, Info, Schedule, Targets, metropolis
-from jbayes.models import Target
-from jbayes.models._evaluate import joint
-from jbayes.models._program import Values
+from jbayes._core import variates
+from jbayes.mcmc import Adaptation, Ensemble, Info, Schedule, Targets, metropolis, states_of
+from jbayes.models import Target, Values, joint
 from jbayes.planner._graph import Graph
 from jbayes.planner._update import Block
 

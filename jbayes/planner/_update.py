@@ -8,9 +8,8 @@ import functools
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
-from jbayes.mcmc._kernel import Ensemble, Kernel, Targets
-from jbayes.models import Target
-from jbayes.models._program import Values
+from jbayes.mcmc import Ensemble, Kernel, Targets
+from jbayes.models import Target, Values
 from jbayes.planner._nodes import Point
 
 if TYPE_CHECKING:

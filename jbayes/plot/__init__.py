@@ -1,7 +1,8 @@
 """Figures. Each function draws on the matplotlib axes ``ax``, or on new ones, and returns them."""
 
+from jbayes.plot._axes import grid, literal
 from jbayes.plot._chains import calibration, crosscheck, transitions
-from jbayes.plot._curves import basis, curves, equivalent_kernel, fit
+from jbayes.plot._curves import bands, basis, curves, equivalent_kernel, fit
 from jbayes.plot._distributions import rose, update
 from jbayes.plot._models import bias_variance, evidence_surface, evidences, path
 

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from jbayes._numerics.extras import optional
-from jbayes._numerics.inputs import as_array, require_finite
+from jbayes._core.extras import optional
+from jbayes._core.inputs import as_array, require_finite
 from jbayes.errors import DataError
 
 _POINTS = 256

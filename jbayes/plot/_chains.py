@@ -11,8 +11,7 @@ from scipy.special import ndtri
 from jbayes import markov
 from jbayes.errors import DataError
 from jbayes.plot._axes import axes, legend, literal, require_single
-from jbayes.validation import Calibration, Crosscheck
-from jbayes.validation._calibration import NUM_DRAWS
+from jbayes.validation import NUM_DRAWS, Calibration, Crosscheck
 
 if TYPE_CHECKING:
     from jaxtyping import ArrayLike

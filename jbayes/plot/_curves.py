@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from jbayes import regression
-from jbayes._numerics.inputs import as_probability
+from jbayes._core.inputs import as_probability
 from jbayes.basis import Basis
 from jbayes.errors import DataError
 from jbayes.plot._axes import axes, column, grid, legend, name_of, require_single

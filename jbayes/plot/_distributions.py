@@ -8,7 +8,7 @@ import numpy as np
 from scipy.special import expit
 
 from jbayes import circular, conjugate
-from jbayes._numerics.inputs import as_count, as_positive, label
+from jbayes._core.inputs import as_count, as_positive, label
 from jbayes.errors import DataError
 from jbayes.plot._axes import axes, column, legend, literal
 

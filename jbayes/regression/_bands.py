@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from jax import lax
 
-from jbayes._numerics import variates
-from jbayes._numerics.lazy import in_scope, remembered
-from jbayes._numerics.problems import map_problems
-from jbayes._numerics.rows import safe_sqrt
+from jbayes._backend.mapping import map_problems
+from jbayes._core import variates
+from jbayes._core.lazy import in_scope, remembered
+from jbayes._linalg.rows import safe_sqrt
 from jbayes.regression import _spread
 from jbayes.regression._chain import Chained, Hyperparameters, Tuned
 from jbayes.regression._posterior import LinearResult

@@ -10,11 +10,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jbayes._numerics.inputs import require_finite
-from jbayes._numerics.memory import require_memory
-from jbayes._numerics.precision import entry_point, to_numpy, tracing
-from jbayes.basis import Basis
-from jbayes.basis._base import _learn
+from jbayes._core.inputs import require_finite
+from jbayes._core.memory import require_memory
+from jbayes._core.precision import entry_point, to_numpy, tracing
+from jbayes.basis import Basis, learned_from
 from jbayes.errors import DataError
 from jbayes.evidence import Comparison, compare
 from jbayes.regression._fit import check_residuals, fit_problem
@@ -80,7 +79,7 @@ def compare_bases(
 @jax.jit
 def _expand(bases: list[Basis], x: Array, weights: Array) -> tuple[list[Basis], Array]:
     """Columns of zeros change no evidence, and give the designs one width."""
-    learned = [_learn(basis, x, weights) for basis in bases]
+    learned = [learned_from(basis, x, weights) for basis in bases]
     designs = [basis._evaluate(x) for basis in learned]
     width = max(design.shape[1] for design in designs)
     return learned, jnp.stack([jnp.pad(design, [(0, 0), (0, width - design.shape[1])]) for design in designs])

@@ -14,10 +14,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax.scipy.linalg import cho_solve, solve_triangular
 
-from jbayes._numerics import variates
-from jbayes._numerics.metropolis import Schedule, explore, mean_over
-from jbayes._numerics.records import record, static
-from jbayes._numerics.rows import center_rows
+from jbayes._core import variates
+from jbayes._core.records import record, static
+from jbayes._linalg.rows import center_rows
+from jbayes._solve.metropolis import Schedule, explore, mean_over
 from jbayes.basis import Basis
 from jbayes.regression import _evidence
 from jbayes.regression._evidence import Terms

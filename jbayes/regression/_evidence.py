@@ -14,8 +14,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jbayes._numerics.optimize import minimize, scalar_newton
-from jbayes._numerics.special import LOG_2PI
+from jbayes._core.special import LOG_2PI
+from jbayes._solve.optimize import minimize, scalar_newton
 from jbayes.regression._spectrum import Design, Response, over_eigenvalues
 
 if TYPE_CHECKING:

@@ -12,14 +12,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jbayes._numerics.inputs import as_count, as_float, as_positive, describe_indices, require, warn
-from jbayes._numerics.memory import require_memory
-from jbayes._numerics.optimize import as_optimizer, without_derivative
-from jbayes._numerics.precision import array_module, entry_point, to_numpy, tracing
-from jbayes._numerics.problems import Shape, common_batch, map_problems
-from jbayes._numerics.records import record
-from jbayes._numerics.rows import center_rows
-from jbayes._numerics.slopes import with_slope
+from jbayes._backend.mapping import Shape, common_batch, map_problems
+from jbayes._core.inputs import as_count, as_float, as_positive, describe_indices, require, warn
+from jbayes._core.memory import require_memory
+from jbayes._core.precision import array_module, entry_point, to_numpy, tracing
+from jbayes._core.records import record
+from jbayes._core.slopes import with_slope
+from jbayes._linalg.rows import center_rows
+from jbayes._solve.optimize import as_optimizer, without_derivative
 from jbayes.basis import Basis
 from jbayes.errors import ConvergenceWarning, DataError, FitWarning
 from jbayes.regression import _bands, _evidence
@@ -33,9 +33,7 @@ from jbayes.regression._reduce import reduce
 from jbayes.regression._relevance import Groups, as_groups, relevance
 from jbayes.regression._spectrum import Design, Response, scaled_rows, target_rows
 from jbayes.regression._tuning import as_tuned, tune_basis
-from jbayes.results import Prediction
-from jbayes.results._evidence import Fingerprint, checksum
-from jbayes.results._warnings import CHECKED_ROWS, warn_if_correlated
+from jbayes.results import CHECKED_ROWS, Fingerprint, Prediction, checksum, warn_if_correlated
 
 if TYPE_CHECKING:
     from jaxtyping import Array, ArrayLike, Float

@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, Any
 import jax.numpy as jnp
 import numpy as np
 
-from jbayes._numerics.precision import array_module, tracing
-from jbayes._numerics.records import record
+from jbayes._core.precision import array_module, tracing
+from jbayes._core.records import record
 from jbayes.regression._problem import column_scales
 from jbayes.regression._spectrum import Design, Response
 

@@ -12,8 +12,8 @@ import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
 
-from jbayes._numerics.inputs import as_positive
-from jbayes._numerics.precision import to_numpy, tracing
+from jbayes._core.inputs import as_positive
+from jbayes._core.precision import to_numpy, tracing
 from jbayes.errors import DataError
 from jbayes.models import Batch, Model, Target, flat
 from jbayes.regression._fit import require_observations

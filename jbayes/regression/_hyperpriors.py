@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import jax.numpy as jnp
 import numpyro.distributions as dist
 
-from jbayes._numerics.inputs import as_positive
-from jbayes._numerics.precision import array_module
-from jbayes._numerics.problems import Shape
+from jbayes._backend.mapping import Shape
+from jbayes._core.inputs import as_positive
+from jbayes._core.precision import array_module
 from jbayes.errors import DataError
 from jbayes.regression._spectrum import Design, Response
 

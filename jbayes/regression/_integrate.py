@@ -17,12 +17,12 @@ import numpy as np
 from jax import lax
 from jax.scipy.special import gammaln, logsumexp
 
-from jbayes._numerics import variates
-from jbayes._numerics.optimize import without_derivative
-from jbayes._numerics.precision import entry_point, tracing
-from jbayes._numerics.problems import common_batch, map_problems
-from jbayes._numerics.records import record, static
-from jbayes._numerics.special import log_rising
+from jbayes._backend.mapping import common_batch, map_problems
+from jbayes._core import variates
+from jbayes._core.precision import entry_point, tracing
+from jbayes._core.records import record, static
+from jbayes._core.special import log_rising
+from jbayes._solve.optimize import without_derivative
 from jbayes.regression import _evidence
 from jbayes.regression._fit import check_residuals, described, report, require_observations
 from jbayes.regression._hyperpriors import Gamma, as_prior, with_defaults

@@ -9,18 +9,17 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jbayes._numerics import variates
-from jbayes._numerics.inputs import as_count
-from jbayes._numerics.memory import require_memory
-from jbayes._numerics.precision import array_module, entry_point, tracing
-from jbayes._numerics.problems import common_batch, map_problems
-from jbayes._numerics.records import format_table, record, static
-from jbayes._numerics.rows import safe_sqrt
+from jbayes._backend.mapping import common_batch, map_problems
+from jbayes._core import variates
+from jbayes._core.inputs import as_count
+from jbayes._core.memory import require_memory
+from jbayes._core.precision import array_module, entry_point, tracing
+from jbayes._core.records import format_table, record, static
+from jbayes._linalg.rows import safe_sqrt
 from jbayes.basis import Basis, identity
 from jbayes.regression._problem import input_names, new_design
 from jbayes.regression._spectrum import Design, Response
-from jbayes.results import Evidence, Prediction
-from jbayes.results._evidence import Fingerprint
+from jbayes.results import Evidence, Fingerprint, Prediction
 
 if TYPE_CHECKING:
     from jaxtyping import Array, ArrayLike, Bool, Float

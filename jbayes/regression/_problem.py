@@ -10,13 +10,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jbayes._numerics.inputs import as_float, describe_indices, require, require_finite, warn
-from jbayes._numerics.precision import array_module, tracing
-from jbayes._numerics.problems import Shape, common_batch
-from jbayes.basis import Basis, from_function
-from jbayes.basis._family import Family
+from jbayes._backend.mapping import Shape, common_batch
+from jbayes._core.inputs import as_float, describe_indices, require, require_finite, warn
+from jbayes._core.precision import array_module, tracing
+from jbayes.basis import Basis, Family, from_function
 from jbayes.errors import DataError, FitWarning
-from jbayes.results._warnings import FAR, warn_if_far
+from jbayes.results import FAR, warn_if_far
 
 if TYPE_CHECKING:
     from jaxtyping import Array, Bool, Float
@@ -75,7 +74,7 @@ def as_problem(x: Any, y: Any, weights: Any, basis: Any) -> Problem:
         if weights.shape[-1:] != (count,):
             raise DataError(f"weights has shape {weights.shape}, but there are {count} rows. Give one for each.")
         require("weights", weights, (weights >= 0) & (weights < np.inf), "a weight must be finite and not negative.")
-    problem = Problem(inputs, targets, weights, None, inputs.shape[-1], _labels_of(x))
+    problem = Problem(inputs, targets, weights, None, inputs.shape[-1], labels_of(x))
     if not problem.batch and weights is not None:
         require("the sum of weights", weights.sum(), weights.sum() > 0, "give some row a positive weight.")
     if basis is None:
@@ -100,7 +99,7 @@ def _expand(problem: Problem, basis: Basis) -> Problem:
     return dataclasses.replace(problem, design=design, basis=basis)
 
 
-def _labels_of(x: Any) -> tuple[str, ...]:
+def labels_of(x: Any) -> tuple[str, ...]:
     """The column names of a data frame."""
     return tuple(map(str, getattr(x, "columns", ())))
 
@@ -120,7 +119,7 @@ def new_design(
     x: Any, basis: Basis | None, num_inputs: int, labels: tuple[str, ...] = (), *, warns: bool = False
 ) -> tuple[Float[Array, "*b p m"], Bool[Array, "*b p"] | None]:
     """The design at new inputs, and where the basis extrapolates. With one input column, x may be a single number."""
-    if labels and (given := _labels_of(x)) not in ((), labels):
+    if labels and (given := labels_of(x)) not in ((), labels):
         raise DataError(
             f"x has the columns {list(given)!s:.200}, but the fit has {list(labels)!s:.200}. "
             "Select those, in that order."
@@ -136,11 +135,11 @@ def new_design(
         return inputs, None
     outside = basis.outside(inputs)
     if warns and not tracing() and outside.any():
-        warn_if_far(jax.tree.map(_widened, basis, is_leaf=lambda part: isinstance(part, Family)).outside(inputs))
+        warn_if_far(jax.tree.map(widened, basis, is_leaf=lambda part: isinstance(part, Family)).outside(inputs))
     return basis(inputs), outside
 
 
-def _widened(family: Family) -> Family:
+def widened(family: Family) -> Family:
     margin = FAR * (family.high - family.low)
     return dataclasses.replace(family, low=family.low - margin, high=family.high + margin)
 

@@ -9,8 +9,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jbayes._numerics.records import record, static
-from jbayes._numerics.slopes import with_slope
+from jbayes._core.records import record, static
+from jbayes._core.slopes import with_slope
 from jbayes.regression import _evidence
 from jbayes.regression._evidence import Terms
 from jbayes.regression._posterior import PlugIn, has_complement

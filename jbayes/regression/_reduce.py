@@ -16,11 +16,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jbayes._numerics.memory import require_memory
-from jbayes._numerics.pieces import Workers, piece_size
-from jbayes._numerics.precision import tracing
-from jbayes._numerics.problems import common_batch, map_arrays, map_problems
-from jbayes._numerics.rows import RowSummary, center_rows, merge_summaries, summarize_rows
+from jbayes._backend.mapping import common_batch, map_arrays, map_problems
+from jbayes._backend.workers import Workers, piece_size
+from jbayes._core.memory import require_memory
+from jbayes._core.precision import tracing
+from jbayes._linalg.rows import RowSummary, center_rows, merge_summaries, summarize_rows
 from jbayes.regression import _gram, _spectrum
 from jbayes.regression._problem import Problem
 from jbayes.regression._spectrum import Design, Factors, Response

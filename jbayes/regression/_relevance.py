@@ -14,9 +14,9 @@ import numpy as np
 from jax import lax
 from jax.scipy.linalg import cho_solve
 
-from jbayes._numerics.optimize import LBFGS, minimize
-from jbayes._numerics.rows import triangular_root
-from jbayes.basis._base import Sum
+from jbayes._linalg.rows import triangular_root
+from jbayes._solve.optimize import LBFGS, minimize
+from jbayes.basis import Sum
 from jbayes.errors import DataError
 from jbayes.regression import _evidence
 from jbayes.regression._evidence import Optimum, Terms

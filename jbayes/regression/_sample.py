@@ -12,15 +12,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from jbayes import sampling
-from jbayes._numerics import variates
-from jbayes._numerics.precision import entry_point, tracing
+from jbayes._core import variates
+from jbayes._core.precision import entry_point, tracing
 from jbayes.models import Target
 from jbayes.regression._hierarchy import Noise, Prior, hierarchy
 from jbayes.regression._problem import as_problem
 from jbayes.regression._spectral_gibbs import SpectralGibbs
-from jbayes.sampling import Draws
-from jbayes.sampling._run import run_chains
-from jbayes.sampling._settings import Settings
+from jbayes.sampling import Draws, Settings, run_chains
 
 if TYPE_CHECKING:
     from jaxtyping import Array, ArrayLike

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from jbayes._numerics.memory import require_memory
-from jbayes._numerics.records import record
+from jbayes._core.memory import require_memory
+from jbayes._core.records import record
 from jbayes.regression._hierarchy import DEFAULT_DF, scale_of
 from jbayes.regression._problem import new_design
 from jbayes.results import Prediction

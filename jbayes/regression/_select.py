@@ -11,18 +11,17 @@ import numpy as np
 from scipy.special import gammaln, logit
 
 from jbayes import diagnostics
-from jbayes._numerics import variates
-from jbayes._numerics.inputs import as_count, as_positive, as_probability, require_finite, warn
-from jbayes._numerics.pieces import map_pieces
-from jbayes._numerics.precision import entry_point, tracing
-from jbayes._numerics.records import format_table
+from jbayes._backend.workers import map_pieces
+from jbayes._core import variates
+from jbayes._core.inputs import as_count, as_positive, as_probability, require_finite, warn
+from jbayes._core.precision import entry_point, tracing
+from jbayes._core.records import format_table
 from jbayes.basis import Basis, identity
 from jbayes.errors import ConvergenceWarning, DataError
 from jbayes.regression._g_prior import FixedG, ZellnerSiow, gauss_rule, least_unexplained
 from jbayes.regression._problem import as_problem, input_names, new_design
 from jbayes.regression._subsets import BLOCK, Moments, Prior, advance_chains, enumerate_subsets
-from jbayes.results import Evidence, Prediction
-from jbayes.results._evidence import Fingerprint, fingerprint
+from jbayes.results import Evidence, Fingerprint, Prediction, fingerprint
 
 if TYPE_CHECKING:
     from jaxtyping import Array, ArrayLike, Bool, Float

@@ -8,10 +8,9 @@ from typing import TYPE_CHECKING, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jbayes._numerics import variates
-from jbayes.mcmc._kernel import Info, Kernel, Schedule, Targets
-from jbayes.models import Target
-from jbayes.models._program import Values
+from jbayes._core import variates
+from jbayes.mcmc import Info, Kernel, Schedule, Targets
+from jbayes.models import Target, Values
 from jbayes.regression._hyperpriors import Gamma
 from jbayes.regression._posterior import complement, has_complement, to_caller_units
 from jbayes.regression._spectrum import Design, Response

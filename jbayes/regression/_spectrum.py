@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import jax.numpy as jnp
 from jax import lax
 
-from jbayes._numerics.records import record, static
+from jbayes._core.records import record, static
 from jbayes.regression._problem import column_scales
 
 if TYPE_CHECKING:

@@ -11,9 +11,9 @@ from typing import TYPE_CHECKING
 import jax
 import jax.numpy as jnp
 
-from jbayes._numerics import variates
-from jbayes._numerics.records import record
-from jbayes._numerics.rows import safe_sqrt
+from jbayes._core import variates
+from jbayes._core.records import record
+from jbayes._linalg.rows import safe_sqrt
 from jbayes.regression._posterior import complement, has_complement
 from jbayes.regression._spectrum import Design
 

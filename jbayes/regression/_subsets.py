@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.scipy.special import logsumexp
 
-from jbayes._numerics import variates
+from jbayes._core import variates
 from jbayes.regression._g_prior import FixedG, ZellnerSiow, least_unexplained
 from jbayes.regression._tableau import leverages, reweigh
 

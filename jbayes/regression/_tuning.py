@@ -12,10 +12,10 @@ import numpy as np
 from jax import lax
 from jax.flatten_util import ravel_pytree
 
-from jbayes._numerics.rows import center_rows
+from jbayes._linalg.rows import center_rows
 from jbayes.basis import Basis
 from jbayes.errors import DataError
-from jbayes.models._program import suggest
+from jbayes.models import suggest
 from jbayes.regression import _evidence
 from jbayes.regression._relevance import Groups, ascend, group_means, stacked_terms
 from jbayes.regression._spectrum import Design, scaled_rows, target_rows

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from jbayes._numerics.precision import array_module
-from jbayes._numerics.records import format_table, record, static
+from jbayes._core.precision import array_module
+from jbayes._core.records import format_table, record, static
 
 if TYPE_CHECKING:
     from jaxtyping import Array, Float

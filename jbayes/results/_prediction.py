@@ -12,11 +12,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax.scipy.special import logsumexp, ndtri
 
-from jbayes._numerics.inputs import as_float, as_probability, require_finite
-from jbayes._numerics.lazy import eagerly
-from jbayes._numerics.precision import array_module, entry_point, tracing
-from jbayes._numerics.records import format_table, record
-from jbayes._numerics.special import invert_cdf, student_cdf, student_log_density
+from jbayes._core.inputs import as_float, as_probability, require_finite
+from jbayes._core.lazy import eagerly
+from jbayes._core.precision import array_module, entry_point, tracing
+from jbayes._core.records import format_table, record
+from jbayes._core.special import invert_cdf, student_cdf, student_log_density
 from jbayes.errors import DataError
 
 if TYPE_CHECKING:

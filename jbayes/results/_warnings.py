@@ -6,7 +6,7 @@ import math
 
 import numpy as np
 
-from jbayes._numerics.inputs import warn
+from jbayes._core.inputs import warn
 from jbayes.errors import ModelCheckWarning
 
 # Residuals are read from this many leading rows.

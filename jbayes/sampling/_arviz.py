@@ -10,13 +10,11 @@ import jax
 import numpy as np
 import numpyro
 
-from jbayes._numerics import variates
-from jbayes._numerics.extras import optional
-from jbayes._numerics.precision import precision_scope
+from jbayes._core import variates
+from jbayes._core.extras import optional
+from jbayes._core.precision import precision_scope
 from jbayes.errors import DataError
-from jbayes.models import Target
-from jbayes.models._batch import member_of
-from jbayes.models._program import suggest
+from jbayes.models import Target, member_of, suggest
 
 if TYPE_CHECKING:
     from jbayes.sampling._draws import Draws

@@ -10,25 +10,20 @@ import jax
 import numpy as np
 
 from jbayes import diagnostics
-from jbayes._numerics import variates
-from jbayes._numerics.inputs import warn
-from jbayes._numerics.memory import release_memory
-from jbayes._numerics.pieces import lanes
-from jbayes._numerics.precision import float_dtype, tracing
-from jbayes.diagnostics._check import explained
-from jbayes.diagnostics._running import Running
+from jbayes._backend.workers import worker_devices
+from jbayes._core import variates
+from jbayes._core.inputs import warn
+from jbayes._core.memory import release_memory
+from jbayes._core.precision import float_dtype, tracing
+from jbayes.diagnostics import Running, explained
 from jbayes.errors import ConvergenceWarning
 from jbayes.mcmc import Kernel
-from jbayes.mcmc._programs import Totals
-from jbayes.mcmc._record import Room, rows_of
-from jbayes.models import Batch
-from jbayes.models._batch import member_of
-from jbayes.models._blanks import blank
-from jbayes.models._evaluate import observe
-from jbayes.models._program import Values
-from jbayes.planner._plan import kernels_for
+from jbayes.models import Batch, Values, blank, member_of, observe
+from jbayes.planner import kernels_for
 from jbayes.sampling._draws import Draws, Sequel, counts, naming
 from jbayes.sampling._identity import identity
+from jbayes.sampling._programs import Totals
+from jbayes.sampling._record import Room, rows_of
 from jbayes.sampling._run import run_chains
 from jbayes.sampling._settings import Settings
 from jbayes.sampling._starts import starter_for, starts_of_batch, superchains_for
@@ -68,7 +63,7 @@ def sample_batch(key: Array, batch: Batch, kernel: Kernel, init: Values | None, 
 def run_waves(batch: Batch, kernel: Kernel, job: Job) -> tuple[Draws, dict[str, Any]]:
     """Draws with no verdict yet, and the waves' results as whole arrays."""
     watch, gathered = Watch(job.settings, "data set"), _Gathered(batch)
-    buckets = [Waves(job, bucket, kernel, len(lanes()) * watch.hosts.count) for bucket in batch._buckets]
+    buckets = [Waves(job, bucket, kernel, len(worker_devices()) * watch.hosts.count) for bucket in batch._buckets]
     data, samplers = (batch._buckets, job.skipped), [(waves.member, waves.kernel) for waves in buckets]
     parts = job.key, data, samplers, job.init, job.settings, (job.num_chains, job.num_draws)
     layout = {"data sets": len(batch), "waves": [[waves.width, waves.size] for waves in buckets]}

@@ -13,11 +13,11 @@ from typing import Any
 
 import numpy as np
 
-from jbayes._numerics import archive
-from jbayes._numerics.hosts import Hosts
+from jbayes._backend.hosts import Hosts
+from jbayes._core import archive
 from jbayes.errors import StorageError
-from jbayes.mcmc._runner import Run
-from jbayes.models._blanks import join
+from jbayes.models import join
+from jbayes.sampling._runner import Run
 
 _KIND, _CALL = "checkpoint", "call"
 

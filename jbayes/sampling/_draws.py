@@ -12,18 +12,14 @@ import jax
 import numpy as np
 
 from jbayes import diagnostics
-from jbayes._numerics.records import format_table, record, static
-from jbayes.diagnostics._running import Running
-from jbayes.diagnostics._summary import COLUMNS, row_labels
+from jbayes._core.records import format_table, record, static
+from jbayes.diagnostics import COLUMNS, Running, row_labels
 from jbayes.errors import DataError
 from jbayes.mcmc import Kernel
-from jbayes.mcmc._programs import Totals
-from jbayes.models import Batch, Target
-from jbayes.models._batch import member_of, position_of
-from jbayes.models._blanks import trimmed
-from jbayes.models._program import suggest
+from jbayes.models import Batch, Target, member_of, position_of, suggest, trimmed
 from jbayes.sampling._arviz import to_arviz
 from jbayes.sampling._modes import MISSED, UNSEARCHED
+from jbayes.sampling._programs import Totals
 from jbayes.sampling._verdict import angles, verdict
 
 if TYPE_CHECKING:

@@ -8,15 +8,14 @@ from typing import Any
 import jax
 import numpy as np
 
-from jbayes._numerics import variates
-from jbayes._numerics.inputs import as_count
-from jbayes._numerics.pieces import Workers
-from jbayes._numerics.precision import precision_scope, to_numpy, tracing
+from jbayes._backend.workers import Workers
+from jbayes._core import variates
+from jbayes._core.inputs import as_count
+from jbayes._core.precision import precision_scope, to_numpy, tracing
 from jbayes.errors import DataError
 from jbayes.mcmc import Kernel
-from jbayes.models._batch import member_of
-from jbayes.models._blanks import trimmed
-from jbayes.planner._ready import ready
+from jbayes.models import member_of, trimmed
+from jbayes.planner import ready
 from jbayes.sampling._batch import run_waves, with_verdict
 from jbayes.sampling._draws import Draws, Sequel, counts, totals_of
 from jbayes.sampling._run import Chains, joined, retries_for

@@ -12,11 +12,10 @@ import numpy as np
 import numpyro
 from jax.extend.core import ClosedJaxpr, Literal
 
-from jbayes._numerics.precision import float_dtype
+from jbayes._core.precision import float_dtype
 from jbayes.mcmc import Kernel
-from jbayes.mcmc._programs import Lengths, run_traced
-from jbayes.models import Target
-from jbayes.models._buckets import probe
+from jbayes.models import Target, probe
+from jbayes.sampling._programs import Lengths, run_traced
 from jbayes.sampling._settings import Settings
 
 # Raise this when the stages of a run, or the layout of a kernel's state, change. An older run then cannot go on.

@@ -18,10 +18,9 @@ import jax
 import numpy as np
 from numpyro.distributions import constraints
 
-from jbayes.mcmc._kernel import Schedule
-from jbayes.mcmc._programs import Lengths
-from jbayes.models import Target
-from jbayes.models._program import Values
+from jbayes.mcmc import Schedule
+from jbayes.models import Target, Values
+from jbayes.sampling._programs import Lengths
 from jbayes.sampling._settings import Settings
 
 MISSED = (

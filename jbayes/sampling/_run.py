@@ -13,27 +13,21 @@ import jax
 import numpy as np
 
 from jbayes import diagnostics
-from jbayes._numerics import variates
-from jbayes._numerics.inputs import warn
-from jbayes._numerics.memory import memory_limit
-from jbayes._numerics.pieces import Workers, piece_size
-from jbayes._numerics.precision import float_dtype, tracing
+from jbayes._backend.workers import Workers, piece_size
+from jbayes._core import variates
+from jbayes._core.inputs import warn
+from jbayes._core.memory import memory_limit
+from jbayes._core.precision import float_dtype, tracing
 from jbayes.errors import ConvergenceWarning, DataError
-from jbayes.mcmc import Kernel, _programs
-from jbayes.mcmc._gradient_check import with_usable_gradients
-from jbayes.mcmc._hmc import ACCEPTANCES, with_smaller_steps
-from jbayes.mcmc._programs import Carry, Lengths, Piece
-from jbayes.mcmc._record import Record
-from jbayes.mcmc._runner import Run
-from jbayes.models import Target, _evaluate
-from jbayes.models._program import Values
-from jbayes.models._starts import USUAL_COUNT
-from jbayes.planner._concavity import is_log_concave
-from jbayes.planner._graph import graph_of
-from jbayes.planner._plan import is_linear
-from jbayes.sampling import _modes
+from jbayes.mcmc import ACCEPTANCES, Kernel, with_smaller_steps, with_usable_gradients
+from jbayes.models import USUAL_COUNT, Target, Values, evaluate
+from jbayes.planner import graph_of, is_linear, is_log_concave
+from jbayes.sampling import _modes, _programs
 from jbayes.sampling._draws import Draws, Sequel, counts, naming
 from jbayes.sampling._identity import identity
+from jbayes.sampling._programs import Carry, Lengths, Piece
+from jbayes.sampling._record import Record
+from jbayes.sampling._runner import Run
 from jbayes.sampling._settings import Settings, step_bytes
 from jbayes.sampling._starts import restarts, scout_starts, superchains_for
 from jbayes.sampling._verdict import diverged, free_entries, running_figures, verdict, warn_of_faults, warn_of_rounding
@@ -187,7 +181,7 @@ class Chains:
 
     def _places(self, draws: Values, ends: Values) -> _modes.Places:
         def log_density(values: Values) -> Any:
-            return _evaluate.over_leading(_evaluate.joint, self.target, values, (self.count, 2))
+            return evaluate.over_leading(evaluate.joint, self.target, values, (self.count, 2))
 
         return _modes.places_of(self.target, draws, ends, log_density)
 

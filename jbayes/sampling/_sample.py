@@ -7,13 +7,10 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 from jbayes import mcmc
-from jbayes._numerics.precision import entry_point, float_dtype
+from jbayes._core.precision import entry_point, float_dtype
 from jbayes.errors import ModelError
-from jbayes.models import Batch, Target
-from jbayes.models._batch import member_of
-from jbayes.models._program import Values
-from jbayes.planner._plan import plan, require_latent
-from jbayes.planner._ready import ready
+from jbayes.models import Batch, Target, Values, member_of
+from jbayes.planner import plan, ready, require_latent
 from jbayes.sampling._batch import sample_batch
 from jbayes.sampling._draws import Draws
 from jbayes.sampling._run import run_chains

@@ -9,17 +9,16 @@ import os
 from collections.abc import Iterable
 from typing import Any
 
-from jbayes._numerics.inputs import as_count
-from jbayes._numerics.memory import require_memory, working_limit
-from jbayes._numerics.pieces import lanes, on_cpu
-from jbayes._numerics.precision import float_dtype, tracing
-from jbayes.diagnostics._running import POWERS, num_blocks
+from jbayes._backend.workers import worker_devices
+from jbayes._core.inputs import as_count
+from jbayes._core.memory import require_memory, working_limit
+from jbayes._core.platform import on_cpu
+from jbayes._core.precision import float_dtype, tracing
+from jbayes.diagnostics import POWERS, num_blocks
 from jbayes.errors import DataError, MemoryLimitError
-from jbayes.mcmc._kernel import Schedule
-from jbayes.mcmc._programs import Lengths
-from jbayes.models import Target
-from jbayes.models._evaluate import working_bytes
-from jbayes.models._program import suggest
+from jbayes.mcmc import Schedule
+from jbayes.models import Target, suggest, working_bytes
+from jbayes.sampling._programs import Lengths
 
 _DRAWS, _FEWEST_CHAINS = 500, 8
 # For each data set of a batch: the chains, the draws of each, and the draws for each effective one that is asked for.
@@ -128,10 +127,10 @@ class Settings:
     def budget(self, least: int, what: str) -> float:
         """The bytes that work in progress may take, of which each lane needs ``least`` for ``what``."""
         budget = self.max_memory or working_limit()
-        if (needed := least * len(lanes())) > budget:
+        if (needed := least * len(worker_devices())) > budget:
             raise MemoryLimitError(
-                f"{what} on each of {len(lanes())} core(s) or device(s) needs about {needed:,} bytes, over the budget "
-                f"of {budget:,.0f}. Raise max_memory, pass dtype=np.float32, or use fewer rows."
+                f"{what} on each of {len(worker_devices())} core(s) or device(s) needs about {needed:,} bytes, over "
+                f"the budget of {budget:,.0f}. Raise max_memory, pass dtype=np.float32, or use fewer rows."
             )
         return budget
 
@@ -145,6 +144,6 @@ def _default_chains(target: Target, schedule: Schedule) -> int:
     """A power of two. Every chain has its own warm-up to pay for, so a costly model gets few."""
     size = sum(target.variables[name].size for name in target.latent)
     work = schedule.work or working_bytes(target) // float_dtype().itemsize
-    most, budget = _CPU if on_cpu() else (limit * len(lanes()) for limit in _ACCELERATOR)
+    most, budget = _CPU if on_cpu() else (limit * len(worker_devices()) for limit in _ACCELERATOR)
     affordable = min(most, budget // max(work, 1), _MOST_KEPT // (_DRAWS * max(size, 1)))
     return 1 << (max(affordable, _FEWEST_CHAINS).bit_length() - 1)

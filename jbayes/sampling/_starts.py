@@ -9,18 +9,23 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jbayes._numerics import variates
-from jbayes._numerics.inputs import describe_indices, require_finite
-from jbayes._numerics.precision import array_module, to_numpy, tracing
+from jbayes._core import variates
+from jbayes._core.inputs import describe_indices, require_finite
+from jbayes._core.precision import array_module, to_numpy, tracing
 from jbayes.errors import DataError, InitializationError
-from jbayes.mcmc._independence import FEW_CHAINS
-from jbayes.mcmc._record import Record
-from jbayes.models import Batch, Target, _evaluate
-from jbayes.models._batch import member_of
-from jbayes.models._distributions import bijection
-from jbayes.models._program import Values
-from jbayes.models._starts import USUAL_COUNT, dispersed_starts
-from jbayes.models._variables import latent_arrays
+from jbayes.mcmc import FEW_CHAINS
+from jbayes.models import (
+    USUAL_COUNT,
+    Batch,
+    Target,
+    Values,
+    bijection,
+    dispersed_starts,
+    evaluate,
+    latent_arrays,
+    member_of,
+)
+from jbayes.sampling._record import Record
 
 if TYPE_CHECKING:
     from jaxtyping import Array
@@ -113,7 +118,7 @@ def given_starts(target: Target, init: Values, num_chains: int) -> dict[str, Any
         value = value.astype(jax.dtypes.canonicalize_dtype(int)) if variable.discrete else value
         starts[name] = array_module().broadcast_to(value, (num_chains, *variable.shape))
     if not tracing():
-        usable = _evaluate.over_leading(is_usable, target, starts, (num_chains,))
+        usable = evaluate.over_leading(is_usable, target, starts, (num_chains,))
         if not usable.all():
             first = int(np.argmin(usable))
             others = f" Chains {describe_indices(~usable)} are affected." if np.count_nonzero(~usable) > 1 else ""
@@ -154,7 +159,7 @@ def chains_in(target: Target | Batch, init: Values) -> int | None:
 
 def is_usable(target: Target, values: Values) -> Array:
     """Whether the density is finite, and no value lies on the edge of its support, where a walk could not leave it."""
-    return jnp.isfinite(_evaluate.joint(target, values) + sum(_terms(target, values)[1].values()))
+    return jnp.isfinite(evaluate.joint(target, values) + sum(_terms(target, values)[1].values()))
 
 
 def _terms(target: Target, values: Values) -> tuple[dict[str, Array], dict[str, Array]]:
@@ -165,12 +170,12 @@ def _terms(target: Target, values: Values) -> tuple[dict[str, Array], dict[str, 
             edges[name] = 0 * bijection(distribution).inv(values[name]).sum()
         return values[name]
 
-    return {name: term.sum() for name, term in _evaluate.run(target, choose).log_probs.items()}, edges
+    return {name: term.sum() for name, term in evaluate.run(target, choose).log_probs.items()}, edges
 
 
 def _culprit(target: Target, starts: Values, chain: int) -> str:
     values = {name: value[chain] for name, value in starts.items()}
-    terms, edges = to_numpy(_evaluate.over_leading(_terms, target, values, ()))
+    terms, edges = to_numpy(evaluate.over_leading(_terms, target, values, ()))
     where = ", ".join(
         f"{name} = {np.array2string(np.asarray(v), precision=4, threshold=4)}" for name, v in values.items()
     )

@@ -11,14 +11,13 @@ import numpy as np
 from numpyro.distributions import constraints
 
 from jbayes import diagnostics
-from jbayes._numerics.inputs import warn
-from jbayes._numerics.precision import float_dtype, tracing
-from jbayes.diagnostics._check import check_each
-from jbayes.diagnostics._running import Running, from_sums
+from jbayes._core.inputs import warn
+from jbayes._core.precision import float_dtype, tracing
+from jbayes.diagnostics import Running, check_each, from_sums
 from jbayes.errors import ConvergenceWarning, PrecisionWarning
-from jbayes.mcmc._record import Record
 from jbayes.models import Batch, Target
-from jbayes.planner._graph import graph_of
+from jbayes.planner import graph_of
+from jbayes.sampling._record import Record
 
 if TYPE_CHECKING:
     from jbayes.sampling._draws import Draws

@@ -12,9 +12,9 @@ from typing import Any
 
 from tqdm.auto import tqdm
 
-from jbayes._numerics.hosts import Hosts
-from jbayes.mcmc._runner import Run
+from jbayes._backend.hosts import Hosts
 from jbayes.sampling._checkpoint import Checkpoint
+from jbayes.sampling._runner import Run
 from jbayes.sampling._settings import Settings
 
 # Between two saves lie at least: these seconds, so many times the last save's time, and this share of the time so far.

@@ -12,30 +12,21 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jbayes._numerics import variates
-from jbayes._numerics.hosts import Hosts
-from jbayes._numerics.lapack import unblocked
-from jbayes._numerics.pieces import Workers, lanes, on_cpu, piece_bytes
-from jbayes.diagnostics._figures import MIN_ESS
-from jbayes.diagnostics._running import Running
-from jbayes.mcmc import Kernel, _programs
-from jbayes.mcmc._gradient_check import with_finite_gradients
-from jbayes.mcmc._hmc import ACCEPTANCES, with_smaller_steps
-from jbayes.mcmc._programs import Carry, Lengths, Piece
-from jbayes.mcmc._record import Record, Room, new_room, rows_of
-from jbayes.mcmc._runner import Run
-from jbayes.models import Target
-from jbayes.models._blanks import blank, trimmed, without_padding
-from jbayes.models._buckets import Bucket
-from jbayes.models._evaluate import joint, observe, working_bytes
-from jbayes.models._program import Values
-from jbayes.planner._concavity import is_log_concave
-from jbayes.planner._graph import graph_of
-from jbayes.planner._plan import kernels_for
-from jbayes.planner._shortcut import is_exact
-from jbayes.sampling import _modes
+from jbayes._backend.cpu.lapack import unblocked
+from jbayes._backend.hosts import Hosts
+from jbayes._backend.workers import Workers, piece_bytes, worker_devices
+from jbayes._core import variates
+from jbayes._core.platform import on_cpu
+from jbayes.diagnostics import MIN_ESS, Running
+from jbayes.mcmc import ACCEPTANCES, Kernel, with_finite_gradients, with_smaller_steps
+from jbayes.models import Bucket, Target, Values, blank, joint, observe, trimmed, without_padding, working_bytes
+from jbayes.planner import graph_of, is_exact, is_log_concave, kernels_for
+from jbayes.sampling import _modes, _programs
 from jbayes.sampling._draws import Sequel
+from jbayes.sampling._programs import Carry, Lengths, Piece
+from jbayes.sampling._record import Record, Room, new_room, rows_of
 from jbayes.sampling._run import ATTEMPTS, retries_for
+from jbayes.sampling._runner import Run
 from jbayes.sampling._settings import Settings, step_bytes
 from jbayes.sampling._starts import is_usable, restarts, spread_starts
 from jbayes.sampling._verdict import judge_each, running_figures, too_divergent
@@ -132,7 +123,7 @@ class Waves:
         # The shortcut goes straight to a mode, so it would not use given starts as they are.
         self.shortcut = shortcut if job.init is None or job.after else None
         (stepping, waiting), share = self._bytes(), -(-len(bucket.index) // num_lanes)
-        budget = job.settings.budget(stepping + waiting, "One data set") // len(lanes())
+        budget = job.settings.budget(stepping + waiting, "One data set") // len(worker_devices())
         most = int(max(1, min(piece_bytes() // stepping, budget // (stepping + waiting))))
         self.width = min(most, share)
         if on_cpu():

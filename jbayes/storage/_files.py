@@ -9,18 +9,14 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from jbayes._numerics import archive
-from jbayes._numerics.keyed import plain
-from jbayes._numerics.precision import tracing
-from jbayes.basis._function import Function
+from jbayes._core import archive
+from jbayes._core.precision import tracing
+from jbayes._tracing.keyed import plain
+from jbayes.basis import Function
 from jbayes.errors import DataError, StorageError
-from jbayes.models import Batch, Target
-from jbayes.models._batch import member_of
-from jbayes.planner._plan import require_target
-from jbayes.sampling import Draws
-from jbayes.sampling._checkpoint import Checkpoint
-from jbayes.sampling._draws import naming
-from jbayes.sampling._identity import digest
+from jbayes.models import Batch, Target, member_of
+from jbayes.planner import require_target
+from jbayes.sampling import Checkpoint, Draws, digest, naming
 from jbayes.storage._types import NAMES, TYPES, build, fields_of
 
 _KIND = "result"

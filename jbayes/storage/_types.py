@@ -5,103 +5,13 @@ from __future__ import annotations
 import dataclasses
 from typing import Any
 
-from jbayes import circular, conjugate, diagnostics, evidence, gp, regression
-from jbayes._numerics.rows import RowSummary
-from jbayes.basis import _base, _fourier, _function, _linear, _local, _polynomial, _spline, _wavelet
-from jbayes.circular import _angles, _model
-from jbayes.conjugate import _statistics
-from jbayes.conjugate._batched import Batched
-from jbayes.conjugate._regression import StudentPrediction
-from jbayes.diagnostics._running import Running
-from jbayes.gp import _algebra, _bands, _kernels
-from jbayes.interop._fitted import Encoding, FormulaFit, GroupFits
-from jbayes.interop._priors import Priors
-from jbayes.regression import _chain, _hyperpriors, _integrate, _posterior, _quadrature, _select, _spectrum
-from jbayes.regression._insight._seen import Seen
-from jbayes.regression._point import _results
-from jbayes.regression._sampled import Sampled
-from jbayes.regression._set_priors import Marginal
-from jbayes.results import Prediction
-from jbayes.results._evidence import Fingerprint
-from jbayes.sampling._draws import Draws, Sequel
+from jbayes import basis, circular, conjugate, diagnostics, evidence, gp, interop, regression, results, sampling
+from jbayes.conjugate import Batched
+from jbayes.interop import Encoding, FormulaFit
+from jbayes.sampling import Draws, Sequel
 
-TYPES: dict[str, Any] = {
-    "Draws": Draws,
-    "Draws.Convergence": diagnostics.Convergence,
-    "Draws.Running": Running,
-    "Draws.Sequel": Sequel,
-    "Prediction": Prediction,
-    "evidence.Comparison": evidence.Comparison,
-    "evidence.Evidence": evidence.Evidence,
-    "evidence.Fingerprint": Fingerprint,
-    "evidence.Optimum": evidence.Optimum,
-    "basis.Fourier": _fourier.Fourier,
-    "basis.Function": _function.Function,
-    "basis.Identity": _function.Identity,
-    "basis.Linear": _linear.Linear,
-    "basis.Local": _local.Local,
-    "basis.Polynomial": _polynomial.Polynomial,
-    "basis.Product": _base.Product,
-    "basis.Restricted": _base.Restricted,
-    "basis.Spline": _spline.Spline,
-    "basis.Sum": _base.Sum,
-    "basis.Wavelet": _wavelet.Wavelet,
-    "circular.Circle": _angles.Circle,
-    "circular.Fit": circular.Fit,
-    "circular.Posterior": circular.Posterior,
-    "circular.Prior": _model.Prior,
-    "circular.Resultant": _angles.Resultant,
-    "conjugate.BetaBinomial": conjugate.BetaBinomial,
-    "conjugate.DirichletCategorical": conjugate.DirichletCategorical,
-    "conjugate.DirichletMultinomial": conjugate.DirichletMultinomial,
-    "conjugate.GammaExponential": conjugate.GammaExponential,
-    "conjugate.GammaPoisson": conjugate.GammaPoisson,
-    "conjugate.GaussianGamma": conjugate.GaussianGamma,
-    "conjugate.GaussianGammaRegression": conjugate.GaussianGammaRegression,
-    "conjugate.GaussianMean": conjugate.GaussianMean,
-    "conjugate.GaussianPrecision": conjugate.GaussianPrecision,
-    "conjugate.GaussianWishart": conjugate.GaussianWishart,
-    "conjugate.Hypotheses": conjugate.Hypotheses,
-    "conjugate.MultivariateGaussianMean": conjugate.MultivariateGaussianMean,
-    "conjugate.MultivariateGaussianPrecision": conjugate.MultivariateGaussianPrecision,
-    "conjugate.Scatter": _statistics.Scatter,
-    "conjugate.StudentPrediction": StudentPrediction,
-    "conjugate.Sums": _statistics.Sums,
-    "formula.Encoding": Encoding,
-    "formula.Fit": FormulaFit,
-    "formula.Groups": GroupFits,
-    "formula.Marginal": Marginal,
-    "formula.Priors": Priors,
-    "gp.Features": _kernels._Features,
-    "gp.Fit": gp.Fit,
-    "gp.Learned": _bands.Learned,
-    "gp.Periodic": _kernels._Periodic,
-    "gp.Product": _kernels._Product,
-    "gp.Solved": _algebra.Solved,
-    "gp.Stationary": _kernels._Stationary,
-    "gp.Sum": _kernels._Sum,
-    "regression.Conditional": _posterior.Conditional,
-    "regression.Design": _spectrum.Design,
-    "regression.Fit": regression.Fit,
-    "regression.Gamma": _hyperpriors.Gamma,
-    "regression.Hierarchy": _integrate._Hierarchy,
-    "regression.IntegratedFit": regression.IntegratedFit,
-    "regression.LadEstimate": _results.LadEstimate,
-    "regression.LeastSquaresEstimate": _results.LeastSquaresEstimate,
-    "regression.MapEstimate": _results.MapEstimate,
-    "regression.Optimized": _quadrature.Optimized,
-    "regression.PlugIn": _posterior.PlugIn,
-    "regression.Relevant": _chain.Relevant,
-    "regression.Response": _spectrum.Response,
-    "regression.RowSummary": RowSummary,
-    "regression.Sampled": Sampled,
-    "regression.Seen": Seen,
-    "regression.Selection": regression.Selection,
-    "regression.SelectionData": _select._Data,
-    "regression.Stream": regression.Stream,
-    "regression.Traced": _quadrature.Traced,
-    "regression.Tuned": _chain.Tuned,
-}
+_PACKAGES = basis, circular, conjugate, diagnostics, evidence, gp, interop, regression, results, sampling
+TYPES: dict[str, Any] = {name: kind for package in _PACKAGES for name, kind in package.SAVED_TYPES.items()}
 NAMES = {kind: name for name, kind in TYPES.items()}
 # Code, data, and states whose layout may change. They have defaults, or None.
 _NOT_SAVED = {FormulaFit: ("_source",), Draws: ("target",), Sequel: ("kernel", "carries", "size", "next_step")}

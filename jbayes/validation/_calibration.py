@@ -10,15 +10,14 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from scipy.special import bdtr
 
-from jbayes._numerics import variates
-from jbayes._numerics.inputs import as_array, as_count, label
-from jbayes._numerics.precision import entry_point, tracing
-from jbayes._numerics.records import format_table
+from jbayes._core import variates
+from jbayes._core.inputs import as_array, as_count, label
+from jbayes._core.precision import entry_point, tracing
+from jbayes._core.records import format_table
 from jbayes.errors import ConvergenceWarning, DataError, ModelError
 from jbayes.models import Batch, Target
-from jbayes.planner._plan import require_latent
-from jbayes.sampling import sample
-from jbayes.sampling._verdict import free_entries
+from jbayes.planner import require_latent
+from jbayes.sampling import free_entries, sample
 
 if TYPE_CHECKING:
     from jaxtyping import Array, ArrayLike, Int

@@ -13,10 +13,9 @@ import numpyro
 import numpyro.distributions as dist
 from numpyro.infer import NUTS, DiscreteHMCGibbs
 
-from jbayes._numerics.lapack import unblocked
-from jbayes._numerics.records import record
-from jbayes.models._numpyro import HANDLER_STACK
-from jbayes.models._program import Values
+from jbayes._backend.cpu.lapack import unblocked
+from jbayes._core.records import record
+from jbayes.models import HANDLER_STACK, Values
 from jbayes.validation._space import Space
 from jbayes.validation._whitening import Whitening
 

@@ -8,11 +8,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from scipy.special import stdtrit
 
-from jbayes._numerics.pieces import Workers, piece_size
-from jbayes._numerics.records import record
-from jbayes.diagnostics import _formulas as formulas
-from jbayes.diagnostics._components import Components, join, mean_direction, unwrap
-from jbayes.diagnostics._figures import MIN_ESS, has_ess, is_short
+from jbayes._backend.workers import Workers, piece_size
+from jbayes._core.records import record
+from jbayes.diagnostics import MIN_ESS, Components, formulas, has_ess, is_short, join, mean_direction, unwrap
 
 if TYPE_CHECKING:
     from jaxtyping import Bool, Float

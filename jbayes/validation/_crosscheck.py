@@ -8,16 +8,14 @@ from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
-from jbayes._numerics.inputs import as_count, require_finite
-from jbayes._numerics.memory import require_memory
-from jbayes._numerics.precision import entry_point, tracing
-from jbayes._numerics.records import format_table, record, static
-from jbayes._numerics.variates import as_key, fold_in
-from jbayes.diagnostics import check
-from jbayes.diagnostics._components import Components
+from jbayes._core.inputs import as_count, require_finite
+from jbayes._core.memory import require_memory
+from jbayes._core.precision import entry_point, tracing
+from jbayes._core.records import format_table, record, static
+from jbayes._core.variates import as_key, fold_in
+from jbayes.diagnostics import Components, check
 from jbayes.errors import DataError, ModelError
-from jbayes.models import Batch, Target
-from jbayes.models._variables import latent_arrays, leading_shape
+from jbayes.models import Batch, Target, latent_arrays, leading_shape
 from jbayes.validation._compare import SCALE, SHIFT, STATISTICS, Comparison, compare, is_constant
 from jbayes.validation._members import sample_of
 from jbayes.validation._nuts import Sampler

@@ -6,12 +6,11 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from jbayes._numerics.variates import host_generator
-from jbayes.diagnostics._check import check_each
+from jbayes._core.variates import host_generator
+from jbayes.diagnostics import check_each
 from jbayes.errors import DataError
-from jbayes.models import Batch, Target
-from jbayes.models._blanks import is_blank, trimmed
-from jbayes.sampling._verdict import angles, free_entries
+from jbayes.models import Batch, Target, is_blank, trimmed
+from jbayes.sampling import angles, free_entries
 
 if TYPE_CHECKING:
     from jaxtyping import Array

@@ -10,11 +10,11 @@ import jax
 import numpy as np
 from scipy.special import entr
 
-from jbayes._numerics import variates
-from jbayes._numerics.pieces import Workers
-from jbayes.diagnostics._components import mean_direction, unwrap
+from jbayes._backend.workers import Workers
+from jbayes._core import variates
+from jbayes.diagnostics import mean_direction, unwrap
 from jbayes.errors import InitializationError
-from jbayes.models._starts import dispersed_starts
+from jbayes.models import dispersed_starts
 from jbayes.validation._chain import SCOUT_DRAWS, Run, run_chain
 from jbayes.validation._space import Space
 from jbayes.validation._whitening import fit_whitening

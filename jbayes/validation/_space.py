@@ -9,11 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from numpyro.distributions import constraints
 
-from jbayes._numerics.records import record, static
+from jbayes._core.records import record, static
 from jbayes.errors import ModelError
-from jbayes.models import Target, _evaluate, _unconstrained
-from jbayes.models._distributions import base_support
-from jbayes.models._program import Values
+from jbayes.models import Target, Values, base_support, evaluate, unconstrained
 
 if TYPE_CHECKING:
     from jaxtyping import Array, Float
@@ -54,8 +52,8 @@ class Space:
 
     def log_density(self, vector: Float[Array, " size"], states: Values) -> Array:
         own, spare = vector[: self.dimension], vector[self.dimension :]
-        given = _evaluate.observe(self.target, self._numbers(states))
-        return _unconstrained.log_density(given, own) - jnp.sum(spare**2) / 2
+        given = evaluate.observe(self.target, self._numbers(states))
+        return unconstrained.log_density(given, own) - jnp.sum(spare**2) / 2
 
     def locate(self, values: Values, count: int) -> tuple[Float[np.ndarray, "count size"], dict[str, np.ndarray]]:
         """The vectors and states of ``count`` points."""
@@ -63,21 +61,21 @@ class Space:
         if not self.dimension:
             return np.linspace(-2, 2, count)[:, None], states
         real = {name: value for name, value in values.items() if name not in states}
-        return _evaluate.over_leading(_to_vector, self.target, (real, self._numbers(states)), (count,)), states
+        return evaluate.over_leading(_to_vector, self.target, (real, self._numbers(states)), (count,)), states
 
     def values(self, vectors: Float[np.ndarray, "chain draw size"], states: Values) -> dict[str, Any]:
         numbers = self._numbers(states)
         if not self.dimension:
             return numbers
-        return _evaluate.over_leading(_to_values, self.target, (vectors, numbers), vectors.shape[:2]) | numbers
+        return evaluate.over_leading(_to_values, self.target, (vectors, numbers), vectors.shape[:2]) | numbers
 
 
 def _to_vector(target: Target, point: tuple[Values, Values]) -> Array:
-    return _unconstrained.to_vector(_evaluate.observe(target, point[1]), point[0])
+    return unconstrained.to_vector(evaluate.observe(target, point[1]), point[0])
 
 
 def _to_values(target: Target, point: tuple[Array, Values]) -> dict[str, Array]:
-    return _unconstrained.to_values(_evaluate.observe(target, point[1]), point[0])
+    return unconstrained.to_values(evaluate.observe(target, point[1]), point[0])
 
 
 def space_of(target: Target, draws: Values) -> Space:
@@ -100,7 +98,7 @@ def space_of(target: Target, draws: Values) -> Space:
 
 
 def _require_free_entries(target: Target) -> None:
-    distributions = _evaluate.run_anywhere(target).distributions
+    distributions = evaluate.run_anywhere(target).distributions
     for name in target.latent:
         if target.variables[name].discrete and base_support(distributions[name]).event_dim:
             raise ModelError(

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from jbayes._numerics.records import record
+from jbayes._core.records import record
 
 if TYPE_CHECKING:
     from jaxtyping import Float

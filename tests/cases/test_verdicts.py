@@ -11,7 +11,7 @@ from numpyro.infer import Predictive
 from scipy import stats
 
 import jbayes as jb
-from jbayes._numerics.cotangents import with_finite_cotangents
+from jbayes._tracing.cotangents import with_finite_cotangents
 from jbayes.errors import ConvergenceWarning, DataError, ModelError
 
 KEY = jax.random.key(0)

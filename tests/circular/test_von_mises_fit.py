@@ -6,7 +6,7 @@ import pytest
 from scipy import stats
 
 import jbayes as jb
-from jbayes._numerics.bessel import bessel_ratio, von_mises_log_density
+from jbayes._core.bessel import bessel_ratio, von_mises_log_density
 from jbayes.circular._draws import von_mises_offsets
 from jbayes.errors import DataError, FitWarning
 

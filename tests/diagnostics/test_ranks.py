@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from jbayes._numerics.precision import precision_scope
+from jbayes._core.precision import precision_scope
 from jbayes.diagnostics._check import check_each
 from jbayes.diagnostics._ranks import rank
 

@@ -9,7 +9,7 @@ from scipy import integrate, special, stats
 
 import jbayes as jb
 from bench import plain_models
-from jbayes._numerics import variates
+from jbayes._core import variates
 from jbayes.errors import ConvergenceWarning, DataError, ModelError
 from jbayes.evidence import _modes, _smc
 from jbayes.evidence._reduced import _mode_from, reduce

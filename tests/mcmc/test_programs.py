@@ -5,9 +5,9 @@ import numpyro.distributions as dist
 import pytest
 
 import jbayes as jb
-from jbayes._numerics.pieces import on_cpu
-from jbayes._numerics.precision import precision_scope
-from jbayes.mcmc._programs import Lengths, Piece, warm_up
+from jbayes._core.platform import on_cpu
+from jbayes._core.precision import precision_scope
+from jbayes.sampling._programs import Lengths, Piece, warm_up
 
 
 @pytest.mark.parametrize("live", [1, 16, 17, 64])

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 import scipy.stats
 
-from jbayes._numerics.lapack import unblocked
+from jbayes._backend.cpu.lapack import unblocked
 from jbayes.mcmc._independence import Approximation
 from jbayes.mcmc._kernel import Targets
 from jbayes.models._evaluate import observe, run_at

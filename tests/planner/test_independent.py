@@ -9,7 +9,7 @@ from numpyro.distributions import constraints
 from scipy import integrate, stats
 
 import jbayes as jb
-from jbayes._numerics.precision import precision_scope
+from jbayes._core.precision import precision_scope
 from jbayes.errors import ConvergenceWarning, FitWarning
 from jbayes.planner._envelope import Marginal, envelope
 from jbayes.planner._graph import graph_of

@@ -6,7 +6,7 @@ import pytest
 from scipy import integrate, special, stats
 
 import jbayes as jb
-from jbayes._numerics.variates import as_key
+from jbayes._core.variates import as_key
 from jbayes.errors import DataError
 from jbayes.regression import _g_prior, _select, _subsets
 

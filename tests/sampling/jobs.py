@@ -14,8 +14,7 @@ import numpy as np
 import numpyro.distributions as dist
 
 import jbayes as jb
-from jbayes.mcmc import _runner
-from jbayes.sampling import _checkpoint, _watch, _waves
+from jbayes.sampling import _checkpoint, _runner, _watch, _waves
 
 # A Student-t prior is not log-concave, so the runs include the search for modes.
 MODEL = jb.Model(m=lambda: dist.StudentT(30.0, 0.0, 2.0), y=lambda m: dist.Normal(m, 1.0))

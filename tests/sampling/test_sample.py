@@ -123,7 +123,7 @@ def test_separate_modes_are_not_averaged_in_silence():
 
 
 def test_draws_that_cannot_fit_are_refused(monkeypatch):
-    monkeypatch.setattr("jbayes._numerics.memory.memory_limit", lambda: 12e9)
+    monkeypatch.setattr("jbayes._core.memory.memory_limit", lambda: 12e9)
     with pytest.raises(MemoryLimitError, match=r"32\.8 GB.*thin"):
         jb.sample(KEY, jb.Model(x=dist.Normal().expand([100])).condition(), num_chains=4096, num_draws=10_000)
 
@@ -161,7 +161,7 @@ def run_python(code, **environment):
 def test_several_devices():
     code = """
 import jax, numpy as np, numpyro.distributions as dist, jbayes as jb
-from jbayes.mcmc import _runner
+from jbayes.sampling import _runner
 used, chunk = set(), _runner.Run._chunk
 _runner.Run._chunk = lambda *arguments: (used.update((carry := chunk(*arguments)).totals.accepted.devices()), carry)[1]
 draws = jb.sample(jax.random.key(0), jb.Model(x=dist.Normal(1.0, 2.0)).condition(), num_chains=200)

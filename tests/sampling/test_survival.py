@@ -15,7 +15,7 @@ import pytest
 
 import jbayes as jb
 from jbayes.errors import ConvergenceWarning, StorageError
-from jbayes.mcmc._runner import Run
+from jbayes.sampling._runner import Run
 from tests.sampling import jobs
 
 
@@ -153,7 +153,7 @@ def test_ctrl_c_keeps_what_was_drawn_and_the_run_can_be_extended(monkeypatch):
     assert_same(longer, whole)
     assert not longer.interrupted
 
-    monkeypatch.setattr("jbayes._numerics.pieces._cores", lambda: 1)
+    monkeypatch.setattr("jbayes._backend.workers._cores", lambda: 1)
     with pytest.warns(ConvergenceWarning, match="interrupted"):
         part = interrupted("batch", 60)
     assert 0 < part.converged.sum() < 71

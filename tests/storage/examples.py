@@ -13,7 +13,7 @@ import numpy as np
 import numpyro.distributions as dist
 
 import jbayes as jb
-from jbayes._numerics.archive import VERSION
+from jbayes._core.archive import VERSION
 from jbayes.interop import formula
 from jbayes.interop._fitted import GroupFits
 from jbayes.regression._sampled import sampled

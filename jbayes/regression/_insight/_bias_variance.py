@@ -10,12 +10,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jbayes._numerics import variates
-from jbayes._numerics.inputs import as_count, as_float, describe_indices, require, require_finite, warn
-from jbayes._numerics.memory import require_memory
-from jbayes._numerics.pieces import piece_size
-from jbayes._numerics.precision import entry_point, float_dtype, tracing
-from jbayes._numerics.problems import map_problems
+from jbayes._backend.mapping import map_problems
+from jbayes._backend.workers import piece_size
+from jbayes._core import variates
+from jbayes._core.inputs import as_count, as_float, describe_indices, require, require_finite, warn
+from jbayes._core.memory import require_memory
+from jbayes._core.precision import entry_point, float_dtype, tracing
 from jbayes.errors import DataError, FitWarning, ModelError
 from jbayes.regression._insight._decomposition import BiasVariance, BootstrapBiasVariance, against_data, against_truth
 from jbayes.regression._insight._user_functions import Axes, Estimator, one_per_row, require_function, simulate_each

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
-from jbayes._numerics.records import format_cell, format_table, record, static
-from jbayes._numerics.rows import safe_sqrt
+from jbayes._core.records import format_cell, format_table, record, static
+from jbayes._linalg.rows import safe_sqrt
 
 if TYPE_CHECKING:
     from jaxtyping import Array, Bool, Float

@@ -13,11 +13,11 @@ from typing import TYPE_CHECKING, Any
 import jax.numpy as jnp
 import numpy as np
 
-from jbayes._numerics.inputs import as_float, describe_indices, warn
-from jbayes._numerics.lapack import in_small_batches
-from jbayes._numerics.lazy import in_scope
-from jbayes._numerics.precision import float_dtype, tracing
-from jbayes._numerics.rows import center_rows, safe_sqrt
+from jbayes._backend.cpu.lapack import in_small_batches
+from jbayes._core.inputs import as_float, describe_indices, warn
+from jbayes._core.lazy import in_scope
+from jbayes._core.precision import float_dtype, tracing
+from jbayes._linalg.rows import center_rows, safe_sqrt
 from jbayes.errors import DataError, FitWarning
 from jbayes.regression._fit import Fit
 from jbayes.regression._posterior import Conditional

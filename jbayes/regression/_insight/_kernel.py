@@ -8,11 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jbayes._numerics.inputs import warn
-from jbayes._numerics.lapack import in_small_batches
-from jbayes._numerics.precision import entry_point, tracing
-from jbayes._numerics.problems import common_batch, map_problems
-from jbayes._numerics.slopes import with_slope
+from jbayes._backend.cpu.lapack import in_small_batches
+from jbayes._backend.mapping import common_batch, map_problems
+from jbayes._core.inputs import warn
+from jbayes._core.precision import entry_point, tracing
+from jbayes._core.slopes import with_slope
 from jbayes.errors import FitWarning
 from jbayes.regression._fit import Fit
 from jbayes.regression._insight import _fitted

@@ -8,10 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jbayes._numerics.precision import entry_point, tracing
-from jbayes._numerics.problems import map_problems
-from jbayes._numerics.rows import safe_sqrt
-from jbayes._numerics.slopes import with_slope
+from jbayes._backend.mapping import map_problems
+from jbayes._core.precision import entry_point, tracing
+from jbayes._core.slopes import with_slope
+from jbayes._linalg.rows import safe_sqrt
 from jbayes.errors import DataError
 from jbayes.regression import _evidence
 from jbayes.regression._fit import Fit

@@ -8,11 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jbayes._numerics.precision import entry_point
-from jbayes._numerics.problems import map_problems
-from jbayes._numerics.records import format_table, record
-from jbayes._numerics.slopes import with_slope
-from jbayes._numerics.special import LOG_2PI
+from jbayes._backend.mapping import map_problems
+from jbayes._core.precision import entry_point
+from jbayes._core.records import format_table, record
+from jbayes._core.slopes import with_slope
+from jbayes._core.special import LOG_2PI
 from jbayes.regression._fit import Fit
 from jbayes.regression._insight import _fitted
 from jbayes.regression._posterior import Conditional, has_complement

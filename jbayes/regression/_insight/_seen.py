@@ -11,11 +11,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jbayes._numerics.lapack import in_small_batches
-from jbayes._numerics.precision import float_dtype
-from jbayes._numerics.records import record
-from jbayes._numerics.rows import RowSummary, center_rows
-from jbayes._numerics.slopes import with_slope
+from jbayes._backend.cpu.lapack import in_small_batches
+from jbayes._core.precision import float_dtype
+from jbayes._core.records import record
+from jbayes._core.slopes import with_slope
+from jbayes._linalg.rows import RowSummary, center_rows
 from jbayes.regression import _fit, _gram, _spectrum
 from jbayes.regression._fit import Fit
 from jbayes.regression._problem import Problem

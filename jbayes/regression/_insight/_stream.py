@@ -12,14 +12,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jbayes._numerics.chunks import fold_chunks
-from jbayes._numerics.inputs import as_count, as_float, as_positive, require
-from jbayes._numerics.memory import require_memory
-from jbayes._numerics.optimize import as_optimizer
-from jbayes._numerics.precision import array_module, entry_point, float_dtype, tracing
-from jbayes._numerics.problems import Shape, common_batch, map_problems
-from jbayes._numerics.records import record, static
-from jbayes._numerics.rows import RowSummary
+from jbayes._backend.mapping import Shape, common_batch, map_problems
+from jbayes._core.chunks import fold_chunks
+from jbayes._core.inputs import as_count, as_float, as_positive, require
+from jbayes._core.memory import require_memory
+from jbayes._core.precision import array_module, entry_point, float_dtype, tracing
+from jbayes._core.records import record, static
+from jbayes._linalg.rows import RowSummary
+from jbayes._solve.optimize import as_optimizer
 from jbayes.basis import Basis
 from jbayes.errors import DataError, ModelError
 from jbayes.regression import _fit

@@ -11,10 +11,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jbayes._numerics.inputs import as_float
-from jbayes._numerics.keyed import keyed
-from jbayes._numerics.memory import require_memory
-from jbayes._numerics.precision import tracing
+from jbayes._core.inputs import as_float
+from jbayes._core.memory import require_memory
+from jbayes._core.precision import tracing
+from jbayes._tracing.keyed import keyed
 from jbayes.errors import DataError, ModelError
 from jbayes.results import Prediction
 

@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Any, Literal
 import jax
 import numpy as np
 
-from jbayes._numerics.inputs import as_count, as_float, describe_indices, require, warn
-from jbayes._numerics.memory import require_memory
-from jbayes._numerics.precision import array_module, entry_point, tracing
-from jbayes._numerics.problems import Shape, common_batch, map_problems
+from jbayes._backend.mapping import Shape, common_batch, map_problems
+from jbayes._core.inputs import as_count, as_float, describe_indices, require, warn
+from jbayes._core.memory import require_memory
+from jbayes._core.precision import array_module, entry_point, tracing
 from jbayes.errors import ConvergenceWarning, DataError, FitWarning
 from jbayes.regression._point._frame import Options, Solution
 from jbayes.regression._point._gaussian_noise import solve_gaussian_noise

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jbayes._numerics.rows import RowSummary, center_rows
+from jbayes._linalg.rows import RowSummary, center_rows
 from jbayes.regression._point._tools import nonzero
 from jbayes.regression._problem import column_scales
 

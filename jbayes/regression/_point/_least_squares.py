@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, NamedTuple
 import jax.numpy as jnp
 from jax import lax
 
-from jbayes._numerics import compensated
-from jbayes._numerics.rows import safe_sqrt
+from jbayes._core import compensated
+from jbayes._linalg.rows import safe_sqrt
 from jbayes.regression._point._frame import (
     Frame,
     Solution,

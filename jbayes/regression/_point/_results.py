@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from jbayes._numerics.inputs import describe_indices, warn
-from jbayes._numerics.precision import array_module, entry_point, tracing
-from jbayes._numerics.problems import common_batch
-from jbayes._numerics.records import format_cell, format_table, record, static
+from jbayes._backend.mapping import common_batch
+from jbayes._core.inputs import describe_indices, warn
+from jbayes._core.precision import array_module, entry_point, tracing
+from jbayes._core.records import format_cell, format_table, record, static
 from jbayes.errors import ModelCheckWarning
 from jbayes.regression._problem import new_design
 

@@ -12,9 +12,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jbayes._numerics.pieces import on_cpu
-from jbayes._numerics.precision import to_numpy, tracing
-from jbayes._numerics.rows import RowSummary
+from jbayes._core.platform import on_cpu
+from jbayes._core.precision import to_numpy, tracing
+from jbayes._linalg.rows import RowSummary
 from jbayes.regression._gram import Scatter
 from jbayes.regression._point._frame import Options, Solution, follow_path, frame_of
 from jbayes.regression._point._gaussian_noise import Squares, solve_path

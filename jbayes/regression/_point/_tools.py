@@ -9,8 +9,8 @@ import jax.numpy as jnp
 from jax import lax
 from jax.scipy.linalg import solve_triangular
 
-from jbayes._numerics.lapack import in_small_batches
-from jbayes._numerics.rows import triangular_root
+from jbayes._backend.cpu.lapack import in_small_batches
+from jbayes._linalg.rows import triangular_root
 
 if TYPE_CHECKING:
     from jaxtyping import Array, Bool, Float

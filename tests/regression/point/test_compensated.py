@@ -4,7 +4,7 @@ import jax
 import numpy as np
 import pytest
 
-from jbayes._numerics import compensated
+from jbayes._core import compensated
 
 
 def residual(x, coef, y):

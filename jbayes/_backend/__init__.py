@@ -1,0 +1,1 @@
+"""Running a function over a batch, on any cores, devices and hosts."""

@@ -1,0 +1,1 @@
+"""What makes XLA fast on a CPU. No other back end meets it."""

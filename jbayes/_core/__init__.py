@@ -1,0 +1,1 @@
+"""Records, the precision scope, special functions, variates and the archive."""

@@ -1,0 +1,157 @@
+"""Random numbers for inner loops.
+
+The generator is JAX's own, Threefry-2x32 with 20 rounds (Salmon et al., 2011), written as straight-line code. XLA then
+fuses it into one vectorised loop, where on a CPU ``jax.random`` runs it as a rolled loop that is five times slower.
+Keys are JAX keys, and as there, each is either split or drawn from, once.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import TYPE_CHECKING, Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jbayes._core.elementary import log, log1p, normal_quantile
+from jbayes._core.precision import float_dtype
+from jbayes.errors import DataError
+
+if TYPE_CHECKING:
+    from jaxtyping import Array, ArrayLike
+
+Shape = tuple[int, ...]
+
+_ROTATIONS = ((13, 15, 26, 6), (17, 29, 16, 24))
+_PARITY = np.uint32(0x1BD11BDA)
+
+
+def as_key(key: Any) -> Array:
+    """One typed Threefry key from any single JAX key, old-style ones included."""
+    dtype = getattr(key, "dtype", None)
+    if dtype is not None and jnp.issubdtype(dtype, jax.dtypes.prng_key) and key.shape == ():
+        if str(jax.random.key_impl(key)) == "threefry2x32":
+            return key
+        return _wrap(jax.random.bits(key, (2,), jnp.uint32))
+    if dtype == np.uint32 and key.shape == (2,):
+        return _wrap(key)
+    raise DataError(f"key must be one JAX random key, such as jax.random.key(0), not {key!r:.60}.")
+
+
+def host_generator(key: Any) -> np.random.Generator:
+    """A NumPy generator that a key decides, for draws that are made outside a compiled program."""
+    return np.random.default_rng(np.asarray(jax.random.key_data(as_key(key))))
+
+
+def _wrap(words: Array) -> Array:
+    return jax.random.wrap_key_data(words, impl="threefry2x32")
+
+
+@jax.jit
+def _threefry(key: Array, counter: Array) -> tuple[Array, Array]:
+    """Two random 32-bit words for each counter."""
+    words = jax.random.key_data(key)
+    schedule = (words[0], words[1], words[0] ^ words[1] ^ _PARITY)
+    left, right = jnp.full_like(counter, schedule[0]), counter + schedule[1]
+    for block in range(5):
+        for bits in _ROTATIONS[block % 2]:
+            left = left + right
+            right = ((right << np.uint32(bits)) | (right >> np.uint32(32 - bits))) ^ left
+        left = left + schedule[(block + 1) % 3]
+        right = right + (schedule[(block + 2) % 3] + np.uint32(block + 1))
+    return left, right
+
+
+def _words(key: Array, shape: Shape) -> tuple[Array, Array]:
+    if math.prod(shape) >= 2**32:
+        raise DataError(f"One key gives fewer than 2**32 random numbers, and shape {shape} needs more. Draw in parts.")
+    return _threefry(key, lax.iota(np.uint32, math.prod(shape)).reshape(shape))
+
+
+def fold_in(key: Array, index: ArrayLike) -> Array:
+    """A new key for each ``index``."""
+    # Without float64, a Python int would have to fit in 31 bits.
+    counter = jnp.asarray(np.uint32(index) if isinstance(index, int) else index).astype(np.uint32)
+    words = jnp.stack(_threefry(key, counter), axis=-1)
+    # XLA stores a quotient, and cannot see this 1. Otherwise each use of the key would derive it again.
+    return _wrap(lax.div(words, (words | 1) & 1))
+
+
+def split(key: Array, count: int = 2) -> Array:
+    return fold_in(key, lax.iota(np.uint32, count))
+
+
+def _signed_unit(key: Array, shape: Shape, dtype: np.dtype) -> Array:
+    """Uniform on the odd multiples of 2⁻⁵³ (2⁻²⁴ in float32) in (-1, 1), a grid that is symmetric and holds no 0."""
+    high, low = _words(key, shape)
+    if dtype == np.float32:
+        return ((low.astype(np.int32) >> 7) | 1).astype(dtype) * 2.0**-24
+    bits = (high.astype(np.int64) << 32) | low.astype(np.int64)
+    return ((bits >> 10) | 1).astype(dtype) * 2.0**-53
+
+
+def uniform(key: Array, shape: Shape = ()) -> Array:
+    """Uniform on the open interval (0, 1)."""
+    return jnp.abs(_signed_unit(key, shape, float_dtype()))
+
+
+def normal(key: Array, shape: Shape = ()) -> Array:
+    """Standard normal, with tails out to 8.3 (5.4 in float32)."""
+    return normal_quantile(_signed_unit(key, shape, float_dtype()))
+
+
+def proposal_noise(key: Array, shape: Shape) -> Array:
+    """Standard normal to single precision. It is exactly symmetric, which is all that a Metropolis proposal needs."""
+    return normal_quantile(_signed_unit(key, shape, np.dtype(np.float32))).astype(float_dtype())
+
+
+@jax.custom_jvp
+def _gamma_above_one(key: Array, concentration: Array) -> Array:
+    """Marsaglia and Tsang's (2000) rejection sampler. Each round redraws the whole array and keeps first successes."""
+    d = concentration - 1 / 3
+    c = lax.rsqrt(9 * d)
+
+    def attempt(carry: tuple[Array, Array]) -> tuple[Array, Array]:
+        count, cube = carry
+        z = normal(fold_in(key, 2 * count), d.shape)
+        log_u = log(uniform(fold_in(key, 2 * count + 1), d.shape))
+        t = c * z
+        # The bound is z²/2 + d(1 - v + log v) with v = (1 + t)³, arranged so that a huge d cancels nothing.
+        series = -0.75 * t**4 * (1 - 0.8 * t + t * t * (2 / 3 - t * (4 / 7)))
+        exact = 3 * (log1p(t) - t + t * t / 2) - t**3
+        accept = (t > -1) & (log_u < d * jnp.where(jnp.abs(t) < 0.01, series, exact))
+        return count + 1, jnp.where((cube == 0) & accept, (1 + t) ** 3, cube)
+
+    pending = jnp.where((d > 0) & (d < jnp.inf), jnp.zeros_like(d), jnp.nan)
+    return d * lax.while_loop(lambda carry: jnp.any(carry[1] == 0), attempt, (jnp.uint32(0), pending))[1]
+
+
+@_gamma_above_one.defjvp
+def _gamma_tangent(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, Array]:
+    draw = _gamma_above_one(*primals)
+    return draw, lax.random_gamma_grad(primals[1], draw) * tangents[1]
+
+
+def log_gamma(key: Array, concentration: ArrayLike, shape: Shape | None = None) -> Array:
+    """The log of a Gamma(concentration, 1) draw, which does not underflow however small the concentration is.
+
+    G(a) = G(a + 1) U^(1/a). A concentration that is not positive and finite gives NaN.
+    """
+    a = jnp.asarray(concentration, float_dtype())
+    a = jnp.where(a > 0, a, jnp.nan)
+    a = a if shape is None else jnp.broadcast_to(a, shape)
+    boosted = _gamma_above_one(fold_in(key, 0), a + 1)
+    return log(boosted) + log(uniform(fold_in(key, 1), a.shape)) / a
+
+
+def gamma(key: Array, concentration: ArrayLike, shape: Shape | None = None) -> Array:
+    """A Gamma(concentration, 1) draw. One that would underflow is the smallest normal number, never 0."""
+    return exp_positive(log_gamma(key, concentration, shape))
+
+
+def exp_positive(log_value: Array) -> Array:
+    """``exp``, held within the positive and finite normal numbers."""
+    limits = jnp.finfo(log_value.dtype)
+    return jnp.clip(jnp.exp(log_value), limits.tiny, limits.max)

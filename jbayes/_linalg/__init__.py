@@ -1,0 +1,1 @@
+"""Gaussians by their precision."""

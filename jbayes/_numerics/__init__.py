@@ -1,1 +1,0 @@
-"""Numerical machinery that knows nothing of models."""

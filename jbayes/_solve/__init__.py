@@ -1,0 +1,1 @@
+"""Newton's method, multistart, quadrature and the optax loop."""

@@ -1,0 +1,8 @@
+"""The types of this package that a file may hold, under names that never change."""
+
+from jbayes.sampling._draws import Draws, Sequel
+
+SAVED_TYPES: dict[str, type] = {
+    "Draws": Draws,
+    "Draws.Sequel": Sequel,
+}
