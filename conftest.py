@@ -11,7 +11,8 @@ import numpyro.distributions as dist
 import pytest
 
 import jbayes as jb
-from jbayes.planner import _graph, _scale_shares
+from jbayes.planner._analysis import graph
+from jbayes.planner._updates import scale_contributions
 
 _compilations = []
 jax.monitoring.register_event_duration_secs_listener(
@@ -79,10 +80,10 @@ def no_compilation():
 @pytest.fixture
 def wrong_poisson_proof(monkeypatch):
     """A fault in the planner's table. Equal models share their cached proofs, so it must not meet or outlive any."""
-    monkeypatch.setitem(_scale_shares._TABLE, (dist.Poisson, "rate"), (1, lambda at: (at("value") + 1, at("rate"))))
-    _graph._graph.cache_clear()
+    monkeypatch.setitem(scale_contributions._TABLE, (dist.Poisson, "rate"), (1, lambda at: (at("value") + 1, at("rate"))))
+    graph._graph.cache_clear()
     yield
-    _graph._graph.cache_clear()
+    graph._graph.cache_clear()
 
 
 @pytest.fixture

@@ -26,7 +26,7 @@ FAULTS = {
         "mcmc/test_general_kernels.py::test_the_joint_distribution_is_kept",
     ),
     "no Hastings term for a scale": (
-        "planner/_scales.py",
+        "planner/_updates/scales.py",
         " + _log_kernel(proposal, current[0]) - _log_kernel(proposal, drawn)",
         "",
         f"{UPDATES}[scales by group]",
@@ -37,21 +37,21 @@ FAULTS = {
         "trace.log_density()",
         "models/test_density.py",
     ),
-    "no Jacobian for a scale": ("planner/_scales.py", "+= not self.logged", "+= 0", f"{UPDATES}[rates]"),
+    "no Jacobian for a scale": ("planner/_updates/scales.py", "+= not self.logged", "+= 0", f"{UPDATES}[rates]"),
     "a rate taken for a scale": (
-        "planner/_scales.py",
+        "planner/_updates/scales.py",
         "- jnp.log(sums[self.exponent])",
         "+ jnp.log(sums[self.exponent])",
         f"{UPDATES}[rates]",
     ),
     "no determinant for a precision whose weights are integrated out": (
-        "planner/_envelope.py",
+        "planner/_updates/envelope.py",
         " - log(precision.prod(0)) / 2",
         "",
         "planner/test_independent.py::test_the_noise_precision_is_drawn_with_the_weights_integrated_out",
     ),
     "an ignored child": (
-        "planner/_graph.py",
+        "planner/_analysis/graph.py",
         "if term.name != name]",
         "if term.name != name][:1]",
         f"{UPDATES}[rates]",
@@ -93,7 +93,7 @@ FAULTS = {
         "models/test_density.py::test_masked_entries_do_not_count",
     ),
     "an ignored mask in an exact update": (
-        "planner/_mixtures.py",
+        "planner/_updates/scale_mixtures.py",
         'if "mask" not in term.nodes',
         "if True",
         f"{UPDATES}[masked variance]",

@@ -13,8 +13,8 @@ import numpy as np
 from jbayes._backend.cpu.lapack import unblocked
 from jbayes._core.precision import float_dtype
 from jbayes.models import USUAL_COUNT, Target, Values, central_starts, run_at, working_bytes
-from jbayes.planner._nodes import Point
-from jbayes.planner._update import Block, Update
+from jbayes.planner._analysis.nodes import Point
+from jbayes.planner._updates.base import Block, Update
 
 if TYPE_CHECKING:
     from jaxtyping import Array

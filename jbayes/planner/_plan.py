@@ -27,12 +27,12 @@ from jbayes.mcmc import (
     integer_walk,
 )
 from jbayes.models import Batch, Model, Target, Values, member_of, observe, suggest
-from jbayes.planner._assign import Assignment, assign
-from jbayes.planner._graph import Graph, graph_of, signature_of
+from jbayes.planner._analysis.graph import Graph, graph_of, signature_of
 from jbayes.planner._guard import failures
+from jbayes.planner._rules import Assignment, assign
 from jbayes.planner._shortcut import describe, shortcut_for
-from jbayes.planner._swaps import swap_block
-from jbayes.planner._update import Block, Update
+from jbayes.planner._updates.base import Block, Update
+from jbayes.planner._updates.label_swaps import swap_block
 
 if TYPE_CHECKING:
     from jaxtyping import Array

@@ -10,10 +10,10 @@ import numpyro.distributions as dist
 from jbayes._core.precision import float_dtype, tracing
 from jbayes.mcmc import AboutMode, Kernel, Schedule, gradient_fault, stepwise
 from jbayes.models import Target
-from jbayes.planner._graph import Graph, graph_of
+from jbayes.planner._analysis.graph import Graph, graph_of
 from jbayes.planner._guard import failures
-from jbayes.planner._independent import SemiConjugate, semi_conjugate
-from jbayes.planner._update import Block, Unproved
+from jbayes.planner._updates.base import Block, Unproved
+from jbayes.planner._updates.independent import SemiConjugate, semi_conjugate
 
 KINKED = (dist.Laplace, dist.AsymmetricLaplace)
 # In more dimensions, too few proposals are accepted.

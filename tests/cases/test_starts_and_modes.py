@@ -11,8 +11,8 @@ from scipy import stats
 
 import jbayes as jb
 from jbayes.errors import ConvergenceWarning
-from jbayes.planner._concavity import is_log_concave
-from jbayes.planner._graph import graph_of
+from jbayes.planner._analysis.graph import graph_of
+from jbayes.planner._analysis.log_concavity import is_log_concave
 from jbayes.sampling import _modes
 
 pytestmark = pytest.mark.slow

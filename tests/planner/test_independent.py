@@ -11,10 +11,10 @@ from scipy import integrate, stats
 import jbayes as jb
 from jbayes._core.precision import precision_scope
 from jbayes.errors import ConvergenceWarning, FitWarning
-from jbayes.planner._envelope import Marginal, envelope
-from jbayes.planner._graph import graph_of
-from jbayes.planner._independent import semi_conjugate
-from jbayes.planner._update import Unproved
+from jbayes.planner._analysis.graph import graph_of
+from jbayes.planner._updates.base import Unproved
+from jbayes.planner._updates.envelope import Marginal, envelope
+from jbayes.planner._updates.independent import semi_conjugate
 
 KEY = jax.random.key(0)
 MEAN, SDS = np.array([0.5, -1.0, 0.0]), np.array([2.0, 0.3, 1.0])

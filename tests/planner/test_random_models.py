@@ -10,10 +10,10 @@ import pytest
 
 import jbayes as jb
 from jbayes.models._starts import dispersed_starts
-from jbayes.planner._assign import assign
-from jbayes.planner._graph import graph_of
+from jbayes.planner._analysis.graph import graph_of
 from jbayes.planner._guard import _discrepancies
 from jbayes.planner._plan import _prepared
+from jbayes.planner._rules import assign
 
 ROWS, GROUPS = 12, 9
 POSITIVE = [

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Sequence
 
-from jbayes.planner._nodes import Node
+from jbayes.planner._analysis.nodes import Node
 
 # For each axis of an operand, the axis of the result that runs along with it, or None if all its entries may be read.
 Ties = tuple[int | None, ...]

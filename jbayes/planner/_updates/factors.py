@@ -13,14 +13,14 @@ import numpyro.distributions as dist
 from jax.scipy.linalg import solve_triangular
 
 from jbayes.models import Values
-from jbayes.planner._affine import Linear, Offset, apply_linear, column_scale, linear_form, prove_affine
-from jbayes.planner._equations import Equations, Rows, Vector, compress
-from jbayes.planner._graph import Term
-from jbayes.planner._mixtures import MIXTURES, kept
-from jbayes.planner._nodes import Node, Point
-from jbayes.planner._picks import Owners, owners
-from jbayes.planner._powers import scalar_factors
-from jbayes.planner._update import Unproved
+from jbayes.planner._analysis.affine import Linear, Offset, apply_linear, column_scale, linear_form, prove_affine
+from jbayes.planner._analysis.graph import Term
+from jbayes.planner._analysis.indexing import Owners, owners
+from jbayes.planner._analysis.nodes import Node, Point
+from jbayes.planner._analysis.powers import scalar_factors
+from jbayes.planner._updates.base import Unproved
+from jbayes.planner._updates.equations import Equations, Rows, Vector, compress
+from jbayes.planner._updates.scale_mixtures import MIXTURES, kept
 
 if TYPE_CHECKING:
     from jaxtyping import Array, Float

@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import numpyro.distributions as dist
 
 from jbayes._core import variates
-from jbayes.planner._graph import Term
-from jbayes.planner._nodes import Point
+from jbayes.planner._analysis.graph import Term
+from jbayes.planner._analysis.nodes import Point
 
 if TYPE_CHECKING:
     from jaxtyping import Array, Float

@@ -15,13 +15,13 @@ from numpyro.distributions import constraints
 from jbayes._core import variates
 from jbayes.mcmc import Info, Schedule, Targets, choose, metropolis
 from jbayes.models import Target, Values
-from jbayes.planner._factors import Factor
-from jbayes.planner._graph import Graph
-from jbayes.planner._mixtures import draw_precision
-from jbayes.planner._nodes import Node, Point
-from jbayes.planner._scale_shares import Carried, HalfCauchyPrior, ScaleShare, share_of
-from jbayes.planner._shares import FromShares, Statistics, all_entries, require_plain_prior
-from jbayes.planner._update import Block, Unproved, each_chain
+from jbayes.planner._analysis.graph import Graph
+from jbayes.planner._analysis.nodes import Node, Point
+from jbayes.planner._updates.base import Block, Unproved, each_chain
+from jbayes.planner._updates.factors import Factor
+from jbayes.planner._updates.natural_parameters import FromShares, Statistics, all_entries, require_plain_prior
+from jbayes.planner._updates.scale_contributions import Carried, HalfCauchyPrior, ScaleShare, share_of
+from jbayes.planner._updates.scale_mixtures import draw_precision
 
 if TYPE_CHECKING:
     from jaxtyping import Array, Float

@@ -12,10 +12,10 @@ import numpyro.distributions as dist
 from jbayes._core import variates
 from jbayes.mcmc import Adaptation, Info, Kernel, Schedule, Targets, choose
 from jbayes.models import Internal, Target, Values, Visitor, flat
-from jbayes.planner._gaussian import Gaussian, System
-from jbayes.planner._graph import Graph
-from jbayes.planner._nodes import Point
-from jbayes.planner._update import Update
+from jbayes.planner._analysis.graph import Graph
+from jbayes.planner._analysis.nodes import Point
+from jbayes.planner._updates.base import Update
+from jbayes.planner._updates.gaussian import Gaussian, System
 
 if TYPE_CHECKING:
     from jaxtyping import Array

@@ -12,8 +12,8 @@ from jax import lax
 from jbayes._core import variates
 from jbayes.mcmc import Adaptation, Ensemble, Info, Schedule, Targets, metropolis, states_of
 from jbayes.models import Target, Values, joint
-from jbayes.planner._graph import Graph
-from jbayes.planner._update import Block
+from jbayes.planner._analysis.graph import Graph
+from jbayes.planner._updates.base import Block
 
 if TYPE_CHECKING:
     from jaxtyping import Array

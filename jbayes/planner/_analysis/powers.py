@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import dataclasses
 
-from jbayes.planner._nodes import Node, ancestry, literal
-from jbayes.planner._picks import Route, in_order, is_copy, moved, moved_route, spread_scalar
-from jbayes.planner._update import Unproved
+from jbayes.planner._analysis.indexing import Route, in_order, is_copy, moved, moved_route, spread_scalar
+from jbayes.planner._analysis.nodes import Node, ancestry, literal
+from jbayes.planner._updates.base import Unproved
 
 _EXPONENTS = {"sqrt": 0.5, "rsqrt": -0.5, "square": 2.0, "cbrt": 1 / 3, "abs": 1.0, "neg": 1.0}
 

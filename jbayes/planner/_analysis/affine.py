@@ -8,9 +8,18 @@ from typing import TYPE_CHECKING
 
 import jax.numpy as jnp
 
-from jbayes.planner._nodes import Node, Point, ancestry, literal
-from jbayes.planner._picks import Route, bind_moved, in_order, is_copy, is_in_order, moved, moved_route, spread_scalar
-from jbayes.planner._update import Unproved
+from jbayes.planner._analysis.indexing import (
+    Route,
+    bind_moved,
+    in_order,
+    is_copy,
+    is_in_order,
+    moved,
+    moved_route,
+    spread_scalar,
+)
+from jbayes.planner._analysis.nodes import Node, Point, ancestry, literal
+from jbayes.planner._updates.base import Unproved
 
 if TYPE_CHECKING:
     from jaxtyping import Array

@@ -11,10 +11,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jbayes.planner._folded import Folded, unfold
-from jbayes.planner._locality import Locality
-from jbayes.planner._nodes import Node, Point, ancestry
-from jbayes.planner._picks import Owners
+from jbayes.planner._analysis.broadcasts import Folded, unfold
+from jbayes.planner._analysis.indexing import Owners
+from jbayes.planner._analysis.locality import Locality
+from jbayes.planner._analysis.nodes import Node, Point, ancestry
 
 if TYPE_CHECKING:
     from jaxtyping import Array, Bool, Float, Int

@@ -15,8 +15,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jbayes.planner._axes import ties
-from jbayes.planner._nodes import Node, Point, ancestry
+from jbayes.planner._analysis.axes import ties
+from jbayes.planner._analysis.nodes import Node, Point, ancestry
 
 if TYPE_CHECKING:
     from jaxtyping import Array

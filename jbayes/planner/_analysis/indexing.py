@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jbayes.planner._nodes import Node, Point, ancestry
+from jbayes.planner._analysis.nodes import Node, Point, ancestry
 
 if TYPE_CHECKING:
     from jaxtyping import Array, Float, Int

@@ -16,11 +16,11 @@ from jax import lax
 from jbayes._core import variates
 from jbayes.mcmc import Info, Schedule, Targets
 from jbayes.models import Target, Values
-from jbayes.planner._folded import Folded
-from jbayes.planner._locality import Locality
-from jbayes.planner._nodes import Node, Point
-from jbayes.planner._potentials import FEW_STATES, Potentials, add_logs, at_states, largest, pick, usable
-from jbayes.planner._update import Update, each_chain
+from jbayes.planner._analysis.broadcasts import Folded
+from jbayes.planner._analysis.locality import Locality
+from jbayes.planner._analysis.nodes import Node, Point
+from jbayes.planner._updates.base import Update, each_chain
+from jbayes.planner._updates.potentials import FEW_STATES, Potentials, add_logs, at_states, largest, pick, usable
 
 if TYPE_CHECKING:
     from jaxtyping import Array, Bool, Float, Int

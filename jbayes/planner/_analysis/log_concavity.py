@@ -7,10 +7,10 @@ import functools
 import numpyro.distributions as dist
 from numpyro.distributions import constraints
 
-from jbayes.planner._affine import prove_affine
-from jbayes.planner._graph import Graph, Term
-from jbayes.planner._nodes import Node
-from jbayes.planner._update import Unproved
+from jbayes.planner._analysis.affine import prove_affine
+from jbayes.planner._analysis.graph import Graph, Term
+from jbayes.planner._analysis.nodes import Node
+from jbayes.planner._updates.base import Unproved
 
 # The node in which each family's log density is concave. For a Poisson count, it is concave in that node's log.
 _CONCAVE_IN = {

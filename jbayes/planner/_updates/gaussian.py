@@ -16,13 +16,13 @@ from numpyro.distributions import constraints
 from jbayes._core import variates
 from jbayes.mcmc import Info, Schedule, Targets, choose
 from jbayes.models import Target, Values
-from jbayes.planner._affine import linear_form
-from jbayes.planner._equations import Equations, Vector
-from jbayes.planner._factors import Factor, Layout, Summary, prove_gaussian
-from jbayes.planner._graph import Graph, Term
-from jbayes.planner._mixtures import MIXTURES, draw_precision, excess_over_gaussian, standardized
-from jbayes.planner._nodes import Point
-from jbayes.planner._update import Unproved, Update, each_chain
+from jbayes.planner._analysis.affine import linear_form
+from jbayes.planner._analysis.graph import Graph, Term
+from jbayes.planner._analysis.nodes import Point
+from jbayes.planner._updates.base import Unproved, Update, each_chain
+from jbayes.planner._updates.equations import Equations, Vector
+from jbayes.planner._updates.factors import Factor, Layout, Summary, prove_gaussian
+from jbayes.planner._updates.scale_mixtures import MIXTURES, draw_precision, excess_over_gaussian, standardized
 
 if TYPE_CHECKING:
     from jaxtyping import Array

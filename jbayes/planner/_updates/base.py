@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 from jbayes.mcmc import Ensemble, Kernel, Targets
 from jbayes.models import Target, Values
-from jbayes.planner._nodes import Point
+from jbayes.planner._analysis.nodes import Point
 
 if TYPE_CHECKING:
     from jaxtyping import Array

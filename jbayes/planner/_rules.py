@@ -11,14 +11,14 @@ import numpyro.distributions as dist
 from numpyro.distributions import constraints
 
 from jbayes.mcmc import independence
-from jbayes.planner._collapsed import Collapsed, Hyperparameters, can_collapse
-from jbayes.planner._discrete import discrete_block
-from jbayes.planner._gaussian import Gaussian, System, layouts, prove_jointly_gaussian
-from jbayes.planner._graph import Graph
-from jbayes.planner._matrices import has_matrix_prior, matrix_block
-from jbayes.planner._proportions import has_proportion_prior, proportion_block
-from jbayes.planner._scales import Scales, is_positive, scale_block
-from jbayes.planner._update import Block, Unproved
+from jbayes.planner._analysis.graph import Graph
+from jbayes.planner._updates.base import Block, Unproved
+from jbayes.planner._updates.collapsed import Collapsed, Hyperparameters, can_collapse
+from jbayes.planner._updates.dirichlet import has_proportion_prior, proportion_block
+from jbayes.planner._updates.enumeration import discrete_block
+from jbayes.planner._updates.gaussian import Gaussian, System, layouts, prove_jointly_gaussian
+from jbayes.planner._updates.scales import Scales, is_positive, scale_block
+from jbayes.planner._updates.wishart import has_matrix_prior, matrix_block
 
 # Independence proposals serve up to this many collapsed numbers, and up to this many in a whole posterior.
 _MOST_COLLAPSED, _MODEST = 8, 40

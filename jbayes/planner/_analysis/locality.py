@@ -11,9 +11,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from jbayes._core.inputs import is_tracer
-from jbayes.planner._axes import ENTRYWISE, Ties, ties
-from jbayes.planner._nodes import Node, Point, ancestry
-from jbayes.planner._picks import bind_moved, moved
+from jbayes.planner._analysis.axes import ENTRYWISE, Ties, ties
+from jbayes.planner._analysis.indexing import bind_moved, moved
+from jbayes.planner._analysis.nodes import Node, Point, ancestry
 
 if TYPE_CHECKING:
     from jaxtyping import Array, Int

@@ -12,15 +12,15 @@ import jax.numpy as jnp
 import numpyro.distributions as dist
 from jax.scipy.linalg import solve_triangular
 
-from jbayes.planner._affine import linear_form
-from jbayes.planner._factors import Factor, Summary, prove_gaussian
-from jbayes.planner._graph import Graph, Term
-from jbayes.planner._mixtures import MIXTURES, kept, standardized
-from jbayes.planner._nodes import Point, literal
-from jbayes.planner._picks import EVERYWHERE, Owners, is_in_order
-from jbayes.planner._powers import power_of
-from jbayes.planner._shares import Share, Statistics
-from jbayes.planner._update import Unproved
+from jbayes.planner._analysis.affine import linear_form
+from jbayes.planner._analysis.graph import Graph, Term
+from jbayes.planner._analysis.indexing import EVERYWHERE, Owners, is_in_order
+from jbayes.planner._analysis.nodes import Point, literal
+from jbayes.planner._analysis.powers import power_of
+from jbayes.planner._updates.base import Unproved
+from jbayes.planner._updates.factors import Factor, Summary, prove_gaussian
+from jbayes.planner._updates.natural_parameters import Share, Statistics
+from jbayes.planner._updates.scale_mixtures import MIXTURES, kept, standardized
 
 if TYPE_CHECKING:
     from jaxtyping import Array

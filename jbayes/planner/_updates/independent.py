@@ -16,15 +16,15 @@ from jbayes._core import variates
 from jbayes._linalg.elimination import eliminate
 from jbayes.mcmc import Ensemble, Info, Kernel, Schedule, Targets, choose
 from jbayes.models import Target, Values
-from jbayes.planner._envelope import Envelope, Marginal, envelope
-from jbayes.planner._equations import Equations, Vector
-from jbayes.planner._factors import Layout
-from jbayes.planner._gaussian import Gaussian, System, prove_jointly_gaussian, require_affordable
-from jbayes.planner._graph import Graph
-from jbayes.planner._nodes import Point
-from jbayes.planner._picks import EVERYWHERE
-from jbayes.planner._scales import Scales, is_positive, scale_block
-from jbayes.planner._update import Unproved, Update
+from jbayes.planner._analysis.graph import Graph
+from jbayes.planner._analysis.indexing import EVERYWHERE
+from jbayes.planner._analysis.nodes import Point
+from jbayes.planner._updates.base import Unproved, Update
+from jbayes.planner._updates.envelope import Envelope, Marginal, envelope
+from jbayes.planner._updates.equations import Equations, Vector
+from jbayes.planner._updates.factors import Layout
+from jbayes.planner._updates.gaussian import Gaussian, System, prove_jointly_gaussian, require_affordable
+from jbayes.planner._updates.scales import Scales, is_positive, scale_block
 
 if TYPE_CHECKING:
     from jaxtyping import Array, Float

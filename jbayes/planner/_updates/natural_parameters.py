@@ -12,11 +12,11 @@ import jax
 
 from jbayes.mcmc import Schedule
 from jbayes.models import Target, Values
-from jbayes.planner._graph import Graph, Term
-from jbayes.planner._nodes import Point
-from jbayes.planner._picks import Owners, owners
-from jbayes.planner._powers import Power, power_of
-from jbayes.planner._update import Unproved, Update
+from jbayes.planner._analysis.graph import Graph, Term
+from jbayes.planner._analysis.indexing import Owners, owners
+from jbayes.planner._analysis.nodes import Point
+from jbayes.planner._analysis.powers import Power, power_of
+from jbayes.planner._updates.base import Unproved, Update
 
 if TYPE_CHECKING:
     from jaxtyping import Array

@@ -15,7 +15,7 @@ from jax.custom_batching import custom_vmap
 
 from jbayes._linalg.elimination import eliminate
 from jbayes._linalg.rows import triangular_root
-from jbayes.planner._picks import Owners
+from jbayes.planner._analysis.indexing import Owners
 
 if TYPE_CHECKING:
     from jaxtyping import Array, Float

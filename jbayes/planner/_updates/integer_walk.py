@@ -11,10 +11,10 @@ from jax import lax
 from jbayes._core import variates
 from jbayes.mcmc import Adaptation, Info, Schedule, State, StepAdaptation, Targets, metropolis
 from jbayes.models import Target, Values
-from jbayes.planner._locality import Locality
-from jbayes.planner._nodes import Node, Point
-from jbayes.planner._potentials import add_logs, sum_by_entry
-from jbayes.planner._update import Update, each_chain
+from jbayes.planner._analysis.locality import Locality
+from jbayes.planner._analysis.nodes import Node, Point
+from jbayes.planner._updates.base import Update, each_chain
+from jbayes.planner._updates.potentials import add_logs, sum_by_entry
 
 if TYPE_CHECKING:
     from jaxtyping import Array, Float, Int

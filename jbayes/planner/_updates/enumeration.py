@@ -14,13 +14,13 @@ from jax import lax
 from jbayes._core import variates
 from jbayes.mcmc import Info, Schedule, Targets, states_of
 from jbayes.models import Target, Values
-from jbayes.planner._chains import Links, Paths, time_axis
-from jbayes.planner._counts import Walk, WalkInTurn
-from jbayes.planner._graph import Graph, Term
-from jbayes.planner._locality import Locality
-from jbayes.planner._nodes import Node, Point, ancestry
-from jbayes.planner._potentials import Potentials, add_logs, at_states, pick, usable
-from jbayes.planner._update import Block, Update, each_chain
+from jbayes.planner._analysis.graph import Graph, Term
+from jbayes.planner._analysis.locality import Locality
+from jbayes.planner._analysis.nodes import Node, Point, ancestry
+from jbayes.planner._updates.base import Block, Update, each_chain
+from jbayes.planner._updates.forward_backward import Links, Paths, time_axis
+from jbayes.planner._updates.integer_walk import Walk, WalkInTurn
+from jbayes.planner._updates.potentials import Potentials, add_logs, at_states, pick, usable
 
 if TYPE_CHECKING:
     from jaxtyping import Array, Float

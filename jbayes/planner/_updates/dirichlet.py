@@ -11,12 +11,12 @@ import numpyro.distributions as dist
 
 from jbayes.mcmc import Info, Targets, choose
 from jbayes.models import Values, draw
-from jbayes.planner._graph import Graph, Term
-from jbayes.planner._mixtures import kept
-from jbayes.planner._nodes import Point, literal
-from jbayes.planner._picks import Owners
-from jbayes.planner._shares import FromShares, Share, Statistics, all_entries, require_plain_prior
-from jbayes.planner._update import Block, Unproved, each_chain
+from jbayes.planner._analysis.graph import Graph, Term
+from jbayes.planner._analysis.indexing import Owners
+from jbayes.planner._analysis.nodes import Point, literal
+from jbayes.planner._updates.base import Block, Unproved, each_chain
+from jbayes.planner._updates.natural_parameters import FromShares, Share, Statistics, all_entries, require_plain_prior
+from jbayes.planner._updates.scale_mixtures import kept
 
 if TYPE_CHECKING:
     from jaxtyping import Array
