@@ -6,12 +6,14 @@ does the same if it holds a NaN. Either spoils the whole gradient, unless it is 
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
-from jax.extend.core import JaxprEqn, Literal
+from jax.extend.core import JaxprEqn
+
+from jbayes._tracing.jaxprs import bind, interpret
 
 if TYPE_CHECKING:
     from jaxtyping import Array
@@ -33,40 +35,26 @@ _filtered.defvjp(lambda x: (x, None), lambda _, cotangent: (jnp.where(jnp.isfini
 
 def with_finite_cotangents(function: Callable[[Array], Array]) -> Callable[[Array], Array]:
     """The same function. In its reverse-mode derivative, an elementwise operation passes back 0 for NaN and ±∞."""
-    return lambda x: _run(jax.make_jaxpr(function)(x), [x])[0]
-
-
-def _run(program: Any, inputs: Sequence[Any]) -> list[Any]:
-    jaxpr = program.jaxpr
-    values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*program.consts, *inputs], strict=True))
-
-    def read(atom: Any) -> Any:
-        return atom.val if isinstance(atom, Literal) else values[atom]
-
-    for equation in jaxpr.eqns:
-        values.update(zip(equation.outvars, _apply(equation, list(map(read, equation.invars))), strict=True))
-    return list(map(read, jaxpr.outvars))
+    return lambda x: interpret(jax.make_jaxpr(function)(x), [x], _apply)[0]
 
 
 def _rewritten(program: Any) -> Any:
     inputs = (jax.ShapeDtypeStruct(own.shape, own.dtype, weak_type=own.weak_type) for own in program.in_avals)
-    return jax.make_jaxpr(lambda *values: _run(program, values))(*inputs)
+    return jax.make_jaxpr(lambda *values: interpret(program, values, _apply))(*inputs)
 
 
-def _apply(equation: JaxprEqn, operands: list[Any]) -> Sequence[Any]:
-    primitive, params = equation.primitive, dict(equation.params)
-    if primitive.name == "jit":
-        return _run(params["jaxpr"], operands)
-    if primitive.name == "scan":
-        params["jaxpr"] = _rewritten(params["jaxpr"])
-    elif primitive.name == "cond":
-        params["branches"] = tuple(map(_rewritten, params["branches"]))
-    elif primitive.name in _SINGULAR or primitive.name == "custom_jvp_call":
+def _apply(equation: JaxprEqn, operands: list[Any]) -> list[Any]:
+    name, params = equation.primitive.name, equation.params
+    if name == "jit":
+        return interpret(params["jaxpr"], operands, _apply)
+    if name == "scan":
+        return bind(equation, operands, jaxpr=_rewritten(params["jaxpr"]))
+    if name == "cond":
+        return bind(equation, operands, branches=tuple(map(_rewritten, params["branches"])))
+    if name in _SINGULAR or name == "custom_jvp_call":
         result: Any = equation.outvars[0].aval
         for index, x in enumerate(operands):
             if isinstance(x, jax.core.Tracer) and jnp.issubdtype(x.dtype, jnp.floating):
                 # Filtering must come before the sum that undoes a broadcast.
-                operands[index] = _filtered(jnp.broadcast_to(x, result.shape) if primitive.name in _SINGULAR else x)
-    with equation.ctx.manager:
-        results = primitive.bind(*operands, **primitive.get_bind_params(params))
-    return results if primitive.multiple_results else [results]
+                operands[index] = _filtered(jnp.broadcast_to(x, result.shape) if name in _SINGULAR else x)
+    return bind(equation, operands)
