@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.scipy import special
@@ -71,49 +69,3 @@ def _few_cdf(t: Array, dof: Array) -> Array:
 
     part = t * jnp.exp(student_log_density(t, dof)) / lax.fori_loop(0, _DEPTH, rise, jnp.ones_like(x))
     return jnp.where(far, (t > 0) - part / dof, 0.5 + part)
-
-
-def invert_cdf(
-    cdf: Callable[[Array], Array], density: Callable[[Array], Array], probability: Array, start: Array, width: Array
-) -> Array:
-    """Solve cdf(x) = probability on the real line, entry by entry. ``width`` is the rough scale of the law.
-
-    Newton steps are kept inside the bracket found so far, whose open side widens geometrically.
-    """
-    eps = jnp.finfo(start.dtype).eps
-
-    def step(state: tuple[Array, ...]) -> tuple[Array, ...]:
-        count, x, low, high, reach, last, done = state
-        excess = cdf(x) - probability
-        low, high = jnp.where(excess <= 0, x, low), jnp.where(excess >= 0, x, high)
-        bounded = jnp.isfinite(high - low)
-        newton = x - excess / density(x)
-        move = jnp.abs(newton - x)
-        trusted = (newton >= low) & (newton <= high) & (move <= jnp.where(bounded, last / 2, reach))
-        new = jnp.where(trusted, newton, jnp.where(bounded, (low + high) / 2, x - jnp.sign(excess) * reach))
-        new = jnp.where(done, x, new)
-        last = jnp.abs(new - x)
-        done = ~(last > eps**0.75 * width + 2 * eps * jnp.abs(x))
-        return count + 1, new, low, high, 3 * reach, last, done
-
-    far = jnp.full_like(start, jnp.inf)
-    state: Any = (
-        jnp.int32(0),
-        start,
-        -far,
-        far,
-        jnp.broadcast_to(2 * width, far.shape),
-        far,
-        jnp.zeros(far.shape, bool),
-    )
-    root = lax.stop_gradient(lax.while_loop(lambda state: (state[0] < 200) & ~jnp.all(state[-1]), step, state)[1])
-    # A last, motionless Newton step carries the derivative of the implicit function.
-    return root + _implicit(cdf(root) - probability, lax.stop_gradient(density(root)))
-
-
-@jax.custom_jvp
-def _implicit(excess: Array, slope: Array) -> Array:
-    return jnp.zeros_like(excess)
-
-
-_implicit.defjvp(lambda primals, tangents: (jnp.zeros_like(primals[0]), -tangents[0] / primals[1]))

@@ -49,16 +49,16 @@ def reverse_only(function: Callable[..., Any], *arguments: Any) -> bool:
     return holds(jax.make_jaxpr(function)(*arguments).jaxpr)
 
 
-def climb(function: Callable[[Array], Array], start: Float[Array, " size"], max_steps: int = 150) -> Mode:
+def find_mode(function: Callable[[Array], Array], start: Float[Array, " size"], max_steps: int = 150) -> Mode:
     """Newton's method on the absolute curvature, with shorter steps after a failure. No unit affects it."""
     function = jax.jit(function)
-    return climb_slope(jax.value_and_grad(function), start, reverse_only(function, start), max_steps)
+    return find_mode_by_gradient(jax.value_and_grad(function), start, reverse_only(function, start), max_steps)
 
 
-def climb_slope(
+def find_mode_by_gradient(
     slope: Callable[[Array], tuple[Array, Array]], start: Float[Array, "*block size"], inexact: bool, max_steps: int
 ) -> Mode:
-    """:func:`climb`, given the value and gradient. Independent blocks, with a value each, climb side by side.
+    """:func:`find_mode`, given the value and gradient. Independent blocks, with a value each, climb side by side.
 
     An ``inexact`` slope comes from a solver or a quadrature. Its curvature is taken from differences, and the search
     stops within a hundredth of an sd, since the value and the gradient may disagree below that.

@@ -14,7 +14,7 @@ from jax.scipy.special import logsumexp
 from numpy.polynomial import legendre, polynomial
 
 from jbayes._core.records import record
-from jbayes._core.special import invert_cdf
+from jbayes._solve.roots import find_root
 
 if TYPE_CHECKING:
     from jaxtyping import Array, Float
@@ -66,7 +66,7 @@ class Table:
         def density(x: Array) -> Array:
             return jnp.where(jnp.abs(x) > 1, 1, horner(powers, x))
 
-        x = invert_cdf(cdf, density, share, 2 * share - 1, jnp.ones_like(share))
+        x = find_root(cdf, density, share, 2 * share - 1, jnp.ones_like(share))
         return self.low + (self.high - self.low) * (panel.astype(x.dtype) + (x + 1) / 2) / _PANELS
 
 

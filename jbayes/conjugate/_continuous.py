@@ -9,8 +9,9 @@ import jax
 import jax.numpy as jnp
 from jax.scipy.special import ndtri
 
-from jbayes._core import tails, variates
+from jbayes._core import variates
 from jbayes._core.special import LOG_2PI, log_rising, student_log_density
+from jbayes.conjugate import _tails
 from jbayes.conjugate._distribution import Distribution
 
 if TYPE_CHECKING:
@@ -47,7 +48,7 @@ def _beta_moments(a: Array, b: Array) -> tuple[Array, Array]:
 def _dirichlet_log_density(p: Float[Array, " k"], concentration: Float[Array, " k"]) -> Array:
     """Independent Gamma(concentrationₖ, total) variables, given that their sum is 1."""
     total = concentration.sum()
-    return tails.gamma_log_density(p, concentration, total).sum() - tails.log_peak(total)
+    return _tails.gamma_log_density(p, concentration, total).sum() - _tails.log_peak(total)
 
 
 def student_std(scale: Array, dof: Array) -> Array:
@@ -73,7 +74,7 @@ class Beta(Distribution):
         return _beta_moments(self.a, self.b)
 
     def _quantile(self, probability: Array) -> Array:
-        return tails.beta_quantile(probability, self.a, self.b)
+        return _tails.beta_quantile(probability, self.a, self.b)
 
     def _draw(self, key: Array, count: int) -> Array:
         logs = variates.log_gamma(key, jnp.stack([self.a, self.b]), (count, 2))
@@ -93,7 +94,7 @@ class Dirichlet(Distribution):
         return _beta_moments(self.concentration, others(self.concentration))
 
     def _quantile(self, probability: Array) -> Array:
-        return tails.beta_quantile(probability, self.concentration, others(self.concentration))
+        return _tails.beta_quantile(probability, self.concentration, others(self.concentration))
 
     def _draw(self, key: Array, count: int) -> Array:
         logs = variates.log_gamma(key, self.concentration, (count, len(self.concentration)))
@@ -113,13 +114,13 @@ class Gamma(Distribution):
         return self.shape / self.rate, jnp.sqrt(self.shape) / self.rate
 
     def _quantile(self, probability: Array) -> Array:
-        return tails.gamma_quantile(probability, self.shape, self.rate)
+        return _tails.gamma_quantile(probability, self.shape, self.rate)
 
     def _draw(self, key: Array, count: int) -> Array:
         return variates.exp_positive(variates.log_gamma(key, self.shape, (count,)) - jnp.log(self.rate))
 
     def _log_density(self, value: Array) -> Array:
-        return tails.gamma_log_density(value, self.shape, self.rate)
+        return _tails.gamma_log_density(value, self.shape, self.rate)
 
 
 class Lomax(Distribution):
@@ -173,7 +174,7 @@ class Student(Distribution):
         return self.location, student_std(self.scale, self.dof)
 
     def _quantile(self, probability: Array) -> Array:
-        return self.location + self.scale * tails.student_quantile(probability, self.dof)
+        return self.location + self.scale * _tails.student_quantile(probability, self.dof)
 
     def _draw(self, key: Array, count: int) -> Array:
         first, second = variates.split(key)

@@ -9,12 +9,13 @@ import jax.numpy as jnp
 from jax import lax
 from jax.scipy.special import gammaln, logsumexp
 
-from jbayes._core import tails, variates
+from jbayes._core import variates
 from jbayes._core.inputs import require
 from jbayes._core.precision import array_module
 from jbayes._core.records import format_table
 from jbayes._core.special import log_rising
 from jbayes._linalg.rows import safe_sqrt
+from jbayes.conjugate import _tails
 from jbayes.conjugate._continuous import Dirichlet, Gamma, dirichlet_evidence, gamma_evidence, others
 from jbayes.conjugate._count_variates import binomial, poisson
 from jbayes.conjugate._distribution import Distribution
@@ -96,7 +97,7 @@ class NegativeBinomial(Distribution):
 
         def halve(ends: tuple[Array, Array]) -> tuple[Array, Array]:
             k = middle(ends)
-            log_cdf = tails.offset_log_cdf(jnp.log(law.rate * (k + 1) / law.shape), law.shape, k + 1)
+            log_cdf = _tails.offset_log_cdf(jnp.log(law.rate * (k + 1) / law.shape), law.shape, k + 1)
             reached = log_cdf >= jnp.log(_lowered(probability))
             return jnp.where(reached, ends[0], k), jnp.where(reached, k, ends[1])
 

@@ -12,9 +12,11 @@ from jax import lax
 from jax.scipy.linalg import solve_triangular
 from jax.scipy.special import ndtri
 
-from jbayes._core import tails, variates
+from jbayes._core import variates
 from jbayes._core.precision import entry_point
-from jbayes._core.special import LOG_2PI, invert_cdf, log_rising
+from jbayes._core.special import LOG_2PI, log_rising
+from jbayes._solve.roots import find_root
+from jbayes.conjugate import _tails
 from jbayes.conjugate._batched import apply
 from jbayes.conjugate._continuous import student_std, student_stretch
 from jbayes.conjugate._distribution import Distribution
@@ -79,7 +81,7 @@ class MultivariateStudent(MultivariateGaussian):
         return self.location, student_std(self._scales(), self.dof)
 
     def _quantile(self, probability: Array) -> Array:
-        return self.location + tails.student_quantile(probability, self.dof) * self._scales()
+        return self.location + _tails.student_quantile(probability, self.dof) * self._scales()
 
     def _draw(self, key: Array, count: int) -> Array:
         first, second = variates.split(key)
@@ -112,7 +114,7 @@ class Wishart(Distribution):
 
     def _quantile(self, probability: Array) -> Array:
         scale, bound = self._scale()
-        diagonal = jnp.diag(jnp.diag(scale) * tails.gamma_quantile(probability, self.dof / 2, 0.5))
+        diagonal = jnp.diag(jnp.diag(scale) * _tails.gamma_quantile(probability, self.dof / 2, 0.5))
         if len(scale) == 1:
             return diagonal
         below = np.tril_indices(len(scale), -1)
@@ -136,7 +138,7 @@ class Wishart(Distribution):
         """The density of T, with the Jacobians of T → TTᵀ → Λ. No two huge terms cancel in it."""
         size, factor = len(value), jnp.linalg.cholesky(self.root @ value @ self.root.T)
         diagonal = jnp.diag(factor)
-        squares = tails.gamma_log_density(diagonal**2, self._shapes(), 0.5).sum()
+        squares = _tails.gamma_log_density(diagonal**2, self._shapes(), 0.5).sum()
         normals = -((jnp.tril(factor, -1) ** 2).sum() + size * (size - 1) / 2 * LOG_2PI) / 2
         jacobian = (size + 1) * half_log_det(self.root) - (jnp.arange(size)[::-1] * jnp.log(diagonal)).sum()
         inside = ((diagonal > 0).all() & is_symmetric(value).all()) | jnp.isnan(self.dof)
@@ -153,19 +155,19 @@ def _product_quantile(probability: Array, correlation: Array, shape: Array) -> A
     The sum is (1 + correlation) G - (1 - correlation) G′ for independent Gamma(shape) variables, so that its tail on
     either side of 0 is a mean over one of them of the tail of the other.
     """
-    far = tails.boundless(shape)
+    far = _tails.boundless(shape)
     steps = _STEPS.astype(shape.dtype)
     offsets = lax.stop_gradient(2.5 / jnp.sqrt(shape)) * jnp.sinh(steps)
-    weights = jax.nn.softmax(tails.offset_log_density(offsets, shape, far) + jnp.log(jnp.cosh(steps)))
+    weights = jax.nn.softmax(_tails.offset_log_density(offsets, shape, far) + jnp.log(jnp.cosh(steps)))
 
     def cdf_and_density(x: Array) -> tuple[Array, Array]:
         side = jnp.where(x < 0, -1, 1)
         own, other = 1 + side * correlation, 1 - side * correlation
         ratio = (side * x / shape + other * jnp.exp(offsets)) / own
-        tail = weights @ jnp.exp(tails.offset_log_cdf(-jnp.log(ratio), far, shape))
-        density = weights @ (jnp.exp(tails.offset_log_density(jnp.log(ratio), shape, far)) / ratio) / (shape * own)
+        tail = weights @ jnp.exp(_tails.offset_log_cdf(-jnp.log(ratio), far, shape))
+        density = weights @ (jnp.exp(_tails.offset_log_density(jnp.log(ratio), shape, far)) / ratio) / (shape * own)
         return jnp.where(x < 0, tail, 1 - tail), density
 
     width = jnp.sqrt(2 * shape * (1 + correlation**2))
     start = 2 * shape * correlation + ndtri(probability) * width
-    return invert_cdf(lambda x: cdf_and_density(x)[0], lambda x: cdf_and_density(x)[1], probability, start, width)
+    return find_root(lambda x: cdf_and_density(x)[0], lambda x: cdf_and_density(x)[1], probability, start, width)

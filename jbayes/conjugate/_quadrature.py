@@ -17,7 +17,7 @@ from jax import lax
 from jax.scipy.special import logsumexp
 
 from jbayes._core import variates
-from jbayes._core.special import invert_cdf
+from jbayes._solve.roots import find_root
 from jbayes.errors import ModelError
 
 if TYPE_CHECKING:
@@ -116,7 +116,7 @@ class Grid(NamedTuple):
             return (1 + 2 * (spectrum * jnp.exp(1j * frequencies * (t - start))).real.sum()) / period
 
         nearest = jnp.asarray(self.axis)[jnp.searchsorted(jnp.cumsum(mass), probability)]
-        root = invert_cdf(cdf, density, probability, nearest, jnp.asarray(self.spacing, mass.dtype))
+        root = find_root(cdf, density, probability, nearest, jnp.asarray(self.spacing, mass.dtype))
         return self.place([root])[0][0] + 0 * mass[0]
 
     def draw(self, key: Array, count: int) -> Float[Array, "count k"]:

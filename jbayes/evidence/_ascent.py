@@ -16,7 +16,7 @@ from jbayes._backend.cpu.lapack import unblocked
 from jbayes._backend.workers import map_pieces
 from jbayes._core.records import record, static
 from jbayes._core.special import LOG_2PI
-from jbayes._solve.newton import climb
+from jbayes._solve.newton import find_mode
 from jbayes._solve.optimize import minimize
 from jbayes.evidence._estimate import defined
 from jbayes.evidence._modes import MODEST, hilltops
@@ -52,7 +52,7 @@ class Objective:
         if not reduced.size:
             return reduced.log_density(self.inner, {})
         fixed = lax.stop_gradient(reduced)
-        mode = climb(lambda vector: fixed.log_density(vector, {}), self.inner)
+        mode = find_mode(lambda vector: fixed.log_density(vector, {}), self.inner)
 
         def white(offset: Array) -> Array:
             return reduced.log_density(mode.position + mode.root @ offset, {})

@@ -20,7 +20,7 @@ from jax import lax
 from jbayes._backend.cpu.lapack import unblocked
 from jbayes._core.records import record, static
 from jbayes._core.special import LOG_2PI
-from jbayes._solve.newton import Mode, climb_slope
+from jbayes._solve.newton import Mode, find_mode_by_gradient
 from jbayes.evidence._groups import Groups, terms_of
 from jbayes.evidence._modes import NEGLIGIBLE, SAME_MODE, share_of
 from jbayes.evidence._reduced import Reduced
@@ -153,7 +153,7 @@ class Marginal:
             sums, pull = jax.vjp(lambda own: self._sums(held, shared, own)[:-1], own)
             return sums, pull(jnp.ones_like(sums))[0]
 
-        modes = lax.map(lambda start: climb_slope(slope, start, self.solved, _NEWTON_STEPS), self.starts)
+        modes = lax.map(lambda start: find_mode_by_gradient(slope, start, self.solved, _NEWTON_STEPS), self.starts)
         log_dets = modes.log_mass - modes.log_density - self.starts.shape[-1] * LOG_2PI / 2
         whiten = jnp.linalg.inv(modes.root) if len(self.starts) > 1 else None
 
@@ -194,4 +194,4 @@ _integrated = jax.jit(unblocked(Marginal._integrate))
 @jax.jit
 @unblocked
 def _mode_from(marginal: Marginal, start: Array) -> Mode:
-    return climb_slope(lambda shared: marginal._integrate(shared)[:2], start, True, _NEWTON_STEPS)
+    return find_mode_by_gradient(lambda shared: marginal._integrate(shared)[:2], start, True, _NEWTON_STEPS)

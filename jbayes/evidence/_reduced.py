@@ -18,7 +18,7 @@ from jbayes._backend.workers import map_pieces
 from jbayes._core.inputs import label
 from jbayes._core.precision import float_dtype, tracing
 from jbayes._core.records import record, static
-from jbayes._solve.newton import Mode, climb, reverse_only
+from jbayes._solve.newton import Mode, find_mode, reverse_only
 from jbayes.evidence._elimination import eliminate
 from jbayes.evidence._estimate import Estimate
 from jbayes.evidence._integrals import Integral
@@ -141,7 +141,7 @@ def _slope(vector: Array, reduced: Reduced) -> tuple[Array, dict[str, Array]]:
 
 _slopes = jax.jit(jax.vmap(_slope, (0, None)))
 _log_densities = jax.jit(jax.vmap(lambda point, reduced: reduced.log_density(*point), (0, None)))
-_mode_from = jax.jit(unblocked(lambda reduced, start: climb(lambda x: reduced.log_density(x, {}), start)))
+_mode_from = jax.jit(unblocked(lambda reduced, start: find_mode(lambda x: reduced.log_density(x, {}), start)))
 _locations = jax.jit(jax.vmap(lambda values, reduced: reduced.locate(values), (0, None)))
 
 

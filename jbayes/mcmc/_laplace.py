@@ -14,7 +14,7 @@ import jax
 import jax.numpy as jnp
 
 from jbayes._core import variates
-from jbayes._solve.newton import climb
+from jbayes._solve.newton import find_mode
 from jbayes.mcmc._kernel import Ensemble, Info, Schedule, Targets, metropolis
 from jbayes.models import Target, Values, unconstrained
 
@@ -54,7 +54,7 @@ class AboutMode(Ensemble):
 
     def init(self, target: Target, values: Values) -> State:
         density = functools.partial(unconstrained.log_density, target)
-        mode = climb(density, unconstrained.to_vector(target, values), _NEWTON_STEPS)
+        mode = find_mode(density, unconstrained.to_vector(target, values), _NEWTON_STEPS)
         size = len(mode.position)
         # The mean gradient at the sigma points moves the centre from the mode to the mean, to first order in the skew.
         points = mode.position + math.sqrt(size) * jnp.concatenate([mode.root.T, -mode.root.T])

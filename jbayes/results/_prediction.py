@@ -16,7 +16,8 @@ from jbayes._core.inputs import as_float, as_probability, require_finite
 from jbayes._core.lazy import eagerly
 from jbayes._core.precision import array_module, entry_point, tracing
 from jbayes._core.records import format_table, record
-from jbayes._core.special import invert_cdf, student_cdf, student_log_density
+from jbayes._core.special import student_cdf, student_log_density
+from jbayes._solve.roots import find_root
 from jbayes.errors import DataError
 
 if TYPE_CHECKING:
@@ -158,5 +159,5 @@ def _quantile(prediction: Prediction, probability: Array, latent: bool, gaussian
     def cdf(y: Array) -> Array:
         return (prediction.weight * student_cdf((y[..., None] - prediction.location) / scale, prediction.dof)).sum(-1)
 
-    root = invert_cdf(cdf, lambda y: jnp.exp(_log_density(prediction, y, latent)), probability, start, width)
+    root = find_root(cdf, lambda y: jnp.exp(_log_density(prediction, y, latent)), probability, start, width)
     return jnp.where(width > 0, root, start)

@@ -16,7 +16,8 @@ import numpy as np
 from jax import lax
 from jax.scipy.special import gammaln, ndtri, xlogy
 
-from jbayes._core.special import LOG_2PI, _stirling_error, invert_cdf
+from jbayes._core.special import LOG_2PI, _stirling_error
+from jbayes._solve.roots import find_root
 
 if TYPE_CHECKING:
     from jaxtyping import Array, ArrayLike
@@ -122,7 +123,7 @@ def offset_quantile(probability: Array, a: Array, b: Array) -> Array:
     rough += jnp.log(jnp.maximum(a, 1) / a) - jnp.log(jnp.maximum(b, 1) / b)
     line = (jnp.log(tail) - intercept) / a
     start = jnp.where(a < 1, line, jnp.maximum(line, rough))
-    root = invert_cdf(
+    root = find_root(
         lambda v: offset_log_cdf(v, a, b),
         lambda v: jnp.exp(offset_log_density(v, a, b) - offset_log_cdf(v, a, b)),
         jnp.log(tail),

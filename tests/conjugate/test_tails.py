@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from jbayes._core import tails
 from jbayes._core.precision import entry_point
+from jbayes.conjugate import _tails
 
 SIZES = np.array([1e-3, 0.03, 0.5, 1.0, 2.5, 14.0, 16.0, 300.0, 1e5, 1e8, 1e10, 1e11, 1e15])
 CHANCES = np.array([1e-12, 1e-4, 0.025, 0.4, 0.5, 0.6, 0.975, 1 - 1e-6])
@@ -13,19 +13,19 @@ CHANCES = np.array([1e-12, 1e-4, 0.025, 0.4, 0.5, 0.6, 0.975, 1 - 1e-6])
 
 @pytest.mark.slow
 def test_gamma_quantiles_match_scipy():
-    found = entry_point(jax.jit(tails.gamma_quantile))(CHANCES[2:-1, None], SIZES, 2.0)
+    found = entry_point(jax.jit(_tails.gamma_quantile))(CHANCES[2:-1, None], SIZES, 2.0)
     np.testing.assert_allclose(found, stats.gamma.ppf(CHANCES[2:-1, None], SIZES, scale=0.5), rtol=1e-10, atol=1e-300)
 
 
 @pytest.mark.slow
 def test_student_quantiles_match_scipy():
-    found = entry_point(jax.jit(tails.student_quantile))(CHANCES[1:, None], SIZES[2:])
+    found = entry_point(jax.jit(_tails.student_quantile))(CHANCES[1:, None], SIZES[2:])
     np.testing.assert_allclose(found, stats.t.ppf(CHANCES[1:, None], SIZES[2:]), rtol=1e-9, atol=1e-9)
 
 
 @pytest.mark.quick
 def test_offset_quantiles_hold_their_probability_at_every_size():
-    found = entry_point(tails.offset_quantile)(CHANCES, SIZES[:, None, None], SIZES[:, None])
+    found = entry_point(_tails.offset_quantile)(CHANCES, SIZES[:, None, None], SIZES[:, None])
     assert (np.diff(found) > 0).all()
     rng = np.random.default_rng(0)
     corners = [(i, j, k) for i in (0, 12) for j in (0, 12) for k in (0, 2, 7)]
@@ -55,7 +55,7 @@ def lower_tail(v, a, b):
 @mp.workdps(40)
 def test_gamma_log_density_matches_mpmath():
     x = np.maximum(SIZES + np.array([[-1.0], [0.3], [4.0]]) * np.sqrt(SIZES), 1e-200)
-    found = entry_point(jax.jit(tails.gamma_log_density))(x, SIZES, 1.0)
+    found = entry_point(jax.jit(_tails.gamma_log_density))(x, SIZES, 1.0)
     exact = np.vectorize(lambda x, a: float((mp.mpf(a) - 1) * mp.log(x) - x - mp.loggamma(a)))(x, SIZES)
     assert (abs(found - exact) < 1e-12 + 2e-15 * np.sqrt(SIZES)).all()
 
@@ -64,7 +64,7 @@ def test_gamma_log_density_matches_mpmath():
 def test_quantiles_are_differentiable_in_their_parameters():
     a, b = np.array([0.3, 4.0, 50.0]), np.array([2.0, 4.0, 0.7])
     with jax.enable_x64():
-        found = jax.jit(jax.grad(lambda a, b: tails.beta_quantile(0.2, a, b).sum(), (0, 1)))(a, b)
+        found = jax.jit(jax.grad(lambda a, b: _tails.beta_quantile(0.2, a, b).sum(), (0, 1)))(a, b)
     for slope, (da, db) in zip(found, 1e-5 * np.eye(2), strict=True):
         expected = (stats.beta.ppf(0.2, a + da, b + db) - stats.beta.ppf(0.2, a - da, b - db)) / 2e-5
         np.testing.assert_allclose(slope, expected, rtol=1e-6)
