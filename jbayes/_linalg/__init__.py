@@ -1,1 +1,9 @@
-"""Gaussians by their precision."""
+"""Gaussians by their precision Q. Each form of Q is one file, and has ``solve``, ``logdet`` and ``sample``."""
+
+from jbayes._linalg.dense import Dense
+from jbayes._linalg.diagonal import Diagonal
+from jbayes._linalg.grouped import Grouped
+from jbayes._linalg.precision import Canonical, Precision
+from jbayes._linalg.spectral import Complement, Spectral
+
+__all__ = ["Canonical", "Complement", "Dense", "Diagonal", "Grouped", "Precision", "Spectral"]

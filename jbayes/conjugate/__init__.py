@@ -14,7 +14,6 @@ from jbayes.conjugate._distribution import Distribution
 from jbayes.conjugate._family import ExponentialFamily
 from jbayes.conjugate._gaussian import GaussianGamma, GaussianMean, GaussianPrecision
 from jbayes.conjugate._hypotheses import Hypotheses
-from jbayes.conjugate._matrices import invert, square
 from jbayes.conjugate._multivariate import GaussianWishart, MultivariateGaussianMean, MultivariateGaussianPrecision
 from jbayes.conjugate._multivariate_distributions import Wishart
 from jbayes.conjugate._pair import Conjugate

@@ -10,6 +10,7 @@ from jbayes._core import variates
 from jbayes._core.inputs import as_float, as_positive, require_finite
 from jbayes._core.precision import entry_point
 from jbayes._core.special import LOG_2PI
+from jbayes._linalg import Dense, Diagonal
 from jbayes.conjugate._batched import Operand, apply
 from jbayes.conjugate._continuous import Gamma, Gaussian, Student, gamma_evidence
 from jbayes.conjugate._observations import observed
@@ -43,11 +44,35 @@ def pool(location: Array, count: Array, statistics: Scatter) -> tuple[Array, Arr
     This gives the new location (κ location + n mean) / (κ + n); rows whose scatter is that of the data plus
     κn / (κ + n) times that of mean - location; and ½ log[κ / (κ + n)], what each unknown mean costs in evidence.
     """
-    share, rest = statistics.count / (count + statistics.count), count / (count + statistics.count)
+    fraction, rest = statistics.count / (count + statistics.count), count / (count + statistics.count)
     gap = statistics.mean - location
     # Starting from the nearer of the two keeps the digits of the result where the other is far away.
-    pooled = jnp.where(share < 0.5, location + share * gap, statistics.mean - rest * gap)
-    return pooled, statistics._rows_about(location, count * share), -jnp.log1p(statistics.count / count) / 2
+    pooled = jnp.where(fraction < 0.5, location + fraction * gap, statistics.mean - rest * gap)
+    return pooled, statistics._rows_about(location, count * fraction), -jnp.log1p(statistics.count / count) / 2
+
+
+class NormalGamma(Conjugate):
+    """τ ~ Gamma(shape, rate) and w | τ ~ N(location, (τQ)⁻¹). The variables are w and τ, in that order."""
+
+    def _unit_precision(self) -> Dense | Diagonal:
+        """Q."""
+        raise NotImplementedError
+
+    def _gamma(self: Any) -> Gamma:
+        return Gamma._of(shape=self.shape, rate=self.rate)
+
+    def _draw(self: Any, key: Array, count: int) -> dict[str, Array]:
+        (first, second), shape = variates.split(key), self.location.shape
+        precision = self._gamma()._draw(first, count)
+        noise = self._unit_precision().sample(variates.normal(second, (count, *shape)))
+        weights = self.location + noise / jnp.sqrt(precision).reshape(count, *[1] * len(shape))
+        return dict(zip(self._variables, (weights, precision), strict=True))
+
+    def _log_density(self: Any, value: dict[str, Array]) -> Array:
+        (weights, precision), unit = (value[name] for name in self._variables), self._unit_precision()
+        squares = unit.quadratic((weights - self.location) * jnp.sqrt(precision))
+        given = (unit.logdet() + self.location.size * (jnp.log(precision) - LOG_2PI) - squares) / 2
+        return jnp.where(precision > 0, given + self._gamma()._log_density(precision), -jnp.inf)
 
 
 class _ScalarPair(Conjugate):
@@ -137,7 +162,7 @@ class GaussianPrecision(_ScalarPair, Gamma):
         return Student._of(location=self.location, scale=jnp.sqrt(self.rate / self.shape), dof=2 * self.shape)
 
 
-class GaussianGamma(_ScalarPair):
+class GaussianGamma(_ScalarPair, NormalGamma):
     """τ ~ Gamma(shape, rate), μ | τ ~ N(location, 1 / (count τ)) and x ~ N(μ, 1 / τ).
 
     ``count`` is how many observations the prior mean is worth. The variables are ``"mean"`` and ``"precision"``.
@@ -182,15 +207,7 @@ class GaussianGamma(_ScalarPair):
         return self._student(1 + 1 / self.count)
 
     def _marginals(self) -> dict[str, Any]:
-        return {"mean": self._student(1 / self.count), "precision": Gamma._of(shape=self.shape, rate=self.rate)}
+        return {"mean": self._student(1 / self.count), "precision": self._gamma()}
 
-    def _draw(self, key: Array, count: int) -> dict[str, Array]:
-        first, second = variates.split(key)
-        precision = self._marginals()["precision"]._draw(first, count)
-        noise = variates.normal(second, (count,)) / jnp.sqrt(self.count)
-        return {"mean": self.location + noise / jnp.sqrt(precision), "precision": precision}
-
-    def _log_density(self, value: dict[str, Array]) -> Array:
-        precision, deviate = value["precision"], (value["mean"] - self.location) * jnp.sqrt(value["precision"])
-        given = (jnp.log(self.count) + jnp.log(precision) - LOG_2PI - self.count * deviate**2) / 2
-        return jnp.where(precision > 0, given + self._marginals()["precision"]._log_density(precision), -jnp.inf)
+    def _unit_precision(self) -> Diagonal:
+        return Diagonal(self.count)

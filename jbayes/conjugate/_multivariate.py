@@ -11,11 +11,12 @@ import numpy as np
 from jbayes._core import variates
 from jbayes._core.inputs import as_float, as_positive, require
 from jbayes._core.precision import entry_point
-from jbayes._core.special import LOG_2PI, log_rising
-from jbayes._linalg.rows import safe_sqrt, triangular_root
+from jbayes._core.special import log_rising
+from jbayes._linalg import Dense
+from jbayes._linalg.rows import safe_sqrt
 from jbayes.conjugate._batched import Operand, apply, operand
 from jbayes.conjugate._gaussian import as_location, pool
-from jbayes.conjugate._matrices import add_rows, as_root, half_log_det, invert, square, update_linear
+from jbayes.conjugate._matrices import as_root
 from jbayes.conjugate._multivariate_distributions import MultivariateGaussian, MultivariateStudent, Wishart
 from jbayes.conjugate._observations import observed
 from jbayes.conjugate._pair import Conjugate
@@ -37,13 +38,8 @@ def _as_dof(value: ArrayLike, size: int) -> Array:
     return dof
 
 
-def _noise_log_likelihood(root: Float[Array, "d d"], count: Array, rows: Float[Array, "n d"]) -> Array:
-    """The log density of ``count`` errors with the precision RᵀR and the scatter of ``rows``."""
-    return count * (half_log_det(root) - len(root) / 2 * LOG_2PI) - ((rows @ root.T) ** 2).sum() / 2
-
-
-def _log_likelihood(mean: Array, precision: Array, statistics: Scatter) -> Array:
-    return _noise_log_likelihood(jnp.linalg.cholesky(precision).T, statistics.count, statistics._rows_about(mean))
+def _log_likelihood(mean: Array, precision: Dense, statistics: Scatter) -> Array:
+    return precision.log_density(statistics._rows_about(mean), statistics.count)
 
 
 def _update_wishart(prior: Any, count: Array, rows: Float[Array, "n d"]) -> tuple[dict[str, Array], Array]:
@@ -51,22 +47,16 @@ def _update_wishart(prior: Any, count: Array, rows: Float[Array, "n d"]) -> tupl
 
     That is log[π^(-nd/2) |S|^(ν/2) Γ_d((ν + n) / 2) / (|S′|^((ν + n) / 2) Γ_d(ν / 2))].
     """
-    size, (root, growth) = rows.shape[1], add_rows(prior.root, rows)
+    size, (scatter, growth) = rows.shape[1], Dense.of_root(prior.root).add_rows(rows)
     gammas = log_rising((prior.dof - jnp.arange(size)) / 2, count / 2).sum()
-    log_evidence = gammas - prior.dof / 2 * growth - count * (half_log_det(root) + size / 2 * math.log(math.pi))
-    return dict(dof=prior.dof + count, root=root), log_evidence
-
-
-def _inverse_root(rows: Float[Array, "n d"]) -> Float[Array, "d d"]:
-    """The upper triangular root of (rowsᵀ rows)⁻¹. Reversing the columns makes the inverse factor upper, too."""
-    root = invert(triangular_root(rows[:, ::-1])).T[::-1, ::-1]
-    return jnp.sign(jnp.diag(root))[:, None] * root
+    log_evidence = gammas - prior.dof / 2 * growth - count / 2 * (scatter.logdet() + size * math.log(math.pi))
+    return dict(dof=prior.dof + count, root=scatter.root), log_evidence
 
 
 def _student(prior: Any, variance: Array | float) -> MultivariateStudent:
     """N(location, variance Λ⁻¹), with the Wishart variable Λ integrated out."""
     dof = prior.dof - (len(prior.root) - 1)
-    root = _inverse_root(prior.root) * jnp.sqrt(dof / variance)
+    root = Dense.of_covariance_rows(prior.root).root * jnp.sqrt(dof / variance)
     return MultivariateStudent._of(location=prior.location, root=root, dof=dof)
 
 
@@ -113,26 +103,25 @@ class MultivariateGaussianMean(_VectorPair, MultivariateGaussian):
 
     @property
     def precision(self) -> Float[Array, "*batch d d"]:
-        return square(self.root)
+        return Dense.of_root(self.root).matrix
 
     @property
     def noise_precision(self) -> Float[Array, "*batch d d"]:
-        return square(self.noise_root)
+        return Dense.of_root(self.noise_root).matrix
 
     def _update(self, statistics: Scatter) -> tuple[Self, Array]:
-        rows = safe_sqrt(statistics.count) * self.noise_root
-        location, root, misfit, cost = update_linear(
-            self.location, self.root, rows, rows @ (statistics.mean - self.location)
-        )
-        log_evidence = cost - misfit / 2 + _noise_log_likelihood(self.noise_root, statistics.count, statistics.root)
-        return self._replace(location=location, root=root), log_evidence
+        prior, rows = Dense.of_root(self.root), safe_sqrt(statistics.count) * self.noise_root
+        posterior, step, misfit = prior.condition(rows, rows @ (statistics.mean - self.location))
+        within = Dense.of_root(self.noise_root).log_density(statistics.root, statistics.count)
+        log_evidence = (prior.logdet() - posterior.logdet() - misfit) / 2 + within
+        return self._replace(location=self.location + step, root=posterior.root), log_evidence
 
     def _log_likelihood(self, value: Array, statistics: Scatter) -> Array:
-        return _noise_log_likelihood(self.noise_root, statistics.count, statistics._rows_about(value))
+        return _log_likelihood(value, Dense.of_root(self.noise_root), statistics)
 
     def _predictive(self) -> MultivariateGaussian:
-        spread = jnp.concatenate([invert(self.root).T, invert(self.noise_root).T])
-        return MultivariateGaussian._of(location=self.location, root=_inverse_root(spread))
+        rows = jnp.concatenate([Dense.of_root(root).inverse_root() for root in (self.root, self.noise_root)])
+        return MultivariateGaussian._of(location=self.location, root=Dense.of_covariance_rows(rows).root)
 
 
 class MultivariateGaussianPrecision(_VectorPair, Wishart):
@@ -158,14 +147,14 @@ class MultivariateGaussianPrecision(_VectorPair, Wishart):
 
     @property
     def scatter(self) -> Float[Array, "*batch d d"]:
-        return square(self.root)
+        return Dense.of_root(self.root).matrix
 
     def _update(self, statistics: Scatter) -> tuple[Self, Array]:
         fields, log_evidence = _update_wishart(self, statistics.count, statistics._rows_about(self.location))
         return self._replace(**fields), log_evidence
 
     def _log_likelihood(self, value: Array, statistics: Scatter) -> Array:
-        return _log_likelihood(self.location, value, statistics)
+        return _log_likelihood(self.location, Dense.of(value), statistics)
 
     def _predictive(self) -> MultivariateStudent:
         return _student(self, 1.0)
@@ -203,7 +192,7 @@ class GaussianWishart(_VectorPair):
 
     @property
     def scatter(self) -> Float[Array, "*batch d d"]:
-        return square(self.root)
+        return Dense.of_root(self.root).matrix
 
     def _update(self, statistics: Scatter) -> tuple[Self, Array]:
         location, rows, cost = pool(self.location, self.count, statistics)
@@ -212,7 +201,7 @@ class GaussianWishart(_VectorPair):
         return posterior, len(location) * cost + log_evidence
 
     def _log_likelihood(self, value: dict[str, Array], statistics: Scatter) -> Array:
-        return _log_likelihood(value["mean"], value["precision"], statistics)
+        return _log_likelihood(value["mean"], Dense.of(value["precision"]), statistics)
 
     def _predictive(self) -> MultivariateStudent:
         return _student(self, 1 + 1 / self.count)
@@ -231,6 +220,6 @@ class GaussianWishart(_VectorPair):
 
     def _log_density(self, value: dict[str, Array]) -> Array:
         marginal = self._wishart()._log_density(value["precision"])
-        root = jnp.sqrt(self.count) * jnp.linalg.cholesky(value["precision"]).T
-        given = MultivariateGaussian._of(location=self.location, root=root)._log_density(value["mean"])
+        precision = Dense(jnp.sqrt(self.count) * Dense.of(value["precision"]).factor)
+        given = precision.log_density(value["mean"] - self.location)
         return jnp.where(marginal == -jnp.inf, marginal, marginal + given)

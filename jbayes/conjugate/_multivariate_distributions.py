@@ -9,18 +9,18 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.scipy.linalg import solve_triangular
 from jax.scipy.special import ndtri
 
 from jbayes._core import variates
 from jbayes._core.precision import entry_point
 from jbayes._core.special import LOG_2PI, log_rising
+from jbayes._linalg import Dense
 from jbayes._solve.roots import find_root
 from jbayes.conjugate import _tails
 from jbayes.conjugate._batched import apply
 from jbayes.conjugate._continuous import student_std, student_stretch
 from jbayes.conjugate._distribution import Distribution
-from jbayes.conjugate._matrices import color, half_log_det, invert, is_symmetric, square
+from jbayes.conjugate._matrices import is_symmetric
 
 if TYPE_CHECKING:
     from jaxtyping import Array, Float
@@ -43,10 +43,10 @@ class MultivariateGaussian(Distribution):
         return apply(type(self)._covariance, self)
 
     def _covariance(self) -> Array:
-        return square(invert(self.root).T)
+        return Dense.of_root(self.root).inverse()
 
     def _scales(self) -> Array:
-        return jnp.linalg.norm(invert(self.root), axis=1)
+        return jnp.linalg.norm(Dense.of_root(self.root).inverse_root(), axis=0)
 
     def _moments(self) -> tuple[Array, Array]:
         return self.location, self._scales()
@@ -55,16 +55,13 @@ class MultivariateGaussian(Distribution):
         return self.location + ndtri(probability) * self._scales()
 
     def _noise(self, key: Array, count: int) -> Array:
-        return color(variates.normal(key, (count, len(self.root))), self.root)
+        return Dense.of_root(self.root).sample(variates.normal(key, (count, len(self.root))))
 
     def _draw(self, key: Array, count: int) -> Array:
         return self.location + self._noise(key, count)
 
-    def _distance(self, value: Array) -> Array:
-        return ((self.root @ (value - self.location)) ** 2).sum()
-
     def _log_density(self, value: Array) -> Array:
-        return half_log_det(self.root) - (len(value) * LOG_2PI + self._distance(value)) / 2
+        return Dense.of_root(self.root).log_density(value - self.location)
 
 
 class MultivariateStudent(MultivariateGaussian):
@@ -88,9 +85,9 @@ class MultivariateStudent(MultivariateGaussian):
         return self.location + self._noise(first, count) * student_stretch(second, self.dof, (count, 1))
 
     def _log_density(self, value: Array) -> Array:
-        size, dof = len(value), self.dof
-        constant = half_log_det(self.root) + log_rising(dof / 2, size / 2) - size / 2 * jnp.log(dof * math.pi)
-        return constant - (dof + size) / 2 * jnp.log1p(self._distance(value) / dof)
+        size, dof, precision = len(value), self.dof, Dense.of_root(self.root)
+        constant = precision.logdet() / 2 + log_rising(dof / 2, size / 2) - size / 2 * jnp.log(dof * math.pi)
+        return constant - (dof + size) / 2 * jnp.log1p(precision.quadratic(value - self.location) / dof)
 
 
 class Wishart(Distribution):
@@ -101,7 +98,7 @@ class Wishart(Distribution):
 
     def _scale(self) -> tuple[Array, Array]:
         """W = scatter⁻¹, and √(Wᵢᵢ Wⱼⱼ)."""
-        scale = square(invert(self.root).T)
+        scale = Dense.of_root(self.root).inverse()
         return scale, jnp.outer(jnp.sqrt(jnp.diag(scale)), jnp.sqrt(jnp.diag(scale)))
 
     def _shapes(self) -> Array:
@@ -129,24 +126,26 @@ class Wishart(Distribution):
         return jnp.tril(variates.normal(second, (count, size, size)), -1) + jax.vmap(jnp.diag)(jnp.sqrt(squares))
 
     def _assemble(self, factors: Float[Array, "count d d"]) -> Float[Array, "count d d"]:
-        return square((invert(self.root) @ factors).mT)
+        roots = Dense.of_root(self.root).inverse_root().T @ factors
+        return roots @ roots.mT
 
     def _draw(self, key: Array, count: int) -> Array:
         return self._assemble(self._draw_factors(key, count))
 
     def _log_density(self, value: Array) -> Array:
         """The density of T, with the Jacobians of T → TTᵀ → Λ. No two huge terms cancel in it."""
-        size, factor = len(value), jnp.linalg.cholesky(self.root @ value @ self.root.T)
+        size, factor = len(value), Dense.of(self.root @ value @ self.root.T).factor
         diagonal = jnp.diag(factor)
         squares = _tails.gamma_log_density(diagonal**2, self._shapes(), 0.5).sum()
         normals = -((jnp.tril(factor, -1) ** 2).sum() + size * (size - 1) / 2 * LOG_2PI) / 2
-        jacobian = (size + 1) * half_log_det(self.root) - (jnp.arange(size)[::-1] * jnp.log(diagonal)).sum()
+        jacobian = (size + 1) / 2 * Dense.of_root(self.root).logdet()
+        jacobian -= (jnp.arange(size)[::-1] * jnp.log(diagonal)).sum()
         inside = ((diagonal > 0).all() & is_symmetric(value).all()) | jnp.isnan(self.dof)
         return jnp.where(inside, squares + normals + jacobian, -jnp.inf)
 
     def _center(self, factors: Float[Array, "count d d"], noise: Float[Array, "count d"]) -> Float[Array, "count d"]:
         """Turn standard normal rows into rows whose precisions are the draws behind ``factors``."""
-        return solve_triangular(factors, noise[..., None], lower=True, trans="T")[..., 0] @ self.root
+        return jax.vmap(Dense.sample)(Dense(factors), noise) @ self.root
 
 
 def _product_quantile(probability: Array, correlation: Array, shape: Array) -> Array:

@@ -14,16 +14,15 @@ from jbayes._core.inputs import as_count, as_float, as_positive, require_finite
 from jbayes._core.memory import require_memory
 from jbayes._core.precision import entry_point
 from jbayes._core.records import record
-from jbayes._core.special import LOG_2PI
+from jbayes._linalg import Dense
 from jbayes._linalg.rows import safe_sqrt
 from jbayes.conjugate._batched import Operand, apply
-from jbayes.conjugate._continuous import Gamma, student_stretch
-from jbayes.conjugate._gaussian import noise_log_likelihood, update_precision
-from jbayes.conjugate._matrices import as_root, color, divide, half_log_det, square, update_linear
+from jbayes.conjugate._continuous import student_stretch
+from jbayes.conjugate._gaussian import NormalGamma, noise_log_likelihood, update_precision
+from jbayes.conjugate._matrices import as_root
 from jbayes.conjugate._multivariate import as_vector
 from jbayes.conjugate._multivariate_distributions import MultivariateStudent
 from jbayes.conjugate._observations import Rule, finite, length, mismatch, observed
-from jbayes.conjugate._pair import Conjugate
 from jbayes.conjugate._statistics import Scatter, scatter
 from jbayes.results import Prediction
 
@@ -53,7 +52,7 @@ def _draw_observations(prediction: Prediction, key: Array, count: int) -> Array:
     return location + scale * variates.normal(first, shape) * student_stretch(second, dof, shape)
 
 
-class GaussianGammaRegression(Conjugate):
+class GaussianGammaRegression(NormalGamma):
     """τ ~ Gamma(shape, rate), w | τ ~ N(location, (τ precision)⁻¹) and y ~ N(xw, 1 / τ).
 
     ``precision`` is a matrix, its diagonal or one number. There is no intercept unless x has a column of ones. The
@@ -87,7 +86,7 @@ class GaussianGammaRegression(Conjugate):
 
     @property
     def precision(self) -> Float[Array, "*batch d d"]:
-        return square(self.root)
+        return self._unit_precision().matrix
 
     @property
     @entry_point
@@ -116,9 +115,11 @@ class GaussianGammaRegression(Conjugate):
         return scatter(weights, jnp.column_stack([x, y]))
 
     def _update(self, statistics: Scatter) -> tuple[Self, Array]:
-        location, root, misfit, cost = update_linear(self.location, self.root, *_errors(statistics, self.location))
+        prior = self._unit_precision()
+        posterior, step, misfit = prior.condition(*_errors(statistics, self.location))
         fields, log_evidence = update_precision(self, statistics.count, misfit)
-        return self._replace(location=location, root=root, **fields), cost + log_evidence
+        log_evidence += (prior.logdet() - posterior.logdet()) / 2
+        return self._replace(location=self.location + step, root=posterior.root, **fields), log_evidence
 
     def _log_likelihood(self, value: dict[str, Array], statistics: Scatter) -> Array:
         squares = (_errors(statistics, value["coef"])[1] ** 2).sum()
@@ -134,27 +135,16 @@ class GaussianGammaRegression(Conjugate):
     def _predictive(self, x: Float[Array, "point d"]) -> Any:
         """The squared scale is (rate / shape)(1 + x precision⁻¹ xᵀ), with 2 shape degrees of freedom."""
         noise = jnp.sqrt(self.rate / self.shape)[None]
-        latent = noise * safe_sqrt((divide(x, self.root) ** 2).sum(1))
+        latent = noise * safe_sqrt((self._unit_precision().whiten(x) ** 2).sum(1))
         return StudentPrediction._single(x @ self.location, latent, noise, 2 * self.shape[None])
 
     def _marginals(self) -> dict[str, Any]:
         root = self.root * jnp.sqrt(self.shape / self.rate)
-        return {
-            "coef": MultivariateStudent._of(location=self.location, root=root, dof=2 * self.shape),
-            "noise_precision": Gamma._of(shape=self.shape, rate=self.rate),
-        }
+        coef = MultivariateStudent._of(location=self.location, root=root, dof=2 * self.shape)
+        return {"coef": coef, "noise_precision": self._gamma()}
 
-    def _draw(self, key: Array, count: int) -> dict[str, Array]:
-        first, second = variates.split(key)
-        precision = self._marginals()["noise_precision"]._draw(first, count)
-        noise = color(variates.normal(second, (count, len(self.root))), self.root)
-        return {"coef": self.location + noise / jnp.sqrt(precision)[:, None], "noise_precision": precision}
-
-    def _log_density(self, value: dict[str, Array]) -> Array:
-        precision = value["noise_precision"]
-        deviates = self.root @ (value["coef"] - self.location) * jnp.sqrt(precision)
-        given = half_log_det(self.root) + (len(deviates) * (jnp.log(precision) - LOG_2PI) - (deviates**2).sum()) / 2
-        return jnp.where(precision > 0, given + self._marginals()["noise_precision"]._log_density(precision), -jnp.inf)
+    def _unit_precision(self) -> Dense:
+        return Dense.of_root(self.root)
 
 
 def _errors(statistics: Scatter, coef: Float[Array, " d"]) -> tuple[Float[Array, "n d"], Float[Array, " n"]]:

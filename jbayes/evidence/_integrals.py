@@ -18,7 +18,7 @@ from jax.scipy.special import gammaln, logsumexp
 
 from jbayes._core.records import record, static
 from jbayes._core.special import LOG_2PI
-from jbayes._linalg.elimination import eliminate_differentiably
+from jbayes._linalg.grouped import Vector
 from jbayes.conjugate import dirichlet_evidence, gamma_evidence
 from jbayes.models import Values
 from jbayes.planner import (
@@ -32,7 +32,6 @@ from jbayes.planner import (
     Scales,
     Statistics,
     Update,
-    Vector,
     draw_paths,
     usable,
 )
@@ -75,8 +74,7 @@ class _OverGaussian(Integral):
         return {name: jnp.zeros(shape) for name, shape in self.shapes}
 
     def _solve(self, point: Point) -> tuple[Vector, Array]:
-        equations = self.update.equations(point, {})._replace(level=jnp.zeros(()))
-        return equations.solve(jax.tree.map(jnp.zeros_like, equations.shift), eliminate_differentiably)
+        return self.update.canonical(point, {})._replace(level=jnp.zeros(())).eliminate(differentiable=True)
 
     def typical(self, point: Point) -> Values:
         return self.update.system.layout.values(self._solve(point)[0])

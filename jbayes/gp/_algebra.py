@@ -11,13 +11,14 @@ from typing import TYPE_CHECKING, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.scipy.linalg import cho_solve, solve_triangular
 
 from jbayes._core.special import LOG_2PI
+from jbayes._linalg import Dense
 
 if TYPE_CHECKING:
     from jaxtyping import Array, Float
 
+# The inverse is found in this many strips of columns, unless they would be too narrow for BLAS to be efficient.
 _STRIPS, _NARROWEST = 6, 128
 
 
@@ -33,13 +34,13 @@ class Solved(NamedTuple):
 
 
 def solve(covariance: Float[Array, "n n"], y: Float[Array, " n"], intercept: bool) -> Solved:
-    factor, origin = lax.linalg.cholesky(covariance, symmetrize_input=False), y[0] * intercept
-    white, ones = solve_triangular(factor, jnp.stack([y - origin, jnp.ones_like(y)], 1), lower=True).T
+    matrix, origin = Dense.of(covariance, symmetrize=False), y[0] * intercept
+    white, ones = matrix.whiten(jnp.stack([y - origin, jnp.ones_like(y)]))
     std = lax.rsqrt(ones @ ones) * intercept
     ones, shift = ones * std, (ones * std) @ white
     white -= shift * ones
-    value = -(white @ white + (len(y) - intercept) * LOG_2PI) / 2 - jnp.log(jnp.diagonal(factor)).sum()
-    return Solved(factor, white, ones, origin + shift * std, std, value + jnp.log(std) if intercept else value)
+    value = -(white @ white + (len(y) - intercept) * LOG_2PI + matrix.logdet()) / 2
+    return Solved(matrix.factor, white, ones, origin + shift * std, std, value + jnp.log(std) if intercept else value)
 
 
 def _folded_inverse(factor: Float[Array, "n n"]) -> Float[Array, "n n"]:
@@ -50,9 +51,9 @@ def _folded_inverse(factor: Float[Array, "n n"]) -> Float[Array, "n n"]:
     size, strips = len(factor), []
     width = max(-(-size // _STRIPS), _NARROWEST)
     for start in range(0, size, width):
-        unit = jnp.eye(size - start, min(width, size - start), dtype=factor.dtype)
-        strip = cho_solve((factor[start:, start:], True), unit).T
-        strips.append(jnp.pad(2 * jnp.triu(strip) - unit.T * strip, [(0, 0), (start, 0)]))
+        unit = jnp.eye(min(width, size - start), size - start, dtype=factor.dtype)
+        strip = Dense(factor[start:, start:]).solve(unit)
+        strips.append(jnp.pad(2 * jnp.triu(strip) - unit * strip, [(0, 0), (start, 0)]))
     return jnp.concatenate(strips)
 
 
@@ -65,12 +66,12 @@ def log_evidence(covariance: Float[Array, "n n"], y: Float[Array, " n"], interce
 @log_evidence.defjvp
 def _tangent(intercept: bool, primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, Array]:
     found = solve(*primals, intercept)
-    a, b = solve_triangular(found.factor, jnp.stack([found.white, found.ones], 1), lower=True, trans="T").T
+    a, b = Dense(found.factor).sample(jnp.stack([found.white, found.ones]))
     slope = (a * a[:, None] + b * b[:, None] - _folded_inverse(found.factor)) / 2
     return found.log_evidence, jnp.sum(slope * tangents[0]) - a @ tangents[1]
 
 
 def conditional(found: Solved, cross: Float[Array, "n p"]) -> tuple[Array, Array, Array]:
     """At new points, the mean, and V and r such that the covariance is the prior's - VᵀV + rrᵀ."""
-    white = solve_triangular(found.factor, cross, lower=True)
+    white = Dense(found.factor).whiten(cross.T).T
     return found.intercept + found.white @ white, white, found.intercept_std - found.ones @ white

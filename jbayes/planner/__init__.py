@@ -11,7 +11,6 @@ from jbayes.planner._shortcut import KINKED, is_exact
 from jbayes.planner._updates.base import Block, Unproved, Update
 from jbayes.planner._updates.dirichlet import Proportions, has_proportion_prior, proportion_block
 from jbayes.planner._updates.enumeration import Labels, discrete_block
-from jbayes.planner._updates.equations import Vector
 from jbayes.planner._updates.factors import Layout
 from jbayes.planner._updates.forward_backward import Paths, draw_paths
 from jbayes.planner._updates.gaussian import Gaussian, System, layouts, prove_jointly_gaussian, require_affordable

@@ -16,11 +16,11 @@ from jax.scipy.linalg import cho_solve, solve_triangular
 
 from jbayes._core import variates
 from jbayes._core.records import record, static
+from jbayes._linalg.ridge import Terms
 from jbayes._linalg.rows import center_rows
 from jbayes._solve.metropolis import Schedule, explore, mean_over
 from jbayes.basis import Basis
 from jbayes.regression import _evidence
-from jbayes.regression._evidence import Terms
 from jbayes.regression._posterior import PlugIn
 from jbayes.regression._relevance import Groups, group_means
 from jbayes.regression._spectrum import Design, Response, scaled_rows, target_rows

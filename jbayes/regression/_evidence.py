@@ -6,7 +6,6 @@ The posterior mean depends on α and β only through the ratio t = β/α. Given 
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -15,6 +14,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jbayes._core.special import LOG_2PI
+from jbayes._linalg.ridge import Terms, terms_by_spectrum
 from jbayes._solve.optimize import minimize, scalar_newton
 from jbayes.regression._spectrum import Design, Response, over_eigenvalues
 
@@ -22,27 +22,12 @@ if TYPE_CHECKING:
     from jaxtyping import Array
 
 _GRID_POINTS = 40
-# A short sum that is written out term by term vectorises across problems, and a reduction does not.
-_WRITTEN_OUT = 12
 _MAX_STEPS = 10_000
 
 
-class Terms(NamedTuple):
-    """log |I + tΦᵀΦ|, and the misfit yᵀ(I + tΦΦᵀ)⁻¹y."""
-
-    log_det: Array
-    misfit: Array
-
-
 def spectral_terms(design: Design, response: Response, ratio: Array) -> Terms:
-    """Σ log(1 + tλ) and residual + Σ c²/(1 + tλ), at one ratio or at each of a vector of them."""
-    eigenvalues, squares = design.eigenvalues, response.projection**2
-    if ratio.ndim == 0 and 0 < len(eigenvalues) <= _WRITTEN_OUT:
-        growths = [1 + ratio * eigenvalue for eigenvalue in jnp.unstack(eigenvalues)]
-        misfits = map(jnp.divide, jnp.unstack(squares), growths)
-        return Terms(functools.reduce(jnp.add, map(jnp.log, growths)), sum(misfits, response.residual))
-    growth = 1 + jnp.multiply.outer(eigenvalues, ratio)
-    return Terms(jnp.log(growth).sum(0), response.residual + squares @ (1 / growth))
+    """The terms of the evidence, at one ratio or at each of a vector of them."""
+    return terms_by_spectrum(design.eigenvalues, response.projection, response.residual, ratio)
 
 
 def effective_parameters(design: Design, ratio: Array) -> Array:

@@ -18,14 +18,14 @@ from jbayes._core.memory import require_memory
 from jbayes._core.precision import array_module, entry_point, to_numpy, tracing
 from jbayes._core.records import record
 from jbayes._core.slopes import with_slope
+from jbayes._linalg.ridge import Terms, solve_preconditioned
 from jbayes._linalg.rows import center_rows
 from jbayes._solve.optimize import as_optimizer, without_derivative
 from jbayes.basis import Basis
 from jbayes.errors import ConvergenceWarning, DataError, FitWarning
 from jbayes.regression import _bands, _evidence
 from jbayes.regression._chain import Relevant, Tuned
-from jbayes.regression._dense import solve_dense
-from jbayes.regression._evidence import Optimum, Terms
+from jbayes.regression._evidence import Optimum
 from jbayes.regression._posterior import Conditional, LinearResult, PlugIn, conditional, to_caller_units
 from jbayes.regression._problem import Problem, as_problem, new_design
 from jbayes.regression._quadrature import Optimized, Traced
@@ -351,17 +351,20 @@ def _solve_differentiably(
     optimum = _evidence.maximize(*lax.stop_gradient((design, response, alpha, beta)), optimizer)
     rows, _ = scaled_rows(center_rows(x, weights), design.intercept, standardize)
     targets = target_rows(center_rows(y[:, None], weights), design.intercept)
-    solve = functools.partial(solve_dense, rows, targets, design, jnp.exp(optimum.log_ratio))
+
+    def solver(near: Array) -> Any:
+        gains = jnp.exp(near) * design.eigenvalues
+        return functools.partial(solve_preconditioned, rows, targets, design.rotation, gains)
+
     if alpha is not None and beta is not None:
         log_ratio = jnp.log(beta) - jnp.log(alpha)
     else:
         inner = jnp.isfinite(optimum.log_ratio) & ~optimum.noiseless
         near = jnp.where(inner, optimum.log_ratio, -_evidence.eigenvalue_range(design)[1])
-        at = functools.partial(solve_dense, rows, targets, design, jnp.exp(near))
-        slope = jax.grad(_evidence.profile(design, response, lambda ratio: at(ratio).terms, alpha, beta))
+        slope = jax.grad(_evidence.profile(design, response, lambda ratio: solver(near)(ratio).terms, alpha, beta))
         root = lax.custom_root(slope, near, lambda _, start: start, lambda line, b: b / jnp.where(inner, line(1.0), 1))
         log_ratio = jnp.where(inner, root, optimum.log_ratio)
-    optimum, dense = optimum._replace(log_ratio=log_ratio), solve(jnp.exp(log_ratio))
+    optimum, dense = optimum._replace(log_ratio=log_ratio), solver(optimum.log_ratio)(jnp.exp(log_ratio))
     prior_variance, noise_variance, log_evidence = _precisions(design, response, optimum, dense.terms, alpha, beta)
     given = Conditional(
         dense.coordinates, jnp.full_like(dense.coordinates, prior_variance), prior_variance, noise_variance

@@ -11,8 +11,8 @@ from jax import lax
 
 from jbayes._core.records import record, static
 from jbayes._core.slopes import with_slope
+from jbayes._linalg.ridge import Terms
 from jbayes.regression import _evidence
-from jbayes.regression._evidence import Terms
 from jbayes.regression._posterior import PlugIn, has_complement
 from jbayes.regression._spectrum import Design, Response
 from jbayes.regression._spread import Spread, log_prior, noise_variance, student

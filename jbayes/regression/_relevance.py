@@ -14,15 +14,16 @@ import numpy as np
 from jax import lax
 from jax.scipy.linalg import cho_solve
 
+from jbayes._linalg.ridge import Terms
 from jbayes._linalg.rows import triangular_root
+from jbayes._linalg.sweep import leverages, reweigh
 from jbayes._solve.optimize import LBFGS, minimize
 from jbayes.basis import Sum
 from jbayes.errors import DataError
 from jbayes.regression import _evidence
-from jbayes.regression._evidence import Optimum, Terms
+from jbayes.regression._evidence import Optimum
 from jbayes.regression._problem import Problem
 from jbayes.regression._spectrum import Design, Response
-from jbayes.regression._tableau import leverages, reweigh
 
 if TYPE_CHECKING:
     from jaxtyping import Array, Float

@@ -15,8 +15,8 @@ from jax import lax
 from jax.scipy.special import logsumexp
 
 from jbayes._core import variates
+from jbayes._linalg.sweep import leverages, reweigh
 from jbayes.regression._g_prior import FixedG, ZellnerSiow, least_unexplained
-from jbayes.regression._tableau import leverages, reweigh
 
 if TYPE_CHECKING:
     from jaxtyping import Array, Bool, Float

@@ -63,7 +63,7 @@ class _Marginal(Internal):
         gaussian = self.structure.unflatten(data[f"{_SUMMARY}{k}"] for k in range(self.structure.num_leaves))
         precisions = {name.removeprefix(_PRECISION): v for name, v in data.items() if name.startswith(_PRECISION)}
         point = Point({**data, **values})
-        log_integral = gaussian.equations(point, precisions).log_integral()
+        log_integral = gaussian.canonical(point, precisions).log_integral()
         visit("the marginal density", dist.Unit(log_integral + self.hyperparameters.log_prior(point)))
         return {}
 

@@ -1,4 +1,8 @@
-"""The marginal density of a precision whose Gaussian block is integrated out, and exact draws of it by rejection."""
+"""The marginal density of a precision whose Gaussian block is integrated out, and exact draws of it by rejection.
+
+The envelope is piecewise exponential, as in concave-convex adaptive rejection sampling (Görür and Teh, 2011), but it is
+refined once, before any draw.
+"""
 
 from __future__ import annotations
 
@@ -15,9 +19,11 @@ from jbayes._core.elementary import log, log1p
 if TYPE_CHECKING:
     from jaxtyping import Array, Float
 
+# A draw compares one number with every cell, so they are few. Those beyond the first go where proposals are rejected.
 _FIRST_CELLS, _CELLS = 24, 40
-# No envelope is used if more than this share of the mass may lie beyond it, or if it accepts less than this share.
+# No envelope is used if more than this much of the mass may lie beyond it, or if its acceptance rate is below this.
 _MOST_BEYOND, _LEAST_ACCEPTED = 1e-7, 0.5
+# At that rate, a draw is left over after so many rounds with a probability of 1e-30.
 _MOST_ROUNDS = 100
 
 
@@ -29,20 +35,20 @@ class Marginal(NamedTuple):
 
     shape: Float[Array, ""]
     rate: Float[Array, ""]
-    share: Float[Array, " d"]
+    eigenvalues: Float[Array, " d"]
     fixed: Float[Array, " d"]
     scaled: Float[Array, " d"]
 
     def given(self, r: Float[Array, " n"]) -> tuple[Float[Array, "d n"], Float[Array, "d n"]]:
         """pᵢ and aᵢ + r cᵢ."""
-        share = self.share[:, None]
-        return 1 - share + r * share, self.fixed[:, None] + r * self.scaled[:, None]
+        eigenvalues = self.eigenvalues[:, None]
+        return 1 - eigenvalues + r * eigenvalues, self.fixed[:, None] + r * self.scaled[:, None]
 
     def parts(self, u: Float[Array, " n"]) -> tuple[Array, Array, Array]:
         """C, dC/du and K."""
         r = jnp.exp(u)
         precision, shift = self.given(r)
-        slope = self.shape - r * jnp.sum(self.share[:, None] / precision, 0) / 2
+        slope = self.shape - r * jnp.sum(self.eigenvalues[:, None] / precision, 0) / 2
         return self.shape * u - log(precision.prod(0)) / 2, slope, jnp.sum(shift**2 / precision, 0) / 2 - self.rate * r
 
     def log_density(self, u: Float[Array, " n"]) -> Float[Array, " n"]:
@@ -73,16 +79,16 @@ def _cell(marginal: Marginal, low: Array, high: Array) -> _Cell:
     top = value + slope * (anchor - u)
     log_mass = top + log(-jnp.expm1(-jnp.abs(slope) * (high - low)) / jnp.abs(slope))
     top, slope, anchor, log_mass = jnp.stack([top, slope, anchor, log_mass])[:, log_mass.argmin()]
-    # About the share of its proposals that are rejected, from the gaps at the three points.
+    # About the fraction of its proposals that are rejected, from the gaps at the three points.
     gaps, weights = top + slope * (u - anchor) - concave - convex, jnp.exp(slope * (u - anchor)) * np.array([1, 4, 1])
     rejected = jnp.maximum(-jnp.expm1(-gaps) @ weights / weights.sum(), jnp.minimum(gaps.max(), 1) / 10)
     return _Cell(low, high, top, slope, log_mass, log_mass + log(jnp.maximum(rejected, 1e-12)))
 
 
 class Envelope(NamedTuple):
-    """Exponential pieces above a marginal density, with the share of their mass that comes ``before`` each.
+    """Exponential segments above a marginal density, with the fraction of their mass that comes ``before`` each.
 
-    A row holds a piece's higher end, its log height there, 1 / its slope, and its other end's relative height less 1.
+    A row holds a segment's higher end, its log height there, 1 / its slope, and its other end's relative height less 1.
     """
 
     marginal: Marginal

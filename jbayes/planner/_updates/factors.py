@@ -12,6 +12,8 @@ import jax.numpy as jnp
 import numpyro.distributions as dist
 from jax.scipy.linalg import solve_triangular
 
+from jbayes._linalg import Canonical
+from jbayes._linalg.grouped import Rows, Vector, compress, zero_gaussian
 from jbayes.models import Values
 from jbayes.planner._analysis.affine import Linear, Offset, apply_linear, column_scale, linear_form, prove_affine
 from jbayes.planner._analysis.graph import Term
@@ -19,7 +21,6 @@ from jbayes.planner._analysis.indexing import Owners, owners
 from jbayes.planner._analysis.nodes import Node, Point
 from jbayes.planner._analysis.powers import scalar_factors
 from jbayes.planner._updates.base import Unproved
-from jbayes.planner._updates.equations import Equations, Rows, Vector, compress
 from jbayes.planner._updates.scale_mixtures import MIXTURES, kept
 
 if TYPE_CHECKING:
@@ -163,28 +164,30 @@ class Factor:
         scaled = {name: column_scale(form, point) * point.inputs[name].ravel() for name, form in self.forms.items()}
         return [rows.moved_by(self.layout.vector(scaled)) for rows in summary.rows]
 
-    def equations(self, point: Point, summary: Summary | None, precision: Any) -> Equations:
+    def canonical(self, point: Point, summary: Summary | None, precision: Any) -> Canonical:
         """The term about this point, given its mixing ``precision`` ω, up to a constant."""
-        zeros = Equations.zeros(*self.layout.counts)
+        zeros = zero_gaussian(*self.layout.counts)
         if summary is not None:
             in_order = Owners(None, self.layout.counts[2])
-            parts = (zeros.of_rows(rows, in_order, 1.0) for rows in self.summary_rows(point, summary))
-            found, (count, log_scale) = functools.reduce(Equations.plus, parts), summary[1:]
+            parts = (rows.gaussian(zeros, in_order, 1.0) for rows in self.summary_rows(point, summary))
+            found, (count, log_scale) = functools.reduce(Canonical.plus, parts), summary[1:]
         else:
             base = self._base(point)
             found, (count, log_scale) = self._live(point, base, precision, zeros), self._normalizer(point, base)
         multiplier = self.multiplier(point)
-        found = found.scaled(multiplier, self._columns(point))
+        found = found.scaled(self._columns(point)).times(multiplier)
         return found._replace(level=found.level + count * jnp.log(multiplier) / 2 - log_scale)
 
-    def _live(self, point: Point, base: Array, precision: Any, zeros: Equations) -> Equations:
+    def _live(self, point: Point, base: Array, precision: Any, zeros: Canonical) -> Canonical:
         name, *others = self.forms
         if others or self.joint or name in self.layout.grouped or self.forms[name].route is None:
-            return zeros.of_rows(*self._rows(point, base, point[self.residual]), precision)
+            rows, members = self._rows(point, base, point[self.residual])
+            return rows.gaussian(zeros, members, precision)
         # As in most priors, each row touches one entry of one variable, so the term adds to the diagonal alone.
         (column, found), residual = self._picked(point, base, name), self._whiten(point, base, point[self.residual])
         diagonal, shift = (self.layout.vector({name: found.sum(precision * column * v)}) for v in (column, -residual))
-        return zeros._replace(level=-jnp.sum(precision * residual**2) / 2, shift=shift, diagonal=diagonal.dense)
+        matrix = dataclasses.replace(zeros.precision, dense_diagonal=diagonal.dense)
+        return Canonical(-jnp.sum(precision * residual**2) / 2, shift, matrix)
 
 
 @functools.partial(jax.jit, static_argnums=0)

@@ -14,13 +14,14 @@ import numpyro.distributions as dist
 from numpyro.distributions import constraints
 
 from jbayes._core import variates
+from jbayes._linalg import Canonical
+from jbayes._linalg.grouped import Vector
 from jbayes.mcmc import Info, Schedule, Targets, choose
 from jbayes.models import Target, Values
 from jbayes.planner._analysis.affine import linear_form
 from jbayes.planner._analysis.graph import Graph, Term
 from jbayes.planner._analysis.nodes import Point
 from jbayes.planner._updates.base import Unproved, Update, each_chain
-from jbayes.planner._updates.equations import Equations, Vector
 from jbayes.planner._updates.factors import Factor, Layout, Summary, prove_gaussian
 from jbayes.planner._updates.scale_mixtures import MIXTURES, draw_precision, excess_over_gaussian, standardized
 
@@ -120,12 +121,12 @@ class Gaussian(Update):
     def summarized(self, summary_of: Callable[[Any], Any]) -> Gaussian:
         return Gaussian(self.system, {factor.term.name: summary_of(factor) for factor in self.system.factors})
 
-    def equations(self, point: Point, precisions: Values) -> Equations:
+    def canonical(self, point: Point, precisions: Values) -> Canonical:
         parts = (
-            factor.equations(point, self.summaries.get(factor.term.name), precisions.get(factor.term.name, 1.0))
+            factor.canonical(point, self.summaries.get(factor.term.name), precisions.get(factor.term.name, 1.0))
             for factor in self.system.factors
         )
-        return functools.reduce(Equations.plus, parts)
+        return functools.reduce(Canonical.plus, parts)
 
     def draw_precisions(self, key: Array, targets: Targets, values: Values) -> dict[str, Array]:
         return {
@@ -144,7 +145,7 @@ class Gaussian(Update):
         )
 
         def change(point: Point, precisions: Values, noise: Vector) -> tuple[Values, Array]:
-            found = self.equations(point, precisions).solve(noise)[0]
+            found = self.canonical(point, precisions).eliminate(noise)[0]
             return layout.values(found), jnp.isfinite(sum(part.sum() for part in jax.tree.leaves(found)))
 
         changes, defined = each_chain(change, targets, values, precisions, Vector(first, tuple(rest)))
@@ -160,7 +161,7 @@ class Gaussian(Update):
         layout = self.system.layout
         others = {name: value for name, value in values.items() if name not in layout.names}
         change = layout.vector({name: values[name] - point.inputs[name] for name in layout.names})
-        ratio = self.equations(point.replace(others), {}).at(change) - self.equations(point, {}).level
+        ratio = self.canonical(point.replace(others), {}).at(change) - self.canonical(point, {}).level
         for term in self.system.mixtures:
             ratio += excess_over_gaussian(term, point.replace(values)) - excess_over_gaussian(term, point)
         return ratio

@@ -9,11 +9,13 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.scipy.linalg import solve_triangular
 from numpyro.distributions import constraints
 
 from jbayes._core import variates
-from jbayes._linalg.elimination import eliminate
+from jbayes._linalg import Canonical, Diagonal
+from jbayes._linalg.grouped import Vector, zero_gaussian
+from jbayes._linalg.spectral import diagonalize
+from jbayes._linalg.unrolled import eliminate
 from jbayes.mcmc import Ensemble, Info, Kernel, Schedule, Targets, choose
 from jbayes.models import Target, Values
 from jbayes.planner._analysis.graph import Graph
@@ -21,7 +23,6 @@ from jbayes.planner._analysis.indexing import EVERYWHERE
 from jbayes.planner._analysis.nodes import Point
 from jbayes.planner._updates.base import Unproved, Update
 from jbayes.planner._updates.envelope import Envelope, Marginal, envelope
-from jbayes.planner._updates.equations import Equations, Vector
 from jbayes.planner._updates.factors import Layout
 from jbayes.planner._updates.gaussian import Gaussian, System, prove_jointly_gaussian, require_affordable
 from jbayes.planner._updates.scales import Scales, is_positive, scale_block
@@ -29,8 +30,11 @@ from jbayes.planner._updates.scales import Scales, is_positive, scale_block
 if TYPE_CHECKING:
     from jaxtyping import Array, Float
 
-_MOST_WEIGHTS, _CENTERING_STEPS = 32, 6
-# The envelope reaches until rounding may change a precision by this share, or the product of them all may overflow.
+# Each proposal multiplies one precision for each weight, and more than these would leave the envelope too little range.
+_MOST_WEIGHTS = 32
+# Rounds of coordinate ascent toward the joint mode. The draws are exact about any centre, but a near one saves digits.
+_CENTERING_STEPS = 6
+# The envelope reaches until rounding may change a precision by this fraction, or the product of them all may overflow.
 _MOST_ROUNDING, _LOG_LARGEST = 1e-4, 650.0
 
 
@@ -39,13 +43,13 @@ class _Joint(NamedTuple):
 
     shape: Array
     rate: Array
-    fixed: Equations
-    scaled: Equations
+    fixed: Canonical
+    scaled: Canonical
 
-    def equations(self, precision: Array) -> tuple[Array, Array]:
+    def given(self, precision: Array) -> tuple[Array, Array]:
         """Q and b of δ."""
-        parts = self.fixed, self.scaled
-        return parts[0].matrix + precision * parts[1].matrix, parts[0].shift.dense + precision * parts[1].shift.dense
+        both = self.fixed.plus(self.scaled.times(precision))
+        return both.precision.border, both.shift.dense
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -61,10 +65,10 @@ class SemiConjugate(Update):
     def _joint(self, point: Point) -> _Joint:
         name, system, exponent = self.scale.name, self.gaussian.system, self.scale.exponent
         one = point.replace({name: jnp.ones(self.scale.shares[0].shape)})
-        sides = [Equations.zeros(*system.layout.counts)] * 2
+        sides = [zero_gaussian(*system.layout.counts)] * 2
         for factor in system.factors:
             side, summary = name in factor.term.parents, self.gaussian.summaries.get(factor.term.name)
-            sides[side] = sides[side].plus(factor.equations(one, summary, 1.0)._replace(level=jnp.zeros(())))
+            sides[side] = sides[side].plus(factor.canonical(one, summary, 1.0)._replace(level=jnp.zeros(())))
         sums = self.scale.statistics(one)
         return _Joint((sums[0.0][0] + 1) / exponent, sums[exponent][0], *sides)
 
@@ -87,17 +91,15 @@ class SemiConjugate(Update):
         def improve(_: Array, state: tuple[Array, Array, _Joint]) -> tuple[Array, Array, _Joint]:
             center = state[0] + state[1]
             joint = at(center)
-            return center, eliminate(*joint.equations(joint.shape / joint.rate), zeros)[0], joint
+            return center, eliminate(*joint.given(joint.shape / joint.rate), zeros).draw, joint
 
         blank = jax.tree.map(jnp.zeros_like, jax.eval_shape(at, zeros))
         center, _, joint = jax.lax.fori_loop(0, _CENTERING_STEPS, improve, (zeros, zeros, blank))
         guess = joint.shape / joint.rate
-        whole = joint.equations(guess)[0]
-        inverse = solve_triangular(jnp.linalg.cholesky(whole), jnp.eye(len(zeros)), lower=True)
-        share, axes = jnp.linalg.eigh(jnp.nan_to_num(guess * inverse @ joint.scaled.matrix @ inverse.T))
-        root = inverse.T @ axes
+        whole = joint.given(guess)[0]
+        eigenvalues, root = diagonalize(whole, guess * joint.scaled.precision.border)
         shifts = joint.fixed.shift.dense @ root, guess * joint.scaled.shift.dense @ root
-        marginal = Marginal(joint.shape, joint.shape, jnp.clip(share, 0, 1), *shifts)
+        marginal = Marginal(joint.shape, joint.shape, jnp.clip(eigenvalues, 0, 1), *shifts)
         rounding = np.finfo(float).eps * jnp.diagonal(whole) @ jnp.sum(root**2, 1)
         found = envelope(marginal, jnp.minimum(jnp.log(_MOST_ROUNDING / rounding), _LOG_LARGEST / len(zeros)))
         return Independent(layout, self.scale.name, self.scale.exponent, found, jnp.log(guess), center, root)
@@ -128,7 +130,7 @@ class Independent(Ensemble):
         keys, old = variates.split(key), states[self.name]
         u, found = self.envelope.draw(keys[0], old.shape[-1])
         precision, shift = self.envelope.marginal.given(jnp.exp(u))
-        z = (shift + jnp.sqrt(precision) * variates.normal(keys[1], shift.shape)) / precision
+        z = Diagonal(precision).eliminate(shift, variates.normal(keys[1], shift.shape)).draw
         weights = self.center[:, None] + self.root @ z
         values = jax.vmap(lambda own: self.layout.values(Vector(own, ())), -1, -1)(weights)
         values[self.name] = variates.exp_positive((u + self.log_guess) / self.exponent).reshape(old.shape)

@@ -10,7 +10,8 @@ import jax.numpy as jnp
 import numpyro.distributions as dist
 
 from jbayes._core import variates
-from jbayes.conjugate import Wishart, invert, square
+from jbayes._linalg import Dense
+from jbayes.conjugate import Wishart
 from jbayes.mcmc import Info, Targets, choose
 from jbayes.models import Values
 from jbayes.planner._analysis.graph import Graph, Term
@@ -62,8 +63,8 @@ def _holds_whole_matrices(node: Node, name: str) -> bool:
 class _Prior(Share):
     def statistics(self, point: Point, summary: None, precision: Any) -> Statistics:
         factor = point[self.term.nodes["scale_tril"]]
-        roots = factor.reshape(-1, *factor.shape[-2:]).mT
-        scatter = square(jax.vmap(invert)(roots).mT if self.term.kind is dist.Wishart else roots)
+        matrices = Dense(factor.reshape(-1, *factor.shape[-2:]))
+        scatter = jax.vmap(Dense.inverse)(matrices) if self.term.kind is dist.Wishart else matrices.matrix
         return {"dof": point[self.term.nodes["concentration"]].ravel(), "scatter": scatter}
 
 

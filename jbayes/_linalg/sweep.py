@@ -1,4 +1,4 @@
-"""The sweep operator: how a fit changes when one column enters, leaves, or gets another penalty, in O(M²).
+"""The sweep operator (Goodnight, 1979): how a fit changes when a column enters, leaves or is penalised, in O(M²).
 
 A tableau starts as [Φ y]ᵀ[Φ y]. With some columns in, it holds -S for those, their coefficients in the last row, and
 the misfit in the corner, where S = (ΦᵀΦ + diag(1/t))⁻¹. A column's ratio t is 0 if it is out, and ∞ if it is free.

@@ -1,0 +1,122 @@
+"""What every form of a precision matrix offers, and a Gaussian in canonical form that is built on one."""
+
+from __future__ import annotations
+
+import operator
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+
+if TYPE_CHECKING:
+    from jaxtyping import Array, Float
+
+# A pivot that has lost all but this many roundings of its diagonal entry is not to be trusted.
+_LEAST_PIVOT = 200
+# Nor is a log integral whose rounding error may be larger than this.
+_MOST_ROUNDING = 0.02
+
+
+class Precision:
+    """A positive definite matrix Q. A vector is an array, or a pytree of them, as suits the form."""
+
+    def solve(self, shift: Any) -> Any:
+        """Q⁻¹b."""
+        raise NotImplementedError
+
+    def logdet(self) -> Array:
+        """log |Q|."""
+        raise NotImplementedError
+
+    def sample(self, noise: Any) -> Any:
+        """A draw from N(0, Q⁻¹), given standard normal noise."""
+        raise NotImplementedError
+
+
+class Elimination(NamedTuple):
+    """For Q = LLᵀ and b: the draw L⁻ᵀ(L⁻¹b + noise) from N(Q⁻¹b, Q⁻¹), the pivots Lᵢᵢ², and bᵀQ⁻¹b."""
+
+    draw: Any
+    pivots: Any
+    square: Float[Array, ""]
+
+    def logdet(self) -> Array:
+        return _total(jnp.log, self.pivots)
+
+
+class Unfactored(Precision):
+    """A form that holds the entries of Q. A Gibbs sweep has a new Q at each step, so one pass gives all that it needs.
+
+    Two that have one shape add entry by entry, as pytrees.
+    """
+
+    def diagonal(self) -> Any:
+        raise NotImplementedError
+
+    def quadratic(self, vector: Any) -> Array:
+        """xᵀQx."""
+        raise NotImplementedError
+
+    def scaled(self, columns: Any) -> Self:
+        """diag(c) Q diag(c)."""
+        raise NotImplementedError
+
+    def eliminate(self, shift: Any, noise: Any, differentiable: bool = False) -> Elimination:
+        """Only a ``differentiable`` pass is sure to have reverse-mode derivatives. It may be slower."""
+        raise NotImplementedError
+
+    def solve(self, shift: Any) -> Any:
+        return self.eliminate(shift, _zeros(shift), True).draw
+
+    def logdet(self) -> Array:
+        zeros = _zeros(self.diagonal())
+        return self.eliminate(zeros, zeros, True).logdet()
+
+    def sample(self, noise: Any) -> Any:
+        return self.eliminate(_zeros(noise), noise, True).draw
+
+
+class Canonical(NamedTuple):
+    """log p(x) = ``level`` + bᵀx - ½ xᵀQx, where b is ``shift``."""
+
+    level: Float[Array, ""]
+    shift: Any
+    precision: Any
+
+    def plus(self, other: Canonical) -> Canonical:
+        return jax.tree.map(operator.add, self, other)
+
+    def times(self, multiplier: Any) -> Canonical:
+        return jax.tree.map(lambda part: multiplier * part, self)
+
+    def scaled(self, columns: Any) -> Canonical:
+        """As a function of z, where x = ``columns`` z entry by entry."""
+        return Canonical(self.level, jax.tree.map(operator.mul, self.shift, columns), self.precision.scaled(columns))
+
+    def at(self, vector: Any) -> Array:
+        return self.level + _total(operator.mul, self.shift, vector) - self.precision.quadratic(vector) / 2
+
+    def eliminate(self, noise: Any = None, differentiable: bool = False) -> tuple[Any, Array]:
+        """A draw, or with no noise the mean, and log ∫ p dx less ½ log 2π for each entry. NaN if Q is near singular."""
+        found = self.precision.eliminate(self.shift, _zeros(self.shift) if noise is None else noise, differentiable)
+        tolerance, sound = _LEAST_PIVOT * jnp.finfo(self.level.dtype).eps, jnp.bool(True)
+        for pivots, entries in zip(*map(jax.tree.leaves, (found.pivots, self.precision.diagonal())), strict=True):
+            sound &= jnp.all(pivots > tolerance * entries)
+        result = found.draw, self.level + (found.square - found.logdet()) / 2
+        return jax.tree.map(lambda part: jnp.where(sound, part, jnp.nan), result)
+
+    def log_integral(self) -> Array:
+        """The same integral, but also NaN where rounding decides it, as when the peak is millions of sds away."""
+        mean, value = self.eliminate()
+        size = jnp.abs(self.level) + _total(lambda x, entries: x**2 * entries, mean, self.precision.diagonal())
+        eps = jnp.finfo(value.dtype).eps
+        return jnp.where(eps * size < _MOST_ROUNDING + eps**0.5 * jnp.abs(value), value, jnp.nan)
+
+
+def _zeros(vector: Any) -> Any:
+    return jax.tree.map(jnp.zeros_like, vector)
+
+
+def _total(function: Any, *vectors: Any) -> Any:
+    """The sum of a function of the vectors' entries."""
+    return sum(part.sum() for part in jax.tree.leaves(jax.tree.map(function, *vectors)))
