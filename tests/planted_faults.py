@@ -21,7 +21,7 @@ FAULTS = {
     ),
     "no Hastings term for an independence proposal": (
         "mcmc/_independence.py",
-        " + jnp.where(jumped, correction, 0)",
+        " + jnp.where(independent, correction, 0)",
         "",
         "mcmc/test_general_kernels.py::test_the_joint_distribution_is_kept",
     ),

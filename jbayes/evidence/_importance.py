@@ -8,19 +8,19 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 from scipy.linalg import solve_triangular
-from scipy.special import expit, gammaln
+from scipy.special import expit
 
 from jbayes._core.precision import float_dtype
-from jbayes._core.special import LOG_2PI
 from jbayes._solve.newton import Mode
 from jbayes.evidence._estimate import Estimate, defined, log_mean
 from jbayes.evidence._modes import Density
 from jbayes.evidence._reduced import Reduced
+from jbayes.mcmc import StudentTMixture
 
 if TYPE_CHECKING:
     from jaxtyping import Float
 
-_HEAVY_SHARE, _DOF = 0.15, 4
+_MIXTURE = StudentTMixture(weight=0.15)
 _PILOT, _MOST_DRAWS = 2048, 2**18
 # Importance weights are trusted with this share of effective draws, and a tail index below that.
 _LEAST_EFFICIENCY, _HEAVIEST_TAIL = 0.15, 0.4
@@ -53,17 +53,14 @@ class Proposal:
         return cls(center, sds[:, None] * np.linalg.cholesky((1 - ridge) * correlation + ridge * np.eye(size)))
 
     def draw(self, rng: np.random.Generator, count: int) -> Float[np.ndarray, "count size"]:
-        stretch = np.where(rng.random(count) < _HEAVY_SHARE, np.sqrt(_DOF / rng.chisquare(_DOF, count)), 1)
-        white = stretch[:, None] * rng.standard_normal((count, len(self.center)))
+        white = _MIXTURE.draw(
+            rng.standard_normal((len(self.center), count)), rng.random((_MIXTURE.num_uniforms, count))
+        ).T
         return (self.center + white @ self.root.T).astype(float_dtype())
 
     def log_density(self, points: Float[np.ndarray, "n size"]) -> Float[np.ndarray, " n"]:
-        size = len(self.center)
         square = np.sum(solve_triangular(self.root, (points - self.center).T, lower=True) ** 2, axis=0)
-        constant = gammaln((_DOF + size) / 2) - gammaln(_DOF / 2) - size / 2 * np.log(_DOF * np.pi)
-        student = np.log(_HEAVY_SHARE) + constant - (_DOF + size) / 2 * np.log1p(square / _DOF)
-        normal = np.log1p(-_HEAVY_SHARE) - (square + size * LOG_2PI) / 2
-        return np.logaddexp(normal, student) - np.log(np.abs(np.diagonal(self.root))).sum()
+        return _MIXTURE.log_density(square, len(self.center)) - np.log(np.abs(np.diagonal(self.root))).sum()
 
 
 def _log_weights(density: Density, proposal: Proposal, points: np.ndarray) -> np.ndarray:

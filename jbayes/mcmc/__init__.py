@@ -1,17 +1,25 @@
 """Markov chain kernels, for ``jb.sample(..., kernel=...)``."""
 
+from jbayes.mcmc._acceptance import accept_finite, choose, metropolis
 from jbayes.mcmc._discrete import enumeration, matrix_metropolis, states_of
 from jbayes.mcmc._general import general_kernel
 from jbayes.mcmc._gibbs import Gibbs, gibbs
 from jbayes.mcmc._gradient_check import with_finite_gradients, with_usable_gradients
 from jbayes.mcmc._hmc import ACCEPTANCES, hmc, mala, with_smaller_steps
 from jbayes.mcmc._independence import FEW_CHAINS, independence
-from jbayes.mcmc._integer_walk import State, StepAdaptation, integer_walk
-from jbayes.mcmc._kernel import Adaptation, Ensemble, HmcMap, Info, Kernel, Schedule, Targets, choose, metropolis
+from jbayes.mcmc._integer_walk import (
+    IntegerWalkAdaptation,
+    IntegerWalkState,
+    geometric_steps,
+    integer_walk,
+    walk_in_turn,
+)
+from jbayes.mcmc._kernel import Adaptation, HmcMap, Info, Kernel, Schedule, Targets, VectorizedKernel
 from jbayes.mcmc._keyed import keyed_moves
-from jbayes.mcmc._laplace import AboutMode
+from jbayes.mcmc._laplace import LaplaceIndependence
 from jbayes.mcmc._random_walk import random_walk
 from jbayes.mcmc._smoothness import gradient_fault, stepwise
+from jbayes.mcmc._student_t import StudentTMixture
 from jbayes.mcmc._user_moves import conditional, metropolis_hastings
 
 __all__ = [

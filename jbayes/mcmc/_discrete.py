@@ -17,8 +17,9 @@ from jbayes._core.inputs import as_count
 from jbayes._core.precision import precision_scope, tracing
 from jbayes.errors import DataError, ModelError
 from jbayes.markov import as_stochastic, normalize_rows
+from jbayes.mcmc._acceptance import is_defined, metropolis
 from jbayes.mcmc._gibbs import is_random
-from jbayes.mcmc._kernel import Info, Kernel, Schedule, metropolis
+from jbayes.mcmc._kernel import Info, Kernel, Schedule
 from jbayes.models import Target, Values, Variable, joint
 
 if TYPE_CHECKING:
@@ -126,9 +127,9 @@ class _Enumeration(Kernel):
             flat, undefined = carry
             candidates = lowest[index] + offsets
             logs = jax.vmap(lambda value: joint(target, unravel(flat.at[index].set(value))))(candidates)
-            usable = jnp.where(logs < jnp.inf, logs, -jnp.inf)
+            usable = jnp.where(is_defined(logs), logs, -jnp.inf)
             chosen = _pick(variates.fold_in(key, index), jnp.exp(usable - usable.max()))
-            return flat.at[index].set(candidates[chosen]), undefined + jnp.sum(~(logs < jnp.inf))
+            return flat.at[index].set(candidates[chosen]), undefined + jnp.sum(~is_defined(logs))
 
         carry = (flat, jnp.zeros((), int))
         if self.random:

@@ -14,7 +14,8 @@ from jax import lax
 
 from jbayes._core import variates
 from jbayes.errors import DataError, ModelError
-from jbayes.mcmc._kernel import Adaptation, Ensemble, HmcMap, Info, Kernel, Schedule, Targets, choose
+from jbayes.mcmc._acceptance import choose
+from jbayes.mcmc._kernel import Adaptation, HmcMap, Info, Kernel, Schedule, Targets, VectorizedKernel
 from jbayes.mcmc._user_moves import conditional
 from jbayes.models import Target, Values, observe, suggest
 
@@ -61,7 +62,7 @@ def _split(values: Values, names: tuple[str, ...]) -> tuple[dict[str, Any], dict
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Gibbs(Ensemble):
+class Gibbs(VectorizedKernel):
     names: tuple[tuple[str, ...], ...]
     kernels: tuple[Kernel, ...]
     random: bool

@@ -1,4 +1,4 @@
-"""Hamiltonian Monte Carlo, and MALA as its case of one leapfrog step."""
+"""Hamiltonian Monte Carlo (Duane et al., 1987), and MALA (Roberts and Tweedie, 1996), its case of one leapfrog step."""
 
 from __future__ import annotations
 
@@ -17,19 +17,20 @@ from jbayes._core.angles import wrap_where
 from jbayes._core.inputs import as_count
 from jbayes._tracing.cotangents import with_finite_cotangents
 from jbayes.errors import DataError, ModelError
-from jbayes.mcmc._ensemble import transform
-from jbayes.mcmc._kernel import Adaptation, Ensemble, HmcMap, Info, Schedule, Targets, metropolis
+from jbayes.mcmc._acceptance import acceptance_probability, choose, metropolis
+from jbayes.mcmc._adaptation.hmc import HmcAdaptation, HmcTuning
+from jbayes.mcmc._integrator import DIVERGENCE_THRESHOLD, IntegratorState, leapfrog
+from jbayes.mcmc._kernel import Adaptation, HmcMap, Info, Kernel, Schedule, Targets, VectorizedKernel
 from jbayes.mcmc._smoothness import gradient_fault
-from jbayes.mcmc._trajectory import Dynamics, DynamicsAdaptation
 from jbayes.models import Target, Values, unconstrained
 
 if TYPE_CHECKING:
     from jaxtyping import Array, Bool, Float
 
-    from jbayes.mcmc._kernel import Kernel
-
-# An error in the energy above this is a divergence.
-_DIVERGENCE = 1000.0
+# A trajectory takes a uniform fraction of the longest time, from this one up, so that none returns to its start.
+_SHORTEST_FRACTION = 0.2
+# With this probability a chain takes shorter steps, down to this fraction, to get into and out of a narrow region.
+_JITTER_PROBABILITY, _SHORTEST_STEP = 0.15, 0.1
 # The least target acceptance rate of a run, and of each retry after divergences.
 ACCEPTANCES = np.array([0.0, 0.95, 0.99])
 
@@ -37,13 +38,13 @@ ACCEPTANCES = np.array([0.0, 0.95, 0.99])
 def hmc(*, dense: bool | None = None, target_acceptance: float = 0.8, max_steps: int = 256) -> Kernel:
     """Hamiltonian Monte Carlo on the unconstrained scale, with trajectories of random length.
 
-    The step, the longest trajectory and the metric are learned from all chains during warm-up, and then frozen. All
-    chains take the same number of leapfrog steps, so none waits for another. ``draws.num_divergent`` counts
-    divergences.
+    The step size, the longest trajectory (by ChEES) and the metric, or mass matrix, are learned from all chains during
+    warm-up, and then frozen. All chains take the same number of leapfrog steps, so none waits for another.
+    ``draws.num_divergent`` counts divergences.
 
     Args:
         dense: Whether the metric holds correlations. By default it does in up to 100 dimensions.
-        target_acceptance: The acceptance rate that sets the step. ``jb.sample`` raises it if a run diverges.
+        target_acceptance: The acceptance rate that sets the step size. ``jb.sample`` raises it if a run diverges.
         max_steps: The most leapfrog steps in a trajectory.
 
     >>> target = jb.Model(x=dist.Normal(3.0, 2.0).expand([50])).condition()
@@ -69,8 +70,8 @@ def with_smaller_steps(kernel: Kernel, retries: Any) -> Kernel:
     """``kernel`` after this many runs that diverged. The rate is an argument of the compiled program."""
 
     def raised(block: Hamiltonian, _: Any) -> Kernel:
-        rate = np.maximum(block.acceptance, ACCEPTANCES[retries])
-        return dataclasses.replace(block, acceptance=rate.astype(block.acceptance.dtype))
+        rate = np.maximum(block.target_acceptance, ACCEPTANCES[retries])
+        return dataclasses.replace(block, target_acceptance=rate.astype(block.target_acceptance.dtype))
 
     return kernel._map_hmc(raised, ())
 
@@ -84,24 +85,24 @@ def _as_rate(value: Any) -> np.float64:
 class State(NamedTuple):
     """A point, with a density and gradient that count only if ``known``. The rest is for the adaptation to read.
 
-    The last trajectory had this ``chance`` of acceptance, gave this ``slope`` of the ChEES criterion in the log of its
-    length, and was ``blocked`` if it ended outside the support without having diverged.
+    The last trajectory had this ``acceptance_probability`` and ``chees_gradient``, which is weighted by it. It ended
+    ``outside`` the support if it did so without having diverged.
     """
 
     position: Float[Array, "size *chain"]
     log_density: Float[Array, "*chain"]
     gradient: Float[Array, "size *chain"]
     known: Bool[Array, "*chain"]
-    chance: Float[Array, "*chain"]
-    slope: Float[Array, "*chain"]
-    blocked: Bool[Array, "*chain"]
+    acceptance_probability: Float[Array, "*chain"]
+    chees_gradient: Float[Array, "*chain"]
+    outside: Bool[Array, "*chain"]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Hamiltonian(Ensemble):
+class Hamiltonian(VectorizedKernel):
     """A ``fixed`` schedule takes the place of the one that suits the target."""
 
-    acceptance: Any
+    target_acceptance: Any
     max_steps: int
     dense: bool | None
     fixed: Schedule | None = None
@@ -121,46 +122,38 @@ class Hamiltonian(Ensemble):
     def values(self, target: Target, state: State) -> Values:
         return unconstrained.to_values(target, state.position)
 
-    def step_all(self, key: Array, targets: Targets, states: State, tuning: Dynamics) -> tuple[State, Info]:
-        frame, keys = tuning.frame, variates.split(key, 4)
+    def step_all(self, key: Array, targets: Targets, states: State, tuning: HmcTuning) -> tuple[State, Info]:
+        metric, trajectory, keys = tuning.metric, tuning.trajectory, variates.split(key, 4)
         momentum = variates.normal(keys[0], states.position.shape)
-        # The share of the longest trajectory is from 1/5 to 1, and a whole number of steps rounds it up.
-        count = jnp.ceil((0.2 + 0.8 * variates.uniform(keys[1])) * tuning.longest).astype(int)
-        # Now and then a chain takes much shorter steps, which let it into and out of a narrow region.
-        step = jnp.exp(tuning.log_step) * jnp.minimum(1, 0.1 + 6 * variates.uniform(keys[2], tuning.log_step.shape))
+        fraction = _SHORTEST_FRACTION + (1 - _SHORTEST_FRACTION) * variates.uniform(keys[1])
+        num_steps = jnp.ceil(fraction * trajectory.num_steps(tuning.mean_log_step_size)).astype(int)
+        jitter = (1 - _SHORTEST_STEP) / _JITTER_PROBABILITY * variates.uniform(keys[2], tuning.log_step_size.shape)
+        step_size = jnp.exp(tuning.log_step_size) * jnp.minimum(1, _SHORTEST_STEP + jitter)
+        evaluate = functools.partial(targets.map, self._density_and_gradient)
 
-        def leapfrog(index: Array, carry: tuple[Any, ...]) -> tuple[Any, ...]:
-            """Round 0 stays in place and finds the density and gradient there, so they are compiled only once."""
-            (position, _, gradient), force, momentum, start = carry
-            size = jnp.where(index == 0, 0, step)
-            momentum += size / 2 * force
-            position += size * transform(frame.factor, momentum)
-            density, gradient = targets.map(self._density_and_gradient, position)
-            # Any force that depends on the position alone gives a valid move, and a NaN would trap a chain.
-            gradient = jnp.where(jnp.isfinite(gradient), gradient, 0)
-            force = transform(frame.factor.T, gradient)
-            start = tuple(jnp.where(index == 0, new, old) for new, old in zip((density, gradient), start, strict=True))
-            return (position, density, gradient), force, momentum + size / 2 * force, start
+        def integrate(index: Array, carry: tuple[IntegratorState, Any]) -> tuple[IntegratorState, Any]:
+            """Step 0 stays in place and finds the density and gradient there, so they are compiled only once."""
+            state = leapfrog(evaluate, metric, carry[0], jnp.where(index == 0, 0, step_size))
+            return state, choose(index == 0, state[1:3], carry[1])
 
-        carry = (states[:3], transform(frame.factor.T, states.gradient), momentum, states[1:3])
-        end, _, final, start = lax.fori_loop(states.known.all().astype(int), count + 1, leapfrog, carry)
-        end, start = (wrap_where(frame.angles, end[0]), *end[1:]), (states.position, *start)
-        heating = jnp.sum(final**2 - momentum**2, axis=0) / 2
-        log_ratio = end[1] - start[1] - heating
-        point, info = metropolis(keys[3], start, end, log_ratio)
+        first = IntegratorState(*states[:3], metric.whiten_gradient(states.gradient), momentum)
+        last, at_start = lax.fori_loop(states.known.all().astype(int), num_steps + 1, integrate, (first, states[1:3]))
+        start, end = (states.position, *at_start), (wrap_where(metric.angles, last.position), *last[1:3])
+        kinetic_change = jnp.sum(last.momentum**2 - momentum**2, axis=0) / 2
+        log_ratio = last.log_density - start[1] - kinetic_change
+        (position, log_density, gradient), info = metropolis(keys[3], start, end, log_ratio)
 
-        blocked = ~jnp.isfinite(end[1]) & (heating < _DIVERGENCE)
-        divergent = ~blocked & ~(log_ratio > -_DIVERGENCE)
-        chance = jnp.where(info.undefined, 0, jnp.exp(jnp.minimum(log_ratio, 0)))
-        before, after, weights = frame.whiten(start[0]), frame.whiten(end[0]), tuning.emphasis[:, None]
-        growth = jnp.sum(weights * (after**2 - before**2), axis=0)
-        slope = jnp.where(chance > 0, chance * growth * jnp.sum(weights * after * final, axis=0) * count * step, 0)
-        states = State(point[0], point[1], point[2], jnp.ones_like(blocked), chance, slope, blocked)
-        return states, Info(info.accepted, info.undefined & blocked, divergent=divergent)
+        outside = ~jnp.isfinite(last.log_density) & (kinetic_change < DIVERGENCE_THRESHOLD)
+        divergent = ~outside & ~(log_ratio > -DIVERGENCE_THRESHOLD)
+        probability, ends = acceptance_probability(log_ratio), (metric.whiten(start[0]), metric.whiten(end[0]))
+        chees = trajectory.chees_gradient(*ends, last.momentum, num_steps * step_size)
+        chees = jnp.where(probability > 0, probability * chees, 0)
+        states = State(position, log_density, gradient, jnp.ones_like(outside), probability, chees, outside)
+        return states, Info(info.accepted, info.undefined & outside, divergent=divergent)
 
     @property
     def adaptation(self) -> Adaptation:
-        return DynamicsAdaptation(self.acceptance, self.max_steps, self.dense)
+        return HmcAdaptation(self.target_acceptance, self.max_steps, self.dense)
 
     def schedule(self, target: Target) -> Schedule:
         size = target.unconstrained.size

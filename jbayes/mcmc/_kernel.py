@@ -27,7 +27,7 @@ _ARRAYS = (np.ndarray, np.floating, jax.Array)
 
 
 class Info(NamedTuple):
-    """What one step did: the share of its proposals that it accepted, and how many had no defined density.
+    """What one step did: the fraction of its proposals that it accepted, and how many had no defined density.
 
     ``parts`` holds the same for each block of a sweep. ``divergent`` counts trajectories whose energy blew up.
     """
@@ -67,7 +67,7 @@ class Adaptation:
     """How a kernel's tuning is learned during warm-up. This one learns nothing.
 
     Warm-up is cut into windows. The statistics that ``update`` returns are summed over a window's steps and over all
-    pieces of chains, wherever they run, and handed to ``retune``. After the last window the tuning is frozen.
+    shards of chains, wherever they run, and handed to ``retune``. After the last window the tuning is frozen.
     """
 
     def init(self, target: Target, state: Any, num_chains: int) -> Any:
@@ -154,8 +154,8 @@ def _unflatten(cls: type[Kernel], layout: Any, arrays: Any) -> Kernel:
     return kernel
 
 
-class Ensemble(Kernel):
-    """A kernel that is written for all chains at once. One chain is an ensemble of one."""
+class VectorizedKernel(Kernel):
+    """A kernel that is written for all chains at once, and steps one chain as the only one of many."""
 
     def step(self, key: Array, target: Target, state: Any, tuning: Any) -> tuple[Any, Info]:
         states, info = self.step_all(key, Targets(target), jax.tree.map(lambda leaf: leaf[..., None], state), tuning)
@@ -164,15 +164,3 @@ class Ensemble(Kernel):
     @abc.abstractmethod
     def step_all(self, key: Array, targets: Targets, states: Any, tuning: Any) -> tuple[Any, Info]:
         """One transition of all chains."""
-
-
-def choose(accept: Array, proposed: T, current: T) -> T:
-    return jax.tree.map(lambda new, old: jnp.where(accept, new, old), proposed, current)
-
-
-def metropolis(key: Array, current: T, proposed: T, log_ratio: Array) -> tuple[T, Info]:
-    """Accept with probability min(1, exp(log_ratio)), for one chain or all. A ratio of NaN or +∞ is rejected."""
-    defined = log_ratio < jnp.inf
-    # XLA stores a quotient, whereas a bare uniform would be generated again for each coordinate that uses it.
-    accept = defined & (jnp.exp(log_ratio) / variates.uniform(key, log_ratio.shape) > 1)
-    return choose(accept, proposed, current), Info(accept, ~defined)

@@ -1,9 +1,8 @@
-"""Random-walk Metropolis."""
+"""Random-walk Metropolis, with the adaptive covariance of Haario, Saksman and Tamminen (2001) during warm-up."""
 
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax.numpy as jnp
@@ -13,9 +12,9 @@ from jbayes._core import variates
 from jbayes._core.angles import wrap_where
 from jbayes._core.inputs import as_array, is_tracer, require, require_finite
 from jbayes.errors import DataError
-from jbayes.mcmc._ensemble import transform
-from jbayes.mcmc._kernel import Adaptation, Info, Kernel, Schedule, Targets, metropolis
-from jbayes.mcmc._proposal_shape import Proposal, ShapeAdaptation
+from jbayes.mcmc._acceptance import metropolis
+from jbayes.mcmc._adaptation.random_walk import RandomWalkAdaptation, RandomWalkTuning
+from jbayes.mcmc._kernel import Adaptation, Info, Kernel, Schedule, Targets, VectorizedKernel
 from jbayes.models import Target, Values, unconstrained
 
 if TYPE_CHECKING:
@@ -31,7 +30,7 @@ def random_walk(
 ) -> Kernel:
     """Metropolis with Gaussian steps on the unconstrained scale (see ``target.unconstrained``).
 
-    The size and covariance of the steps are learned from all chains during warm-up, and then frozen.
+    The step size and the covariance of the steps are learned from all chains during warm-up, and then frozen.
 
     Args:
         scale: The sd of the first steps, one number or one per coordinate. By default it is found by probing.
@@ -78,7 +77,7 @@ class State(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class _RandomWalk(Kernel):
+class _RandomWalk(VectorizedKernel):
     factor: Any
     adapt: bool
     dense: bool | None
@@ -90,26 +89,18 @@ class _RandomWalk(Kernel):
     def values(self, target: Target, state: State) -> Values:
         return unconstrained.to_values(target, state.position)
 
-    def step(self, key: Array, target: Target, state: State, tuning: Proposal) -> tuple[State, Info]:
-        return _move(key, lambda position: unconstrained.log_density(target, position), state, tuning)
-
-    def step_all(self, key: Array, targets: Targets, states: State, tuning: Proposal) -> tuple[State, Info]:
-        return _move(key, lambda position: targets.map(unconstrained.log_density, position), states, tuning)
+    def step_all(self, key: Array, targets: Targets, states: State, tuning: RandomWalkTuning) -> tuple[State, Info]:
+        noise_key, accept_key = variates.split(key)
+        step = tuning.step(variates.proposal_noise(noise_key, states.position.shape))
+        position = wrap_where(tuning.metric.angles, states.position + step)
+        proposed = State(position, targets.map(unconstrained.log_density, position))
+        return metropolis(accept_key, states, proposed, proposed.log_density - states.log_density)
 
     @property
     def adaptation(self) -> Adaptation:
-        return ShapeAdaptation(self.factor, self.dense, self.adapt)
+        return RandomWalkAdaptation(self.factor, self.dense, self.adapt)
 
     def schedule(self, target: Target) -> Schedule:
         """A well-tuned walk forgets its past in about three steps per dimension."""
         size = target.unconstrained.size
         return Schedule(num_warmup=min(1000 + 150 * size, 20_000), thin=min(max(size, 1), 50))
-
-
-def _move(key: Array, log_density: Callable[[Array], Array], state: State, proposal: Proposal) -> tuple[State, Info]:
-    noise_key, accept_key = variates.split(key)
-    noise = variates.proposal_noise(noise_key, state.position.shape)
-    step = jnp.exp(proposal.log_scale).reshape(state.log_density.shape) * transform(proposal.factor, noise)
-    position = wrap_where(proposal.angles, state.position + step)
-    proposed = State(position, log_density(position))
-    return metropolis(accept_key, state, proposed, proposed.log_density - state.log_density)

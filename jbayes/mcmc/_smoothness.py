@@ -7,17 +7,15 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.extend.core import Literal, jaxprs_in_params
+from jax.extend.core import JaxprEqn
 
 from jbayes._core.precision import float_dtype
+from jbayes._tracing.jaxprs import Facts, callee, propagate
 from jbayes.models import Target, evaluate, unconstrained
 
 _FLAT = frozenset(["floor", "ceil", "round", "sign", "stop_gradient"])
-_CALLS = frozenset(["jit", "pjit", "closed_call"])
-
-# The latent variables that a value depends on at all, and those that it has a derivative in.
-Reach = tuple[frozenset[str], frozenset[str]]
-_NOTHING: Reach = (frozenset(), frozenset())
+# The facts of a value pair a latent variable with each of these that holds: it depends on it, and has a derivative.
+_DEPENDS, _SMOOTH = "depends", "smooth"
 
 
 def _abstract(target: Target) -> tuple[Any, ...]:
@@ -56,35 +54,23 @@ def _stepwise(structure: Any, shapes: tuple[Any, ...], dtype: Any) -> tuple[str,
     values = {name: jax.ShapeDtypeStruct(target.variables[name].shape, dtype) for name in target.latent}
     trace = jax.make_jaxpr(lambda values, target: evaluate.run_at(target, values).log_probs, return_shape=True)
     program, terms = trace(values, target)
-    own: list[Reach] = [(frozenset([name]),) * 2 for name in sorted(values)]
-    reaches = _follow(program.jaxpr, own + [_NOTHING] * len(shapes))
+    own = [frozenset([(name, _DEPENDS), (name, _SMOOTH)]) for name in sorted(values)]
+    facts = dict(zip(sorted(terms), propagate(program, own + [frozenset()] * len(shapes), _rule), strict=True))
     # A support that moves with other variables is followed smoothly by the map to the unconstrained scale.
     moving = {name for name in target.latent if target.variables[name].support is None}
-    steps = (
-        some - smooth - {term}
-        for term, (some, smooth) in zip(sorted(terms), reaches, strict=True)
-        if term not in moving
-    )
-    found = frozenset[str]().union(*steps)
-    return tuple(name for name in target.latent if name in found)
+
+    def steps_in(term: str, name: str) -> bool:
+        return term != name and (name, _DEPENDS) in facts[term] and (name, _SMOOTH) not in facts[term]
+
+    return tuple(name for name in target.latent if any(steps_in(term, name) for term in facts.keys() - moving))
 
 
-def _follow(jaxpr: Any, inputs: list[Reach]) -> list[Reach]:
-    """The reach of each output. Where in doubt, as in a loop, a dependence counts as smooth."""
-    known = dict(zip(jaxpr.invars, inputs, strict=True))
-
-    def read(variables: Any) -> list[Reach]:
-        return [_NOTHING if isinstance(v, Literal) else known.get(v, _NOTHING) for v in variables]
-
-    for equation in jaxpr.eqns:
-        name, reaches = equation.primitive.name, read(equation.invars)
-        if name in _CALLS:
-            outputs = _follow(next(iter(jaxprs_in_params(equation.params))), reaches)
-        else:
-            some, smooth = (frozenset[str]().union(*(reach[side] for reach in reaches)) for side in (0, 1))
-            outputs = [
-                (some, smooth if name not in _FLAT and jnp.issubdtype(v.aval.dtype, jnp.inexact) else frozenset())
-                for v in equation.outvars
-            ]
-        known.update(zip(equation.outvars, outputs, strict=True))
-    return read(jaxpr.outvars)
+def _rule(equation: JaxprEqn, operands: list[Facts]) -> list[Facts]:
+    """Where in doubt, as in a loop or under a custom derivative, a dependence counts as smooth."""
+    name = equation.primitive.name
+    if (inner := callee(equation)) is not None and not name.startswith("custom_"):
+        return propagate(inner, operands, _rule)
+    facts = frozenset[Any]().union(*operands)
+    flat = frozenset(fact for fact in facts if fact[1] == _DEPENDS)
+    results: list[Any] = equation.outvars
+    return [facts if name not in _FLAT and jnp.issubdtype(v.aval.dtype, jnp.inexact) else flat for v in results]

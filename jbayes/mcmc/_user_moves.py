@@ -12,7 +12,8 @@ from numpyro.distributions import Distribution
 from jbayes._core import variates
 from jbayes._core.angles import wrap
 from jbayes.errors import ModelError
-from jbayes.mcmc._kernel import Info, Kernel, Schedule, choose, metropolis
+from jbayes.mcmc._acceptance import accept_finite, metropolis
+from jbayes.mcmc._kernel import Info, Kernel, Schedule
 from jbayes.models import Target, Values, arguments, draw, inputs_of, joint, log_prob, repeats, suggest
 
 if TYPE_CHECKING:
@@ -155,8 +156,7 @@ class _Conditional(Kernel):
     def step(self, key: Array, target: Target, state: Values, tuning: None) -> tuple[Values, Info]:
         result = _call(self.function, key, target, {})
         drawn = _by_name(target, result) if _draws_itself(self.function) else _draw(key, target, _laws(target, result))
-        defined = jnp.stack([jnp.isfinite(value).all() for value in _like(target, drawn, state).values()]).all()
-        return choose(defined, _like(target, drawn, state), state), Info(defined, ~defined)
+        return accept_finite(state, _like(target, drawn, state), one_chain=True)
 
     def schedule(self, target: Target) -> Schedule:
         return Schedule(num_warmup=500)

@@ -15,13 +15,13 @@ from jbayes._core.precision import entry_point, float_dtype, tracing
 from jbayes.errors import ModelError
 from jbayes.mcmc import (
     Adaptation,
-    Ensemble,
     Gibbs,
     HmcMap,
     Info,
     Kernel,
     Schedule,
     Targets,
+    VectorizedKernel,
     general_kernel,
     gibbs,
     integer_walk,
@@ -162,7 +162,7 @@ class _Label:
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
-class Plan(Ensemble):
+class Plan(VectorizedKernel):
     """A sweep chosen by :func:`plan`. Print it, read its ``blocks``, or pass it to ``jb.sample`` as ``kernel=``."""
 
     _sweep: Any

@@ -8,7 +8,7 @@ import numpy as np
 import numpyro.distributions as dist
 
 from jbayes._core.precision import float_dtype, tracing
-from jbayes.mcmc import AboutMode, Kernel, Schedule, gradient_fault, stepwise
+from jbayes.mcmc import Kernel, LaplaceIndependence, Schedule, gradient_fault, stepwise
 from jbayes.models import Target
 from jbayes.planner._analysis.graph import Graph, graph_of
 from jbayes.planner._guard import failures
@@ -22,7 +22,7 @@ _exact: weakref.WeakKeyDictionary[Graph, SemiConjugate | None] = weakref.WeakKey
 
 
 def shortcut_for(target: Target, sweep: Schedule) -> Kernel | None:
-    return _exact_kernel(target) or (AboutMode() if _suits_proposals(target, sweep) else None)
+    return _exact_kernel(target) or (LaplaceIndependence() if _suits_proposals(target, sweep) else None)
 
 
 def is_exact(shortcut: Kernel | None) -> bool:

@@ -32,8 +32,8 @@ def test_four_chains_learn_a_trajectory_that_suits_the_longest_axis(correlation)
     def half_turns(key):
         starts = {"x": jax.random.normal(key, (4, 24))}
         tuning = warm_up(key, jb.mcmc.hmc(dense=False), target, starts, Lengths(300, 1, 1)).tuning
-        white = covariance * tuning.frame.inverse * tuning.frame.inverse[:, None]
-        return jnp.exp(tuning.log_length) / (np.pi * jnp.sqrt(jnp.linalg.eigvalsh(white)[-1]))
+        white = covariance * tuning.metric.inverse * tuning.metric.inverse[:, None]
+        return jnp.exp(tuning.trajectory.log_length) / (np.pi * jnp.sqrt(jnp.linalg.eigvalsh(white)[-1]))
 
     with precision_scope(np.dtype(np.float64)):
         found = np.asarray(jax.vmap(half_turns)(jax.random.split(jax.random.key(0), 200)))

@@ -12,23 +12,27 @@ import numpy as np
 import scipy.stats
 
 from jbayes._backend.cpu.lapack import unblocked
-from jbayes.mcmc._independence import Approximation
+from jbayes.mcmc._adaptation.independence import IndependenceTuning
 from jbayes.mcmc._kernel import Targets
 from jbayes.models._evaluate import observe, run_at
 
 _REPLICATES, _STEPS, _CHAINS = 4000, 4, 2
 
 
-def _with_jumps(tuning):
+def _with_proposals(tuning):
     """Adaptation starts with no independence proposals."""
 
     def change(part):
-        return dataclasses.replace(part, local=jnp.full((), 0.5)) if isinstance(part, Approximation) else part
+        return (
+            dataclasses.replace(part, walk_probability=jnp.full((), 0.5))
+            if isinstance(part, IndependenceTuning)
+            else part
+        )
 
-    return jax.tree.map(change, tuning, is_leaf=lambda part: isinstance(part, Approximation))
+    return jax.tree.map(change, tuning, is_leaf=lambda part: isinstance(part, IndependenceTuning))
 
 
-def geweke(prior, leaves, make_kernel, retune=_with_jumps):
+def geweke(prior, leaves, make_kernel, retune=_with_proposals):
     """The least p-value, corrected for the number of functions, and the least share of replicates where one moved."""
     drawn = prior.sample_prior(jax.random.key(1), _REPLICATES + 1)
     first = prior.condition(**{name: drawn[name][0] for name in leaves})

@@ -8,7 +8,7 @@ import functools
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
-from jbayes.mcmc import Ensemble, Kernel, Targets
+from jbayes.mcmc import Kernel, Targets, VectorizedKernel
 from jbayes.models import Target, Values
 from jbayes.planner._analysis.nodes import Point
 
@@ -32,7 +32,7 @@ class Block:
     reason: str
 
 
-class Update(Ensemble):
+class Update(VectorizedKernel):
     """A block of a sweep that works on a graph, for all chains at once. By default its state is its own values."""
 
     def prepare(self, target: Target) -> Kernel:

@@ -9,13 +9,13 @@ import jax
 import jax.numpy as jnp
 import numpyro.distributions as dist
 
-from jbayes.mcmc import Info, Targets, choose
+from jbayes.mcmc import Info, Targets, accept_finite
 from jbayes.models import Values, draw
 from jbayes.planner._analysis.graph import Graph, Term
 from jbayes.planner._analysis.indexing import Owners
 from jbayes.planner._analysis.nodes import Point, literal
 from jbayes.planner._updates.base import Block, Unproved, each_chain
-from jbayes.planner._updates.natural_parameters import FromShares, Share, Statistics, all_entries, require_plain_prior
+from jbayes.planner._updates.natural_parameters import FromShares, Share, Statistics, require_plain_prior
 from jbayes.planner._updates.scale_mixtures import kept
 
 if TYPE_CHECKING:
@@ -88,8 +88,7 @@ class Proportions(FromShares):
         else:
             conditional = dist.Beta(first["hits"], first["misses"], validate_args=False)
         new = jnp.moveaxis(draw(key, conditional, first["hits"].shape), 0, -1)
-        defined = all_entries(jnp.isfinite(new))
-        return {self.name: choose(defined, new, old)}, Info(defined, ~defined)
+        return accept_finite({self.name: old}, {self.name: new})
 
     def log_ratio(self, point: Point, values: Values) -> Array:
         sums = self.statistics(point)

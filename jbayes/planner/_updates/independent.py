@@ -16,7 +16,7 @@ from jbayes._linalg import Canonical, Diagonal
 from jbayes._linalg.grouped import Vector, zero_gaussian
 from jbayes._linalg.spectral import diagonalize
 from jbayes._linalg.unrolled import eliminate
-from jbayes.mcmc import Ensemble, Info, Kernel, Schedule, Targets, choose
+from jbayes.mcmc import Info, Kernel, Schedule, Targets, VectorizedKernel, choose
 from jbayes.models import Target, Values
 from jbayes.planner._analysis.graph import Graph
 from jbayes.planner._analysis.indexing import EVERYWHERE
@@ -112,7 +112,7 @@ class SemiConjugate(Update):
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Independent(Ensemble):
+class Independent(VectorizedKernel):
     """τ = exp(``log_guess`` + u), and the weights are ``center`` + ``root`` z. No step looks at the one before.
 
     It counts a step as divergent if the envelope does not serve. Draws of a run with any such step must not be used.

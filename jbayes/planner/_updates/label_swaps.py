@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jbayes._core import variates
-from jbayes.mcmc import Adaptation, Ensemble, Info, Schedule, Targets, metropolis, states_of
+from jbayes.mcmc import Adaptation, Info, Schedule, Targets, VectorizedKernel, metropolis, states_of
 from jbayes.models import Target, Values, joint
 from jbayes.planner._analysis.graph import Graph
 from jbayes.planner._updates.base import Block
@@ -34,7 +34,7 @@ def swap_block(graph: Graph, name: str, free: Collection[str]) -> Block | None:
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Swaps(Ensemble):
+class Swaps(VectorizedKernel):
     """Metropolis on the joint density. A swap undoes itself, so it is valid even if the axes are guessed wrongly.
 
     It stops with the adaptation, so that modes of like mass are reported and not blended.

@@ -12,13 +12,13 @@ import numpyro.distributions as dist
 from jbayes._core import variates
 from jbayes._linalg import Dense
 from jbayes.conjugate import Wishart
-from jbayes.mcmc import Info, Targets, choose
+from jbayes.mcmc import Info, Targets, accept_finite
 from jbayes.models import Values
 from jbayes.planner._analysis.graph import Graph, Term
 from jbayes.planner._analysis.indexing import Owners, is_copy, spread_scalar
 from jbayes.planner._analysis.nodes import Node, Point
 from jbayes.planner._updates.base import Block, Unproved, each_chain
-from jbayes.planner._updates.natural_parameters import FromShares, Share, Statistics, all_entries, require_plain_prior
+from jbayes.planner._updates.natural_parameters import FromShares, Share, Statistics, require_plain_prior
 from jbayes.planner._updates.scale_mixtures import kept
 
 if TYPE_CHECKING:
@@ -108,8 +108,7 @@ class Matrices(FromShares):
 
         old = states[self.name]
         new = each_chain(draw, targets, states, variates.split(key, old.shape[-1]))
-        defined = all_entries(jnp.isfinite(new))
-        return {self.name: choose(defined, new, old)}, Info(defined, ~defined)
+        return accept_finite({self.name: old}, {self.name: new})
 
     def log_ratio(self, point: Point, values: Values) -> Array:
         sums = self.statistics(point)

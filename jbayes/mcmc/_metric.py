@@ -1,0 +1,77 @@
+"""The metric, or mass matrix: the affine map under which a posterior looks like a standard normal distribution."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import TYPE_CHECKING
+
+import jax.numpy as jnp
+import numpy as np
+
+from jbayes._core.angles import wrap_where
+from jbayes._core.records import record, static
+
+if TYPE_CHECKING:
+    from jaxtyping import Array, Float
+
+# Beyond this many dimensions, a product with a dense metric costs more than most gradients, and is slow to learn.
+_MOST_DENSE = 100
+
+
+def _multiply(factor: Float[Array, "size *size"], vectors: Float[Array, "size *chain"]) -> Float[Array, "size *chain"]:
+    """The product with a matrix, or with the diagonal matrix of a vector."""
+    return factor @ vectors if factor.ndim == 2 else factor.reshape(-1, *[1] * (vectors.ndim - 1)) * vectors
+
+
+@record
+class Metric:
+    """position = center + factor · white, so that factor · factorᵀ is the inverse mass matrix.
+
+    ``factor`` and its ``inverse`` are matrices, or their diagonals. ``angles`` marks the coordinates on a circle.
+    """
+
+    center: Float[Array, " size"]
+    factor: Float[Array, "size *size"]
+    inverse: Float[Array, "size *size"]
+    angles: tuple[bool, ...] = static()
+
+    @classmethod
+    def of_scales(cls, center: Array, scales: Array, angles: np.ndarray, dense: bool | None = None) -> Metric:
+        """With no correlations yet. By default it is ``dense`` where the size allows."""
+        if 1 < len(center) <= _MOST_DENSE if dense is None else dense:
+            return cls(center, jnp.diag(scales), jnp.diag(1 / scales), tuple(angles.tolist()))
+        return cls(center, scales, 1 / scales, tuple(angles.tolist()))
+
+    @property
+    def size(self) -> int:
+        return len(self.center)
+
+    @property
+    def dense(self) -> bool:
+        return self.factor.ndim == 2
+
+    def offset(self, position: Float[Array, "size chain"]) -> Float[Array, "size chain"]:
+        return wrap_where(self.angles, position - self.center[:, None])
+
+    def whiten(self, position: Float[Array, "size chain"]) -> Float[Array, "size chain"]:
+        return _multiply(self.inverse, self.offset(position))
+
+    def whiten_gradient(self, gradient: Float[Array, "size chain"]) -> Float[Array, "size chain"]:
+        return _multiply(self.factor.T, gradient)
+
+    def displacement(self, white: Float[Array, "size *chain"]) -> Float[Array, "size *chain"]:
+        """The change of position that a change of the white coordinates makes."""
+        return _multiply(self.factor, white)
+
+    def moved(self, white: Float[Array, " size"]) -> Metric:
+        center = wrap_where(self.angles, self.center + self.displacement(white))
+        return dataclasses.replace(self, center=jnp.where(jnp.isfinite(center), center, self.center))
+
+    def stretched(self, stretch: Float[Array, " size"], axes: Float[Array, "size size"] | None = None) -> Metric:
+        """Longer by ``stretch`` along each white coordinate, or along each of the orthonormal ``axes``."""
+        if axes is None:
+            factor, inverse = self.factor * stretch, _multiply(1 / stretch, self.inverse)
+        else:
+            factor = self.factor @ (axes * stretch) @ axes.T
+            inverse = (axes / stretch) @ axes.T @ self.inverse
+        return dataclasses.replace(self, factor=factor, inverse=inverse)
