@@ -12,7 +12,7 @@ import numpy as np
 from numpyro.infer.hmc import hmc
 from numpyro.infer.util import constrain_fn, initialize_model
 
-from jbayes._backend.workers import worker_devices
+from jbayes._backend import worker_devices
 
 
 def nuts_on_each(

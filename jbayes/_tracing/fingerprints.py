@@ -15,7 +15,7 @@ import re
 import threading
 import types
 import weakref
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable
 from pathlib import Path
 from typing import Any
 
@@ -23,9 +23,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import numpyro
-from jax.extend.core import Literal, jaxpr_as_fun, jaxprs_in_params
+from jax.extend.core import Literal, jaxpr_as_fun
 
 from jbayes._core.inputs import is_tracer
+from jbayes._tracing.jaxprs import equations, opened, subjaxprs
 
 _LIBRARIES = tuple(
     str(Path(file).parent / "_")[:-1] for file in (jax.__file__, numpyro.__file__, Path(__file__).parent)
@@ -89,7 +90,7 @@ def trace_afresh(function: Callable[..., Any], *arguments: Any, nested: bool = F
 
     with _TRACE_CACHE(object()) if nested else contextlib.nullcontext(), jax.disable_jit(False):
         program, shapes = jax.make_jaxpr(anew, return_shape=True)(*arguments)
-    inner = list(_inner_programs(program.jaxpr))
+    inner = [(equation.primitive.name, jaxpr) for equation in equations(program) for jaxpr in subjaxprs(equation)]
     if not nested and any(name == "custom_vjp_call" or not _of_a_library(jaxpr) for name, jaxpr in inner):
         return trace_afresh(function, *arguments, nested=True)
     reader = _Reader()
@@ -101,13 +102,6 @@ def trace_afresh(function: Callable[..., Any], *arguments: Any, nested: bool = F
     digest = _hashed(parts)
     digest += f".{_LOANS.generation(digest, reader.arrays)}"
     return program, shapes, Fingerprint(digest, tuple(reader.unseen), nested, folded[0])
-
-
-def _inner_programs(jaxpr: Any) -> Iterator[tuple[str, Any]]:
-    for equation in jaxpr.eqns:
-        for inner in jaxprs_in_params(equation.params):
-            yield equation.primitive.name, inner
-            yield from _inner_programs(inner)
 
 
 def _of_a_library(jaxpr: Any) -> bool:
@@ -154,7 +148,7 @@ class _Reader:
         return type(value).__name__ if is_code else _ADDRESS.sub("", repr(value))
 
     def _program(self, program: Any) -> str:
-        jaxpr, effects = getattr(program, "jaxpr", program), []
+        jaxpr, effects = opened(program), []
         known = {var: f"{place}{_type(var)}" for place, var in enumerate([*jaxpr.invars, *jaxpr.constvars])}
         known.update(zip(jaxpr.constvars, map(self._constant, getattr(program, "consts", ())), strict=False))
 

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import jax.numpy as jnp
 import numpy as np
 
-from jbayes._backend.mapping import common_batch, map_problems
+from jbayes._backend import common_batch, map_problems
 from jbayes._core.inputs import as_count, as_float, require, require_finite
 from jbayes._core.memory import require_memory
 from jbayes._core.precision import entry_point, tracing

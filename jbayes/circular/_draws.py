@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jbayes._backend.mapping import map_problems
+from jbayes._backend import map_problems
 from jbayes._core import variates
 from jbayes._core.inputs import as_count, as_float, require_finite
 from jbayes._core.memory import require_memory

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jbayes._backend.mapping import map_problems
+from jbayes._backend import map_problems
 from jbayes._core.bessel import bessel_ratio, log_scaled_i0, von_mises_log_density
 from jbayes._core.precision import entry_point, tracing
 from jbayes._core.records import record

@@ -12,7 +12,7 @@ import numpyro.distributions as dist
 from jax import lax
 from jax.scipy.special import logsumexp
 
-from jbayes._backend.mapping import map_problems
+from jbayes._backend import map_problems
 from jbayes._core import variates
 from jbayes._core.angles import wrap
 from jbayes._core.bessel import bessel_ratio, von_mises_log_density

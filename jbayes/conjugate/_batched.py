@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jbayes._backend.mapping import Shape, common_batch, map_problems
+from jbayes._backend import Shape, common_batch, map_problems, result_bytes
 from jbayes._core.inputs import as_float, describe_indices, warn
 from jbayes._core.memory import memory_limit, require_memory
 from jbayes._core.precision import array_module, float_dtype, tracing
@@ -146,22 +146,17 @@ def apply(
         name, tree = argument[:2] if isinstance(argument, Operand) else (type(argument).__name__, argument._in_scope())
         named[name + "'" * (name in named)] = tree, argument.batch_shape
     if tracing() or not any(shape for _, shape in named.values()):
-        return map_problems(function, *options, item_bytes=None, **named)
+        return map_problems(function, *options, **named)
     batch = common_batch(**{name: shape for name, (_, shape) in named.items() if shape})
-    one = [_one_problem(tree, shape) for tree, shape in named.values()]
-    item_bytes = 8 * work + 2 * _bytes(one)
+    item_bytes = 8 * work + 2 * sum(_problem_bytes(tree, shape) for tree, shape in named.values())
     if item_bytes * math.prod(batch) > memory_limit():
-        result = _bytes(jax.eval_shape(lambda *trees: function(*trees, *options), *one)) * math.prod(batch)
+        result = result_bytes(function, *options, **named)
         require_memory(result, f"The result for a batch of shape {batch}", "Check the leading axes, or split them.")
     return map_problems(function, *options, item_bytes=item_bytes, **named)
 
 
-def _one_problem(tree: Any, batch: Shape) -> Any:
-    return jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape[len(batch) :], leaf.dtype), tree)
-
-
-def _bytes(tree: Any) -> int:
-    return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
+def _problem_bytes(tree: Any, batch: Shape) -> int:
+    return sum(math.prod(leaf.shape[len(batch) :]) * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
 
 
 def nan_unless(good: Any, tree: T) -> T:

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jbayes._backend.workers import Workers, piece_size
+from jbayes._backend import map_indices, map_slices, shard_size, worker_devices
 from jbayes._core.inputs import as_array, label
 from jbayes._core.precision import array_module, float_dtype, tracing
 from jbayes.errors import DataError
@@ -128,14 +128,9 @@ class Components:
     def surely_finite(self) -> bool:
         """Whether the values have a finite sum, which is the quickest proof that each of them is finite."""
         floats = [flat for flat in self._flat if flat.dtype.kind == "f"]
-        with Workers() as workers:
-            lanes = len(workers.devices) if self.length * self.count > 1 << 20 else 1
-
-            def total(lane: int) -> float:
-                with np.errstate(all="ignore"):
-                    return sum(float(np.array_split(flat, lanes)[lane].sum()) for flat in floats)
-
-            return math.isfinite(sum(workers.map(total, lanes)))
+        parts = len(worker_devices()) if self.length * self.count > 1 << 20 else 1
+        sums = map_indices(lambda part: sum(float(np.array_split(flat, parts)[part].sum()) for flat in floats), parts)
+        return math.isfinite(sum(sums.tolist()))
 
     def map(self, function: Callable[[Array], T], chosen: Sequence[int] | None = None) -> T:
         """``function`` of (component, chain, draw) pieces of one shape, joined. ``chosen`` selects components."""
@@ -143,19 +138,14 @@ class Components:
             return function(self.take(0, self.count))
         count = self.count if chosen is None else len(chosen)
         # Ranks, scores and Fourier transforms take several times the memory of the draws.
-        size = piece_size(count, 32 * self.length, least=max(1, (1 << 15) // self.length))
+        size = shard_size(count, 32 * self.length, least=max(1, (1 << 15) // self.length))
 
-        def task(index: int) -> T:
-            start = min(index * size, count - size)
+        def task(rows: slice) -> T:
             if chosen is None:
-                piece = self.take(start, start + size)
-            else:
-                piece = np.concatenate([self.take(k, k + 1) for k in chosen[start : start + size]])
-            with np.errstate(all="ignore"):
-                return jax.tree.map(lambda leaf: np.array(leaf)[index * size - start :], function(piece))
+                return function(self.take(rows.start, rows.stop))
+            return function(np.concatenate([self.take(k, k + 1) for k in chosen[rows]]))
 
-        with Workers() as workers:
-            return join(workers.map(task, -(-count // size)))
+        return map_slices(task, count, size, equal=True)
 
 
 def join(parts: Sequence[T], axis: int = 0) -> T:
@@ -175,11 +165,10 @@ def in_groups(arrays: Mapping[str, Any], circular: Iterable[str], function: Call
     count = len(next(iter(arrays.values())))
     size = max(1, _GROUP_BYTES * count // max(sum(array.nbytes for array in arrays.values()), 1))
 
-    def task(index: int) -> T:
-        parts = {name: array[index * size : (index + 1) * size] for name, array in arrays.items()}
+    def task(rows: slice) -> T:
+        parts = {name: array[rows] for name, array in arrays.items()}
         moved = {name: np.ascontiguousarray(np.moveaxis(part, (1, 2), (-2, -1))) for name, part in parts.items()}
         views = {name: np.moveaxis(part, (-2, -1), (0, 1)) for name, part in moved.items()}
-        return function(Components(views, angles, min(size, count - index * size)))
+        return function(Components(views, angles, rows.stop - rows.start))
 
-    with Workers() as workers:
-        return join(workers.map(task, -(-count // size)))
+    return map_slices(task, count, size)

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 import jax
 import numpy as np
 
-from jbayes._backend.workers import Workers
+from jbayes._backend import map_indices, worker_devices
 from jbayes._core.precision import array_module, float_dtype, tracing
 from jbayes._core.records import record
 from jbayes.diagnostics._components import Components
@@ -190,7 +190,6 @@ def scan(components: Components, start: int, stop: int, about: Frame, shape: tup
             for whole, part in zip(wholes, jax.tree.leaves(tile), strict=True):
                 whole[rows, columns] = part
 
-    with Workers() as workers:
-        num_lanes = max(1, min(len(workers.devices), len(corners) // 2))
-        workers.map(lane, num_lanes)
+    num_lanes = max(1, min(len(worker_devices()), len(corners) // 2))
+    map_indices(lane, num_lanes)
     return result

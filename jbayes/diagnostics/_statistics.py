@@ -10,8 +10,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jbayes._backend import prefers_numpy
 from jbayes._core.inputs import as_probability, describe_indices, require_finite, warn
-from jbayes._core.platform import on_cpu
 from jbayes._core.precision import entry_point, tracing
 from jbayes.diagnostics import _formulas as formulas
 from jbayes.diagnostics._components import Components, as_draws
@@ -36,7 +36,7 @@ def _per_component(
 ) -> Array:
     if 0 in x.shape:
         return np.empty(x.shape[2:])  # type: ignore[return-value]
-    sort = rank if on_cpu() and not tracing() else _compiled_rank
+    sort = rank if prefers_numpy() else _compiled_rank
     figure, finite = Components({"draws": x}).map(
         lambda piece: _evaluate(formula, option, sort(piece, needs, least), *arguments)
     )

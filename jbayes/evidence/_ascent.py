@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -12,8 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jbayes._backend.cpu.lapack import unblocked
-from jbayes._backend.workers import map_pieces
+from jbayes._backend import jit, map_problems
 from jbayes._core.records import record, static
 from jbayes._core.special import LOG_2PI
 from jbayes._solve.newton import find_mode
@@ -76,7 +74,8 @@ def _differences(function: Callable[[Array], Array], center: Array) -> tuple[Arr
     return values[0], (up - down) / (2 * _WIDTH), -(up + down) / _WIDTH**2
 
 
-_heights = jax.jit(jax.vmap(lambda position, objective: objective(position), (0, None)))
+def _height(position: Array, objective: Objective) -> Array:
+    return objective(position)
 
 
 def num_candidates(reduced: Reduced, count: int) -> int:
@@ -88,24 +87,20 @@ def screened(objective: Objective, points: np.ndarray, count: int) -> np.ndarray
     """``count`` starts: mostly the tops of the highest hills among the points, and the rest as they come."""
     if objective.reduced.size > MODEST:
         return points[:count]
-    heights = defined(map_pieces(_heights, [points], objective, item_bytes=objective.reduced.item_bytes))
+    size = objective.reduced.item_bytes
+    heights = defined(map_problems(_height, item_bytes=size, x=(points, (len(points),)), objective=(objective, ())))
     tops = hilltops(points, heights)[: count - count // 4, 0]
     return points[list(dict.fromkeys([*tops, *np.argsort(heights == -np.inf, kind="stable")]))[:count]]
 
 
-@functools.lru_cache(maxsize=32)
-def _ascent(optimizer: Any) -> Any:
-    def one(frame: tuple[Array, Array], objective: Objective) -> Array:
-        start, root = frame
-        tolerance = jnp.finfo(start.dtype).eps ** (0.2 if objective.solved else 0.4)
-        white = minimize(lambda u: -objective(start + root @ u), 0 * start, optimizer, tolerance, _MAX_STEPS)[0]
-        return start + root @ white
-
-    return jax.jit(jax.vmap(one, (0, None)))
+def _ascend(frame: tuple[Array, Array], objective: Objective, optimizer: Any) -> Array:
+    start, root = frame
+    tolerance = jnp.finfo(start.dtype).eps ** (0.2 if objective.solved else 0.4)
+    white = minimize(lambda u: -objective(start + root @ u), 0 * start, optimizer, tolerance, _MAX_STEPS)[0]
+    return start + root @ white
 
 
-@jax.jit
-@unblocked
+@jit
 def _slope(objective: Objective, position: Array) -> tuple[Array, Array]:
     return jax.value_and_grad(objective)(position)
 
@@ -175,7 +170,8 @@ def climb_all(objective: Objective, starts: np.ndarray, units: np.ndarray, optim
     size = objective.reduced.item_bytes * (1 + objective.reduced.size)
     least = _SOLVER_GAIN if objective.solved else _LAST_GAIN
     for _ in range(_RESTARTS):
-        positions = map_pieces(_ascent(optimizer), [(positions, roots)], objective, item_bytes=size)
+        frames = (positions, roots), (len(starts),)
+        positions = map_problems(_ascend, optimizer, item_bytes=size, frames=frames, objective=(objective, ()))
         inspected = (_off_plateau(objective, position, units) for position in positions)
         positions, heights, curvatures, roots, gains = map(np.array, zip(*inspected, strict=True))
         reached = gains < least + 100 * np.finfo(positions.dtype).eps * np.abs(heights)

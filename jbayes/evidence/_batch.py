@@ -11,8 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jbayes._backend.hosts import Hosts
-from jbayes._backend.workers import map_pieces
+from jbayes._backend import Hosts, map_problems
 from jbayes._core import variates
 from jbayes._core.inputs import warn
 from jbayes._core.precision import to_numpy, tracing
@@ -34,7 +33,9 @@ def _whole(own: Values, reduced: Reduced) -> tuple[Array, Fingerprint | None]:
     return dataclasses.replace(reduced, target=target).log_density(jnp.zeros(0), {}), data_of(target)
 
 
-_whole_each = jax.jit(jax.vmap(_whole, (0, None)))
+def _whole_each(bucket: Any, reduced: Reduced) -> tuple[Array, Fingerprint | None]:
+    own, shared = (bucket.each, bucket.index.shape), (dataclasses.replace(reduced, target=bucket.shared), ())
+    return map_problems(_whole, item_bytes=reduced.item_bytes, own=own, reduced=shared)
 
 
 def exact_evidences(batch: Batch) -> Evidence | None:
@@ -42,10 +43,7 @@ def exact_evidences(batch: Batch) -> Evidence | None:
     reductions = [reduce(bucket.member(0), may_sum=True) for bucket in batch._buckets]
     if any(reduced.continuous or reduced.discrete for reduced in reductions):
         return None
-    parts = [
-        map_pieces(_whole_each, [b.each], dataclasses.replace(r, target=b.shared), item_bytes=r.item_bytes)
-        for b, r in zip(batch._buckets, reductions, strict=True)
-    ]
+    parts = list(map(_whole_each, batch._buckets, reductions))
     labels = labelled(reductions[0], Estimate(None, None, "exact"))
     if tracing():
         batch._only_bucket()

@@ -8,12 +8,11 @@ import numbers
 from collections.abc import Collection, Mapping
 from typing import TYPE_CHECKING, Any, Literal, get_args
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jbayes import diagnostics
-from jbayes._backend.cpu.lapack import unblocked
+from jbayes._backend import jit
 from jbayes._core import variates
 from jbayes._core.inputs import require_finite, warn
 from jbayes._core.precision import entry_point, tracing
@@ -140,8 +139,7 @@ def evidence_of(
     return dataclasses.replace(result, integrated=(*result.integrated, *leaves))
 
 
-@jax.jit
-@unblocked
+@jit
 def _whole(reduced: Reduced) -> Array:
     return reduced.log_density(jnp.zeros(0), {})
 

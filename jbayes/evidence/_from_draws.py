@@ -7,7 +7,6 @@ Thompson, 1992). Its gradient at θ₀ is the posterior mean of that of log p(x,
 from __future__ import annotations
 
 import dataclasses
-import functools
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
@@ -16,7 +15,7 @@ import numpy as np
 from jax import lax
 from jax.scipy.special import logsumexp
 
-from jbayes._backend.cpu.lapack import unblocked
+from jbayes._backend import jit
 from jbayes._core import variates
 from jbayes._solve.optimize import minimize
 from jbayes.evidence._compute import posterior_draws, thinned
@@ -47,8 +46,7 @@ def _log_efficiency(logs: Array) -> Array:
     return 2 * logsumexp(logs) - logsumexp(2 * logs) - np.log(len(logs))
 
 
-@functools.partial(jax.jit, static_argnums=5)
-@unblocked
+@jit(static_argnums=5)
 def _step(reduced: Reduced, space: Target, points: Any, start: Array, blend: Array, optimizer: Any) -> Any:
     """The maximum of the reweighted evidence where the draws can tell it, or with ``blend`` = 1 a step of EM."""
     base = _logs(reduced, space, points, start)
@@ -62,8 +60,7 @@ def _step(reduced: Reduced, space: Target, points: Any, start: Array, blend: Arr
     return position, _log_efficiency(_logs(reduced, space, points, position) - base)
 
 
-@jax.jit
-@unblocked
+@jit
 def _curvature(reduced: Reduced, space: Target, points: Any, start: Array, position: Array) -> Array:
     base = _logs(reduced, space, points, start)
     return -jax.hessian(lambda at: logsumexp(_logs(reduced, space, points, at) - base))(position)

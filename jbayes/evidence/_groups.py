@@ -55,9 +55,6 @@ def terms_of(vector: Float[Array, " size"], whole: Reduced) -> Float[Array, " su
     return summands(total, vector)
 
 
-_terms_of_each = jax.jit(jax.vmap(terms_of, (0, None)))
-
-
 def find_groups(rng: np.random.Generator, whole: Reduced, points: Float[np.ndarray, "n size"]) -> Groups | None:
     """Two or more groups, or None. ``points`` are dispersed, and have a finite density."""
     probes = []
@@ -94,7 +91,7 @@ def _uses(whole: Reduced, base: np.ndarray, other: np.ndarray) -> Any:
     columns, counts = [], 0
     for first in range(0, whole.size, _AT_ONCE):
         moved = np.arange(whole.size) == np.r_[-1, first : min(first + _AT_ONCE, whole.size)][:, None]
-        terms = in_chunks(_terms_of_each, whole, np.where(moved, other, base), 1 + _AT_ONCE)
+        terms = in_chunks(terms_of, whole, np.where(moved, other, base), 1 + _AT_ONCE)
         columns.append(sparse.csc_array(_differ(terms[1:], terms[:1]).T, dtype=np.float32))
         if np.max(counts := counts + columns[-1].sum(1)) > _MOST_SHARED + LARGEST_GROUP:
             return None
@@ -125,5 +122,5 @@ def _are_independent(
     before, other = points[rng.integers(len(points), size=(2, _TRIALS))]
     # The last column stands for no group, and so for both the shared coordinates and their summands.
     moved = np.c_[rng.random((_TRIALS, labels.max() + 1)) < 0.5, np.zeros(_TRIALS, bool)]
-    terms = in_chunks(_terms_of_each, whole, np.r_[before, np.where(moved[:, labels], other, before)], 1 + _AT_ONCE)
+    terms = in_chunks(terms_of, whole, np.r_[before, np.where(moved[:, labels], other, before)], 1 + _AT_ONCE)
     return not np.any(_differ(terms[:_TRIALS], terms[_TRIALS:]) & ~moved[:, owners])

@@ -17,7 +17,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jbayes._backend.cpu.lapack import unblocked
+from jbayes._backend import jit
 from jbayes._core.records import record, static
 from jbayes._core.special import LOG_2PI
 from jbayes._solve.newton import Mode, find_mode_by_gradient
@@ -188,10 +188,9 @@ class Marginal:
         return Integrated(logs.sum() + rest, by_shared, by_held, logs, modes)
 
 
-_integrated = jax.jit(unblocked(Marginal._integrate))
+_integrated = jit(Marginal._integrate)
 
 
-@jax.jit
-@unblocked
+@jit
 def _mode_from(marginal: Marginal, start: Array) -> Mode:
     return find_mode_by_gradient(lambda shared: marginal._integrate(shared)[:2], start, True, _NEWTON_STEPS)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
@@ -13,7 +12,7 @@ from scipy.spatial import KDTree
 from scipy.special import log_softmax
 from scipy.stats import rankdata
 
-from jbayes._backend.cpu.lapack import unblocked
+from jbayes._backend import jit
 from jbayes._core import variates
 from jbayes._solve.newton import Mode
 from jbayes.evidence._estimate import defined
@@ -75,8 +74,7 @@ def candidates(key: Array, reduced: Reduced, search: bool = True) -> Float[np.nd
     return np.asarray(_candidates(key, reduced, count // 2, search))
 
 
-@functools.partial(jax.jit, static_argnums=2)
-@unblocked
+@jit(static_argnums=2)
 def _candidates(key: Array, reduced: Reduced, pairs: int, search: Any) -> Float[Array, "candidate size"]:
     near_key, far_key = variates.split(key)
     near = dispersed_starts(near_key, evaluate.observe(reduced.target, reduced.held), pairs, search)[0]

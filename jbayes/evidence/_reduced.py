@@ -13,8 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jbayes._backend.cpu.lapack import unblocked
-from jbayes._backend.workers import map_pieces
+from jbayes._backend import jit, map_problems
 from jbayes._core.inputs import label
 from jbayes._core.precision import float_dtype, tracing
 from jbayes._core.records import record, static
@@ -120,17 +119,17 @@ class Reduced:
         return jnp.where(beyond | (total == -jnp.inf), -jnp.inf, total + excess)
 
     def log_densities(self, vectors: Float[np.ndarray, "n size"], states: Values | None = None) -> np.ndarray:
-        return in_chunks(_log_densities, self, (vectors, dict(states or {})))
+        return in_chunks(_log_density, self, (vectors, dict(states or {})))
 
     def slopes(self, vectors: Float[np.ndarray, "n size"]) -> tuple[np.ndarray, dict[str, np.ndarray]]:
         """The log densities, and their gradients in the held variables."""
-        return in_chunks(_slopes, self, vectors, _CHUNK // 8)
+        return in_chunks(_slope, self, vectors, _CHUNK // 8)
 
     def mode_from(self, start: Float[np.ndarray, " size"]) -> Mode:
         return jax.device_get(_mode_from(self, start))
 
     def locate_all(self, values: Values) -> tuple[Float[np.ndarray, "n size"], dict[str, np.ndarray]]:
-        return in_chunks(_locations, self, {name: values[name] for name in (*self.continuous, *self.discrete)})
+        return in_chunks(_location, self, {name: values[name] for name in (*self.continuous, *self.discrete)})
 
 
 def _slope(vector: Array, reduced: Reduced) -> tuple[Array, dict[str, Array]]:
@@ -139,10 +138,15 @@ def _slope(vector: Array, reduced: Reduced) -> tuple[Array, dict[str, Array]]:
     )
 
 
-_slopes = jax.jit(jax.vmap(_slope, (0, None)))
-_log_densities = jax.jit(jax.vmap(lambda point, reduced: reduced.log_density(*point), (0, None)))
-_mode_from = jax.jit(unblocked(lambda reduced, start: find_mode(lambda x: reduced.log_density(x, {}), start)))
-_locations = jax.jit(jax.vmap(lambda values, reduced: reduced.locate(values), (0, None)))
+def _log_density(point: tuple[Array, Values], reduced: Reduced) -> Array:
+    return reduced.log_density(*point)
+
+
+def _location(values: Values, reduced: Reduced) -> Any:
+    return reduced.locate(values)
+
+
+_mode_from = jit(lambda reduced, start: find_mode(lambda x: reduced.log_density(x, {}), start))
 
 
 def in_chunks(function: Any, reduced: Reduced, arrays: Any, most: int = _CHUNK) -> Any:
@@ -151,7 +155,8 @@ def in_chunks(function: Any, reduced: Reduced, arrays: Any, most: int = _CHUNK) 
 
     def chunk(start: int) -> Any:
         rows = np.minimum(np.arange(start, start + size), count - 1)
-        return map_pieces(function, [jax.tree.map(lambda x: x[rows], arrays)], reduced, item_bytes=reduced.item_bytes)
+        own = jax.tree.map(lambda x: x[rows], arrays), (size,)
+        return map_problems(function, item_bytes=reduced.item_bytes, own=own, reduced=(reduced, ()))
 
     return jax.tree.map(lambda *parts: np.concatenate(parts)[:count], *map(chunk, range(0, count, size)))
 

@@ -19,8 +19,7 @@ from jax.scipy.special import logsumexp
 from numpyro.distributions import Unit, constraints
 
 from jbayes import mcmc
-from jbayes._backend.cpu.lapack import unblocked
-from jbayes._backend.workers import Workers
+from jbayes._backend import Workers, jit
 from jbayes._core import variates
 from jbayes._core.precision import float_dtype
 from jbayes.errors import ModelError
@@ -112,16 +111,14 @@ def _gains(reduced: Reduced, points: Values) -> Array:
     return jax.vmap(lambda point: _logs(reduced, point)[1], -1)(points)
 
 
-@jax.jit
-@unblocked
+@jit
 def _begin(key: Array, reduced: Reduced) -> _Population:
     vectors, states = jax.vmap(draw_reference, (0, None), -1)(variates.split(key, _PARTICLES), reduced)
     points = {**({_VECTOR: vectors} if reduced.size else {}), **states}
     return _Population(points, _gains(reduced, points), jnp.zeros((), float_dtype()))
 
 
-@jax.jit
-@unblocked
+@jit
 def _first_tuning(kernel: mcmc.Kernel, reduced: Reduced, population: _Population) -> Any:
     target = _tempered(reduced, jnp.asarray(1e-12))
     point = jax.tree.map(lambda leaf: leaf[..., jnp.argmax(population.gains)], population.points)
@@ -129,8 +126,7 @@ def _first_tuning(kernel: mcmc.Kernel, reduced: Reduced, population: _Population
     return jax.tree.map(lambda leaf: lax.convert_element_type(leaf, leaf.dtype), tuning)
 
 
-@jax.jit
-@unblocked
+@jit
 def _advance(
     key: Array,
     kernel: Any,

@@ -13,7 +13,7 @@ import numpy as np
 from jax import lax
 from jax.scipy.linalg import solve_triangular
 
-from jbayes._backend.workers import Workers
+from jbayes._backend import map_indices
 from jbayes._core import variates
 from jbayes._core.inputs import as_count, as_float, require, require_finite, warn
 from jbayes._core.lazy import in_scope, remembered
@@ -259,9 +259,7 @@ def _search_all(count: int, arrays: tuple[Any, ...], *options: Any) -> Found:
         arrays = without_derivative(arrays, "gp.fit has derivatives only where every hyperparameter is given.")
         return lax.map(lambda index: search(index, count, *arrays, *options), jnp.arange(count))
     arrays = jax.device_get(arrays)
-    with Workers() as workers:
-        found = workers.map(lambda index: search(index, count, *arrays, *options), count)
-    return jax.tree.map(lambda *leaves: np.stack(leaves), *found)
+    return map_indices(lambda index: search(index, count, *arrays, *options), count)
 
 
 @functools.partial(jax.jit, static_argnums=4)

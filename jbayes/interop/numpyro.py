@@ -15,7 +15,7 @@ from numpyro.infer.mcmc import MCMCKernel
 from numpyro.infer.util import constrain_fn
 
 from jbayes import mcmc
-from jbayes._backend.cpu.lapack import unblocked
+from jbayes._backend import jit
 from jbayes._core import variates
 from jbayes._core.calls import one_call
 from jbayes._core.inputs import as_count, is_tracer
@@ -189,8 +189,7 @@ def _observed(state: _State, target: Target) -> _State:
     return dataclasses.replace(state, z=values, potential_energy=energy)
 
 
-@functools.partial(jax.jit, static_argnums=2)
-@unblocked
+@jit(static_argnums=2)
 def _advance(state: _State, target: Target, retunes: bool) -> _State:
     """Without ``retunes`` a stale kernel is still right for the target, but may be slow on it."""
     targets, keys = Targets(target), _as_keys(state.rng_key)

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jbayes._backend.mapping import map_problems
+from jbayes._backend import map_problems
 from jbayes._core.inputs import describe_indices, warn
 from jbayes._core.precision import entry_point, tracing
 from jbayes.errors import FitWarning, ModelError

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import functools
 import math
-from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import jax
@@ -12,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jbayes._backend.workers import map_pieces
+from jbayes._backend import map_problems
 from jbayes._core import variates
 from jbayes._core.inputs import as_array, as_count, require
 from jbayes._core.memory import require_memory
@@ -46,13 +44,12 @@ def simulate(
     require_memory(4 * math.prod(shape) * num_draws, "The paths", "Use fewer chains or draws.")
     if starts is not None:
         try:
-            starts = array_module().broadcast_to(starts, shape).ravel()
+            starts = array_module().broadcast_to(starts, shape)
         except ValueError:
             raise DataError(f"init has shape {starts.shape}. Give one state, or one per chain: {shape}.") from None
-    index = np.arange(math.prod(shape), dtype=np.int32)
-    mapped = (index, index // shape[-1], starts)
-    paths = map_pieces(_walker(num_draws), mapped, key, _cumulative(chains), item_bytes=8 * num_draws)
-    return paths.reshape(*shape, num_draws)
+    index = np.arange(math.prod(shape), dtype=np.int32).reshape(shape)
+    own, shared = ((index, index // shape[-1], starts), shape), ((key, _cumulative(chains)), ())
+    return map_problems(_walk, num_draws, item_bytes=8 * num_draws, chain=own, shared=shared)
 
 
 def _as_starts(init: ArrayLike, states: int) -> Any:
@@ -70,13 +67,9 @@ def _cumulative(matrix: Float[Array, "*batch s s"]) -> Float[Array, "problem s s
     return jnp.where(sums == sums[..., -1:], 1, sums)
 
 
-@functools.cache
-def _walker(num_draws: int) -> Callable[..., Array]:
-    return jax.jit(jax.vmap(functools.partial(_walk, num_draws=num_draws), (0, 0, 0, None, None)))
-
-
-def _walk(index: Array, problem: Array, start: Array | None, key: Array, cumulative: Array, num_draws: int) -> Array:
+def _walk(chain: tuple[Array, Array, Array | None], shared: tuple[Array, Array], num_draws: int) -> Array:
     """One chain, whose draws depend on its index alone. It is -1 throughout if traced arguments were invalid."""
+    (index, problem, start), (key, cumulative) = chain, shared
     states = cumulative.shape[-1]
     uniforms = variates.uniform(variates.fold_in(key, index), (num_draws,))
     if start is None:

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jbayes._backend.cpu.lapack import unblocked
+from jbayes._backend import jit
 from jbayes._tracing.cotangents import with_finite_cotangents
 from jbayes.errors import ModelError
 from jbayes.mcmc._hmc import Hamiltonian
@@ -29,7 +29,7 @@ _MOST_FOR_A_WALK = 20
 _TOLERANCE = 0.02
 
 # These run once, so they are not worth optimising.
-_compile = functools.partial(jax.jit, static_argnums=0, compiler_options={"xla_backend_optimization_level": 0})
+_compile = jit(static_argnums=0, compiler_options={"xla_backend_optimization_level": 0})
 
 
 def _block(names: tuple[str, ...], target: Target, values: Values) -> tuple[Any, Array]:
@@ -39,7 +39,6 @@ def _block(names: tuple[str, ...], target: Target, values: Values) -> tuple[Any,
 
 
 @_compile
-@unblocked
 def _undefined(names: tuple[str, ...], shared: Target, each: Values, points: Values) -> Array:
     """For each point, with the data of its own, the coordinates in which a finite density has no gradient."""
 
@@ -52,7 +51,6 @@ def _undefined(names: tuple[str, ...], shared: Target, each: Values, points: Val
 
 
 @_compile
-@unblocked
 def _is_mended(names: tuple[str, ...], target: Target, points: Values, directions: Array) -> Array:
     """For each point, whether the gradient with finite cotangents agrees with a central difference."""
 

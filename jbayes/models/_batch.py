@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import functools
 import operator
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
@@ -12,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import jax
 import numpy as np
 
-from jbayes._backend.workers import map_pieces
+from jbayes._backend import map_problems, result_bytes
 from jbayes._core import variates
 from jbayes._core.calls import one_call
 from jbayes._core.inputs import as_array, describe_indices, require_finite, warn
@@ -184,19 +183,23 @@ class Batch:
         self, function: Any, values: Values, *options: Any, own: Any = (), shared: Any = (), trim: bool = True
     ) -> dict[str, Any]:
         """``function(target, values, own, shared, *options)`` for each data set, as whole arrays."""
-        compiled, parts = _compiled(function, options), []
+        parts = []
         for bucket in self._buckets:
             member, whole = bucket.member(0), len(bucket.index) == len(self)
             mine, others = jax.tree.map(lambda x: x if whole else x[bucket.index], (dict(values), own))  # noqa: B023
             if len(self._buckets) > 1:
                 mine = {name: trimmed(member, name, x) for name, x in mine.items()}
+            arguments = {
+                "own": ((bucket.each, mine, others), bucket.index.shape),
+                "shared": ((bucket.shared, shared), ()),
+            }
             if tracing():
-                return compiled((self._only_bucket().each, mine, others), bucket.shared, shared)
-            outputs = compiled.eval_shape((bucket.each, mine, others), bucket.shared, shared).values()
-            size = sum(out.size * out.dtype.itemsize for out in outputs) // len(bucket.index)
+                self._only_bucket()
+                return map_problems(_on_member, function, options, **arguments)
+            size = result_bytes(_on_member, function, options, **arguments) // len(bucket.index)
             require_memory(size * len(self), f"The results for {len(self):,} data sets", "Pass fewer draws.")
             item_bytes = size + _evaluate.working_bytes(member)
-            found = map_pieces(compiled, [(bucket.each, mine, others)], bucket.shared, shared, item_bytes=item_bytes)
+            found = map_problems(_on_member, function, options, item_bytes=item_bytes, **arguments)
             if trim:
                 events = _events(member) if _evaluate.pointwise in options else {}
                 found = {n: without_padding(bucket, slice(None), n, x, events.get(n, 0)) for n, x in found.items()}
@@ -257,12 +260,8 @@ def batch_of(base: Target, groups: Any, values: Values) -> Batch:
     return Batch(base, columns, buckets, labels, tuple((k, str(error)) for k, error in sorted(sorter.faults.items())))
 
 
-@functools.lru_cache(maxsize=256)
-def _compiled(function: Callable[..., Any], options: tuple[Any, ...]) -> Any:
-    def one(mapped: Any, target: Target, shared: Any) -> Any:
-        return function(_evaluate.observe(target, mapped[0]), *mapped[1:], shared, *options)
-
-    return jax.jit(jax.vmap(one, (0, None, None)))
+def _on_member(own: Any, shared: Any, function: Callable[..., Any], options: tuple[Any, ...]) -> Any:
+    return function(_evaluate.observe(shared[0], own[0]), *own[1:], shared[1], *options)
 
 
 def _observations(target: Target, *_: Any) -> dict[str, Array]:

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jbayes._backend.workers import map_pieces
+from jbayes._backend import map_problems
 from jbayes._core.inputs import warn
 from jbayes._core.precision import tracing
 from jbayes._core.records import record
@@ -63,11 +63,15 @@ def _probe(target: Target) -> tuple[Array, Array]:
 
 
 probe = jax.jit(_probe)
-_probe_each = jax.jit(jax.vmap(lambda own, shared: _probe(_evaluate.observe(shared, own)), (0, None)))
+
+
+def _probe_member(own: Values, shared: Target) -> tuple[Any, Any]:
+    return _probe(_evaluate.observe(shared, own))
 
 
 def _probed(bucket: Bucket) -> tuple[Any, Any]:
-    return map_pieces(_probe_each, [bucket.each], bucket.shared, item_bytes=_evaluate.working_bytes(bucket.member(0)))
+    size, own = _evaluate.working_bytes(bucket.member(0)), (bucket.each, bucket.index.shape)
+    return map_problems(_probe_member, item_bytes=size, own=own, shared=(bucket.shared, ()))
 
 
 def same_figures(first: Any, second: Any) -> Any:

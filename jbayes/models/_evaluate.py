@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
 import math
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
@@ -12,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpyro.distributions as dist
 
-from jbayes._backend.workers import map_pieces
+from jbayes._backend import map_problems, result_bytes
 from jbayes._core.memory import require_memory
 from jbayes._core.precision import entry_point, float_dtype, tracing
 from jbayes.errors import DataError
@@ -147,25 +146,13 @@ def working_bytes(target: Target) -> int:
     return float_dtype().itemsize * sum(variable.size for variable in target.variables.values())
 
 
-@functools.lru_cache(maxsize=256)
-def _compiled(function: Callable[..., Any], options: tuple[Any, ...], mapped: bool) -> Any:
-    def one(values: Any, target: Target) -> Any:
-        return function(target, values, *options)
-
-    return jax.jit(jax.vmap(one, (0, None)) if mapped else one)
-
-
 def over_leading(function: Callable[..., Any], target: Target, arrays: Any, leading: Any, *options: Any) -> Any:
     """``function(target, one entry of arrays, *options)`` for each index of the arrays' ``leading`` axes."""
-    if not leading:
-        return _compiled(function, options, False)(arrays, target)
-    count, compiled = math.prod(leading), _compiled(function, options, True)
-    flat = jax.tree.map(lambda array: array.reshape(count, *array.shape[len(leading) :]), arrays)
-    if not tracing():
-        size = sum(out.size * out.dtype.itemsize for out in jax.tree.leaves(compiled.eval_shape(flat, target)))
-        require_memory(size, f"The results for {count:,} draws", "Pass fewer draws, or a part of them at a time.")
-    result = map_pieces(compiled, [flat], target, item_bytes=working_bytes(target))
-    return jax.tree.map(lambda array: array.reshape(*leading, *array.shape[1:]), result)
+    arguments = {"target": (target, ()), "arrays": (arrays, tuple(leading))}
+    if leading and not tracing():
+        what, remedy = f"The results for {math.prod(leading):,} draws", "Pass fewer draws, or a part of them at a time."
+        require_memory(result_bytes(function, *options, **arguments), what, remedy)
+    return map_problems(function, *options, item_bytes=working_bytes(target), **arguments)
 
 
 def over_draws(function: Callable[..., Any], target: Target, draws: Values, *options: Any) -> Any:

@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jbayes._backend.workers import map_pieces
+from jbayes._backend import map_problems
 from jbayes._core.calls import once_a_call
 from jbayes._core.inputs import is_tracer
 from jbayes._core.precision import precision_scope, to_numpy, tracing
@@ -52,9 +52,11 @@ class _Pass:
         self.types = {name: dtype for name, _, dtype in program.signature.arrays}
         self.lookups = _lookups(self.program, program)
         self.everything = np.full(len(self.lookups), -NONE - 1), np.full(len(self.lookups), NONE)
-        function: Any = self._effects if thorough else self._strays
-        self.run = jax.jit(function)
-        self.run_each = jax.jit(jax.vmap(lambda own, shared: function(shared | own, *self.everything), (0, None)))
+        self._function: Any = self._effects if thorough else self._strays
+        self.run = jax.jit(self._function)
+
+    def run_member(self, own: Values, shared: Values) -> Any:
+        return self._function({**shared, **own}, *self.everything)
 
     def _inputs(self, data: Values, point: Point) -> list[Any]:
         return [*(data[name].astype(dtype) for name, dtype in self.types.items()), *point]
@@ -139,11 +141,12 @@ def may_stray(shared: Target, each: Values) -> np.ndarray:
         return flags
     data = {name: value for name, value in shared.data.items() if name not in each}
     size = sum(value[0].nbytes for value in each.values()) + 8 * sum(np.size(value) for value in data.values())
+    arguments = {"own": (each, flags.shape), "shared": (data, ())}
     with precision_scope(np.float64):
-        flags = (map_pieces(_pass(program, False).run_each, [each], data, item_bytes=size)[0] != NONE).any(1)
+        flags = (map_problems(_pass(program, False).run_member, item_bytes=size, **arguments)[0] != NONE).any(1)
         if flags.any():
             size += len(_LEVELS) * working_bytes(observe(shared, {name: value[0] for name, value in each.items()}))
-            changes = map_pieces(_pass(program, True).run_each, [each], data, item_bytes=size)[1]
+            changes = map_problems(_pass(program, True).run_member, item_bytes=size, **arguments)[1]
             flags &= changes["density"] | changes["derived"]
     return flags
 

@@ -12,7 +12,7 @@ import numpy as np
 import numpyro.distributions as dist
 from jax import lax
 
-from jbayes._backend.workers import map_pieces
+from jbayes._backend import map_problems
 from jbayes._core.precision import entry_point, float_dtype
 from jbayes.models import _evaluate
 from jbayes.models._dependence import Mark, sources
@@ -59,15 +59,12 @@ def flat_entries_of_each(shared: Target, each: Values) -> dict[str, Array]:
     if not names:
         return {}
     size = USUAL_COUNT * _evaluate.working_bytes(_evaluate.observe(shared, {key: x[0] for key, x in each.items()}))
-    return {flat_key(name): map_pieces(_mapped(name), [dict(each)], shared, item_bytes=size) for name in names}
+    arguments = {"own": (dict(each), next(iter(each.values())).shape[:1]), "shared": (shared, ())}
+    return {flat_key(name): map_problems(_member_entries, name, item_bytes=size, **arguments) for name in names}
 
 
-@functools.cache
-def _mapped(name: str) -> Any:
-    def one(own: Values, shared: Target) -> Array:
-        return _read_entries(_evaluate.as_stated(_evaluate.observe(shared, own)), name)
-
-    return jax.jit(jax.vmap(one, (0, None)))
+def _member_entries(own: Values, shared: Target, name: str) -> Array:
+    return _read_entries(_evaluate.as_stated(_evaluate.observe(shared, own)), name)
 
 
 def with_own_pseudo_priors(target: Target) -> Target:

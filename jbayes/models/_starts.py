@@ -12,7 +12,7 @@ import numpyro.distributions as dist
 from jax import lax
 from numpyro.distributions import constraints
 
-from jbayes._backend.cpu.lapack import unblocked
+from jbayes._backend import jit
 from jbayes._core import variates
 from jbayes.models import _evaluate
 from jbayes.models._distributions import base_support, bijection, constrain, core, draw, is_improper, unwrap
@@ -71,8 +71,7 @@ def central_starts(key: Array, target: Target, count: int) -> tuple[dict[str, Ar
     return _dispersed_starts(key, target, count, False, False)
 
 
-@functools.partial(jax.jit, static_argnums=2)
-@unblocked
+@jit(static_argnums=2)
 def _dispersed_starts(
     key: Array, target: Target, count: int, search: Any, widen: Any
 ) -> tuple[dict[str, Array], Array]:

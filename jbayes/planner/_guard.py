@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
@@ -10,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jbayes._backend.cpu.lapack import unblocked
+from jbayes._backend import jit
 from jbayes._core.precision import float_dtype
 from jbayes.models import USUAL_COUNT, Target, Values, central_starts, run_at, working_bytes
 from jbayes.planner._analysis.nodes import Point
@@ -35,8 +34,7 @@ def discrepancy(update: Update, target: Target, old: Values, new: Values) -> Arr
 
 
 # It runs once, so it is not worth optimising.
-@functools.partial(jax.jit, static_argnums=0, compiler_options={"xla_backend_optimization_level": 0})
-@unblocked
+@jit(static_argnums=0, compiler_options={"xla_backend_optimization_level": 0})
 def _discrepancies(names: tuple[tuple[str, ...], ...], updates: list[Update], target: Target, points: Values) -> Array:
     def one(old: Values, new: Values) -> Array:
         blocks = zip(updates, names, strict=True)

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from jax import lax
 
-from jbayes._backend.mapping import map_problems
+from jbayes._backend import map_problems
 from jbayes._core import variates
 from jbayes._core.lazy import in_scope, remembered
 from jbayes._linalg.rows import safe_sqrt

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jbayes._backend.mapping import Shape, common_batch, map_problems
+from jbayes._backend import Shape, common_batch, map_problems
 from jbayes._core.inputs import as_count, as_float, as_positive, describe_indices, require, warn
 from jbayes._core.memory import require_memory
 from jbayes._core.precision import array_module, entry_point, to_numpy, tracing

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import jax.numpy as jnp
 import numpyro.distributions as dist
 
-from jbayes._backend.mapping import Shape
+from jbayes._backend import Shape
 from jbayes._core.inputs import as_positive
 from jbayes._core.precision import array_module
 from jbayes.errors import DataError

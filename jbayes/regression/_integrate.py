@@ -17,7 +17,7 @@ import numpy as np
 from jax import lax
 from jax.scipy.special import gammaln, logsumexp
 
-from jbayes._backend.mapping import common_batch, map_problems
+from jbayes._backend import common_batch, map_problems
 from jbayes._core import variates
 from jbayes._core.precision import entry_point, tracing
 from jbayes._core.records import record, static

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jbayes._backend.mapping import common_batch, map_problems
+from jbayes._backend import common_batch, map_problems
 from jbayes._core import variates
 from jbayes._core.inputs import as_count
 from jbayes._core.memory import require_memory

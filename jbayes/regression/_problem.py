@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jbayes._backend.mapping import Shape, common_batch
+from jbayes._backend import Shape, common_batch
 from jbayes._core.inputs import as_float, describe_indices, require, require_finite, warn
 from jbayes._core.precision import array_module, tracing
 from jbayes.basis import Basis, Family, from_function

@@ -16,8 +16,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jbayes._backend.mapping import common_batch, map_arrays, map_problems
-from jbayes._backend.workers import Workers, piece_size
+from jbayes._backend import common_batch, map_indices, map_problems, shard_size
 from jbayes._core.memory import require_memory
 from jbayes._core.precision import tracing
 from jbayes._linalg.rows import RowSummary, center_rows, merge_summaries, summarize_rows
@@ -48,7 +47,8 @@ def reduce(problem: Problem, intercept: bool, standardize: bool) -> tuple[Design
         return _by_svd(problem, options)
     if _block_size(problem) < rows:
         return _in_blocks(problem, options)
-    design, response, safe = map_arrays(_by_gram, *options, item_bytes=rows * _row_bytes(problem), **arguments)
+    size = rows * _row_bytes(problem)
+    design, response, safe = map_problems(_by_gram, *options, item_bytes=size, batching="numpy", **arguments)
     if np.asarray(safe).all():
         return design, response
     if not problem.batch:
@@ -69,7 +69,7 @@ def _row_bytes(problem: Problem) -> int:
 def _block_size(problem: Problem) -> int:
     rows, columns = problem.design.shape[-2:]
     # A block and its centred copy share the cache.
-    return max(piece_size(rows, 2 * _row_bytes(problem), least=rows), 8 * columns)
+    return max(shard_size(rows, 2 * _row_bytes(problem), least=rows), 8 * columns)
 
 
 def _select(problem: Problem, index: tuple[Any, ...]) -> Problem:
@@ -130,7 +130,9 @@ def scatter_in_blocks(problem: Problem) -> _gram.Scatter:
 
 
 def _on_one(function: Callable[..., Any], *options: bool, **arguments: Any) -> Any:
-    return map_arrays(function, *options, item_bytes=None, **{name: (value, ()) for name, value in arguments.items()})
+    return map_problems(
+        function, *options, batching="numpy", **{name: (value, ()) for name, value in arguments.items()}
+    )
 
 
 def _summarize(summarize: Callable[..., Any], problem: Problem) -> Any:
@@ -141,8 +143,7 @@ def _summarize(summarize: Callable[..., Any], problem: Problem) -> Any:
         span = slice(index * block, (index + 1) * block)
         return summarize(problem.design[span], problem.y[span], None if weights is None else weights[span])
 
-    with Workers() as workers:
-        return jax.tree.map(lambda *leaves: np.stack(leaves), *workers.map(task, -(-len(problem.y) // block)))
+    return map_indices(task, -(-len(problem.y) // block))
 
 
 @jax.jit

@@ -11,7 +11,7 @@ import numpy as np
 from scipy.special import gammaln, logit
 
 from jbayes import diagnostics
-from jbayes._backend.workers import map_pieces
+from jbayes._backend import map_problems
 from jbayes._core import variates
 from jbayes._core.inputs import as_count, as_positive, as_probability, require_finite, warn
 from jbayes._core.precision import entry_point, tracing
@@ -20,7 +20,7 @@ from jbayes.basis import Basis, identity
 from jbayes.errors import ConvergenceWarning, DataError
 from jbayes.regression._g_prior import FixedG, ZellnerSiow, gauss_rule, least_unexplained
 from jbayes.regression._problem import as_problem, input_names, new_design
-from jbayes.regression._subsets import BLOCK, Moments, Prior, advance_chains, enumerate_subsets
+from jbayes.regression._subsets import BLOCK, Moments, Prior, advance_chain, enumerate_subsets
 from jbayes.results import Evidence, Fingerprint, Prediction, fingerprint
 
 if TYPE_CHECKING:
@@ -215,10 +215,12 @@ def _by_chains(key: Any, data: _Data, prior: Prior, count: int) -> tuple[np.ndar
     # The starts range from empty to half full.
     fullness = np.linspace(0, min(0.5, data.rows / (2 * size)), _CHAINS)[:, None]
     inside = np.asarray(variates.uniform(variates.fold_in(key, 2**31), (_CHAINS, size))) < fullness
+    shared = {"key": (key, ()), "gram": (data.gram, ()), "prior": (prior, ())}
     kept, sums_by_chain = [], None
     for block in range(-max(blocks // 4, 1), blocks):
         indices = np.arange(_CHAINS, dtype=np.uint32) + np.uint32(_CHAINS * (block + blocks + 1))
-        states, logs, sums = map_pieces(advance_chains, [indices, inside], key, data.gram, prior, item_bytes=1 << 17)
+        own = {"index": (indices, (_CHAINS,)), "inside": (inside, (_CHAINS,))}
+        states, logs, sums = map_problems(advance_chain, item_bytes=1 << 17, batching="loop", **own, **shared)
         inside = states[:, -1]
         if block >= 0:
             kept.append((states, logs))

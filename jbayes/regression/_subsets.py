@@ -121,7 +121,8 @@ def _sweep(tableau: Array, inside: Array, wanted: Any) -> tuple[Array, Array]:
     return lax.while_loop(lambda c: c[2] < len(inside), flip, (tableau, inside, following(tableau, inside, -1)))[:2]
 
 
-def _chain(index: Array, inside: Array, key: Array, gram: Array, prior: Prior) -> tuple[Any, ...]:
+def advance_chain(index: Array, inside: Bool[Array, " m"], key: Array, gram: Array, prior: Prior) -> tuple[Any, ...]:
+    """A block of Gibbs sweeps: the states, their log posteriors up to a constant, and the sums of their moments."""
     given, key = inside, variates.fold_in(key, index)
     tableau, inside = _sweep(gram, jnp.zeros_like(given), lambda t, now: given & (now | _is_new(jnp.diagonal(t)[:-1])))
 
@@ -138,11 +139,3 @@ def _chain(index: Array, inside: Array, key: Array, gram: Array, prior: Prior) -
     carry = tableau, inside, Moments(vector, vector, jnp.zeros((len(inside),) * 2))
     (*_, sums), (states, logs) = lax.scan(step, carry, variates.uniform(key, (BLOCK, len(inside))))
     return states, logs, sums
-
-
-@jax.jit
-def advance_chains(
-    indices: Array, inside: Bool[Array, "chain m"], key: Array, gram: Array, prior: Prior
-) -> tuple[Bool[Array, "chain sweep m"], Float[Array, "chain sweep"], Moments]:
-    """A block of Gibbs sweeps: the states, their log posteriors up to a constant, and each chain's sums."""
-    return lax.map(lambda chain: _chain(chain[0], chain[1], key, gram, prior), (indices, inside))

@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jbayes._backend.cpu.batch_last import map_last
+from jbayes._backend import vmap_last as map_last
 from jbayes._backend.cpu.compiling import WIDE_VECTORS, on_one_core
 from jbayes._backend.cpu.lapack import unblocked
 from jbayes._core import variates

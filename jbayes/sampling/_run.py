@@ -13,7 +13,7 @@ import jax
 import numpy as np
 
 from jbayes import diagnostics
-from jbayes._backend.workers import Workers, piece_size
+from jbayes._backend import Workers, shard_size
 from jbayes._core import variates
 from jbayes._core.inputs import warn
 from jbayes._core.memory import memory_limit
@@ -108,7 +108,7 @@ class Chains:
         self.schedule = kernel.schedule(target)
         self.watch, chain_bytes = Watch(settings, "step"), step_bytes(target, self.schedule)
         budget = settings.budget(chain_bytes, "One chain")
-        self.size = piece_size(-(-self.count // self.watch.hosts.count), chain_bytes, budget=budget)
+        self.size = shard_size(-(-self.count // self.watch.hosts.count), chain_bytes, budget=budget)
         self._prepared, self._searches = kernel.prepare(target), 0
         self._finds: _modes.Finds | None = None
         self.last: Values = {}

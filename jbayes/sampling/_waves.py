@@ -12,9 +12,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jbayes._backend import Workers, shard_bytes, worker_devices
 from jbayes._backend.cpu.lapack import unblocked
 from jbayes._backend.hosts import Hosts
-from jbayes._backend.workers import Workers, piece_bytes, worker_devices
 from jbayes._core import variates
 from jbayes._core.platform import on_cpu
 from jbayes.diagnostics import MIN_ESS, Running
@@ -124,7 +124,7 @@ class Waves:
         self.shortcut = shortcut if job.init is None or job.after else None
         (stepping, waiting), share = self._bytes(), -(-len(bucket.index) // num_lanes)
         budget = job.settings.budget(stepping + waiting, "One data set") // len(worker_devices())
-        most = int(max(1, min(piece_bytes() // stepping, budget // (stepping + waiting))))
+        most = int(max(1, min(shard_bytes() // stepping, budget // (stepping + waiting))))
         self.width = min(most, share)
         if on_cpu():
             # Exact draws are so cheap that the cost of each call counts.

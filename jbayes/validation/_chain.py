@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -13,7 +12,7 @@ import numpyro
 import numpyro.distributions as dist
 from numpyro.infer import NUTS, DiscreteHMCGibbs
 
-from jbayes._backend.cpu.lapack import unblocked
+from jbayes._backend import jit
 from jbayes._core.records import record
 from jbayes.models import HANDLER_STACK, Values
 from jbayes.validation._space import Space
@@ -67,8 +66,7 @@ def _kernel(log_density: Callable[[Array, Values], Array], space: Space, accepta
     return DiscreteHMCGibbs(NUTS(model, **options))
 
 
-@functools.partial(jax.jit, static_argnames=("num_warmup", "num_draws"))
-@unblocked
+@jit(static_argnames=("num_warmup", "num_draws"))
 def run_chain(
     key: Array,
     start: Float[Array, " size"],

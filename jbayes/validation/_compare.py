@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from scipy.special import stdtrit
 
-from jbayes._backend.workers import Workers, piece_size
+from jbayes._backend import map_slices, shard_size
 from jbayes._core.records import record
-from jbayes.diagnostics import MIN_ESS, Components, formulas, has_ess, is_short, join, mean_direction, unwrap
+from jbayes.diagnostics import MIN_ESS, Components, formulas, has_ess, is_short, mean_direction, unwrap
 
 if TYPE_CHECKING:
     from jaxtyping import Bool, Float
@@ -149,13 +149,10 @@ def _compare(ours: Any, theirs: Any, circular: Any, discrete: Any, comparisons: 
 def compare(ours: Components, theirs: Components) -> Comparison:
     """Compare the components of two runs, with Bonferroni's allowance for the number of comparisons."""
     count = theirs.count
-    size = piece_size(count, 32 * (ours.length + theirs.length))
+    size = shard_size(count, 32 * (ours.length + theirs.length))
 
-    def task(index: int) -> Comparison:
-        start, stop = index * size, min((index + 1) * size, count)
-        with np.errstate(all="ignore"):
-            pieces = ours.take(start, stop), theirs.take(start, stop)
-            return _compare(*pieces, theirs.circular[start:stop], theirs.discrete[start:stop], count * len(STATISTICS))
+    def task(rows: slice) -> Comparison:
+        draws = ours.take(rows.start, rows.stop), theirs.take(rows.start, rows.stop)
+        return _compare(*draws, theirs.circular[rows], theirs.discrete[rows], count * len(STATISTICS))
 
-    with Workers() as workers:
-        return join(workers.map(task, -(-count // size)))
+    return map_slices(task, count, size)

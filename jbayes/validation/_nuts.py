@@ -10,7 +10,7 @@ import jax
 import numpy as np
 from scipy.special import entr
 
-from jbayes._backend.workers import Workers
+from jbayes._backend import map_indices
 from jbayes._core import variates
 from jbayes.diagnostics import mean_direction, unwrap
 from jbayes.errors import InitializationError
@@ -79,16 +79,12 @@ class Sampler:
         keys = list(variates.split(self._next_key(), len(self.starts)))
         starts = self.whitening.to_white(np.where(self.angles, unwrap(self.starts, 0.0), self.starts))
         lengths = {"num_warmup": self.num_warmup, "num_draws": self.num_draws}
-        with Workers() as workers:
-            shared = {device: jax.device_put((self.space, self.whitening), device) for device in set(workers.devices)}
 
-            def arguments(chain: int) -> tuple[Any, ...]:
-                device, states = workers.device(chain), {name: x[chain, ...] for name, x in self.states.items()}
-                key = jax.device_put(keys[chain], device)
-                return key, starts[chain], states, *shared[device], acceptance, count, thin
+        def one(chain: int) -> Run:
+            key, states = keys[chain], {name: x[chain, ...] for name, x in self.states.items()}
+            return run_chain(key, starts[chain], states, self.space, self.whitening, acceptance, count, thin, **lengths)
 
-            runs = workers.map(lambda chain: run_chain(*arguments(chain), **lengths), len(starts))
-        run = jax.tree.map(lambda *leaves: np.stack(leaves), *runs)
+        run = map_indices(one, len(starts))
         run = jax.tree.map(lambda x: x[:, :count] if x.ndim > 1 else x, run)
         run = dataclasses.replace(run, position=self.whitening.to_position(run.position))
         self.starts, self.states = jax.tree.map(lambda x: x[:, -1].copy(), (run.position, run.states))

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from jax import lax
 
-from jbayes._backend.cpu.batch_last import map_last
+from jbayes._backend import vmap_last
 from jbayes._core import variates
 from jbayes._core.precision import precision_scope
 
@@ -66,7 +66,7 @@ def test_it_agrees_with_a_loop(name):
     rng, function = np.random.default_rng(1), FUNCTIONS[name]
     a, b = rng.normal(size=(3, 4, 4)), rng.normal(size=(4, 4))
     with precision_scope(np.float64):
-        found = jax.jit(lambda *arrays: map_last(function, *arrays))(a, b)
+        found = jax.jit(lambda *arrays: vmap_last(function, *arrays))(a, b)
         each = [jax.jit(function)(a[..., k], b[..., k]) for k in range(4)]
     for result, *parts in zip(*map(jax.tree.leaves, (found, *each)), strict=True):
         np.testing.assert_allclose(result, np.stack(parts, -1), rtol=1e-11, strict=True)

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 import scipy.stats
 
-from jbayes._backend.cpu.lapack import unblocked
+from jbayes._backend import jit
 from jbayes.mcmc._adaptation.independence import IndependenceTuning
 from jbayes.mcmc._kernel import Targets
 from jbayes.models._evaluate import observe, run_at
@@ -54,8 +54,7 @@ def geweke(prior, leaves, make_kernel, retune=_with_proposals):
         last = prepared.values(target, jax.tree.map(lambda x: x[..., -1], states))
         return features(target, values), features(target, last)
 
-    @jax.jit
-    @unblocked
+    @jit
     def run(drawn):
         # The tuning comes from a replicate that takes no part.
         prepared, rest = kernel.prepare(first), jax.tree.map(lambda x: x[1:], drawn)

@@ -110,7 +110,7 @@ def test_bad_input(x, y, options, message):
 def test_lowers_for_cuda(lowers_for_cuda):
     def both(key, gram):
         g = jax.tree.map(jax.numpy.asarray, _g_prior.ZellnerSiow.of(40, 5, gram.dtype))
-        prior, chains = _subsets.Prior(g, 0 * gram[0, 1:]), (np.arange(2), np.zeros((2, 5), bool))
-        return _subsets.enumerate_subsets(gram, prior), _subsets.advance_chains(*chains, as_key(key), gram, prior)
+        prior, chain = _subsets.Prior(g, 0 * gram[0, 1:]), (np.uint32(0), np.zeros(5, bool))
+        return _subsets.enumerate_subsets(gram, prior), _subsets.advance_chain(*chain, as_key(key), gram, prior)
 
     lowers_for_cuda(both, jax.random.PRNGKey(0), np.corrcoef(X.T))

@@ -17,6 +17,7 @@ from jax.extend.core import JaxprEqn, Literal
 
 from jbayes._backend.cpu import products
 from jbayes._core import elementary
+from jbayes._tracing import jaxprs
 
 T = TypeVar("T")
 
@@ -35,7 +36,7 @@ _ELEMENTWISE = frozenset(
 )
 
 
-def map_last(function: Callable[..., T], *arguments: Any) -> T:
+def vmap(function: Callable[..., T], *arguments: Any) -> T:
     """``jax.vmap(function, -1, -1)(*arguments)``, up to rounding. Derivatives must be taken inside ``function``."""
     leaves = jax.tree.leaves(arguments)
     one = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape[:-1], leaf.dtype), arguments)
@@ -51,16 +52,7 @@ class _Mapped:
         self.count = count
 
     def run(self, program: Any, inputs: Sequence[Any]) -> list[Any]:
-        jaxpr = getattr(program, "jaxpr", program)
-        values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*getattr(program, "consts", ()), *inputs], strict=True))
-
-        def read(atom: Any) -> Any:
-            return atom.val if isinstance(atom, Literal) else values[atom]
-
-        for equation in jaxpr.eqns:
-            results = self._apply(equation, list(map(read, equation.invars)))
-            values.update(zip(equation.outvars, results if isinstance(results, list) else [results], strict=True))
-        return list(map(read, jaxpr.outvars))
+        return jaxprs.interpret(program, inputs, self._apply)
 
     def run_whole(self, program: Any, inputs: Sequence[Any]) -> list[Any]:
         """With every result mapped."""
@@ -72,25 +64,28 @@ class _Mapped:
         axes = [*range(own.ndim), *[len(shape) - 1] * (np.ndim(value) > own.ndim)]
         return value if np.shape(value) == shape else lax.broadcast_in_dim(_typed(value, own), shape, axes)
 
-    def _apply(self, equation: JaxprEqn, operands: list[Any]) -> Any:
-        name, params = equation.primitive.name, equation.params
+    def _apply(self, equation: JaxprEqn, operands: list[Any]) -> list[Any]:
         types: list[Any] = [variable.aval for variable in equation.invars]
         axes = [-1 if np.ndim(value) > own.ndim else None for value, own in zip(operands, types, strict=True)]
-
-        def bind(*values: Any) -> Any:
-            with equation.ctx.manager:
-                results = equation.primitive.bind(*values, **equation.primitive.get_bind_params(params))
-            return list(results) if equation.primitive.multiple_results else results
-
-        if name in CALLS:
-            return self.run(params[CALLS[name]], operands)
+        if (inner := jaxprs.callee(equation)) is not None:
+            return self.run(inner, operands)
         if not any(axes):
-            return bind(*operands)
-        result: Any = equation.outvars[0].aval if equation.outvars else None
+            return jaxprs.bind(equation, operands)
+        if equation.primitive.name == "while":
+            return self._loop(equation, operands, types)
+        if len(equation.outvars) == 1 and (result := self._by_rule(equation, operands, types, all(axes))) is not None:
+            return [result]
+        return jax.vmap(lambda *values: jaxprs.bind(equation, values), axes, -1)(*operands)
+
+    def _by_rule(self, equation: JaxprEqn, operands: list[Any], types: list[Any], all_mapped: bool) -> Any:
+        """The one result of an operation that ``jax.vmap`` would treat badly, or else None."""
+        name, params = equation.primitive.name, equation.params
+        result: Any = equation.outvars[0].aval
         first, shape = operands[0], (*getattr(result, "shape", ()), self.count)
         match name:
             case _ if name in _ELEMENTWISE:
-                return bind(*(self._spread(value, own, shape[:-1]) for value, own in zip(operands, types, strict=True)))
+                spread = [self._spread(value, own, shape[:-1]) for value, own in zip(operands, types, strict=True)]
+                return jaxprs.bind(equation, spread)[0]
             case "log" | "log1p":
                 return getattr(elementary, name)(first)
             case "pow" if isinstance(equation.invars[1], Literal) and np.ndim(operands[1]) == 0 and operands[1] == -0.5:
@@ -102,30 +97,28 @@ class _Mapped:
             case "transpose":
                 return lax.transpose(first, (*params["permutation"], len(shape) - 1))
             case "concatenate" | "stack":
-                return bind(*map(self._spread, operands, types))
+                return jaxprs.bind(equation, list(map(self._spread, operands, types)))[0]
             case "dot_general" if products.is_small(types, result, params["dimension_numbers"]):
                 return products.written_out(list(map(self._spread, operands, types)), params["dimension_numbers"])
-            case "dot_general" if all(axes) and products.is_narrow(types, result, params["dimension_numbers"]):
+            case "dot_general" if all_mapped and products.is_narrow(types, result, params["dimension_numbers"]):
                 return products.looped(operands, params["dimension_numbers"], shape)
-            case "while":
-                return self._loop(operands, types, **params)
-        return jax.vmap(bind, axes, -1)(*operands)
+        return None
 
-    def _loop(self, operands: list[Any], types: list[Any], **params: Any) -> list[Any]:
+    def _loop(self, equation: JaxprEqn, operands: list[Any], types: list[Any]) -> list[Any]:
         """It goes on while any problem's condition holds, and the others keep their values."""
-        middle, end = params["cond_nconsts"], params["cond_nconsts"] + params["body_nconsts"]
+        params, (for_condition, for_body, carry) = equation.params, jaxprs.while_operands(equation, operands)
 
         def with_condition(values: list[Any]) -> tuple[Any, list[Any]]:
-            return self.run_whole(params["cond_jaxpr"], [*operands[:middle], *values])[0], values
+            return self.run_whole(params["cond_jaxpr"], [*for_condition, *values])[0], values
 
         def body(state: tuple[Any, list[Any]]) -> tuple[Any, list[Any]]:
             going, old = state
-            new = self.run_whole(params["body_jaxpr"], [*operands[middle:end], *old])
+            new = self.run_whole(params["body_jaxpr"], [*for_body, *old])
             # A loop that has met vmap has a condition for each index of its values' leading axes.
             flags = (lax.broadcast_in_dim(going, x.shape, (*range(going.ndim - 1), x.ndim - 1)) for x in old)
             return with_condition(list(map(lax.select, flags, new, old)))
 
-        start = with_condition(list(map(self._spread, operands[end:], types[end:])))
+        start = with_condition(list(map(self._spread, carry, jaxprs.while_operands(equation, types)[2])))
         return lax.while_loop(lambda state: state[0].any(), body, start)[1]
 
 

@@ -2,7 +2,7 @@
 
 On a CPU, jaxlib spreads a batched LAPACK call of 200,000 operations or more over XLA's thread pool, and blocks one of
 that pool's threads until it is done. As many such calls at once as there are threads leave nobody to do the work. One
-piece per core makes that many, and so does one program with a few independent factorisations. Smaller calls stay on
+shard per core makes that many, and so does one program with a few independent factorisations. Smaller calls stay on
 their own thread. :func:`in_small_batches` keeps the calls of one function small, and :func:`unblocked` those of a whole
 program, such as one that holds a user's model.
 """
@@ -18,6 +18,8 @@ import jax
 from jax import lax
 from jax.custom_batching import custom_vmap
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, jaxpr_as_fun, jaxprs_in_params
+
+from jbayes._tracing.jaxprs import subjaxprs
 
 T = TypeVar("T")
 
@@ -52,7 +54,7 @@ def _may_block(equation: JaxprEqn) -> bool:
     if equation.primitive.name in _FACTORIZATIONS:
         arrays: list[Any] = [variable.aval for variable in equation.invars]
         return any(math.prod(array.shape[:-2]) > 1 for array in arrays) and _work(arrays) > _LARGEST_CALL
-    inner = list(jaxprs_in_params(equation.params))
+    inner = subjaxprs(equation)
     if platforms := equation.params.get("branches_platforms"):
         inner = [branch for branch, names in zip(inner, platforms, strict=True) if "cpu" in (names or ())] or inner
     return any(_may_block(step) for jaxpr in inner for step in jaxpr.eqns)

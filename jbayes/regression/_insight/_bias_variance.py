@@ -10,8 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jbayes._backend.mapping import map_problems
-from jbayes._backend.workers import piece_size
+from jbayes._backend import map_problems, map_slices, shard_size
 from jbayes._core import variates
 from jbayes._core.inputs import as_count, as_float, describe_indices, require, require_finite, warn
 from jbayes._core.memory import require_memory
@@ -230,26 +229,23 @@ def _predict_all(
 ) -> tuple[Float[Array, "setting draw point"], Any]:
     """The predictions from every data set, and the data sets' extras.
 
-    Pieces run one after another: the user's function may call batched LAPACK routines, which deadlock side by side.
+    Shards run one after another: the user's function may call batched LAPACK routines, which deadlock side by side.
     """
     count = as_count("num_draws", num_draws, _FEWEST_DRAWS)
     remedy = "Use fewer test points, settings or draws."
     require_memory(8 * (fits.count + 4) * count * len(points), f"The predictions from {count:,} data sets", remedy)
     index = np.arange(count, dtype=np.uint32)
     sets = draw(index if tracing() else index[:1])
-    size = piece_size(count, fits.working_bytes(axes, sets.x, sets.y, points), least=count)
+    size = shard_size(count, fits.working_bytes(axes, sets.x, sets.y, points), least=count)
     if tracing():
         return fits.predict(axes, sets.x, sets.y, points), sets.extra
-    predictions: Any = np.empty((fits.count, count, len(points)), float_dtype())
-    extras = None if sets.extra is None else np.empty((count, len(points)), sets.extra.dtype)
-    for first in range(0, count, size):
-        # The last piece steps back to keep its shape.
-        span = slice(min(first, count - size), first + size)
-        sets = draw(index[span])
-        predictions[:, span] = fits.predict(axes, sets.x, sets.y, points)
-        if extras is not None:
-            extras[span] = sets.extra
-    return predictions, extras
+
+    def predict(rows: slice) -> tuple[Any, Any]:
+        sets = draw(index[rows])
+        return np.asarray(fits.predict(axes, sets.x, sets.y, points), float_dtype()).swapaxes(0, 1), sets.extra
+
+    predictions, extras = map_slices(predict, count, size, equal=True, alone=True)
+    return predictions.swapaxes(0, 1), extras
 
 
 def _summarize(split: Callable[..., Any], fits: Estimator, predictions: Any, *shared: Any) -> dict[str, Any]:

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 import jax.numpy as jnp
 import numpy as np
 
-from jbayes._backend.cpu.lapack import in_small_batches
+from jbayes._backend import in_small_batches
 from jbayes._core.inputs import as_float, describe_indices, warn
 from jbayes._core.lazy import in_scope
 from jbayes._core.precision import float_dtype, tracing

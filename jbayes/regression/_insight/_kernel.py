@@ -8,8 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jbayes._backend.cpu.lapack import in_small_batches
-from jbayes._backend.mapping import common_batch, map_problems
+from jbayes._backend import common_batch, in_small_batches, map_problems
 from jbayes._core.inputs import warn
 from jbayes._core.precision import entry_point, tracing
 from jbayes._core.slopes import with_slope

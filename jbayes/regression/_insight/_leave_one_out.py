@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jbayes._backend.mapping import map_problems
+from jbayes._backend import map_problems
 from jbayes._core.precision import entry_point, tracing
 from jbayes._core.slopes import with_slope
 from jbayes._linalg.rows import safe_sqrt

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jbayes._backend.cpu.lapack import in_small_batches
+from jbayes._backend import in_small_batches
 from jbayes._core.precision import float_dtype
 from jbayes._core.records import record
 from jbayes._core.slopes import with_slope

@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jbayes._backend.mapping import Shape, common_batch, map_problems
+from jbayes._backend import Shape, common_batch, map_problems
 from jbayes._core.chunks import fold_chunks
 from jbayes._core.inputs import as_count, as_float, as_positive, require
 from jbayes._core.memory import require_memory

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Literal
 import jax
 import numpy as np
 
-from jbayes._backend.mapping import Shape, common_batch, map_problems
+from jbayes._backend import Shape, common_batch, map_problems
 from jbayes._core.inputs import as_count, as_float, describe_indices, require, warn
 from jbayes._core.memory import require_memory
 from jbayes._core.precision import array_module, entry_point, tracing

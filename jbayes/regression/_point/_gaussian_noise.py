@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jbayes._backend.cpu.lapack import in_small_batches
+from jbayes._backend import in_small_batches
 from jbayes.regression._point._frame import (
     Frame,
     Options,

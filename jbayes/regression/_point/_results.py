@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from jbayes._backend.mapping import common_batch
+from jbayes._backend import common_batch
 from jbayes._core.inputs import describe_indices, warn
 from jbayes._core.precision import array_module, entry_point, tracing
 from jbayes._core.records import format_cell, format_table, record, static

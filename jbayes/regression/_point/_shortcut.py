@@ -12,8 +12,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jbayes._core.platform import on_cpu
-from jbayes._core.precision import to_numpy, tracing
+from jbayes._backend import prefers_numpy
+from jbayes._core.precision import to_numpy
 from jbayes._linalg.rows import RowSummary
 from jbayes.regression._gram import Scatter
 from jbayes.regression._point._frame import Options, Solution, follow_path, frame_of
@@ -35,7 +35,7 @@ _MOST_STEPS = 500
 def attempt_lasso(problem: Problem, penalty: Any, options: Options) -> tuple[Solution, Array] | None:
     """The path and its penalties, or None if the shortcut does not apply or gave up."""
     count, width = problem.design.shape[-2:]
-    if tracing() or not on_cpu() or problem.batch or np.ndim(penalty) > 1 or not _LEAST_WIDTH <= width <= count / 2:
+    if not prefers_numpy() or problem.batch or np.ndim(penalty) > 1 or not _LEAST_WIDTH <= width <= count / 2:
         return None
     with np.errstate(all="ignore"):
         scatter = _in_place(problem) or scatter_in_blocks(problem)

@@ -17,7 +17,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jbayes._backend.cpu.lapack import in_small_batches
+from jbayes._backend import in_small_batches
 from jbayes.regression._point._tools import epsilon, masked_triangle, nonzero, solve_gram
 
 if TYPE_CHECKING:

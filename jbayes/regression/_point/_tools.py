@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.scipy.linalg import solve_triangular
 
-from jbayes._backend.cpu.lapack import in_small_batches
+from jbayes._backend import in_small_batches
 from jbayes._linalg.rows import triangular_root
 
 if TYPE_CHECKING:
