@@ -12,7 +12,7 @@ demo: .venv/ready
 		--crosscheck
 
 # The tests mostly compile, and XLA's older code generator halves that. Workers must not compete for BLAS threads.
-test test-all validate faults: export XLA_FLAGS += --xla_cpu_use_fusion_emitters=false
+test test-all validate faults: export XLA_FLAGS += --xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1
 test test-all validate faults: export OPENBLAS_NUM_THREADS = 1
 test: .venv/ready
 	$(PYTEST) -q --dist loadfile --durations 10 -m "quick or not slow" tests
@@ -21,7 +21,7 @@ test-all: .venv/ready
 	$(PYTEST) -q --dist loadfile --durations 25
 
 validate: .venv/ready
-	$(PYTEST) -v --durations 0 tests/validation/long_checks.py
+	$(PYTEST) -v --durations 0 --optimized tests/validation/long_checks.py
 
 faults: .venv/ready
 	$(BIN)/python tests/planted_faults.py

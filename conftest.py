@@ -1,6 +1,7 @@
 """Fixtures that tests and doctests share."""
 
 import contextlib
+import gc
 import json
 import os
 from pathlib import Path
@@ -18,6 +19,26 @@ _compilations = []
 jax.monitoring.register_event_duration_secs_listener(
     lambda event, _, **__: _compilations.append(event) if event.endswith("backend_compile_duration") else None
 )
+
+
+def pytest_addoption(parser):
+    parser.addoption("--optimized", action="store_true", help="compile every test's programs as a user's are compiled")
+
+
+def _optimize(on):
+    """LLVM's optimiser takes three quarters of the time to compile, and most tests run a program only briefly."""
+    jax.config.update("jax_disable_most_optimizations", not on)
+    os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = str(int(not on))  # For subprocesses and notebooks.
+
+
+def pytest_runtest_setup(item):
+    _optimize(item.config.option.optimized or any(map(item.get_closest_marker, ("optimized", "gpu"))))
+
+
+def pytest_collection_finish():
+    """Tracing makes many small objects, and each full collection would visit every imported module again."""
+    gc.freeze()
+    gc.set_threshold(50_000)
 
 
 def pytest_ignore_collect(collection_path, config):
