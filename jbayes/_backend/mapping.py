@@ -14,7 +14,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jbayes._backend.compiling import jit, prefers_numpy
 from jbayes._backend.mesh import AXIS, device_mesh
-from jbayes._backend.shards import map_slices, shard_size
+from jbayes._backend.slices import map_slices, shard_size
 from jbayes._core.precision import array_module, tracing
 from jbayes.errors import DataError
 

@@ -7,7 +7,7 @@ import pytest
 from sklearn.linear_model import Ridge
 
 import jbayes as jb
-from jbayes._backend import shards
+from jbayes._backend import slices
 from jbayes.errors import DataError, FitWarning, MemoryLimitError, ModelError
 from jbayes.regression import bias_variance, bootstrap_bias_variance
 
@@ -102,7 +102,7 @@ def test_a_loop_and_small_pieces_give_the_same_numbers(monkeypatch):
         return Ridge(penalty, fit_intercept=False).fit(powers(x), y).predict(powers(x_test))
 
     whole, looped = gaussian(num_draws=25), gaussian(estimator=scikit, num_draws=25)
-    monkeypatch.setattr(shards, "_CPU_SHARD_BYTES", 3000)
+    monkeypatch.setattr(slices, "_CPU_SHARD_BYTES", 3000)
     assert whole.vectorized
     assert not looped.vectorized
     for other in (looped, gaussian(num_draws=25)):
