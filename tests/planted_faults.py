@@ -87,8 +87,8 @@ FAULTS = {
         "evidence/test_estimates.py::test_the_laplace_approximation_keeps_its_constants",
     ),
     "an ignored mask in the density": (
-        "models/_distributions.py",
-        "jnp.where(distribution._mask, log_prob(inner, value), 0.0)",
+        "models/distributions/_densities.py",
+        "jnp.where(mask_of(distribution), log_prob(inner, value), 0.0)",
         "log_prob(inner, value)",
         "models/test_density.py::test_masked_entries_do_not_count",
     ),

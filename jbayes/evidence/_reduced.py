@@ -21,7 +21,8 @@ from jbayes._solve.newton import Mode, find_mode, reverse_only
 from jbayes.evidence._elimination import eliminate
 from jbayes.evidence._estimate import Estimate
 from jbayes.evidence._integrals import Integral
-from jbayes.models import Target, Values, evaluate, has_flat_entries, kept_entries, unconstrained
+from jbayes.models import Target, Values, evaluate, unconstrained
+from jbayes.models.distributions import has_flat_entries, kept_entries
 from jbayes.planner import Block, Graph, Point, failures, graph_of
 from jbayes.results import Evidence, Fingerprint, fingerprint
 

@@ -15,15 +15,13 @@ from jbayes._core.special import student_log_density
 from jbayes.errors import ModelError
 from jbayes.evidence._reduced import Reduced
 from jbayes.mcmc import states_of
-from jbayes.models import (
-    Values,
-    Variable,
+from jbayes.models import Values, Variable, evaluate
+from jbayes.models.distributions import (
     bijection,
     constrain,
     core,
     draw,
     draw_standard,
-    evaluate,
     has_standard,
     log_prob,
     own_log_prob,

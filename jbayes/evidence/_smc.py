@@ -27,7 +27,7 @@ from jbayes.evidence._estimate import Estimate, log_mean
 from jbayes.evidence._reduced import Reduced
 from jbayes.evidence._reference import draw_reference, log_reference
 from jbayes.mcmc import Targets, gradient_fault, states_of, stepwise
-from jbayes.models import Internal, Target, Values, Visitor, flat, with_own_pseudo_priors
+from jbayes.models import Program, Target, Values, Visitor, flat, with_own_pseudo_priors
 from jbayes.planner import FEW_STATES, usable
 
 if TYPE_CHECKING:
@@ -46,7 +46,7 @@ _INTEGERS = constraints.integer_greater_than(-(2**31) + 1)
 
 
 @dataclasses.dataclass(frozen=True)
-class _Tempered(Internal):
+class _Tempered(Program):
     """reference^(1 - power) · density^power. ``structure`` is that of the reduced target."""
 
     structure: Any

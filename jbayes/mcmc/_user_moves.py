@@ -14,7 +14,8 @@ from jbayes._core.angles import wrap
 from jbayes.errors import ModelError
 from jbayes.mcmc._acceptance import accept_finite, metropolis
 from jbayes.mcmc._kernel import Info, Kernel, Schedule
-from jbayes.models import Target, Values, arguments, draw, inputs_of, joint, log_prob, repeats, suggest
+from jbayes.models import Target, Values, arguments, inputs_of, joint, suggest
+from jbayes.models.distributions import draw, log_prob, repeats
 
 if TYPE_CHECKING:
     from jaxtyping import Array

@@ -1,14 +1,19 @@
-"""What the results of a function may depend on, read from its jaxpr."""
+"""What the results of a function, and the terms of a program, may depend on. It is read from their jaxprs."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Collection
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpyro.distributions as dist
 from jax.ad_checkpoint import checkpoint_name
-from jax.extend.core import Literal
+from jax.extend.core import JaxprEqn, Literal
+
+from jbayes._tracing.jaxprs import propagate
+from jbayes.models._program import ArrayTypes, Program, Values, Visitor, abstract
+from jbayes.models.distributions import base_support, cast, in_support, kept_entries, log_prob, require_shape
 
 if TYPE_CHECKING:
     from jaxtyping import Array
@@ -31,25 +36,71 @@ def sources(function: Callable[..., Any], *arguments: Any) -> Any:
     own = f"{_TAG}{id(function)}:"
 
     def marked(zero: Array, *arguments: Any) -> Any:
-        return function(lambda label, value: checkpoint_name(traced(value, zero), own + label), *arguments)
+        return function(lambda label, value: checkpoint_name(as_tracer(value, zero), own + label), *arguments)
 
     program, shapes = jax.make_jaxpr(marked, return_shape=True)(False, *arguments)
-    found: dict[Any, frozenset[str]] = {}
 
-    def read(variable: Any) -> frozenset[str]:
-        return frozenset() if isinstance(variable, Literal) else found.get(variable, frozenset())
-
-    for equation in program.eqns:
-        labels = frozenset[str]().union(*map(read, equation.invars))
+    def rule(equation: JaxprEqn, operands: list[frozenset[str]]) -> list[frozenset[str]]:
+        labels = frozenset[str]().union(*operands)
         if equation.primitive.name == "name" and equation.params["name"].startswith(own):
             labels |= {equation.params["name"].removeprefix(own)}
-        found.update(dict.fromkeys(equation.outvars, labels))
-    return jax.tree.unflatten(jax.tree.structure(shapes), [Sources(read(out)) for out in program.jaxpr.outvars])
+        return [labels] * len(equation.outvars)
+
+    found = propagate(program, [frozenset()] * len(program.in_avals), rule)
+    return jax.tree.unflatten(jax.tree.structure(shapes), map(Sources, found))
 
 
-def traced(value: Any, false: Array) -> Array:
+def as_tracer(value: Any, false: Array) -> Array:
     """``value`` as a tracer, given a traced False, even where constants are folded."""
     return jnp.where(false, value, value)
+
+
+class SiteSources(NamedTuple):
+    """The sites of a program in order, and the other sites that their parts read.
+
+    A term reads its own variable only through its parameters, as in a scan. Only an observed site has the sources of a
+    ``value`` and a ``support``. The ``distributions`` hold tracers, so only their form can be read.
+    """
+
+    distributions: dict[str, Any]
+    latent: list[str]
+    derived: list[str]
+    term: dict[str, Sources]
+    value: dict[str, Sources]
+    mask: dict[str, Sources]
+    support: dict[str, Sources]
+
+
+def site_sources(program: Program, constants: Values, types: ArrayTypes) -> SiteSources:
+    """Found by one abstract run, which raises whatever the model raises."""
+    found = SiteSources({}, [], [], {}, {}, {}, {})
+
+    def run(mark: Mark, data: Values) -> tuple[dict[str, Array], ...]:
+        terms, values, masks, supports = {}, {}, {}, {}
+
+        def choose(name: str, distribution: Any) -> Array:
+            if name in data:
+                return cast(data[name], distribution)
+            found.latent.append(name)
+            return mark(name, cast(jnp.zeros(distribution.shape()), distribution))
+
+        def record(name: str, distribution: Any, value: Array) -> Array:
+            if isinstance(distribution, dist.Unit):
+                terms[name] = distribution.log_factor
+                return value
+            require_shape(name, value, distribution)
+            found.distributions[name], masks[name] = distribution, kept_entries(distribution)
+            own = jnp.zeros_like(value) if name in found.latent else cast(value, distribution)
+            terms[name] = log_prob(distribution, own)
+            if name in found.latent:
+                return value
+            values[name], supports[name] = value, in_support(base_support(distribution), value)
+            return mark(name, value)
+
+        found.derived.extend(program.run({**constants, **data}, Visitor(choose, record)))
+        return terms, values, masks, supports
+
+    return SiteSources(*found[:3], *sources(run, abstract(types)))
 
 
 class Sliced:
@@ -78,4 +129,5 @@ class Sliced:
         outvars = [jaxpr.outvars[place] for place in results]
         part = jaxpr.replace(eqns=self._slice(results)[0], outvars=outvars)
         given = (arguments.get(place, False) for place in range(len(jaxpr.invars)))
+        # This keeps the line of source of each equation, which the check of indices reads.
         return dict(zip(results, map(jnp.asarray, jax.core.eval_jaxpr(part, self.program.consts, *given)), strict=True))

@@ -15,15 +15,22 @@ from jbayes._backend import map_problems, result_bytes
 from jbayes._core.memory import require_memory
 from jbayes._core.precision import entry_point, float_dtype, tracing
 from jbayes.errors import DataError
-from jbayes.models._distributions import base_support, fill_hidden, log_prob, unscaled
-from jbayes.models._masks import MASKED, flat_key, masked_latents, padding
+from jbayes.models._conditioned import Conditioned, T, latent_arrays, leading_shape
 from jbayes.models._program import Choice, Values, Visitor, suggest
-from jbayes.models._variables import cast, latent_arrays, leading_shape
+from jbayes.models.distributions import (
+    MASKED,
+    cast,
+    feasible_value,
+    fill_hidden,
+    flat_key,
+    log_prob,
+    masked_latents,
+    pseudo_prior,
+    unscaled,
+)
 
 if TYPE_CHECKING:
     from jaxtyping import Array
-
-    from jbayes.models._target import Target
 
 
 @dataclasses.dataclass
@@ -44,17 +51,17 @@ class Trace:
         return total
 
 
-def inputs_of(target: Target) -> dict[str, Any]:
+def inputs_of(target: Conditioned) -> dict[str, Any]:
     """Everything that the target was given, as its functions see it."""
     return {**dict(target.constants), **jax.tree.map(jnp.asarray, target.data)}
 
 
-def observe(target: Target, values: Values) -> Target:
+def observe(target: T, values: Values) -> T:
     """``target.condition(**values)`` for values that jbayes made, which need no checks."""
     return dataclasses.replace(target, data=dict(sorted({**target.data, **values}.items())))
 
 
-def as_stated(target: Target) -> Target:
+def as_stated(target: T) -> T:
     """The target without pseudo-priors, whose density is NumPyro's."""
     flags = [flat_key(name) for name in masked_latents(target.constants)]
     constants = tuple((key, value) for key, value in target.constants if key != MASKED)
@@ -62,7 +69,7 @@ def as_stated(target: Target) -> Target:
     return dataclasses.replace(target, constants=constants, data=data)
 
 
-def run(target: Target, choose: Choice, keys: Mapping[str, Array] | None = None) -> Trace:
+def run(target: Conditioned, choose: Choice, keys: Mapping[str, Array] | None = None) -> Trace:
     """Run the program with ``choose(name, distribution)`` as the value of each latent variable.
 
     Inside a scan, ``choose`` sees only a distribution of the right shape and support. So the variables that it draws
@@ -84,7 +91,7 @@ def run(target: Target, choose: Choice, keys: Mapping[str, Array] | None = None)
             trace.observations[name], used = value, cast(fill_hidden(distribution, value), distribution)
         trace.values[name], trace.log_probs[name] = used, log_prob(distribution, used)
         if name in masked:
-            term = padding(distribution, used, masked[name], target.data.get(flat_key(name)))
+            term = pseudo_prior(distribution, used, masked[name], target.data.get(flat_key(name)))
             record(f"the masked entries of {name}", term, value)
         return value
 
@@ -92,47 +99,45 @@ def run(target: Target, choose: Choice, keys: Mapping[str, Array] | None = None)
     return trace
 
 
-def run_anywhere(target: Target) -> Trace:
+def run_anywhere(target: Conditioned) -> Trace:
     """Run the program at some point of the support, for what does not depend on the latent variables."""
-    return run(
-        target, lambda _, distribution: base_support(distribution).feasible_like(jnp.zeros(distribution.shape()))
-    )
+    return run(target, lambda _, distribution: feasible_value(distribution))
 
 
-def run_at(target: Target, values: Values) -> Trace:
+def run_at(target: Conditioned, values: Values) -> Trace:
     return run(target, lambda name, _: values[name])
 
 
-def joint(target: Target, values: Values) -> Array:
+def joint(target: Conditioned, values: Values) -> Array:
     return run_at(target, values).log_density()
 
 
-def stated_joint(target: Target, values: Values) -> Array:
+def stated_joint(target: Conditioned, values: Values) -> Array:
     """:func:`joint` as the model states it, in which a masked entry counts 0."""
     return joint(as_stated(target), values)
 
 
 @jax.jit
-def _worked_out(target: Target) -> dict[str, Array]:
+def _worked_out(target: Conditioned) -> dict[str, Array]:
     return run_anywhere(target).observations
 
 
 @entry_point
-def observations(target: Target) -> dict[str, Any]:
+def observations(target: Conditioned) -> dict[str, Any]:
     roles = target.variables.items()
     names = [name for name, v in roles if v.role == "observed" and name not in target.program.tied_names]
     known = target.data if all(name in target.data for name in names) else {**target.data, **_worked_out(target)}
     return {name: known[name] for name in names}
 
 
-def pointwise(target: Target, values: Values) -> dict[str, Array]:
+def pointwise(target: Conditioned, values: Values) -> dict[str, Array]:
     """As in NumPyro's ``log_likelihood``, a scale is left out, and a masked entry counts 0."""
     trace = run_at(target, values)
     observed = (name for name, variable in target.variables.items() if variable.role == "observed")
     return {name: log_prob(unscaled(trace.distributions[name]), trace.values[name]) for name in observed}
 
 
-def derived(target: Target, values: Values, names: tuple[str, ...]) -> dict[str, Array]:
+def derived(target: Conditioned, values: Values, names: tuple[str, ...]) -> dict[str, Array]:
     known = [name for name, variable in target.variables.items() if variable.role == "derived"]
     for name in names:
         if name not in known:
@@ -141,12 +146,12 @@ def derived(target: Target, values: Values, names: tuple[str, ...]) -> dict[str,
     return {name: found[name] for name in names or known}
 
 
-def working_bytes(target: Target) -> int:
+def working_bytes(target: Conditioned) -> int:
     """Roughly the memory that one evaluation needs."""
     return float_dtype().itemsize * sum(variable.size for variable in target.variables.values())
 
 
-def over_leading(function: Callable[..., Any], target: Target, arrays: Any, leading: Any, *options: Any) -> Any:
+def over_leading(function: Callable[..., Any], target: Conditioned, arrays: Any, leading: Any, *options: Any) -> Any:
     """``function(target, one entry of arrays, *options)`` for each index of the arrays' ``leading`` axes."""
     arguments = {"target": (target, ()), "arrays": (arrays, tuple(leading))}
     if leading and not tracing():
@@ -155,7 +160,33 @@ def over_leading(function: Callable[..., Any], target: Target, arrays: Any, lead
     return map_problems(function, *options, item_bytes=working_bytes(target), **arguments)
 
 
-def over_draws(function: Callable[..., Any], target: Target, draws: Values, *options: Any) -> Any:
+def over_draws(function: Callable[..., Any], target: Conditioned, draws: Values, *options: Any) -> Any:
     """:func:`over_leading` for values that a user gave."""
     arrays = latent_arrays(target, draws, "The dict of values")
     return over_leading(function, target, arrays, leading_shape(target, arrays), *options)
+
+
+def over_data_sets(
+    function: Callable[..., Any],
+    target: Conditioned,
+    each: Values,
+    *options: Any,
+    own: tuple[Any, ...] = (),
+    shared: tuple[Any, ...] = (),
+    runs: int = 1,
+    kept: int = 0,
+) -> Any:
+    """``function(target, *own, *shared, *options)`` for each data set along the first axis of ``each`` and ``own``.
+
+    It holds so many ``runs`` of the model at once. The results of ``kept`` data sets must fit in memory.
+    """
+    count = len(next(iter(each.values())))
+    arguments: Any = {"own": ((dict(each), *own), (count,)), "shared": ((target, *shared), ())}
+    size = result_bytes(_on_data_set, function, options, **arguments) // count if kept and not tracing() else 0
+    require_memory(size * kept, f"The results for {kept:,} data sets", "Pass fewer draws.")
+    size += runs * working_bytes(observe(target, {key: array[0] for key, array in each.items()}))
+    return map_problems(_on_data_set, function, options, item_bytes=size, **arguments)
+
+
+def _on_data_set(own: Any, shared: Any, function: Callable[..., Any], options: tuple[Any, ...]) -> Any:
+    return function(observe(shared[0], own[0]), *own[1:], *shared[1:], *options)

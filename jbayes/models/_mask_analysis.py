@@ -1,44 +1,46 @@
-"""Which latent variables of a target are masked, and which of their masked entries other terms read."""
+"""Which latent variables of a target are masked, which of their entries other terms read, and which no term reads."""
 
 from __future__ import annotations
 
 import dataclasses
 import functools
+from collections.abc import Collection
 from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-import numpyro.distributions as dist
 from jax import lax
 
-from jbayes._backend import map_problems
 from jbayes._core.precision import entry_point, float_dtype
 from jbayes.models import _evaluate
-from jbayes.models._dependence import Mark, sources
-from jbayes.models._distributions import base_support, core, is_scaled, is_switched_off, kept_entries, log_prob
-from jbayes.models._masks import (
+from jbayes.models._conditioned import Conditioned, T
+from jbayes.models._dependence import site_sources
+from jbayes.models._program import ArrayTypes, Program, Values, Visitor, Wrapper, types_of
+from jbayes.models._starts import USUAL_COUNT, dispersed_starts
+from jbayes.models.distributions import (
     MASKED,
     Kind,
+    base_support,
+    core,
+    feasible_value,
     flat_key,
     has_standard,
     hidden_events,
     is_finite,
+    is_masked,
     is_normalised,
+    is_scaled,
+    is_switched_off,
+    is_users,
     masked_latents,
 )
-from jbayes.models._parameters import is_users
-from jbayes.models._program import Values, Visitor
-from jbayes.models._starts import USUAL_COUNT, dispersed_starts
-from jbayes.models._variables import cast
 
 if TYPE_CHECKING:
     from jaxtyping import Array
 
-    from jbayes.models._target import Target
 
-
-def with_pseudo_priors(target: Target) -> Target:
+def with_pseudo_priors(target: T) -> T:
     """The target in whose density the masked entries of latent variables integrate to 1."""
     target = _evaluate.as_stated(target)
     if not any(target.variables[name].masked for name in target.latent):
@@ -48,26 +50,13 @@ def with_pseudo_priors(target: Target) -> Target:
     return _evaluate.observe(dataclasses.replace(target, constants=constants), flags)
 
 
-def masked_leaves(target: Target) -> tuple[str, ...]:
-    """The masked latent variables that no term reads, and that are known to integrate to 1."""
-    return _analysis(_evaluate.as_stated(target)).leaves if masked_latents(target.constants) else ()
-
-
-def flat_entries_of_each(shared: Target, each: Values) -> dict[str, Array]:
+def flat_entries_of_each(shared: Conditioned, each: Values) -> dict[str, Array]:
     """The flags that :func:`with_pseudo_priors` gave one data set, for all those along the first axis of ``each``."""
     names = [name for name in masked_latents(shared.constants) if flat_key(name) in shared.data]
-    if not names:
-        return {}
-    size = USUAL_COUNT * _evaluate.working_bytes(_evaluate.observe(shared, {key: x[0] for key, x in each.items()}))
-    arguments = {"own": (dict(each), next(iter(each.values())).shape[:1]), "shared": (shared, ())}
-    return {flat_key(name): map_problems(_member_entries, name, item_bytes=size, **arguments) for name in names}
+    return {flat_key(n): _evaluate.over_data_sets(_read_entries, shared, each, n, runs=USUAL_COUNT) for n in names}
 
 
-def _member_entries(own: Values, shared: Target, name: str) -> Array:
-    return _read_entries(_evaluate.as_stated(_evaluate.observe(shared, own)), name)
-
-
-def with_own_pseudo_priors(target: Target) -> Target:
+def with_own_pseudo_priors(target: T) -> T:
     """The same evidence, with masked entries that follow their own distributions, as draws from the prior do."""
     pairs = tuple(
         (name, "own" if kind == "standard" else kind) for name, kind in masked_latents(target.constants).items()
@@ -76,7 +65,6 @@ def with_own_pseudo_priors(target: Target) -> Target:
     return dataclasses.replace(target, constants=constants)
 
 
-@jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True)
 class _Masked:
     """``pairs`` is the target's constant. Other terms may read masked entries of the ``doubtful`` variables."""
@@ -87,76 +75,50 @@ class _Masked:
 
 
 @entry_point
-def _settle(target: Target) -> tuple[_Masked, dict[str, Array]]:
+def _settle(target: Conditioned) -> tuple[_Masked, dict[str, Array]]:
     masked = _analysis(target)
     return masked, {flat_key(name): _read_entries(target, name) for name in masked.doubtful}
 
 
-def _analysis(target: Target) -> _Masked:
-    arrays, structure = jax.tree.flatten(target)
-    return _analyse(structure, tuple((jax.typeof(x).shape, jax.typeof(x).dtype) for x in arrays), float_dtype())
+def _analysis(target: Conditioned) -> _Masked:
+    return _analyse(target.program, target.constants, types_of(target.data), float_dtype())
 
 
 @functools.lru_cache(maxsize=256)
-def _analyse(structure: Any, types: tuple[Any, ...], precision: np.dtype) -> _Masked:
-    distributions: dict[str, Any] = {}
-
-    def run(mark: Mark, target: Target) -> tuple[dict[str, Array], dict[str, Array]]:
-        terms, masks, latent = {}, {}, set()
-
-        def choose(name: str, distribution: Any) -> Array:
-            if name in target.data:
-                return cast(target.data[name], distribution)
-            latent.add(name)
-            return mark(name, cast(jnp.zeros(distribution.shape()), distribution))
-
-        def record(name: str, distribution: Any, value: Array) -> Array:
-            if isinstance(distribution, dist.Unit):
-                terms[name] = distribution.log_factor
-            elif not is_switched_off(distribution):
-                # A term reads its own variable only through its parameters, as in a scan.
-                own = jnp.zeros_like(value) if name in latent else cast(value, distribution)
-                terms[name] = log_prob(distribution, own)
-            if name in latent and target.variables[name].masked:
-                distributions[name], masks[name] = distribution, kept_entries(distribution)
-            return value
-
-        target.program.run(_evaluate.inputs_of(target), Visitor(choose, record))
-        return terms, masks
-
-    terms, masks = sources(run, structure.unflatten(jax.ShapeDtypeStruct(*each) for each in types))
+def _analyse(program: Program, constants: tuple[Any, ...], types: ArrayTypes, precision: np.dtype) -> _Masked:
+    found = site_sources(program, dict(constants), types)
+    off = [name for name, distribution in found.distributions.items() if is_switched_off(distribution)]
+    terms = {name: origins for name, origins in found.term.items() if name not in off}
     read = frozenset[str]().union(*terms.values())
     kinds: dict[str, Kind] = {}
     doubtful, leaves = [], []
-    for name, distribution in distributions.items():
+    for name, distribution in found.distributions.items():
+        if name not in found.latent or not is_masked(distribution):
+            continue
         # mask(False) on a variable that the model uses is NumPyro's way to write a flat prior.
-        stated_flat = name in read and is_switched_off(distribution)
-        if stated_flat or not (is_normalised(distribution) or has_standard(distribution)):
+        if (name in read and name in off) or not (is_normalised(distribution) or has_standard(distribution)):
             if base_support(distribution).is_discrete:
                 kinds[name] = "flat"
             continue
-        kinds[name] = "own" if masks[name] else "standard"
+        kinds[name] = "standard" if found.mask[name].isdisjoint(found.latent) else "own"
         # obs_mask puts the observations in the place of the entries that it masks.
         replaced = name.endswith("_unobserved") and name.removesuffix("_unobserved") + "_observed" in terms
         if name in read and not replaced and not is_finite(base_support(distribution)):
             doubtful.append(name)
-        if (
-            name not in read
-            and is_normalised(distribution)
-            and not (is_scaled(distribution) or is_users(core(distribution)))
-        ):
+        integrates = is_normalised(distribution) and not (is_scaled(distribution) or is_users(core(distribution)))
+        if name not in read and integrates:
             leaves.append(name)
     return _Masked(tuple(kinds.items()), tuple(doubtful), tuple(leaves))
 
 
 @functools.partial(jax.jit, static_argnums=1)
-def _read_entries(target: Target, name: str) -> Array:
+def _read_entries(target: Conditioned, name: str) -> Array:
     """The masked events of a variable on which some term depends, at any of a few dispersed points.
 
     A run of events takes the values of another point at once. The run is halved if that changes a term, and doubled if
     not, so one trial settles the usual case, in which none is read.
     """
-    target = lax.stop_gradient(target)
+    target = lax.stop_gradient(_evaluate.as_stated(target))
     points, usable = dispersed_starts(jax.random.key(0), target, USUAL_COUNT)[:2]
     hidden = jax.vmap(lambda point: hidden_events(_evaluate.run_at(target, point).distributions[name]))(points)
     old, new, shape = points[name], jnp.roll(points[name], 1, 0), hidden.shape[1:]
@@ -178,3 +140,35 @@ def _read_entries(target: Target, name: str) -> Array:
 
     first = jnp.asarray(0), jnp.asarray(places.size), jnp.zeros(shape, bool)
     return lax.while_loop(lambda carry: carry[0] < places.size, trial, first)[2]
+
+
+def without_leaves(target: T, kept: Collection[str]) -> tuple[T, tuple[str, ...]]:
+    """The target without the masked latent variables that no term reads, and their names.
+
+    They integrate to 1, so the evidence is the same. ``obs_mask`` makes such a variable, with an entry for every row.
+    """
+    leaves = _analysis(_evaluate.as_stated(target)).leaves if masked_latents(target.constants) else ()
+    names = tuple(name for name in leaves if name not in kept)
+    return dataclasses.replace(target, program=_Pruned(target.program, names)) if names else target, names
+
+
+@dataclasses.dataclass(frozen=True)
+class _Pruned(Wrapper):
+    """The ``leaves`` have no term. They are shown as derived quantities, so that draws of them are passed over."""
+
+    inner: Program
+    leaves: tuple[str, ...]
+
+    def run(self, data: Values, visit: Visitor) -> dict[str, Array]:
+        blanks: dict[str, Array] = {}
+
+        def choose(name: str, distribution: Any) -> Array:
+            if name not in self.leaves:
+                return visit.choose(name, distribution)
+            blanks[name] = feasible_value(distribution)
+            return blanks[name]
+
+        def record(name: str, distribution: Any, value: Array) -> Array:
+            return value if name in self.leaves else visit.record(name, distribution, value)
+
+        return self.inner.run(data, Visitor(choose, record, visit.keys)) | blanks

@@ -6,7 +6,7 @@ import graphlib
 import importlib
 import sys
 import traceback
-from collections.abc import Collection, Hashable, Iterable
+from collections.abc import Collection, Hashable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
 import jax
@@ -16,11 +16,10 @@ from numpyro.distributions import Distribution
 
 from jbayes._core.inputs import as_float, is_tracer, warn
 from jbayes.errors import ModelError, PrecisionWarning
-from jbayes.models._batch import Batch
-from jbayes.models._distributions import unwrap
-from jbayes.models._parameters import map_parameters
-from jbayes.models._program import Values, Visitor, Written, arguments, suggest
+from jbayes.models._batches.batch import Batch
+from jbayes.models._program import Values, Visitor, Written, arguments, require_known, suggest
 from jbayes.models._target import Target
+from jbayes.models.distributions import map_parameters, unwrap
 
 if TYPE_CHECKING:
     from jaxtyping import Array
@@ -46,7 +45,7 @@ class Model:
         """Give the inputs and the observed variables. Every other variable stays latent."""
         return Target(self._graph).condition(**values)
 
-    def condition_each(self, groups: Any = None, /, **values: Any) -> Batch:
+    def condition_each(self, groups: Any = None, /, **values: Any) -> Batch[Target]:
         """A batch of data sets that share nothing. See :meth:`Target.condition_each`."""
         return Target(self._graph).condition_each(groups, **values)
 
@@ -61,7 +60,6 @@ class _Graph(Written):
             raise ModelError("A model needs at least one variable, such as Model(mu=dist.Normal(0.0, 1.0)).")
         self.nodes = nodes
         self.arguments = {name: _arguments_of(name, node) for name, node in nodes.items()}
-        self.parents = {name: [a for a in needs if a in nodes] for name, needs in self.arguments.items()}
         self.inputs = list(dict.fromkeys(a for needs in self.arguments.values() for a in needs if a not in nodes))
         try:
             self.order = tuple(graphlib.TopologicalSorter(self.parents).static_order())
@@ -90,6 +88,10 @@ class _Graph(Written):
     @property
     def structure(self) -> Hashable:
         return tuple((name, tuple(needs.items())) for name, needs in self.arguments.items())
+
+    @property
+    def parents(self) -> Mapping[str, Collection[str]]:
+        return {name: [a for a in needs if a in self.nodes] for name, needs in self.arguments.items()}
 
     @property
     def random_names(self) -> Collection[str]:
@@ -126,10 +128,7 @@ class _Graph(Written):
             ) from error
 
     def check_names(self, given: Collection[str]) -> None:
-        known = [*self.nodes, *self.inputs]
-        for name in given:
-            if name not in known:
-                raise ModelError(f"The model has no variable or input named {name!r}. {suggest(name, known)}")
+        require_known(given, [*self.nodes, *self.inputs], "The model has no variable or input named")
 
     def missing_inputs(self, given: Collection[str]) -> list[str]:
         return [
@@ -139,13 +138,6 @@ class _Graph(Written):
             for argument, required in needs.items()
             if required and argument not in self.nodes and argument not in given
         ]
-
-    def is_outcome(self, name: str, latent: Collection[str]) -> bool:
-        ancestors = set(self.parents[name])
-        for other in reversed(self.order):
-            if other in ancestors:
-                ancestors.update(self.parents[other])
-        return not ancestors.isdisjoint(latent) or not any(name in parents for parents in self.parents.values())
 
 
 def _graph_named(module: str, name: str) -> _Graph:

@@ -16,22 +16,21 @@ from jbayes._core.inputs import require_finite
 from jbayes._core.precision import array_module
 from jbayes.errors import DataError, ModelError
 from jbayes.models import _evaluate
-from jbayes.models._distributions import draw
+from jbayes.models._conditioned import Conditioned, Shape, T, Variable, latent_arrays, leading_shape
+from jbayes.models._conditioning import condition
 from jbayes.models._program import Values
 from jbayes.models._traced import require_unchanged, untraced
-from jbayes.models._variables import Shape, Variable, latent_arrays, leading_shape
+from jbayes.models.distributions import draw
 
 if TYPE_CHECKING:
     from jaxtyping import Array
 
-    from jbayes.models._target import Target
 
-
-def sample_prior(key: Array, target: Target, num_draws: int) -> dict[str, Array]:
+def sample_prior(key: Array, target: Conditioned, num_draws: int) -> dict[str, Array]:
     return _simulate(key, target, {}, (num_draws,), {})
 
 
-def predict(key: Array, target: Target, draws: Values, inputs: Values) -> dict[str, Array]:
+def predict(key: Array, target: Conditioned, draws: Values, inputs: Values) -> dict[str, Array]:
     arrays = latent_arrays(target, draws, "draws", partial=True)
     if target.latent and not arrays:
         raise DataError("draws holds no latent variable. For draws from the prior, use sample_prior.")
@@ -40,7 +39,7 @@ def predict(key: Array, target: Target, draws: Values, inputs: Values) -> dict[s
     return _simulate(key, target, arrays, leading_shape(target, arrays), inputs)
 
 
-def run_in_numpyro(target: Target, /, **inputs: Any) -> None:
+def run_in_numpyro(target: Conditioned, /, **inputs: Any) -> None:
     freed = [name for name in target.program.random_names if name in target.data and inputs.get(name, 0) is None]
     repeats = {name: _repeats(target.variables[name]) for name in freed}
     with one_call(new=False):
@@ -49,27 +48,27 @@ def run_in_numpyro(target: Target, /, **inputs: Any) -> None:
             with numpyro.handlers.block():
                 require_unchanged(target.program)
                 target = dataclasses.replace(target, data={k: v for k, v in target.data.items() if k not in freed})
-                target = target._condition({name: value for name, value in inputs.items() if name not in freed})
+                target = condition(target, {name: value for name, value in inputs.items() if name not in freed})
         target.program.run_in_numpyro(_evaluate.inputs_of(target), repeats)
 
 
-def _freed(target: Target, inputs: Values) -> dict[str, Variable]:
+def _freed(target: Conditioned, inputs: Values) -> dict[str, Variable]:
     observed = {name: v for name, v in target.variables.items() if v.role == "observed"}
     freed = {name: v for name, v in observed.items() if inputs.get(name) is None}
     # A NumPyro model may need its observed argument for a size or for lags, and holding it would leave no prediction.
     return freed or {name: v for name, v in observed.items() if name not in target.data}
 
 
-def unobserved_at(target: Target, inputs: Values, checked: bool = True) -> Target:
+def unobserved_at(target: T, inputs: Values, checked: bool = True) -> T:
     """The same model at new inputs, with the variables that are to be predicted latent."""
     require_unchanged(target.program)
     freed = _freed(target, inputs)
     data = {name: value for name, value in target.data.items() if name not in freed}
     program = untraced(target.program).without_observations(freed)
-    return dataclasses.replace(target, program=program, data=data)._condition(inputs, checked)
+    return condition(dataclasses.replace(target, program=program, data=data), inputs, checked)
 
 
-def _simulate(key: Array, target: Target, draws: Values, leading: Shape, inputs: Values) -> dict[str, Array]:
+def _simulate(key: Array, target: Conditioned, draws: Values, leading: Shape, inputs: Values) -> dict[str, Array]:
     """Free the observed variables, fix those in ``draws``, and draw the rest, parents first."""
     freed, unobserved = _freed(target, inputs), unobserved_at(target, inputs)
     for name in unobserved.latent:
@@ -94,7 +93,7 @@ def _repeats(variable: Variable) -> Shape:
     return tuple(size if size != own_size else 1 for size, own_size in zip(variable.shape, own, strict=True))
 
 
-def _draw_rest(target: Target, entry: tuple[Any, ...], repeats: tuple[tuple[str, Shape], ...]) -> dict[str, Array]:
+def _draw_rest(target: Conditioned, entry: tuple[Any, ...], repeats: tuple[tuple[str, Shape], ...]) -> dict[str, Array]:
     words, index, given = entry
     key = variates.fold_in(variates.as_key(words), index)
     keys = {name: variates.fold_in(key, number) for number, name in enumerate(target.latent) if name not in given}

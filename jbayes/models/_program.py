@@ -6,22 +6,30 @@ import abc
 import dataclasses
 import difflib
 import inspect
+import sys
 from collections.abc import Callable, Collection, Hashable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
+import jax
 import jax.numpy as jnp
+import numpy as np
 import numpyro
 import numpyro.distributions as dist
 
+from jbayes._core.inputs import is_tracer
 from jbayes.errors import ModelError
 
 if TYPE_CHECKING:
     from jaxtyping import Array
 
-    from jbayes.models._target import Target
 
 Values = Mapping[str, Any]
+# The name, shape and kind of number of each of some arrays.
+ArrayTypes = tuple[tuple[str, tuple[int, ...], np.dtype], ...]
 Choice = Callable[[str, Any], "Array"]
+
+# Starts the key of an argument's array in a target's data, since a site may have the same name.
+PREFIX = "argument "
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,11 +52,28 @@ class Visitor:
         return self.record(name, distribution, self.choose(name, distribution) if value is None else value)
 
 
+@dataclasses.dataclass(frozen=True)
+class Layout:
+    """A NumPyro model's sites before any is conditioned on by name."""
+
+    names: tuple[str, ...]
+    latent: tuple[str, ...]
+    # For each term of the density, the other sites that it reads.
+    parents: tuple[tuple[str, frozenset[str]], ...]
+    # The sites whose observations depend on latent variables.
+    tied: frozenset[str]
+    # The observed sites whose mask no latent variable can move, and those of them whose support none can move either.
+    fixed_mask: frozenset[str]
+    fixed_support: frozenset[str]
+
+
 class Program(abc.ABC):
     """The static part of a target. It is hashable, holds no data, and keys the compiled programs."""
 
     # False where the flat distributions only declare supports, and any priors are hidden in a term of the density.
     states_priors = True
+    # Only a program that works out its observations itself has one.
+    layout: Layout | None = None
 
     @property
     @abc.abstractmethod
@@ -63,17 +88,26 @@ class Program(abc.ABC):
         out an observation itself passes it as a third argument.
         """
 
-    @abc.abstractmethod
-    def check_names(self, given: Collection[str]) -> None:
+    def check_names(self, given: Collection[str]) -> None:  # noqa: B027
         """Raise an error if one of these names cannot be conditioned on."""
 
-    @abc.abstractmethod
     def missing_inputs(self, given: Collection[str]) -> list[str]:
         """One sentence for each input that is needed and not given."""
+        return []
 
-    @abc.abstractmethod
+    @property
+    def parents(self) -> Mapping[str, Collection[str]]:
+        """The variables that each term reads, if the program knows."""
+        return {}
+
     def is_outcome(self, name: str, latent: Collection[str]) -> bool:
         """Whether an observed variable is data that the model explains, rather than a parameter held fixed."""
+        if not (parents := self.parents):
+            return False
+        ancestors = set(parents[name])
+        while more := set().union(*(parents[other] for other in ancestors)) - ancestors:
+            ancestors |= more
+        return not ancestors.isdisjoint(latent) or not any(name in others for others in parents.values())
 
     @property
     def model(self) -> Hashable:
@@ -88,7 +122,7 @@ class Program(abc.ABC):
     @property
     def tied_names(self) -> Collection[str]:
         """The observed variables whose values depend on latent ones."""
-        return ()
+        return self.layout.tied if self.layout else ()
 
     def take_inputs(self, data: Values, values: Values) -> tuple[Program, dict[str, Any], Values]:
         """The program and data once it has taken the ``values`` that it stores in its own way, and the other values."""
@@ -114,9 +148,6 @@ class Program(abc.ABC):
         for name, value in self.run(data, Visitor(choose, record)).items():
             numpyro.deterministic(name, value)
 
-    def check_data(self, target: Target) -> None:  # noqa: B027
-        """Raise an error if an observation that the program works out is impossible."""
-
 
 class Written(Program):
     """A program of the user's own functions. A target holds it as a ``Traced``, once it has all its inputs."""
@@ -141,58 +172,36 @@ class Written(Program):
         return self
 
 
+def _of_inner(name: str) -> Any:
+    return property(lambda self: getattr(self.inner, name))
+
+
 class Wrapper(Program):
     """A program that runs another in its own way."""
 
     inner: Program
 
-    @property
-    def states_priors(self) -> bool:  # type: ignore[override]
-        return self.inner.states_priors
-
-    @property
-    def model(self) -> Hashable:
-        return self.inner.model
-
-    @property
-    def random_names(self) -> Collection[str]:
-        return self.inner.random_names
-
-    @property
-    def static_arrays(self) -> tuple[str, ...]:
-        return self.inner.static_arrays
-
-    @property
-    def tied_names(self) -> Collection[str]:
-        return self.inner.tied_names
-
-    def check_names(self, given: Collection[str]) -> None:
-        self.inner.check_names(given)
-
-    def missing_inputs(self, given: Collection[str]) -> list[str]:
-        return self.inner.missing_inputs(given)
-
-    def is_outcome(self, name: str, latent: Collection[str]) -> bool:
-        return self.inner.is_outcome(name, latent)
-
-
-class Internal(Program):
-    """A density that jbayes makes for its own kernels. No user conditions it, so it has nothing to check."""
-
-    def check_names(self, given: Collection[str]) -> None:
-        return
-
-    def missing_inputs(self, given: Collection[str]) -> list[str]:
-        return []
-
-    def is_outcome(self, name: str, latent: Collection[str]) -> bool:
-        return False
+    states_priors = _of_inner("states_priors")
+    layout = _of_inner("layout")
+    model = _of_inner("model")
+    parents = _of_inner("parents")
+    random_names = _of_inner("random_names")
+    static_arrays = _of_inner("static_arrays")
+    check_names = _of_inner("check_names")
+    missing_inputs = _of_inner("missing_inputs")
 
 
 def suggest(name: str, known: Collection[str]) -> str:
     """A sentence that helps with an unknown name."""
     close = difflib.get_close_matches(name, list(known), n=1)
     return f"Did you mean {close[0]!r}?" if close else f"The names are: {', '.join(known) or 'none'}."
+
+
+def require_known(given: Iterable[str], known: Collection[str], problem: str) -> None:
+    """Raise an error for the first unknown name, which follows the words ``problem``."""
+    for name in given:
+        if name not in known:
+            raise ModelError(f"{problem} {name!r}. {suggest(name, known)}")
 
 
 def arguments(owner: str, function: Callable[..., Any]) -> dict[str, bool]:
@@ -206,3 +215,27 @@ def arguments(owner: str, function: Callable[..., Any]) -> dict[str, bool]:
             )
         result[parameter.name] = parameter.default is parameter.empty
     return result
+
+
+def is_pandas(value: Any, *kinds: str) -> bool:
+    pandas = sys.modules.get("pandas")
+    return pandas is not None and isinstance(value, tuple(getattr(pandas, kind) for kind in kinds))
+
+
+def frozen(array: Any, dtype: Any = None) -> Any:
+    """A copy that the caller cannot change later, with floats in float64. A tracer stays as it is."""
+    if not is_tracer(array):
+        dtype = np.dtype(array.dtype if dtype is None else dtype)
+        array = np.array(array, np.float64 if dtype.kind == "f" else dtype)
+        array.flags.writeable = False
+    return array
+
+
+def types_of(data: Values) -> ArrayTypes:
+    """What a trace on these arrays depends on."""
+    return tuple((name, own.shape, own.dtype) for name in sorted(data) for own in [jax.typeof(data[name])])
+
+
+def abstract(types: ArrayTypes) -> dict[str, jax.ShapeDtypeStruct]:
+    """Arrays of these types to trace on, in the precision of the current scope."""
+    return {name: jax.ShapeDtypeStruct(shape, jax.dtypes.canonicalize_dtype(dtype)) for name, shape, dtype in types}

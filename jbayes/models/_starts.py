@@ -15,18 +15,27 @@ from numpyro.distributions import constraints
 from jbayes._backend import jit
 from jbayes._core import variates
 from jbayes.models import _evaluate
-from jbayes.models._distributions import base_support, bijection, constrain, core, draw, is_improper, unwrap
-from jbayes.models._masks import Padding
-from jbayes.models._parameters import map_parameters
+from jbayes.models._conditioned import Conditioned
 from jbayes.models._program import Values
+from jbayes.models.distributions import (
+    PseudoPrior,
+    base_support,
+    bijection,
+    constrain,
+    core,
+    draw,
+    is_improper,
+    map_parameters,
+    unwrap,
+)
 
 if TYPE_CHECKING:
     from jaxtyping import Array
 
-    from jbayes.models._target import Target
 
 # The default run of a small model takes this many starts. Whatever asks for as many shares its compilation.
 USUAL_COUNT = 16
+# A start that has no finite density after this many draws is given up, as in Stan.
 _ATTEMPTS = 100
 # The largest spread of a central start. Beyond it, a vague prior on a log rate would overflow the likelihood.
 _WIDEST = 2.5
@@ -55,7 +64,9 @@ class _Starts(NamedTuple):
     draws: Array
 
 
-def dispersed_starts(key: Array, target: Target, count: int, search: Any = False) -> tuple[dict[str, Array], Array]:
+def dispersed_starts(
+    key: Array, target: Conditioned, count: int, search: Any = False
+) -> tuple[dict[str, Array], Array]:
     """``count`` starts, along a leading axis, and whether each has a finite density.
 
     Each is first placed near the centre of the prior, and drawn again, in ever narrower and ever wider ranges by turns,
@@ -66,14 +77,14 @@ def dispersed_starts(key: Array, target: Target, count: int, search: Any = False
     return _dispersed_starts(key, target, count, search, True)
 
 
-def central_starts(key: Array, target: Target, count: int) -> tuple[dict[str, Array], Array]:
+def central_starts(key: Array, target: Conditioned, count: int) -> tuple[dict[str, Array], Array]:
     """:func:`dispersed_starts` without the draws of the prior, from the same compiled program."""
     return _dispersed_starts(key, target, count, False, False)
 
 
 @jit(static_argnums=2)
 def _dispersed_starts(
-    key: Array, target: Target, count: int, search: Any, widen: Any
+    key: Array, target: Conditioned, count: int, search: Any, widen: Any
 ) -> tuple[dict[str, Array], Array]:
     variables = target.variables
     slack = _WORSE_FIT * (1 + sum(variable.size for variable in variables.values() if variable.role == "observed"))
@@ -86,10 +97,10 @@ def _dispersed_starts(
         widening = placed(old)
         reach = 2.0 ** (jnp.maximum(old.attempts - 10, 0) * jnp.where(old.attempts % 2, 0.125, -0.5))
         # Every other round draws only some variables, since one vague prior can spoil each draw of them all.
-        share = widening * jnp.where(old.draws % 2, 0.5, 1.0)
+        widened = widening * jnp.where(old.draws % 2, 0.5, 1.0)
         keys = variates.split(variates.fold_in(key, old.attempts + old.draws), count)
         new, log_density, log_likelihood = jax.vmap(
-            lambda own: scatter(own, target, jnp.where(widening, 1.0, reach), share, widening & search)
+            lambda own: scatter(own, target, jnp.where(widening, 1.0, reach), widened, widening & search)
         )(keys)
         least = old.log_likelihood - jnp.where(contested, 0.0, jnp.where(search, jnp.inf, slack))
         taken = jnp.isfinite(log_density) & (~old.found | (widening & ~old.settled & (log_likelihood >= least)))
@@ -114,13 +125,13 @@ def _dispersed_starts(
 
 
 def scatter(
-    key: Array, target: Target, reach: Array, share: Any = None, blind: Any = False
+    key: Array, target: Conditioned, reach: Array, widened: Any = None, blind: Any = False
 ) -> tuple[dict[str, Array], Array, Array]:
     """One start, its log density and its log likelihood.
 
     Parents first, each variable is uniform within two spreads times ``reach`` of a centre, on the unconstrained scale.
-    Both are the target's own or else the prior's. With probability ``share`` it is spread as widely as its prior
-    instead. One that has no prior then gets a reach of any order of magnitude, if the start may be ``blind``.
+    Both are the target's own or else the prior's. With probability ``widened`` it is spread as widely as its
+    prior instead. One that has no prior then gets a reach of any magnitude, if the start may be ``blind``.
     """
     keys = {name: variates.fold_in(key, number) for number, name in enumerate(target.latent)}
 
@@ -139,23 +150,22 @@ def scatter(
             center, spread, width = _prior(distribution)
         shape = transform.inverse_shape(variable.shape)
         uniforms = variates.uniform(own_key, (math.prod(shape) + 2,))
-        chance, magnitude, uniform = uniforms[-1], uniforms[-2], uniforms[:-2].reshape(shape)
+        coin, magnitude, uniform = uniforms[-1], uniforms[-2], uniforms[:-2].reshape(shape)
         center = jnp.where(jnp.isfinite(center), center, 0.0)
         jitter = jnp.where(spread > 0, spread, 1.0) * (4 * uniform - 2)
         central = center + reach * jitter
-        if share is None:
+        if widened is None:
             return constrain(distribution, central)
         if width is not None:
             far = center + width / _LOGISTIC_SD * jnp.log(uniform / (1 - uniform))
         elif name in target.starts or (far := _prior_draw(own_key, distribution, variable.shape)) is None:
             far = jnp.where(blind, center + _blind_reach(distribution, center, magnitude) * jitter, central)
-        return constrain(distribution, jnp.where((chance < share) & jnp.isfinite(far), far, central))
+        return constrain(distribution, jnp.where((coin < widened) & jnp.isfinite(far), far, central))
 
     unmapped = (name for name in keys if target.variables[name].unconstrained_size is None)
-    trace = _evaluate.run(
-        target, choose, {name: keys[name] for name in unmapped if not target.variables[name].improper}
-    )
-    fits = [name for name, own in trace.distributions.items() if name not in keys and type(own) is not Padding]
+    drawn = {name: keys[name] for name in unmapped if not target.variables[name].improper}
+    trace = _evaluate.run(target, choose, drawn)
+    fits = [name for name, own in trace.distributions.items() if name not in keys and type(own) is not PseudoPrior]
     log_likelihood = sum((term.sum() for name, term in trace.log_probs.items() if name in fits), jnp.zeros(()))
     return {name: trace.values[name] for name in target.latent}, trace.log_density(), log_likelihood
 

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import dataclasses
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import jax
@@ -12,34 +11,25 @@ import jax
 from jbayes._core.calls import one_call
 from jbayes._core.inputs import as_count
 from jbayes._core.precision import entry_point
-from jbayes._core.records import format_table, record, static
-from jbayes.errors import ModelError
+from jbayes._core.records import format_table, record
 from jbayes.models import _evaluate, _predictive
-from jbayes.models._batch import Batch, batch_of
-from jbayes.models._indices import check_indices
-from jbayes.models._mask_analysis import with_pseudo_priors
-from jbayes.models._program import Program, Values, Written
-from jbayes.models._traced import traced, untraced
+from jbayes.models._batches.batch import Batch, batch_of
+from jbayes.models._conditioned import Conditioned
+from jbayes.models._conditioning import condition
+from jbayes.models._program import Values
 from jbayes.models._unconstrained import Unconstrained
-from jbayes.models._variables import Variable, check_observations, describe, store
 
 if TYPE_CHECKING:
     from jaxtyping import Array
 
 
 @record
-class Target:
+class Target(Conditioned):
     """A model conditioned on data: a pytree whose leaves are the data, so new data of one shape compile nothing.
 
     Get one from :meth:`Model.condition`, :func:`from_numpyro` or :func:`from_log_density`. The methods that take
     ``values`` or ``draws`` take a dict of the latent variables, with any leading axes in common, such as (chain, draw).
     """
-
-    program: Program = static()
-    constants: tuple[tuple[str, Any], ...] = static(default=())
-    data: dict[str, Any] = dataclasses.field(default_factory=dict)
-    # The centre of the starts and their spread on the unconstrained scale, for variables whose priors do not tell.
-    starts: dict[str, tuple[Any, Any]] = dataclasses.field(default_factory=dict)
 
     def condition(self, /, **values: Any) -> Target:
         """Give more inputs or observations, or replace earlier ones.
@@ -48,35 +38,9 @@ class Target:
         shape. Everything else becomes an array. All inputs must be there once a variable is observed.
         """
         with one_call(new=True):
-            return self._condition(values)
+            return condition(self, values)
 
-    def _condition(self, values: Values, checked: bool = True) -> Target:
-        """Within one call, the model is traced once for each shape. Unless ``checked``, only shapes can be wrong."""
-        self.program.check_names(values)
-        stated = _evaluate.as_stated(self)
-        program, data, values = untraced(self.program).take_inputs(stated.data, values)
-        constants = dict(stated.constants)
-        for name, value in values.items():
-            data.pop(name, None)
-            constants.pop(name, None)
-            if isinstance(value, int | str | None) and name not in program.random_names:
-                constants[name] = value
-            else:
-                data[name] = store(name, value)
-        target = Target(program, tuple(sorted(constants.items())), dict(sorted(data.items())), self.starts)
-        if missing := program.missing_inputs([*data, *constants]):
-            if any(name in data for name in program.random_names):
-                raise ModelError(missing[0])
-            return target
-        if isinstance(program, Written):
-            target = dataclasses.replace(target, program=traced(program, target.constants, data))
-        if checked:
-            check_observations(target, data)
-            target.program.check_data(target)
-            check_indices(target)
-        return with_pseudo_priors(target)
-
-    def condition_each(self, groups: Any = None, /, **values: Any) -> Batch:
+    def condition_each(self, groups: Any = None, /, **values: Any) -> Batch[Target]:
         """A batch of targets, one for each entry of the values' leading axis, which share what this one was given.
 
         A value may be a list of arrays that differ in length. With ``groups``, a label for each row of a long table,
@@ -88,16 +52,6 @@ class Target:
         (('a', 'b', 'c'), array([3, 4]), [2])
         """
         return batch_of(self, groups, values)
-
-    @property
-    def variables(self) -> Mapping[str, Variable]:
-        """Each variable's ``role`` and ``shape``, and whether it is ``discrete``, ``circular`` or ``improper``."""
-        return describe(self)
-
-    @property
-    def latent(self) -> tuple[str, ...]:
-        """The names of the variables to be inferred, parents first."""
-        return tuple(name for name, variable in self.variables.items() if variable.role == "latent")
 
     @property
     def observations(self) -> dict[str, Any]:

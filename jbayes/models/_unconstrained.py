@@ -13,13 +13,12 @@ from jbayes._core.precision import entry_point
 from jbayes._core.records import record
 from jbayes.errors import DataError, ModelError
 from jbayes.models import _evaluate
-from jbayes.models._distributions import bijection, constrain
+from jbayes.models._conditioned import Conditioned
 from jbayes.models._program import Values
+from jbayes.models.distributions import bijection, constrain
 
 if TYPE_CHECKING:
     from jaxtyping import Array, Float
-
-    from jbayes.models._target import Target
 
 
 @record
@@ -33,7 +32,7 @@ class Unconstrained:
     (1.0, -1.0)
     """
 
-    target: Target
+    target: Conditioned
 
     @property
     def size(self) -> int:
@@ -67,7 +66,7 @@ class Unconstrained:
         return _evaluate.over_leading(function, self.target, array, array.shape[:-1])
 
 
-def _sizes(target: Target) -> dict[str, int]:
+def _sizes(target: Conditioned) -> dict[str, int]:
     sizes = {}
     for name in target.latent:
         variable = target.variables[name]
@@ -78,7 +77,7 @@ def _sizes(target: Target) -> dict[str, int]:
     return sizes
 
 
-def to_vector(target: Target, values: Values) -> Array:
+def to_vector(target: Conditioned, values: Values) -> Array:
     parts = dict.fromkeys(_sizes(target), jnp.zeros(0))
 
     def choose(name: str, distribution: Any) -> Array:
@@ -89,7 +88,7 @@ def to_vector(target: Target, values: Values) -> Array:
     return jnp.concatenate([jnp.zeros(0), *parts.values()])
 
 
-def _run(target: Target, vector: Array) -> tuple[_evaluate.Trace, Array]:
+def _run(target: Conditioned, vector: Array) -> tuple[_evaluate.Trace, Array]:
     """The trace at a vector, and the log Jacobian. A support may depend on variables that come earlier."""
     sizes = _sizes(target)
     parts = dict(zip(sizes, jax.lax.split(vector, list(sizes.values())) if sizes else [], strict=True))
@@ -99,24 +98,19 @@ def _run(target: Target, vector: Array) -> tuple[_evaluate.Trace, Array]:
         transform = bijection(distribution)
         free = parts[name].reshape(transform.inverse_shape(distribution.shape()))
         value = constrain(distribution, free)
-        log_jacobians.append(
-            jnp.sum(
-                jnp.broadcast_to(
-                    transform.log_abs_det_jacobian(free, value), free.shape[: free.ndim - transform.domain.event_dim]
-                )
-            )
-        )
+        batch_shape = free.shape[: free.ndim - transform.domain.event_dim]
+        log_jacobians.append(jnp.broadcast_to(transform.log_abs_det_jacobian(free, value), batch_shape).sum())
         return value
 
     trace = _evaluate.run(target, choose)
     return trace, sum(log_jacobians, jnp.zeros(()))
 
 
-def to_values(target: Target, vector: Array) -> dict[str, Array]:
+def to_values(target: Conditioned, vector: Array) -> dict[str, Array]:
     values = _run(target, vector)[0].values
     return {name: values[name] for name in target.latent}
 
 
-def log_density(target: Target, vector: Array) -> Array:
+def log_density(target: Conditioned, vector: Array) -> Array:
     trace, log_jacobian = _run(target, vector)
     return trace.log_density() + log_jacobian

@@ -14,17 +14,8 @@ from jbayes._core.inputs import describe_indices, require_finite
 from jbayes._core.precision import array_module, to_numpy, tracing
 from jbayes.errors import DataError, InitializationError
 from jbayes.mcmc import FEW_CHAINS
-from jbayes.models import (
-    USUAL_COUNT,
-    Batch,
-    Target,
-    Values,
-    bijection,
-    dispersed_starts,
-    evaluate,
-    latent_arrays,
-    member_of,
-)
+from jbayes.models import USUAL_COUNT, Batch, Target, Values, dispersed_starts, evaluate, latent_arrays, member_of
+from jbayes.models.distributions import bijection
 from jbayes.sampling._record import Record
 
 if TYPE_CHECKING:

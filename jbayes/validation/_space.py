@@ -11,7 +11,8 @@ from numpyro.distributions import constraints
 
 from jbayes._core.records import record, static
 from jbayes.errors import ModelError
-from jbayes.models import Target, Values, base_support, evaluate, unconstrained
+from jbayes.models import Target, Values, evaluate, unconstrained
+from jbayes.models.distributions import base_support
 
 if TYPE_CHECKING:
     from jaxtyping import Array, Float

@@ -15,8 +15,8 @@ from scipy import stats
 
 import jbayes as jb
 from jbayes.errors import DataError, ModelError
-from jbayes.models._distributions import unwrap
 from jbayes.models._evaluate import run_at
+from jbayes.models.distributions import unwrap
 
 KEY = jax.random.key(0)
 RNG = np.random.default_rng(0)

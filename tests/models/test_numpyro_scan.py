@@ -10,10 +10,10 @@ from scipy import stats
 
 import jbayes as jb
 from jbayes.errors import ModelError
-from jbayes.models._distributions import log_prob, unwrap
 from jbayes.models._evaluate import joint, run_at
-from jbayes.models._stacking import _PARAMETERS, stack
 from jbayes.models._starts import dispersed_starts
+from jbayes.models.distributions import log_prob, unwrap
+from jbayes.models.distributions._stacking import _PARAMETERS, stack
 
 KEY = jax.random.key(0)
 RNG = np.random.default_rng(0)

@@ -13,7 +13,8 @@ import numpyro.distributions as dist
 
 from jbayes._core.inputs import is_tracer
 from jbayes._core.precision import float_dtype
-from jbayes.models import Target, Values, Variable, base_support, log_prob, parameters, run_at, unwrap
+from jbayes.models import Target, Values, Variable, run_at
+from jbayes.models.distributions import base_support, log_prob, parameters, unwrap
 from jbayes.planner._analysis.nodes import Node, flatten
 
 # The parameters of each distribution that the planner knows, with the number of axes that one of them takes.

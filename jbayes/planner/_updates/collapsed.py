@@ -11,7 +11,7 @@ import numpyro.distributions as dist
 
 from jbayes._core import variates
 from jbayes.mcmc import Adaptation, Info, Kernel, Schedule, Targets, choose
-from jbayes.models import Internal, Target, Values, Visitor, flat
+from jbayes.models import Program, Target, Values, Visitor, flat
 from jbayes.planner._analysis.graph import Graph
 from jbayes.planner._analysis.nodes import Point
 from jbayes.planner._updates.base import Update
@@ -48,7 +48,7 @@ _MATRICES = ("scale_tril", "covariance_matrix", "precision_matrix")
 
 
 @dataclasses.dataclass(frozen=True)
-class _Marginal(Internal):
+class _Marginal(Program):
     """The density of the hyperparameters, given all but the block. ``structure`` is that of the block's kernel."""
 
     hyperparameters: Hyperparameters

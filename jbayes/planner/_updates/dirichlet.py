@@ -10,7 +10,8 @@ import jax.numpy as jnp
 import numpyro.distributions as dist
 
 from jbayes.mcmc import Info, Targets, accept_finite
-from jbayes.models import Values, draw
+from jbayes.models import Values
+from jbayes.models.distributions import draw
 from jbayes.planner._analysis.graph import Graph, Term
 from jbayes.planner._analysis.indexing import Owners
 from jbayes.planner._analysis.nodes import Point, literal

@@ -19,13 +19,10 @@ from numpyro.primitives import apply_stack
 
 from jbayes._core import variates
 from jbayes.errors import DataError, ModelError
-from jbayes.models._dependence import Mark, Sliced, sources, traced
-from jbayes.models._distributions import base_support, draw
-from jbayes.models._handler import RENAME, Handler, Message, distribution_of, numbers, observation_of
-from jbayes.models._parameters import parameters
+from jbayes.models._dependence import Mark, Sliced, as_tracer, sources
+from jbayes.models._numpyro.handler import RENAME, Handler, Message, distribution_of, numbers, observation_of
 from jbayes.models._program import Choice, Values, Visitor
-from jbayes.models._stacking import stack
-from jbayes.models._variables import cast, require_shape
+from jbayes.models.distributions import base_support, cast, draw, feasible_value, parameters, require_shape, stack
 
 if TYPE_CHECKING:
     from jaxtyping import Array
@@ -167,10 +164,9 @@ class Scan:
 
         def one(index: Array, x: Any) -> list[Array]:
             def choose(name: str, distribution: Any) -> Array:
-                point = base_support(distribution).feasible_like(jnp.zeros(distribution.shape()))
-                return traced(cast(point, distribution), index < 0)
+                return as_tracer(feasible_value(distribution), index < 0)
 
-            sites = self.step([traced(leaf, index < 0) for leaf in self.init], index, x, choose)[2]
+            sites = self.step([as_tracer(leaf, index < 0) for leaf in self.init], index, x, choose)[2]
             arrays: list[Array] = []
             builders.update({name: stack(sites.distributions[name], self.length, arrays) for name in names})
             return arrays

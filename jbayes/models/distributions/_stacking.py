@@ -16,8 +16,15 @@ from numpyro.distributions import constraints
 
 from jbayes._core import variates
 from jbayes._core.inputs import is_tracer
-from jbayes.models._distributions import Weighted, base_support, draw, log_prob
-from jbayes.models._parameters import map_parameters, parameters
+from jbayes.models.distributions._densities import (
+    Weighted,
+    base_support,
+    draw,
+    log_prob,
+    map_parameters,
+    mask_of,
+    parameters,
+)
 
 if TYPE_CHECKING:
     from jaxtyping import Array
@@ -86,7 +93,7 @@ def stack(distribution: Any, length: int, arrays: list[Array], rank: int | None 
         inner = stack(distribution.base_dist, length, arrays, rank)
         if kind is dist.ExpandedDistribution:
             return lambda stacked: inner(stacked).expand(batch)
-        extra = keep(distribution.weight if kind is Weighted else distribution._mask, rank)
+        extra = keep(distribution.weight if kind is Weighted else mask_of(distribution), rank)
         return lambda stacked: kind(inner(stacked), extra(stacked))
     if kind in _PARAMETERS:
         axes = {name: rank + kind.arg_constraints[name].event_dim for name in _PARAMETERS[kind]}

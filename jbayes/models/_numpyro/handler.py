@@ -11,8 +11,8 @@ from numpyro.primitives import Messenger
 
 from jbayes._core.inputs import as_array
 from jbayes.errors import ModelError
-from jbayes.models._distributions import Weighted, unwrap
-from jbayes.models._stand_ins import Column, Frame
+from jbayes.models._numpyro.arguments import Column, Frame
+from jbayes.models.distributions import Weighted, unwrap
 
 if TYPE_CHECKING:
     from jaxtyping import Array
@@ -22,7 +22,7 @@ Message = dict[str, Any]
 # The type of a message that asks what the model's own handlers, such as a scope, make of a name.
 RENAME = "jbayes_name"
 
-_REFUSED = {
+_UNSUPPORTED = {
     "param": "numpyro.param({name!r}) has no prior. Make it a sample site, or pass its value as an argument.",
     "mutable": "numpyro.mutable({name!r}) holds state, but a density must be pure. Pass its value as an argument.",
     "prng_key": (
@@ -42,8 +42,8 @@ class Handler(Messenger):
 
     def process_message(self, msg: Message) -> None:
         msg["stop"], kind, name = True, msg["type"], msg.get("name")
-        if kind in _REFUSED and not _is_constant(msg):
-            raise ModelError(_REFUSED[kind].format(name=name))
+        if kind in _UNSUPPORTED and not _is_constant(msg):
+            raise ModelError(_UNSUPPORTED[kind].format(name=name))
         if kind == "plate" and msg["args"][1] not in (None, msg["args"][0]):
             raise ModelError(f"The plate {name!r} subsamples, so the density is only estimated. Drop subsample_size.")
         if kind == RENAME:

@@ -12,17 +12,17 @@ import numpyro.distributions as dist
 
 from jbayes._core.precision import array_module
 from jbayes.errors import ModelError
+from jbayes.models._conditioned import Conditioned, T
 from jbayes.models._program import Program, Values, Visitor, Wrapper
 
 if TYPE_CHECKING:
     from jaxtyping import Array
 
-    from jbayes.models._target import Target
 
 # The key, in a padded target's data, of the true length of each set of arrays that are equally long.
 LENGTHS = "the numbers of rows"
-# Another bucket costs a compilation, so it must save this many rows, and this share of all rows.
-_LEAST_ROWS, _LEAST_SHARE = 1 << 16, 0.1
+# Another bucket costs a compilation, so it must save this many rows, and this fraction of all rows.
+_LEAST_ROWS, _LEAST_FRACTION = 1 << 16, 0.1
 
 
 class Unpaddable(ModelError):
@@ -46,18 +46,9 @@ class Padded(Wrapper):
     inner: Program
     axes: tuple[RowAxis, ...]
 
-    def real_entries(self, name: str, lengths: Any) -> Any:
-        """Which entries of a variable are no padding, after any leading axes of ``lengths``; None if all are."""
-        xp, real = array_module(), None
-        for row in (row for row in self.axes if row.name == name):
-            places = xp.arange(row.shape[row.axis]).reshape([-1 if k == row.axis else 1 for k in range(len(row.shape))])
-            inside = places < xp.reshape(lengths[..., row.group] + row.offset, lengths.shape[:-1] + (1,) * places.ndim)
-            real = inside if real is None else real & inside
-        return real
-
     def run(self, data: Values, visit: Visitor) -> dict[str, Array]:
         def hide(name: str, distribution: Any) -> Any:
-            real = self.real_entries(name, data[LENGTHS])
+            real = real_entries(self, name, data[LENGTHS])
             return distribution if real is None else _masked(name, distribution, real)
 
         hiding = Visitor(
@@ -66,6 +57,16 @@ class Padded(Wrapper):
             visit.keys,
         )
         return self.inner.run(data, hiding)
+
+
+def real_entries(program: Program, name: str, lengths: Any) -> Any:
+    """Which entries of a variable are no padding, after any leading axes of ``lengths``; None if all are."""
+    xp, real, axes = array_module(), None, program.axes if isinstance(program, Padded) else ()
+    for row in (row for row in axes if row.name == name):
+        places = xp.arange(row.shape[row.axis]).reshape([-1 if k == row.axis else 1 for k in range(len(row.shape))])
+        inside = places < xp.reshape(lengths[..., row.group] + row.offset, lengths.shape[:-1] + (1,) * places.ndim)
+        real = inside if real is None else real & inside
+    return real
 
 
 def _masked(name: str, distribution: Any, real: Array) -> Any:
@@ -77,11 +78,13 @@ def _masked(name: str, distribution: Any, real: Array) -> Any:
     return distribution.mask(jnp.reshape(real, real.shape[:kept]))
 
 
-def unmasked(program: Program) -> Program:
-    return program.inner if isinstance(program, Padded) else program
+def unpadded(target: T) -> T:
+    """The target in which every row counts."""
+    program = target.program.inner if isinstance(target.program, Padded) else target.program
+    return dataclasses.replace(target, program=program, data={k: v for k, v in target.data.items() if k != LENGTHS})
 
 
-def padded_program(target: Target, longer: Sequence[Target], lengths: Sequence[int]) -> Padded:
+def padded_program(target: Conditioned, longer: Sequence[Conditioned], lengths: Sequence[int]) -> Padded:
     """``longer[g]`` is ``target`` with one more row in group ``g``, which shows the axes that hold those rows."""
     axes = []
     for group, other in enumerate(longer):
@@ -99,7 +102,7 @@ def padded_program(target: Target, longer: Sequence[Target], lengths: Sequence[i
 def by_size(lengths: np.ndarray) -> list[np.ndarray]:
     """A few buckets of the data sets whose ``lengths`` are shaped (data set, group), each in its original order."""
     sizes = lengths.sum(1)
-    worthwhile = max(_LEAST_ROWS, _LEAST_SHARE * sizes.sum())
+    worthwhile = max(_LEAST_ROWS, _LEAST_FRACTION * sizes.sum())
 
     def split(order: np.ndarray) -> list[np.ndarray]:
         savings = np.arange(1, len(order) + 1) * (sizes[order[-1]] - sizes[order])

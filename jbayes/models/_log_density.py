@@ -13,10 +13,10 @@ from numpyro.distributions import constraints
 
 from jbayes._core.inputs import as_array
 from jbayes.errors import DataError, ModelError
-from jbayes.models._distributions import flat
-from jbayes.models._program import Values, Visitor, Written, suggest
+from jbayes.models._conditioning import require_in_support, store
+from jbayes.models._program import Values, Visitor, Written, require_known, suggest
 from jbayes.models._target import Target
-from jbayes.models._variables import require_in_support, store
+from jbayes.models.distributions import flat
 
 if TYPE_CHECKING:
     from jaxtyping import Array
@@ -101,13 +101,4 @@ class _Density(Written):
         return {}
 
     def check_names(self, given: Collection[str]) -> None:
-        known = [*self.random_names, *self.inputs]
-        for name in given:
-            if name not in known:
-                raise ModelError(f"The target has no variable or data named {name!r}. {suggest(name, known)}")
-
-    def missing_inputs(self, given: Collection[str]) -> list[str]:
-        return []
-
-    def is_outcome(self, name: str, latent: Collection[str]) -> bool:
-        return False
+        require_known(given, [*self.random_names, *self.inputs], "The target has no variable or data named")

@@ -14,23 +14,37 @@ from typing import TYPE_CHECKING, Any
 import jax
 import numpy as np
 import numpyro
+import numpyro.distributions as dist
 
 from jbayes._core.calls import one_call
 from jbayes._core.inputs import is_tracer
-from jbayes._core.precision import precision_scope, tracing
+from jbayes._core.precision import float_dtype, precision_scope, tracing
 from jbayes._tracing.fingerprints import Same
 from jbayes.errors import JbayesError, ModelError
-from jbayes.models._arguments import PREFIX, Constant, Form, Numbers, numbers_in, put_together, take_apart
-from jbayes.models._layout import Layout, check_data, layout_of
-from jbayes.models._program import Program, Values, Visitor, Written, suggest
-from jbayes.models._sites import Sites
+from jbayes.models._conditioning import condition
+from jbayes.models._dependence import site_sources
+from jbayes.models._numpyro.arguments import Constant, Form, Numbers, numbers_in, put_together, take_apart
+from jbayes.models._numpyro.handler import Handler, Message, distribution_of, observation_of
+from jbayes.models._numpyro.scan import CHOSEN, Scan
+from jbayes.models._program import (
+    PREFIX,
+    ArrayTypes,
+    Layout,
+    Program,
+    Values,
+    Visitor,
+    Written,
+    require_known,
+    types_of,
+)
 from jbayes.models._target import Target
 from jbayes.models._traced import traced
+from jbayes.models.distributions import Weighted
 
 if TYPE_CHECKING:
     from jaxtyping import Array
 
-# NumPyro has one stack of handlers for all threads, and pieces of work are traced on several.
+# NumPyro has one stack of handlers for all threads, and shards of work are traced on several.
 HANDLER_STACK = threading.RLock()
 
 
@@ -60,7 +74,7 @@ def from_numpyro(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Target
     program = _NumPyro(fn if isinstance(fn, types.MethodType) else Same(fn), tuple(names))
     with one_call(new=True):
         bound, data = program.bind({}, {**dict(zip(names, args, strict=True)), **kwargs})
-        return Target(bound, data=data)._condition({})
+        return condition(Target(bound, data=data), {})
 
 
 def _parameters(fn: Callable[..., Any]) -> list[inspect.Parameter]:
@@ -117,13 +131,9 @@ class _NumPyro(Written):
     def static_arrays(self) -> tuple[str, ...]:
         return tuple(form.label for form, _ in self.static)
 
-    @property
-    def tied_names(self) -> Collection[str]:
-        return self.layout.tied if self.layout else ()
-
     def run(self, data: Values, visit: Visitor) -> dict[str, Array]:
         with HANDLER_STACK, jax.ensure_compile_time_eval() if self.eager else contextlib.nullcontext():
-            sites = Sites(visit, data, self.freed, self.tied_names, self.eager)
+            sites = _Sites(visit, data, self.freed, self.tied_names, self.eager)
             with sites:
                 self._call(data)
         return sites.derived
@@ -141,23 +151,14 @@ class _NumPyro(Written):
         return list(dict.fromkeys([*dict(self.arguments), *(p.name for p in _parameters(self.function))]))
 
     def check_names(self, given: Collection[str]) -> None:
-        known = [*self.sites.names, *self._argument_names()]
-        for name in given:
-            if name not in known:
-                raise ModelError(f"The model has no site or argument named {name!r}. {suggest(name, known)}")
+        require_known(given, [*self.sites.names, *self._argument_names()], "The model has no site or argument named")
 
-    def missing_inputs(self, given: Collection[str]) -> list[str]:
-        return []
-
-    def is_outcome(self, name: str, latent: Collection[str]) -> bool:
-        return self.sites.is_outcome(name, latent)
+    @property
+    def parents(self) -> Mapping[str, Collection[str]]:
+        return dict(self.sites.parents)
 
     def without_observations(self, names: Collection[str]) -> Program:
         return dataclasses.replace(self, freed=self.freed | frozenset(names))
-
-    def check_data(self, target: Target) -> None:
-        if not tracing():
-            check_data(target, self.sites)
 
     def take_inputs(self, data: Values, values: Values) -> tuple[Program, dict[str, Any], Values]:
         """A name that is both an argument and a latent site means the site, unless that argument is None."""
@@ -188,6 +189,60 @@ class _NumPyro(Written):
         return program, _without_static(arrays, program)
 
 
+class _Sites(Handler):
+    """Visits the sites of a model.
+
+    A value in ``data`` replaces a site's own observation, and ``freed`` sites have theirs ignored. The observations of
+    ``tied`` sites depend on latent variables. With ``eager``, an observation that is concrete stays so.
+    """
+
+    def __init__(
+        self, visit: Visitor, data: Values, freed: Collection[str], tied: Collection[str], eager: bool
+    ) -> None:
+        super().__init__()
+        self.visit, self.data, self.freed, self.tied, self.eager = visit, data, freed, tied, eager
+        self.derived: dict[str, Array] = {}
+
+    def observes(self, name: str, msg: Message) -> bool:
+        return msg["value"] is not None and not msg.get(CHOSEN) and name not in self.data and name not in self.freed
+
+    def deterministic(self, name: str, value: Array) -> None:
+        if name in self.data:
+            raise ModelError(f"{name} is a derived quantity, so it cannot be observed. Give it a distribution.")
+        self.derived[name] = value
+
+    def sample(self, msg: Message) -> None:
+        name, distribution = msg["name"], distribution_of(msg)
+        if isinstance(distribution, dist.Unit):
+            msg["value"] = self.visit(name, distribution)
+        elif self.observes(name, msg):
+            # Such a site is not its distribution's child in the usual sense, so it must not look like one.
+            shown = Weighted(distribution, 1.0) if name in self.tied else distribution
+            value = self.visit(name, shown, observation_of(msg, distribution))
+            # The model goes on with the visitor's copy, which shows what depends on this site.
+            if (is_tracer(msg["value"]) or not self.eager) and value.shape == np.shape(msg["value"]):
+                msg["value"] = value
+        else:
+            msg["value"] = self.visit(name, distribution, msg["value"] if msg.get(CHOSEN) else None)
+
+    def scan(self, msg: Message) -> None:
+        msg["value"] = Scan(msg, self.visit, self.observes).run()
+
+
+@functools.lru_cache(maxsize=256)
+def _layout(program: Program, types: ArrayTypes, precision: np.dtype) -> Layout:
+    found = site_sources(program, {}, types)
+    if not found.term:
+        raise ModelError("The model has no sample site. Pass a function that calls numpyro.sample.")
+    value, mask, support = (
+        frozenset(name for name, origins in part.items() if origins.isdisjoint(found.latent))
+        for part in (found.value, found.mask, found.support)
+    )
+    parents = tuple((name, frozenset(origins - {name})) for name, origins in found.term.items())
+    names, tied = (*found.distributions, *found.derived), frozenset(found.value) - value
+    return Layout(names, tuple(found.latent), parents, tied, value & mask, value & mask & support)
+
+
 @functools.lru_cache(maxsize=256)
 def _choices(holder: Any) -> dict[Any, Any]:
     """How a model function last ran on each kind of arguments, which is tried first."""
@@ -208,7 +263,9 @@ def _settle(draft: _NumPyro, arrays: Values, originals: dict[Numbers, Any]) -> _
         program = dataclasses.replace(draft, static=static, bare=bare, eager=eager)
         data = {key: value for key, value in _without_static(arrays, program).items() if key.startswith(PREFIX)}
         try:
-            return dataclasses.replace(program, layout=layout_of(traced(program, (), data), data))
+            return dataclasses.replace(
+                program, layout=_layout(traced(program, (), data), types_of(data), float_dtype())
+            )
         except Exception as error:
             errors.append(error)
             return None

@@ -11,7 +11,7 @@ import itertools
 import linecache
 import math
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from types import CodeType
 from typing import Any
@@ -21,17 +21,17 @@ import numpyro
 from jax.extend.core import JaxprEqn, Literal
 from jax.lax import GatherScatterMode
 
-from jbayes._backend.cpu.batch_last import CALLS
-from jbayes.models._outline import COUNT, OTHER
+from jbayes._tracing.jaxprs import callee, interpret, opened, propagate, propagate_inside
+from jbayes.models._traced import COUNT, OTHER
 
 # The position of an equation, after those of the equations and programs that it lies in.
 Place = tuple[int, ...]
 # The data, and the marks of the latent variables, that a value depends on.
 Labels = frozenset[str]
-Frame = tuple[CodeType, int]
+_StackFrame = tuple[CodeType, int]
 
 _JAX = str(Path(jax.__file__).parent) + os.sep
-_HELPERS = tuple(str(folder) + os.sep for folder in (Path(numpyro.__file__).parent, Path(__file__).parents[1]))
+_HELPERS = tuple(str(folder) + os.sep for folder in (Path(numpyro.__file__).parent, Path(__file__).parents[2]))
 # JAX's own functions in these packages go out of range on purpose, apart from the files that do a caller's indexing.
 _ALGORITHMS, _INDEXING = {"numpy", "scipy", "nn", "image", "random.py"}, {"indexing.py", "array_methods.py"}
 _EXPLICIT = ("mode", "fill_value")
@@ -65,84 +65,52 @@ class Lookup:
     source: str = dataclasses.field(compare=False)
 
 
-def lookups(program: Any, labels: Sequence[Labels]) -> list[Lookup]:
+def lookups(program: Any, labels: Sequence[Labels], constants: Mapping[int, Labels] | None = None) -> list[Lookup]:
     """Those whose index no continuous variable moves, and whose author did not say what is to happen out of range.
 
-    ``labels`` are those of the program's arguments, after those of its constants if it gives them too.
+    ``labels`` are those of the program's arguments, and ``constants`` has those of its constants by their ids.
     """
     found: dict[tuple[Place, int], Lookup] = {}
-    _follow(program, labels, (), None, found)
+    known = constants or {}
+    interpret(program, labels, _follower((), None, found), lambda value, _: known.get(id(value), Labels()))
     return [lookup for lookup in found.values() if not any(label.startswith(OTHER) for label in lookup.labels)]
 
 
-def scan_sizes(equation: JaxprEqn) -> tuple[int, int]:
-    """How many constants and carries a scan has. They are the arrays that have no axis of steps."""
-    body = equation.params["jaxpr"]
-    whole, carries = (
-        sum(a.aval.ndim == b.ndim for a, b in zip(outer, inner, strict=True))  # type: ignore[attr-defined]
-        for outer, inner in ((equation.invars, body.in_avals), (equation.outvars, body.out_avals))
-    )
-    return whole - carries, carries
+def _follower(path: Place, caller: JaxprEqn | None, found: Any) -> Callable[[JaxprEqn, list[Labels]], list[Labels]]:
+    """The rule for the labels in the program at ``path``, which adds its lookups to ``found``.
 
-
-def _follow(program: Any, inputs: Sequence[Labels], path: Place, caller: JaxprEqn | None, found: Any) -> list[Labels]:
-    """The labels of the results. Inside a jitted function of JAX's such as ``take``, ``caller`` is its call."""
-    jaxpr = getattr(program, "jaxpr", program)
-    known: dict[Any, Labels] = dict(zip([*jaxpr.constvars, *jaxpr.invars][::-1], inputs[::-1], strict=False))
+    Inside a jitted function of JAX's such as ``take``, ``caller`` is its call.
+    """
+    numbers = itertools.count()
     joined: dict[Any, list[Labels]] = {}
 
-    def read(atom: Any) -> Labels:
-        return Labels() if isinstance(atom, Literal) else known.get(atom, Labels())
-
-    for number, equation in enumerate(jaxpr.eqns):
-        name, given, here = equation.primitive.name, list(map(read, equation.invars)), (*path, number)
+    def rule(equation: JaxprEqn, given: list[Labels]) -> list[Labels]:
+        name, here, axes = equation.primitive.name, (*path, next(numbers)), list(_axes(equation))
         if name == "name" and equation.params["name"].startswith((COUNT, OTHER)):
-            results = [Labels([equation.params["name"]])]
-        else:
-            results = _inside(equation, given, here, caller, found)
-        known.update(zip(equation.outvars, results, strict=True))
+            return [Labels([equation.params["name"]])]
         if name == "concatenate":
             joined[equation.outvars[0]] = given
-        axes = list(_axes(equation))
         for component, (operand, size, last) in enumerate(axes):
             atom = equation.invars[operand]
             parts = [] if isinstance(atom, Literal) else joined.get(atom, [])
             if size > 0 and (origin := _origin(equation, caller or equation)) is not None:
                 single = math.prod(getattr(atom.aval, "shape", ())) == 1
-                labels = parts[component] if len(parts) == len(axes) else read(atom)
+                labels = parts[component] if len(parts) == len(axes) else given[operand]
                 if not (isinstance(atom, Literal) and single and 0 <= atom.val <= last):
                     found[here, component] = Lookup(here, component, size, last, labels, single, *origin)
-    return list(map(read, jaxpr.outvars))
 
+        def enter(inner: Any, inputs: list[Labels], number: int) -> list[Labels]:
+            indexes = callee(equation) is not None and _INDEXING & _parts(opened(inner).debug_info.func_filename or "")
+            # The condition of a loop is not watched.
+            kept = {} if (name, number) == ("while", 1) else found
+            return propagate(inner, inputs, _follower((*here, number), caller or (equation if indexes else None), kept))
 
-def _inside(equation: JaxprEqn, given: list[Labels], path: Place, caller: JaxprEqn | None, found: Any) -> list[Labels]:
-    """The labels of an equation's results, by way of any programs in it."""
-    name, params = equation.primitive.name, equation.params
+        if (results := propagate_inside(equation, given, enter)) is not None:
+            return results
+        depends = Labels(label for labels in given for label in labels if not label.startswith(COPY))
+        return [depends.union(*given[_COPIED.get(name, slice(0))])] * len(equation.outvars)
 
-    def loop(body: Any, before: list[Labels], carry: list[Labels], after: list[Labels]) -> list[Labels]:
-        while True:
-            results = _follow(body, [*before, *carry, *after], (*path, 0), caller, found)
-            if (wider := [old | new for old, new in zip(carry, results, strict=False)]) == carry:
-                return [*carry, *results[len(carry) :]]
-            carry = wider
-
-    if name in CALLS:
-        inner = params[CALLS[name]]
-        own = equation if _INDEXING & _parts(getattr(inner, "jaxpr", inner).debug_info.func_filename or "") else None
-        return _follow(inner, given, (*path, 0), caller or own, found)
-    if name == "scan":
-        first, count = scan_sizes(equation)
-        return loop(params["jaxpr"], given[:first], given[first : first + count], given[first + count :])
-    if name == "while":
-        middle, end = params["cond_nconsts"], params["cond_nconsts"] + params["body_nconsts"]
-        carry = loop(params["body_jaxpr"], given[middle:end], given[end:], [])
-        (test,) = _follow(params["cond_jaxpr"], [*given[:middle], *carry], (*path, 1), caller, {})
-        return [labels | test for labels in carry]
-    if name == "cond" and not params.get("branches_platforms"):
-        each = [_follow(branch, given[1:], (*path, k), caller, found) for k, branch in enumerate(params["branches"])]
-        return [given[0].union(*labels) for labels in zip(*each, strict=True)]
-    depends = Labels(label for labels in given for label in labels if not label.startswith(COPY))
-    return [depends.union(*given[_COPIED.get(name, slice(0))])] * len(equation.outvars)
+    return rule
 
 
 def _axes(equation: JaxprEqn) -> Iterator[tuple[int, int, int]]:
@@ -170,7 +138,7 @@ def _origin(equation: JaxprEqn, call: JaxprEqn) -> tuple[bool, str] | None:
     A jaxpr does not tell ``mode="drop"`` from the default, so this is read from the call that made the equation.
     """
     traceback = call.source_info.traceback
-    frames: list[Frame] = list(zip(*traceback.raw_frames(), strict=True)) if traceback else []
+    frames: list[_StackFrame] = list(zip(*traceback.raw_frames(), strict=True)) if traceback else []
     files = [
         _parts(code.co_filename) for code, _ in itertools.takewhile(lambda frame: _parts(frame[0].co_filename), frames)
     ]

@@ -10,12 +10,13 @@ import numpy as np
 
 from jbayes._core.inputs import as_array, is_tracer
 from jbayes.errors import DataError
+from jbayes.models._program import frozen
 
 # An array whose leading axis is the data set, or a list of arrays of unequal shapes.
-Column = Any
+DataSets = Any
 
 
-def as_columns(groups: Any, values: Mapping[str, Any]) -> tuple[dict[str, Column], tuple[Any, ...] | None]:
+def as_columns(groups: Any, values: Mapping[str, Any]) -> tuple[dict[str, DataSets], tuple[Any, ...] | None]:
     """Copies that the caller cannot change, and the label of each data set if ``groups`` gave them."""
     if not values:
         raise DataError("condition_each needs at least one value that differs by data set, such as y=....")
@@ -34,14 +35,7 @@ def as_columns(groups: Any, values: Mapping[str, Any]) -> tuple[dict[str, Column
     return columns, None
 
 
-def _frozen(array: Any, dtype: Any) -> Any:
-    if not is_tracer(array):
-        array = np.array(array, np.float64 if np.dtype(dtype).kind == "f" else dtype)
-        array.flags.writeable = False
-    return array
-
-
-def _as_column(name: str, value: Any) -> Column:
+def _as_column(name: str, value: Any) -> DataSets:
     if isinstance(value, Mapping):
         raise DataError(f"{name} must be an array or a list of arrays. For a dict, give list({name}.values()).")
     if isinstance(value, list | tuple) or getattr(value, "dtype", None) == np.dtype(object):
@@ -50,15 +44,15 @@ def _as_column(name: str, value: Any) -> Column:
             if any(map(is_tracer, parts)):
                 raise DataError(f"The data sets of {name} differ in shape, which cannot be traced. Pad and mask them.")
             dtype = np.result_type(*{part.dtype for part in parts if part.size})
-            return [_frozen(part, dtype) for part in parts]
+            return [frozen(part, dtype) for part in parts]
         value = parts
     array = as_array(name, value)
     if not array.ndim:
         raise DataError(f"{name} has no axis of data sets. Give what all data sets share to condition().")
-    return _frozen(array, array.dtype)
+    return frozen(array)
 
 
-def _by_group(groups: Any, values: Mapping[str, Any]) -> tuple[dict[str, Column], tuple[Any, ...]]:
+def _by_group(groups: Any, values: Mapping[str, Any]) -> tuple[dict[str, DataSets], tuple[Any, ...]]:
     import pandas as pd
 
     if np.ndim(groups) != 1 or not len(groups):
@@ -79,7 +73,7 @@ def _by_group(groups: Any, values: Mapping[str, Any]) -> tuple[dict[str, Column]
     return columns, tuple(labels.tolist())
 
 
-def odd_ones(columns: Mapping[str, Column]) -> np.ndarray:
+def odd_ones(columns: Mapping[str, DataSets]) -> np.ndarray:
     """The data sets with a value that is not finite, an unusual shape of row, or lengths that usually agree."""
     odd, lengths = np.zeros(len(next(iter(columns.values()))), bool), []
     for column in columns.values():

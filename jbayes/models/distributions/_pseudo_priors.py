@@ -23,8 +23,16 @@ from numpyro.distributions import constraints
 
 from jbayes._core import variates
 from jbayes._core.inputs import is_tracer
-from jbayes.models._censoring import Limits
-from jbayes.models._distributions import base_support, bijection, core, kept_entries, log_prob, unconstrained_size
+from jbayes.models.distributions._censoring import Limits
+from jbayes.models.distributions._densities import (
+    base_support,
+    bijection,
+    core,
+    is_circle,
+    kept_entries,
+    log_prob,
+    unconstrained_size,
+)
 
 if TYPE_CHECKING:
     from jaxtyping import Array
@@ -36,7 +44,7 @@ MASKED = "the masked latent variables"
 Kind = Literal["standard", "own", "flat"]
 
 
-class Padding(dist.Unit):
+class PseudoPrior(dist.Unit):
     """The pseudo-prior of the masked entries of a latent variable."""
 
 
@@ -76,16 +84,16 @@ def has_standard(distribution: Any) -> bool:
     return is_finite(support) or counts or unconstrained_size(distribution) is not None
 
 
-def padding(distribution: Any, value: Array, kind: Kind, flat: Array | None) -> Padding:
+def pseudo_prior(distribution: Any, value: Array, kind: Kind, flat: Array | None) -> PseudoPrior:
     """``flat`` flags the events that keep a flat prior."""
     hidden, support = hidden_events(distribution), base_support(distribution)
     # A mask lifts the support too, and no map from real numbers keeps a discrete variable within it.
     bounds = _by_event(distribution, value, jnp.where(support(value), 0.0, -jnp.inf)) if support.is_discrete else 0.0
     if kind == "flat":
-        return Padding(jnp.where(hidden, bounds, 0.0))
+        return PseudoPrior(jnp.where(hidden, bounds, 0.0))
     own = kind == "own" and is_normalised(distribution) and not is_finite(support)
     term = (own_log_prob if own or not has_standard(distribution) else standard_log_prob)(distribution, value)
-    return Padding(jnp.where(hidden, term if flat is None else jnp.where(flat, bounds, term), 0.0))
+    return PseudoPrior(jnp.where(hidden, term if flat is None else jnp.where(flat, bounds, term), 0.0))
 
 
 def _by_event(distribution: Any, value: Array, term: Array) -> Array:
@@ -117,7 +125,7 @@ def standard_log_prob(distribution: Any, value: Array) -> Array:
 
 def _standard_on(support: Any) -> Any:
     """An angle has a periodic density, and one turn to integrate over."""
-    if type(support) is type(constraints.circular):
+    if is_circle(support):
         return dist.VonMises(0.0, 1.0, validate_args=False)
     return dist.Normal(validate_args=False)
 

@@ -3,37 +3,31 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import operator
-from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, Generic
 
 import jax
 import numpy as np
 
-from jbayes._backend import map_problems, result_bytes
 from jbayes._core import variates
 from jbayes._core.calls import one_call
 from jbayes._core.inputs import as_array, describe_indices, require_finite, warn
-from jbayes._core.memory import require_memory
 from jbayes._core.precision import entry_point, precision_scope, tracing
 from jbayes._core.records import record, static
 from jbayes.errors import DataError, FitWarning, ModelError
 from jbayes.models import _evaluate, _predictive
-from jbayes.models._arguments import PREFIX
-from jbayes.models._blanks import blank, is_blank, join, trimmed, without_padding
-from jbayes.models._buckets import Bucket, Sorter, key_of
-from jbayes.models._data_sets import Column, as_columns
-from jbayes.models._indices import check_indices, may_stray
-from jbayes.models._padding import LENGTHS, unmasked
-from jbayes.models._program import Values, suggest
+from jbayes.models._batches.buckets import Bucket, Sorter, blank, is_blank, join, key_of, trimmed, without_padding
+from jbayes.models._batches.data_sets import DataSets, as_columns
+from jbayes.models._batches.padding import unpadded
+from jbayes.models._conditioned import Conditioned, T, latent_arrays
+from jbayes.models._conditioning import condition
+from jbayes.models._indices.check import check_indices, may_stray
+from jbayes.models._program import PREFIX, Values, suggest
 from jbayes.models._traced import require_unchanged
-from jbayes.models._variables import latent_arrays
 
 if TYPE_CHECKING:
     from jaxtyping import Array
-
-    from jbayes.models._target import Target
 
 
 # An error lists up to this many labels.
@@ -41,7 +35,7 @@ _LISTED_LABELS = 50
 
 
 @record
-class Batch:
+class Batch(Generic[T]):
     """Targets of one model, one for each data set. Get it from ``condition_each``; ``batch[i]`` is one target.
 
     A label that is not an integer picks its data set too, as in ``batch["Norway"]``.
@@ -50,20 +44,20 @@ class Batch:
     data set, and beyond the length of a short one. Integers have their type's lowest value there.
     """
 
-    _base: Target
-    _columns: dict[str, Column]
-    _buckets: tuple[Bucket, ...]
+    _base: T
+    _columns: dict[str, DataSets]
+    _buckets: tuple[Bucket[T], ...]
     _labels: tuple[Any, ...] | None = static()
     _faults: tuple[tuple[int, str], ...] = static()
 
     def __len__(self) -> int:
         return len(next(iter(self._columns.values())))
 
-    def __getitem__(self, index: Any) -> Target:
+    def __getitem__(self, index: Any) -> T:
         index = position_of(self.labels, index)
         with one_call(new=False):
             require_unchanged(self._buckets[0].shared.program)
-            return self._base._condition({name: column[index] for name, column in self._columns.items()})
+            return condition(self._base, {name: column[index] for name, column in self._columns.items()})
 
     @property
     def labels(self) -> tuple[Any, ...]:
@@ -144,7 +138,7 @@ class Batch:
             return {**shared, **{name: array[index] for name, array in own.items()}}
 
         for bucket in self._buckets:
-            template = _predictive.unobserved_at(_unpadded(bucket.member(0)), inputs(0), checked=False)
+            template = _predictive.unobserved_at(unpadded(bucket.member(0)), inputs(0), checked=False)
             programs.append(template.program)
             if tracing():
                 continue
@@ -164,7 +158,7 @@ class Batch:
             raise type(first)(f"No data set can be used. In {self._name(min(errors))}: {first}") from first
         return tuple(programs), {index: str(error) for index, error in errors.items()}
 
-    def _only_bucket(self) -> Bucket:
+    def _only_bucket(self) -> Bucket[T]:
         """What a traced call works on."""
         if len(self._buckets) > 1 or self._faults:
             raise DataError("Only a batch of one bucket with no bad data set can be traced. Call this outside jit.")
@@ -184,22 +178,15 @@ class Batch:
     ) -> dict[str, Any]:
         """``function(target, values, own, shared, *options)`` for each data set, as whole arrays."""
         parts = []
-        for bucket in self._buckets:
+        for bucket in [self._only_bucket()] if tracing() else self._buckets:
             member, whole = bucket.member(0), len(bucket.index) == len(self)
             mine, others = jax.tree.map(lambda x: x if whole else x[bucket.index], (dict(values), own))  # noqa: B023
             if len(self._buckets) > 1:
                 mine = {name: trimmed(member, name, x) for name, x in mine.items()}
-            arguments = {
-                "own": ((bucket.each, mine, others), bucket.index.shape),
-                "shared": ((bucket.shared, shared), ()),
-            }
+            arguments: Any = {"own": (mine, others), "shared": (shared,), "kept": len(self)}
+            found = _evaluate.over_data_sets(function, bucket.shared, bucket.each, *options, **arguments)
             if tracing():
-                self._only_bucket()
-                return map_problems(_on_member, function, options, **arguments)
-            size = result_bytes(_on_member, function, options, **arguments) // len(bucket.index)
-            require_memory(size * len(self), f"The results for {len(self):,} data sets", "Pass fewer draws.")
-            item_bytes = size + _evaluate.working_bytes(member)
-            found = map_problems(_on_member, function, options, item_bytes=item_bytes, **arguments)
+                return found
             if trim:
                 events = _events(member) if _evaluate.pointwise in options else {}
                 found = {n: without_padding(bucket, slice(None), n, x, events.get(n, 0)) for n, x in found.items()}
@@ -244,7 +231,7 @@ def position_of(labels: tuple[Any, ...], index: Any) -> int:
     return labels.index(index)
 
 
-def member_of(target: Target | Batch) -> Target:
+def member_of(target: T | Batch[T]) -> T:
     """A target itself, or one that stands for those of a batch: the first of its bucket with the most unknowns."""
     if not isinstance(target, Batch):
         return target
@@ -252,7 +239,7 @@ def member_of(target: Target | Batch) -> Target:
     return max(members, key=lambda member: sum(member.variables[name].size for name in member.latent))
 
 
-def batch_of(base: Target, groups: Any, values: Values) -> Batch:
+def batch_of(base: T, groups: Any, values: Values) -> Batch[T]:
     columns, labels = as_columns(groups, values)
     sorter = Sorter(base, columns)
     with one_call(new=True), contextlib.nullcontext() if tracing() else precision_scope(np.float64):
@@ -260,34 +247,27 @@ def batch_of(base: Target, groups: Any, values: Values) -> Batch:
     return Batch(base, columns, buckets, labels, tuple((k, str(error)) for k, error in sorted(sorter.faults.items())))
 
 
-def _on_member(own: Any, shared: Any, function: Callable[..., Any], options: tuple[Any, ...]) -> Any:
-    return function(_evaluate.observe(shared[0], own[0]), *own[1:], shared[1], *options)
-
-
-def _observations(target: Target, *_: Any) -> dict[str, Array]:
+def _observations(target: Conditioned, *_: Any) -> dict[str, Array]:
     return _evaluate.observations(target)
 
 
-def _events(target: Target) -> dict[str, int]:
+def _events(target: Conditioned) -> dict[str, int]:
     """How many axes each variable has that its log density has not."""
     terms = jax.eval_shape(lambda target: _evaluate.run_anywhere(target).log_probs, target)
     return {name: len(v.shape) - terms[name].ndim for name, v in target.variables.items() if name in terms}
 
 
-def _joint(target: Target, values: Values) -> dict[str, Array]:
+def _joint(target: Conditioned, values: Values) -> dict[str, Array]:
     return {"": _evaluate.stated_joint(target, values)}
 
 
-def _over_draws(target: Target, values: Values, own: Any, shared: Any, function: Any, *options: Any) -> Any:
+def _over_draws(target: Conditioned, values: Values, own: Any, shared: Any, function: Any, *options: Any) -> Any:
     return _evaluate.over_draws(function, target, values, *options)
 
 
-def _unpadded(target: Target) -> Target:
-    data = {key: value for key, value in target.data.items() if key != LENGTHS}
-    return dataclasses.replace(target, program=unmasked(target.program), data=data)
-
-
-def _predict(target: Target, draws: Values, own: Any, shared: Any, constants: Any, programs: Any) -> dict[str, Array]:
+def _predict(
+    target: Conditioned, draws: Values, own: Any, shared: Any, constants: Any, programs: Any
+) -> dict[str, Array]:
     """``programs`` only key the compiled function, since a model may read a value that it needs just to predict."""
     inputs = {**dict(constants), **shared[0], **own[0]}
-    return _predictive.predict(variates.fold_in(shared[1], own[1]), _unpadded(target), draws, inputs)
+    return _predictive.predict(variates.fold_in(shared[1], own[1]), unpadded(target), draws, inputs)

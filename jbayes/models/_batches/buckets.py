@@ -1,60 +1,64 @@
-"""Sorting data sets into buckets that each share one compiled program, and finding the bad ones."""
+"""Sorting data sets into buckets that each share one compiled program, and finding the bad ones.
+
+The buckets' results are joined into whole arrays, with *blanks* for padding and for bad data sets.
+"""
 
 from __future__ import annotations
 
 import dataclasses
 from collections.abc import Iterable, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Generic
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jbayes._backend import map_problems
 from jbayes._core.inputs import warn
 from jbayes._core.precision import tracing
 from jbayes._core.records import record
 from jbayes.errors import DataError, FitWarning, ModelError
 from jbayes.models import _evaluate
-from jbayes.models._arguments import PREFIX
-from jbayes.models._data_sets import Column, odd_ones
-from jbayes.models._indices import may_stray
+from jbayes.models._batches.data_sets import DataSets, odd_ones
+from jbayes.models._batches.padding import LENGTHS, Unpaddable, by_size, length_groups, padded_program, real_entries
+from jbayes.models._conditioned import Conditioned, T
+from jbayes.models._conditioning import condition
+from jbayes.models._indices.check import may_stray
 from jbayes.models._mask_analysis import flat_entries_of_each
-from jbayes.models._padding import LENGTHS, Padded, Unpaddable, by_size, length_groups, padded_program
-from jbayes.models._program import Values
+from jbayes.models._program import PREFIX, Values
 from jbayes.models._starts import scatter
 
 if TYPE_CHECKING:
     from jaxtyping import Array, Int
 
-    from jbayes.models._target import Target
 
 # If this many data sets from all over the batch are bad, the fault is taken to be the model's.
 _TRIALS = 64
 # More programs than this are worth a warning.
 _FEW_PROGRAMS = 8
+# A sum over padded rows is taken in another order, so it may differ by this fraction of the sizes of its terms.
+_ROUNDING = 1e-9
 
 
 @record
-class Bucket:
+class Bucket(Generic[T]):
     """Data sets of one shape. ``each`` holds what differs, and a good data set stands in for each bad one."""
 
-    shared: Target
+    shared: T
     each: dict[str, Any]
     index: Int[np.ndarray, " n"]
 
-    def member(self, row: int) -> Target:
+    def member(self, row: int) -> T:
         return _evaluate.observe(self.shared, {key: value[row] for key, value in self.each.items()})
 
 
-def _probe(target: Target) -> tuple[Array, Array]:
+def _probe(target: Conditioned) -> tuple[Array, Array]:
     """Figures of the model at some point, which padding must not change; and whether an observation looks wrong."""
     trace = _evaluate.run_at(target, scatter(jax.random.key(0), target, jnp.ones(()))[0])
     parts, odd = list(trace.log_probs.values()), jnp.zeros((), bool)
     for name, variable in target.variables.items():
         if variable.role == "derived":
-            real = isinstance(target.program, Padded) and target.program.real_entries(name, target.data[LENGTHS])
-            parts.append(jnp.where(True if real is False or real is None else real, trace.values[name], 0.0))
+            real = real_entries(target.program, name, target.data.get(LENGTHS))
+            parts.append(jnp.where(True if real is None else real, trace.values[name], 0.0))
         elif variable.role != "latent":
             value = trace.observations[name] if name in trace.observations else target.data[name]
             odd |= ~jnp.isfinite(trace.log_probs[name]).all() | (variable.discrete & jnp.any(value * 1 % 1 != 0))
@@ -65,21 +69,12 @@ def _probe(target: Target) -> tuple[Array, Array]:
 probe = jax.jit(_probe)
 
 
-def _probe_member(own: Values, shared: Target) -> tuple[Any, Any]:
-    return _probe(_evaluate.observe(shared, own))
-
-
-def _probed(bucket: Bucket) -> tuple[Any, Any]:
-    size, own = _evaluate.working_bytes(bucket.member(0)), (bucket.each, bucket.index.shape)
-    return map_problems(_probe_member, item_bytes=size, own=own, shared=(bucket.shared, ()))
-
-
-def same_figures(first: Any, second: Any) -> Any:
+def _same_figures(first: Any, second: Any) -> Any:
     """Whether the figures of two probes agree, up to rounding."""
-    return np.all(np.abs(first - second) <= 1e-9 * first[..., 1:], axis=(-2, -1))
+    return np.all(np.abs(first - second) <= _ROUNDING * first[..., 1:], axis=(-2, -1))
 
 
-def key_of(target: Target, name: str) -> str | None:
+def key_of(target: Conditioned, name: str) -> str | None:
     """Where a target keeps the array of this name; None if it is part of the program."""
     return next((key for key in (name, PREFIX + name) if key in target.data), None)
 
@@ -87,7 +82,7 @@ def key_of(target: Target, name: str) -> str | None:
 class Sorter:
     """A data set is bad if ``condition`` refuses it. Quick checks of all of them say which are worth asking about."""
 
-    def __init__(self, base: Target, columns: Mapping[str, Column]) -> None:
+    def __init__(self, base: Conditioned, columns: Mapping[str, DataSets]) -> None:
         self.base, self.columns, self.count = base, columns, len(next(iter(columns.values())))
         self.faults: dict[int, DataError | ModelError] = {}
         self._asked: set[int] = set()
@@ -121,15 +116,15 @@ class Sorter:
     def _values(self, index: int) -> dict[str, Any]:
         return {name: column[index] for name, column in self.columns.items()}
 
-    def _conditioned(self, index: int) -> Target | None:
+    def _conditioned(self, index: int) -> Conditioned | None:
         self._asked.add(index)
         try:
-            return self.base._condition(self._values(index))
+            return condition(self.base, self._values(index))
         except (DataError, ModelError) as error:
             self.faults[index] = error
             return None
 
-    def _first_good(self, indices: Iterable[int]) -> tuple[int, Target] | None:
+    def _first_good(self, indices: Iterable[int]) -> tuple[int, Conditioned] | None:
         for index in indices:
             if index not in self.faults and (target := self._conditioned(index)) is not None:
                 return index, target
@@ -139,7 +134,7 @@ class Sorter:
         for index in sorted(set(indices.tolist()) - self._asked):
             self._conditioned(index)
 
-    def _bucket(self, template: Target, arrays: Values, index: np.ndarray) -> tuple[Bucket, Any]:
+    def _bucket(self, template: Conditioned, arrays: Values, index: np.ndarray) -> tuple[Bucket, Any]:
         """The bucket in which ``template`` stands in for bad data sets, and the figures of its probe."""
         each = {key: array for name, array in arrays.items() if (key := key_of(template, name))}
         # A bucket with nothing that differs still needs an axis of data sets.
@@ -148,7 +143,7 @@ class Sorter:
         each |= flat_entries_of_each(shared, each)
         if tracing():
             return Bucket(shared, each, index), None
-        figures, odd = _probed(Bucket(shared, each, index))
+        figures, odd = _evaluate.over_data_sets(_probe, shared, each)
         self._ask(index[odd | may_stray(shared, each)])
         if (bad := np.isin(index, list(self.faults))).any():
             for key in each.keys() & template.data.keys():
@@ -173,7 +168,7 @@ class Sorter:
                 buckets.append(self._bucket(found[1], arrays, np.array(members))[0])
         return buckets
 
-    def _padded(self, ragged: list[str], good: int, example: Target) -> list[Bucket]:
+    def _padded(self, ragged: list[str], good: int, example: Conditioned) -> list[Bucket]:
         """Spare rows repeat real ones, so they are valid data. That they change nothing is checked numerically."""
         model, parts = self._values(good), {}
         for name in ragged:
@@ -194,8 +189,8 @@ class Sorter:
                 for name, value in values.items()
             }
 
-        def target_at(sizes: np.ndarray) -> Target:
-            target = example._condition(stretched(sizes, {name: model[name] for name in ragged}), checked=False)
+        def target_at(sizes: np.ndarray) -> Conditioned:
+            target = condition(example, stretched(sizes, {name: model[name] for name in ragged}), checked=False)
             for name in (name for name in ragged if key_of(target, name) is None):
                 raise Unpaddable(f"it needs the values of {name}")
             return target
@@ -214,11 +209,11 @@ class Sorter:
                 bucket, figures = self._bucket(template, {**dense, **arrays, LENGTHS: lengths[index]}, index)
                 versions.append(figures)
             counted = ~np.isin(index, list(self.faults))
-            agree = same_figures(*versions)[counted].all()
+            agree = _same_figures(*versions)[counted].all()
             if (counted := counted & lengths[index].all(1)).any() and agree:
                 row = int(np.flatnonzero(counted)[lengths[index][counted].sum(1).argmin()])
                 alone = self._conditioned(int(index[row]))
-                agree = alone is None or same_figures(np.asarray(probe(alone)[0]), figures[row])
+                agree = alone is None or _same_figures(np.asarray(probe(alone)[0]), figures[row])
             if not agree:
                 raise Unpaddable("it reads rows other than through independent observations, as x.mean() or len(x) do")
             buckets.append(bucket)
@@ -227,3 +222,39 @@ class Sorter:
 
 def _repeat_last(rows: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
     return rows[np.minimum(np.arange(shape[0]), len(rows) - 1)]
+
+
+def blank(dtype: Any) -> Any:
+    """What stands where there is no result."""
+    kind = np.dtype(dtype).kind
+    return np.nan if kind == "f" else False if kind == "b" else np.iinfo(dtype).min
+
+
+def is_blank(array: np.ndarray) -> np.ndarray:
+    return np.isnan(array) if array.dtype.kind == "f" else (array == blank(array.dtype)) & (array.dtype.kind == "i")
+
+
+def without_padding(bucket: Bucket, rows: Any, name: str, array: np.ndarray, events: int = 0) -> np.ndarray:
+    """Blank the padding in values of a variable, shaped (data set, ..., *shape) less ``events`` trailing axes."""
+    lengths = bucket.each[LENGTHS][rows] if LENGTHS in bucket.each else None
+    if (real := real_entries(bucket.shared.program, name, lengths)) is None:
+        return array
+    real = real.any(tuple(range(-events, 0)))
+    return np.where(np.expand_dims(real, tuple(range(1, 1 + array.ndim - real.ndim))), array, blank(array.dtype))
+
+
+def trimmed(target: Conditioned, name: str, value: Any) -> Any:
+    """Arrays of a variable without the blanks that make room for larger data sets."""
+    return jax.tree.map(lambda array: array[(..., *map(slice, target.variables[name].shape))], value)
+
+
+def join(count: int, parts: list[tuple[np.ndarray, np.ndarray]], lost: np.ndarray) -> np.ndarray:
+    """One array from each bucket's indices and results, which may differ in shape."""
+    whole: Any = parts[0][1]
+    if len(whole) < count:
+        shape = np.max([part.shape[1:] for _, part in parts], axis=0).astype(int)
+        whole = np.full((count, *shape), blank(whole.dtype), whole.dtype)
+        for index, part in parts:
+            whole[(index, *map(slice, part.shape[1:]))] = part
+    whole[lost] = blank(whole.dtype)
+    return whole

@@ -4,16 +4,17 @@ from __future__ import annotations
 
 import collections
 import functools
+import itertools
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.extend.core import JaxprEqn, Literal
+from jax.extend.core import JaxprEqn
 
-from jbayes._backend.cpu.batch_last import CALLS
-from jbayes.models._lookups import Lookup, Place, scan_sizes
+from jbayes._tracing.jaxprs import bind, callee, interpret, scan_operands, while_operands
+from jbayes.models._indices.lookups import Lookup, Place
 
 if TYPE_CHECKING:
     from jaxtyping import Array, Int
@@ -43,23 +44,18 @@ class Watch:
         return self._run(program, (), inputs, jnp.full(len(self.low), NONE))
 
     def _run(self, program: Any, path: Place, inputs: Sequence[Any], least: Array) -> tuple[list[Any], Array]:
-        jaxpr = getattr(program, "jaxpr", program)
-        values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*getattr(program, "consts", ()), *inputs], strict=True))
+        numbers = itertools.count()
 
-        def read(atom: Any) -> Any:
-            return atom.val if isinstance(atom, Literal) else values[atom]
-
-        for number, equation in enumerate(jaxpr.eqns):
-            here, operands = (*path, number), list(map(read, equation.invars))
-            if here in self.at:
-                results, least = self._look_up(equation, here, operands, least)
-            elif here in self.around:
-                results, least = self._enter(equation, here, operands, least)
-            else:
+        def rule(equation: JaxprEqn, operands: list[Any]) -> list[Any]:
+            nonlocal least
+            here = (*path, next(numbers))
+            if here not in self.at and here not in self.around:
                 # One with no result only prints.
-                results = _bind(equation, operands) if equation.outvars else []
-            values.update(zip(equation.outvars, results, strict=True))
-        return list(map(read, jaxpr.outvars)), least
+                return bind(equation, operands) if equation.outvars else []
+            results, least = (self._look_up if here in self.at else self._enter)(equation, here, operands, least)
+            return results
+
+        return interpret(program, inputs, rule), least
 
     def _look_up(self, equation: JaxprEqn, path: Place, operands: list[Any], least: Array) -> tuple[list[Any], Array]:
         name, strays = equation.primitive.name, []
@@ -76,7 +72,7 @@ class Watch:
                 strays.append(stray & self.shaken)
                 other = jnp.where(strays[-1], self.trial % (lookup.last + 1), index)
                 operands[place] = indices.at[part].set(other.astype(indices.dtype))
-        (result,) = _bind(equation, operands)
+        (result,) = bind(equation, operands)
         if strays and name in ("gather", "dynamic_slice"):
             axes = equation.params["dimension_numbers"].offset_dims if name == "gather" else ()
             hit = jnp.expand_dims(functools.reduce(jnp.logical_or, strays), axes)
@@ -92,12 +88,12 @@ class Watch:
 
     def _enter(self, equation: JaxprEqn, path: Place, operands: list[Any], least: Array) -> tuple[list[Any], Array]:
         name, params = equation.primitive.name, equation.params
-        if name in CALLS:
-            return self._run(params[CALLS[name]], (*path, 0), operands, least)
+        if (inner := callee(equation)) is not None:
+            return self._run(inner, (*path, 0), operands, least)
         if name == "scan":
             return self._scan(equation, path, operands, least)
         if name == "while":
-            return self._while(params, path, operands, least)
+            return self._while(equation, path, operands, least)
         # Every branch is watched, as a latent variable may choose another.
         outcomes = []
         for number, branch in enumerate(params["branches"]):
@@ -106,33 +102,27 @@ class Watch:
         return [lax.select_n(operands[0], *cases) for cases in zip(*outcomes, strict=True)], least
 
     def _scan(self, equation: JaxprEqn, path: Place, operands: list[Any], least: Array) -> tuple[list[Any], Array]:
-        (first, count), params = scan_sizes(equation), equation.params
+        (constants, carry, rows), params = scan_operands(equation, operands), equation.params
+        count = len(carry)
 
         def step(state: Any, row: list[Any]) -> Any:
-            results, least = self._run(params["jaxpr"], (*path, 0), [*operands[:first], *state[0], *row], state[1])
+            results, least = self._run(params["jaxpr"], (*path, 0), [*constants, *state[0], *row], state[1])
             return (results[:count], least), results[count:]
 
-        start, rows = (operands[first : first + count], least), operands[first + count :]
-        (carry, least), stacked = lax.scan(step, start, rows, params["length"], params["reverse"])
+        (carry, least), stacked = lax.scan(step, (carry, least), rows, params["length"], params["reverse"])
         return [*carry, *stacked], least
 
-    def _while(self, params: Any, path: Place, operands: list[Any], least: Array) -> tuple[list[Any], Array]:
-        middle, end = params["cond_nconsts"], params["cond_nconsts"] + params["body_nconsts"]
+    def _while(self, equation: JaxprEqn, path: Place, operands: list[Any], least: Array) -> tuple[list[Any], Array]:
+        (for_condition, for_body, start), params = while_operands(equation, operands), equation.params
 
         def going(carry: list[Any]) -> Array:
-            return self._run(params["cond_jaxpr"], (*path, 1), [*operands[:middle], *carry], least)[0][0]
+            return self._run(params["cond_jaxpr"], (*path, 1), [*for_condition, *carry], least)[0][0]
 
         def step(state: Any) -> Any:
-            new, least = self._run(params["body_jaxpr"], (*path, 0), [*operands[middle:end], *state[0]], state[1])
+            new, least = self._run(params["body_jaxpr"], (*path, 0), [*for_body, *state[0]], state[1])
             # A loop that has met vmap has a condition for each index of its values' leading axes.
             flags = going(state[0])
             spread = (lax.broadcast_in_dim(flags, jnp.shape(value), range(jnp.ndim(flags))) for value in new)
             return list(map(lax.select, spread, new, state[0])), least
 
-        return lax.while_loop(lambda state: jnp.any(going(state[0])), step, (operands[end:], least))
-
-
-def _bind(equation: JaxprEqn, operands: list[Any]) -> list[Any]:
-    with equation.ctx.manager:
-        results = equation.primitive.bind(*operands, **equation.primitive.get_bind_params(equation.params))
-    return list(results) if equation.primitive.multiple_results else [results]
+        return lax.while_loop(lambda state: jnp.any(going(state[0])), step, (start, least))

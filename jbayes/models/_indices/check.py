@@ -17,29 +17,28 @@ from jax import lax
 
 from jbayes._backend import map_problems
 from jbayes._core.calls import once_a_call
-from jbayes._core.inputs import is_tracer
+from jbayes._core.inputs import is_tracer, label
 from jbayes._core.precision import precision_scope, to_numpy, tracing
 from jbayes._tracing.fingerprints import Same
-from jbayes.models._distributions import bijection
-from jbayes.models._evaluate import observe, working_bytes
-from jbayes.models._index_errors import index_error
-from jbayes.models._lookups import Labels, Lookup, lookups
-from jbayes.models._outline import COUNT, Point, Site
-from jbayes.models._padding import unmasked
-from jbayes.models._program import Values
-from jbayes.models._strays import NONE, Watch
-from jbayes.models._traced import Traced
+from jbayes.errors import DataError, ModelError
+from jbayes.models import _evaluate
+from jbayes.models._conditioned import Conditioned
+from jbayes.models._indices.lookups import COPY, Labels, Lookup, lookups
+from jbayes.models._indices.watch import NONE, Watch
+from jbayes.models._program import PREFIX, Values, is_pandas
+from jbayes.models._traced import COUNT, UNBOUNDED, Point, Site, Traced, outside_values, traced_within
+from jbayes.models.distributions import bijection, feasible_value
 
 if TYPE_CHECKING:
     from jaxtyping import Array
 
-    from jbayes.models._target import Target
 
 # The size and sign of the unconstrained values in each trial of the second pass, so that a `where` on a latent
 # variable goes both ways.
 _LEVELS = (0.5, -0.5, 1.0, -3.0, 8.0, 0.1)
 # Sums may be taken in any order on a GPU.
 _ROUNDING = 1e-12
+_REMEDY = 'If that is intended, say what should happen, as with .at[index].get(mode="clip").'
 
 
 class _Pass:
@@ -107,7 +106,7 @@ def _place(number: int, distribution: Any, level: Array) -> Array:
     try:
         transform = bijection(distribution)
     except NotImplementedError:
-        return distribution.support.feasible_like(jnp.zeros(distribution.shape()))
+        return feasible_value(distribution)
     shape = transform.inverse_shape(distribution.shape())
     return transform(level * np.random.default_rng(number).uniform(0.2, 1.0, shape))
 
@@ -124,17 +123,17 @@ def _changes(sites: list[Site]) -> dict[str, Array]:
     }
 
 
-def _checked(target: Target) -> Traced | None:
+def _checked(target: Conditioned) -> Traced | None:
     """The program of a target that has lookups, unless its values cannot be seen."""
-    program = unmasked(target.program)
-    if not isinstance(program, Traced) or program.signature.precision != np.float64:
+    program = traced_within(target.program)
+    if program is None or program.signature.precision != np.float64:
         return None
     if any(map(is_tracer, [*target.data.values(), *program.current().consts])):
         return None
     return program if _lookups(program.current(), program) else None
 
 
-def may_stray(shared: Target, each: Values) -> np.ndarray:
+def may_stray(shared: Conditioned, each: Values) -> np.ndarray:
     """For data sets that differ in the arrays of ``each``: whether :func:`check_indices` could find a fault."""
     flags = np.zeros(len(next(iter(each.values()))), bool)
     if tracing() or (program := _checked(shared)) is None:
@@ -145,13 +144,14 @@ def may_stray(shared: Target, each: Values) -> np.ndarray:
     with precision_scope(np.float64):
         flags = (map_problems(_pass(program, False).run_member, item_bytes=size, **arguments)[0] != NONE).any(1)
         if flags.any():
-            size += len(_LEVELS) * working_bytes(observe(shared, {name: value[0] for name, value in each.items()}))
+            first = _evaluate.observe(shared, {name: value[0] for name, value in each.items()})
+            size += len(_LEVELS) * _evaluate.working_bytes(first)
             changes = map_problems(_pass(program, True).run_member, item_bytes=size, **arguments)[1]
             flags &= changes["density"] | changes["derived"]
     return flags
 
 
-def check_indices(target: Target) -> None:
+def check_indices(target: Conditioned) -> None:
     """Raise an error for an index that is out of range, unless nothing that the model states depends on it."""
     if (program := _checked(target)) is None:
         return
@@ -163,7 +163,7 @@ def check_indices(target: Target) -> None:
         for lookup, index, changes in _each_stray(second, target.data):
             # A derived quantity on the way to a masked row may hold anything there.
             if changes["density"] or (changes["derived"] and not changes["masked"]):
-                raise index_error(second.program, lookup, index, program, target.data)
+                raise _index_error(second.program, lookup, index, program, target.data)
 
 
 def _each_stray(second: _Pass, data: Values) -> Iterator[tuple[Lookup, int, Any]]:
@@ -180,3 +180,64 @@ def _each_stray(second: _Pass, data: Values) -> Iterator[tuple[Lookup, int, Any]
         while index != NONE:
             yield lookup, index, between(number, index, index)[1]
             index = between(number, index + 1, NONE)[0]
+
+
+def _index_error(jaxpr: Any, lookup: Lookup, index: int, program: Traced, data: Values) -> Exception:
+    """For a ``lookup`` of this jaxpr of the program that strays to ``index``."""
+    # JAX has already added the size to a negative index.
+    value = index - lookup.size if index < 0 else index
+    problem = f"out of range for an axis of size {lookup.size}{f' at {lookup.source}' if lookup.source else ''}."
+    if counts := sorted(name.removeprefix(COUNT) for name in lookup.labels if name.startswith(COUNT)):
+        reach = "has no upper bound, so it can be" if abs(value) > UNBOUNDED // 2 else f"can be {value}, which is"
+        return ModelError(
+            f"An index that depends on the latent variable {' and '.join(counts)} {reach} {problem} "
+            f"Make its support fit the array. {_REMEDY}"
+        )
+    held = dict(_held_arrays(program))
+    arrays = {name.removeprefix(PREFIX): data[name] for name, *_ in program.signature.arrays}
+    labels = _labels(jaxpr, lookup, list(arrays), held)
+    # A Python integer is part of the program, so only its value can point to it.
+    copied = [name for name in (*arrays, *held) if COPY + name in labels]
+    copied += [name for name, array in held.items() if lookup.single and not labels and _is_integer(array)]
+    for name in copied:
+        array = np.asarray({**held, **arrays}[name])
+        if len(places := np.argwhere(array == value)):
+            hint = f"Codes must lie between 0 and {lookup.last}, and a new group needs an entry of its own."
+            if value == lookup.last + 1 == array.max() and array.ndim and array.min() == 1:
+                hint = f"The codes in {name} start at 1, but indices start at 0: subtract 1."
+            return DataError(f"{label(name, tuple(places[0]))} is {value}, which is {problem} {hint} {_REMEDY}")
+    hint = "Indices start at 0. If the codes start at 1, subtract 1. " * (value == lookup.size) + _REMEDY
+    if names := [name for name in (*arrays, *held) if name in labels] or list(program.static_arrays):
+        return DataError(f"An index computed from {' and '.join(names)} is {value}, which is {problem} {hint}")
+    return ModelError(f"An index that the model computes is {value}, which is {problem} {hint}")
+
+
+def _labels(jaxpr: Any, lookup: Lookup, inputs: list[str], held: Values) -> Labels:
+    """What the lookup depends on and is a copy of, with the constants that equal a ``held`` array named after it."""
+    known = [next((name for name, own in held.items() if _equal(own, constant)), None) for constant in jaxpr.consts]
+    labels = [Labels([name, COPY + name] if name else []) for name in (*known, *inputs, *[None] * len(Point._fields))]
+    found = lookups(jaxpr, labels[len(known) :], dict(zip(map(id, jaxpr.consts), labels, strict=False)))
+    return next(own.labels for own in found if (own.path, own.component) == (lookup.path, lookup.component))
+
+
+def _equal(array: np.ndarray, constant: Any) -> bool:
+    return (
+        array.shape == np.shape(constant)
+        and array.dtype.kind == getattr(constant.dtype, "kind", "")
+        and np.array_equal(array, constant)
+    )
+
+
+def _is_integer(array: np.ndarray) -> bool:
+    return not array.ndim and array.dtype.kind in "iu"
+
+
+def _held_arrays(program: Traced) -> Iterator[tuple[str, np.ndarray]]:
+    """The numbers that are constants of the program and have a name: globals, and inputs that are not traced."""
+    given = {**dict(program.signature.constants), **program.inner.static_values}
+    others = {name: value for name, value in outside_values(program.inner.functions).items() if name not in given}
+    for name, value in {**given, **others}.items():
+        framed = is_pandas(value, "DataFrame")
+        for own, column in ((f"{name}[{key!r}]", part) for key, part in value.items()) if framed else [(name, value)]:
+            if (array := np.asarray(column)).dtype.kind in "iuf":
+                yield own, array

@@ -4,18 +4,21 @@ from __future__ import annotations
 
 import copy
 import math
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import numpyro.distributions as dist
-from numpyro.distributions import biject_to, constraints, transforms
+from numpyro.distributions import Distribution, biject_to, constraints, transforms
 
 from jbayes._core import variates
 from jbayes._core.angles import wrap
 from jbayes._core.bessel import von_mises_log_density
-from jbayes.errors import ModelError
-from jbayes.models._censoring import CENSORED, Limits, censored_log_prob, limits_of
+from jbayes._core.inputs import as_float
+from jbayes.errors import DataError, ModelError
+from jbayes.models.distributions._censoring import CENSORED, Limits, censored_log_prob, limits_of
 
 if TYPE_CHECKING:
     from jaxtyping import Array
@@ -101,8 +104,26 @@ def is_censored(distribution: Any) -> bool:
     return isinstance(base_support(distribution), Limits)
 
 
+def is_circle(support: Any) -> bool:
+    return type(support) is type(constraints.circular)
+
+
 def is_circular(distribution: Any) -> bool:
-    return type(base_support(distribution)) is type(constraints.circular)
+    return is_circle(base_support(distribution))
+
+
+def feasible_value(distribution: Any) -> Array:
+    """Some point of the support."""
+    return cast(base_support(distribution).feasible_like(jnp.zeros(distribution.shape())), distribution)
+
+
+def mask_of(masked: dist.MaskedDistribution) -> Any:
+    """NumPyro has no public name for it."""
+    return masked._mask
+
+
+def _event_mask(masked: dist.MaskedDistribution) -> Array:
+    return jnp.reshape(mask_of(masked), jnp.shape(mask_of(masked)) + (1,) * masked.event_dim)
 
 
 def _masks(distribution: Any) -> list[Any]:
@@ -119,7 +140,7 @@ def is_scaled(distribution: Any) -> bool:
 
 def is_switched_off(distribution: Any) -> bool:
     """Whether it has ``mask(False)``."""
-    return any(layer._mask is False for layer in _masks(distribution))
+    return any(mask_of(layer) is False for layer in _masks(distribution))
 
 
 def is_improper(distribution: Any) -> bool:
@@ -130,7 +151,7 @@ def kept_entries(distribution: Any) -> Array:
     """Which entries of a value no mask hides."""
     kept = jnp.ones(distribution.shape(), bool)
     for layer in _masks(distribution):
-        kept &= jnp.reshape(layer._mask, jnp.shape(layer._mask) + (1,) * layer.event_dim)
+        kept &= _event_mask(layer)
     return kept
 
 
@@ -138,9 +159,14 @@ def fill_hidden(distribution: Any, value: Array) -> Array:
     """``value`` with a point of the support in each entry that a mask hides, which may hold anything, even NaN."""
     if not is_masked(distribution):
         return value
-    return jnp.where(
-        kept_entries(distribution), value, base_support(distribution).feasible_like(jnp.zeros(value.shape))
-    )
+    filling = base_support(distribution).feasible_like(jnp.zeros(value.shape))
+    return jnp.where(kept_entries(distribution), value, filling)
+
+
+def in_support(support: Any, value: Array) -> Array:
+    """Whether each entry belongs to an event in the support."""
+    inside = True if is_circle(support) else support(value * 1)
+    return jnp.broadcast_to(jnp.reshape(inside, jnp.shape(inside) + (1,) * support.event_dim), value.shape)
 
 
 def bijection(distribution: Any) -> Any:
@@ -167,9 +193,10 @@ def log_prob(distribution: Any, value: Array) -> Array:
     """The log density of each event in ``value``: -∞ outside the support, and NaN under invalid parameters."""
     if type(distribution) is dist.MaskedDistribution:
         inner = distribution.base_dist
-        kept = jnp.reshape(distribution._mask, jnp.shape(distribution._mask) + (1,) * inner.event_dim)
-        value = jnp.where(kept, value, base_support(inner).feasible_like(value).astype(value.dtype))
-        return jnp.where(distribution._mask, log_prob(inner, value), 0.0)
+        value = jnp.where(
+            _event_mask(distribution), value, base_support(inner).feasible_like(value).astype(value.dtype)
+        )
+        return jnp.where(mask_of(distribution), log_prob(inner, value), 0.0)
     if isinstance(distribution, Weighted):
         return distribution.log_prob(value)
     if type(distribution) is dist.Independent:
@@ -185,9 +212,8 @@ def log_prob(distribution: Any, value: Array) -> Array:
         result = von_mises_log_density(value, distribution.loc, distribution.concentration)
     elif type(distribution) is dist.Beta:
         # One that was built outside the precision scope works from a float32 copy of its parameters.
-        result = dist.Beta(distribution.concentration1, distribution.concentration0, validate_args=False).log_prob(
-            value
-        )
+        rebuilt = dist.Beta(distribution.concentration1, distribution.concentration0, validate_args=False)
+        result = rebuilt.log_prob(value)
     else:
         # The support is checked below. Without a choice for each entry, XLA sums the terms in one vectorised pass.
         unchecked = copy.copy(distribution)
@@ -207,6 +233,29 @@ def log_prob(distribution: Any, value: Array) -> Array:
 def _worth_checking(constraint: Any) -> bool:
     unknown = constraints.is_dependent(constraint)
     return not unknown and constraint not in (constraints.real, constraints.real_vector) and constraint.event_dim < 2
+
+
+def cast(value: Any, distribution: Any) -> Array:
+    """A value in the number type that its distribution works in."""
+    if not base_support(distribution).is_discrete:
+        return jnp.asarray(as_float("value", value))
+    # The censoring limit of a count need not be a whole number.
+    return jnp.asarray(value) if is_censored(distribution) else jnp.asarray(value).astype(int)
+
+
+def require_shape(name: str, value: Array, distribution: Any) -> None:
+    own_shape = tuple(distribution.shape())
+    if not repeats(value.shape, own_shape, distribution.event_dim):
+        raise DataError(
+            f"{name} has shape {value.shape}, but its distribution has shape {own_shape}. "
+            f"Reshape {name} to match, or mend the shapes of its parameters."
+        )
+
+
+def repeats(shape: tuple[int, ...], own: tuple[int, ...], event_dim: int) -> bool:
+    """Whether ``shape`` holds independent repeats of a distribution of shape ``own``, with no entry used twice."""
+    pairs = enumerate(zip(reversed(own), reversed(shape), strict=False))
+    return len(shape) >= len(own) and all(a == b or (a == 1 and axis >= event_dim) for axis, (a, b) in pairs)
 
 
 def draw(key: Array, distribution: Any, shape: tuple[int, ...]) -> Array:
@@ -230,3 +279,34 @@ def draw(key: Array, distribution: Any, shape: tuple[int, ...]) -> Array:
         value = variates.exp_positive(jax.nn.log_softmax(variates.log_gamma(key, pair), axis=0)[0])
         return jnp.minimum(value, 1 - jnp.finfo(value.dtype).epsneg)
     return base.expand(shape[: len(shape) - base.event_dim]).sample(key)
+
+
+def is_users(node: Any) -> bool:
+    """Whether it is a distribution or a constraint of a user's own class."""
+    package = type(node).__module__.partition(".")[0]
+    return isinstance(node, Distribution | constraints.Constraint) and package not in ("numpyro", "jbayes")
+
+
+def parameters(tree: Any) -> list[Any]:
+    """Like ``jax.tree.leaves``. As a pytree, a user's class shows only the fields it declares, so ``vars`` is read."""
+    found: list[Any] = []
+    for leaf in jax.tree.leaves(tree, is_users):
+        found += filter(_is_array, parameters(vars(leaf))) if is_users(leaf) else [leaf]
+    return found
+
+
+def map_parameters(function: Callable[[Any], Any], tree: Any) -> Any:
+    """Like ``jax.tree.map``, in the order of :func:`parameters`."""
+
+    def one(node: Any) -> Any:
+        if not is_users(node):
+            return function(node)
+        twin = copy.copy(node)
+        vars(twin).update(map_parameters(lambda leaf: function(leaf) if _is_array(leaf) else leaf, vars(node)))
+        return twin
+
+    return jax.tree.map(one, tree, is_leaf=is_users)
+
+
+def _is_array(leaf: Any) -> bool:
+    return isinstance(leaf, jax.Array | np.ndarray)
