@@ -151,6 +151,13 @@ def gamma(key: Array, concentration: ArrayLike, shape: Shape | None = None) -> A
     return exp_positive(log_gamma(key, concentration, shape))
 
 
+def student_stretch(key: Array, dof: Array, shape: Shape) -> Array:
+    """Draws of √(ν / χ²), which turn Gaussian draws into Student-t ones. They are held where products stay finite."""
+    half = jnp.where(jnp.isinf(dof), 1, dof / 2)
+    log_stretch = jnp.where(jnp.isinf(dof), 0, jnp.log(half) - log_gamma(key, half, shape)) / 2
+    return jnp.exp(jnp.minimum(log_stretch, 0.75 * float(np.log(jnp.finfo(log_stretch.dtype).max))))
+
+
 def exp_positive(log_value: Array) -> Array:
     """``exp``, held within the positive and finite normal numbers."""
     limits = jnp.finfo(log_value.dtype)

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
+import jax
 import jax.numpy as jnp
 
+from jbayes._backend.cpu.lapack import in_small_batches
 from jbayes._core.records import record
 
 if TYPE_CHECKING:
@@ -48,8 +50,24 @@ def safe_sqrt(value: Array) -> Array:
 
 def triangular_root(rows: Float[Array, "n m"]) -> Float[Array, "m m"]:
     """An upper triangular R with RᵀR = rowsᵀ rows."""
-    missing = max(0, rows.shape[1] - rows.shape[0])
-    return jnp.linalg.qr(jnp.pad(rows, ((0, missing), (0, 0))), mode="r")
+    return jnp.linalg.qr(_tall(rows), mode="r")
+
+
+def _tall(rows: Float[Array, "n m"]) -> Float[Array, "k m"]:
+    return jnp.pad(rows, ((0, max(0, rows.shape[1] - len(rows))), (0, 0)))
+
+
+@jax.custom_jvp
+def compress_rows(rows: Float[Array, "n m"]) -> Float[Array, "m m"]:
+    """:func:`triangular_root` with a derivative at any rank, for an R that is used only through RᵀR."""
+    return in_small_batches(triangular_root)(rows)
+
+
+@compress_rows.defjvp
+def _compressed_tangent(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    """The triangular factor has no derivative at deficient rank. Qᵀ d(rows) gives RᵀR the right one."""
+    q, root = jnp.linalg.qr(_tall(*primals))
+    return root, q.T @ _tall(*tangents)
 
 
 def summarize_rows(rows: Float[Array, "n m"], weights: Float[Array, " n"] | None = None) -> RowSummary:
@@ -57,7 +75,7 @@ def summarize_rows(rows: Float[Array, "n m"], weights: Float[Array, " n"] | None
     return RowSummary(weight, mean, triangular_root(centered))
 
 
-def merge_summaries(parts: RowSummary) -> RowSummary:
-    """The summary of all the rows behind ``parts``, which has a leading axis over the parts."""
-    weight, mean, between = center_rows(parts.mean, parts.weight)
-    return RowSummary(weight, mean, triangular_root(jnp.concatenate([parts.root.reshape(-1, mean.size), between])))
+def merge_summaries(weights: Float[Array, " part"], means: Float[Array, "part m"], *roots: Array) -> RowSummary:
+    """The summary of all the rows behind some parts. ``roots`` hold the rows of the parts' roots, in any grouping."""
+    weight, mean, between = center_rows(means, weights)
+    return RowSummary(weight, mean, compress_rows(jnp.concatenate([*roots, between])))

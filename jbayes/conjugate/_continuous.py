@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from typing import TYPE_CHECKING
 
 import jax
@@ -56,12 +55,6 @@ def student_std(scale: Array, dof: Array) -> Array:
     return jnp.where(
         dof > 2, scale / jnp.sqrt(1 - 2 / jnp.where(dof > 2, dof, 3)), jnp.where(dof > 0, jnp.inf, jnp.nan)
     )
-
-
-def student_stretch(key: Array, dof: Array, shape: tuple[int, ...]) -> Array:
-    """Draws of √(ν / χ²), which turn Gaussian draws into Student-t ones. They are held where products stay finite."""
-    log_stretch = (jnp.log(dof / 2) - variates.log_gamma(key, dof / 2, shape)) / 2
-    return jnp.exp(jnp.minimum(log_stretch, 0.75 * math.log(jnp.finfo(log_stretch.dtype).max)))
 
 
 class Beta(Distribution):
@@ -178,7 +171,7 @@ class Student(Distribution):
 
     def _draw(self, key: Array, count: int) -> Array:
         first, second = variates.split(key)
-        return self.location + self.scale * variates.normal(first, (count,)) * student_stretch(
+        return self.location + self.scale * variates.normal(first, (count,)) * variates.student_stretch(
             second, self.dof, (count,)
         )
 

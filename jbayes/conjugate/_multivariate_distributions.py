@@ -18,7 +18,7 @@ from jbayes._linalg import Dense
 from jbayes._solve.roots import find_root
 from jbayes.conjugate import _tails
 from jbayes.conjugate._batched import apply
-from jbayes.conjugate._continuous import student_std, student_stretch
+from jbayes.conjugate._continuous import student_std
 from jbayes.conjugate._distribution import Distribution
 from jbayes.conjugate._matrices import is_symmetric
 
@@ -82,7 +82,7 @@ class MultivariateStudent(MultivariateGaussian):
 
     def _draw(self, key: Array, count: int) -> Array:
         first, second = variates.split(key)
-        return self.location + self._noise(first, count) * student_stretch(second, self.dof, (count, 1))
+        return self.location + self._noise(first, count) * variates.student_stretch(second, self.dof, (count, 1))
 
     def _log_density(self, value: Array) -> Array:
         size, dof, precision = len(value), self.dof, Dense.of_root(self.root)

@@ -17,7 +17,6 @@ from jbayes._core.records import record
 from jbayes._linalg import Dense
 from jbayes._linalg.rows import safe_sqrt
 from jbayes.conjugate._batched import Operand, apply
-from jbayes.conjugate._continuous import student_stretch
 from jbayes.conjugate._gaussian import NormalGamma, noise_log_likelihood, update_precision
 from jbayes.conjugate._matrices import as_root
 from jbayes.conjugate._multivariate import as_vector
@@ -49,7 +48,7 @@ def _draw_observations(prediction: Prediction, key: Array, count: int) -> Array:
     fields = prediction.location, prediction._scale(latent=False), prediction.dof
     location, scale, dof = (field[..., None, :, 0] for field in fields)
     (first, second), shape = variates.split(key), (*location.shape[:-2], count, location.shape[-1])
-    return location + scale * variates.normal(first, shape) * student_stretch(second, dof, shape)
+    return location + scale * variates.normal(first, shape) * variates.student_stretch(second, dof, shape)
 
 
 class GaussianGammaRegression(NormalGamma):

@@ -12,7 +12,7 @@ import numpy as np
 
 from jbayes._core.precision import array_module, entry_point
 from jbayes._core.records import format_table
-from jbayes._linalg.rows import center_rows, safe_sqrt, triangular_root
+from jbayes._linalg.rows import center_rows, compress_rows, safe_sqrt
 from jbayes.conjugate._batched import Batched, apply
 from jbayes.errors import DataError
 
@@ -98,7 +98,9 @@ class Scatter(Statistics):
     root: Float[Array, "*batch r d"]
 
     def _compact(self) -> Self:
-        return self._replace(root=_square_root(self.root))
+        # One column needs no factorisation, which would be a LAPACK call for each problem of a batch.
+        single = self.root.shape[1] == 1
+        return self._replace(root=safe_sqrt((self.root**2).sum(keepdims=True)) if single else compress_rows(self.root))
 
     def _merge(self, other: Self) -> Self:
         count, mean, between = center_rows(jnp.stack([self.mean, other.mean]), jnp.stack([self.count, other.count]))
@@ -114,17 +116,3 @@ def scatter(weights: Float[Array, " n"], rows: Float[Array, "n d"]) -> Scatter:
     """The centred rows are themselves a root of their scatter."""
     count, mean, centered = center_rows(rows, weights)
     return Scatter._of(count=count, mean=mean, root=centered, _kind=None)
-
-
-@jax.custom_jvp
-def _square_root(rows: Float[Array, "n d"]) -> Float[Array, "d d"]:
-    """A square R with RᵀR = rowsᵀ rows, to be used only through that product."""
-    return jnp.sqrt((rows**2).sum()).reshape(1, 1) if rows.shape[1] == 1 else triangular_root(rows)
-
-
-@_square_root.defjvp
-def _square_root_tangent(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
-    """The triangular factor has no derivative at deficient rank. Qᵀ d(rows) gives RᵀR the right one at any rank."""
-    rows, tangent = (jnp.pad(a, ((0, max(0, a.shape[1] - len(a))), (0, 0))) for a in (*primals, *tangents))
-    q, root = jnp.linalg.qr(rows)
-    return root, q.T @ tangent

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -14,7 +13,7 @@ from jbayes._core.lazy import in_scope, remembered
 from jbayes._linalg.rows import safe_sqrt
 from jbayes.regression import _spread
 from jbayes.regression._chain import Chained, Hyperparameters, Tuned
-from jbayes.regression._posterior import LinearResult
+from jbayes.regression._posterior import LinearResult, problem_keys
 from jbayes.regression._problem import new_design
 from jbayes.regression._quadrature import NODES
 from jbayes.regression._spectrum import Design
@@ -42,23 +41,18 @@ def sample(fit: LinearResult, key: Array, num_draws: int) -> dict[str, Array]:
     size = fit._require_memory(num_draws * (fit.coef.shape[-1] + 3), "The draws")
     batch = np.shape(fit.log_evidence)
     center = (fit.coef, fit.intercept), batch
-    return _each(_sample, fit, num_draws, size=4 * size, **_keys(key, batch), center=center)
+    return _each(_sample, fit, num_draws, size=4 * size, **problem_keys(key, batch), center=center)
 
 
 def sample_tuned_curves(fit: LinearResult, key: Array, x: Array, center: Array, num_draws: int) -> Array:
     points, batch = center.shape[-1], center.shape[:-1]
     size = fit._require_memory(points * (4 * points + 2 * num_draws), "The curves", batch)
-    arguments = {**_keys(key, batch), "x": (x, x.shape[:-2]), "center": (center, batch)}
+    arguments = {**problem_keys(key, batch), "x": (x, x.shape[:-2]), "center": (center, batch)}
     return _each(_tuned_curves, fit, num_draws, size=size, **arguments)
 
 
 def _rows(fit: LinearResult, x: Array) -> Array:
     return new_design(x, None if isinstance(fit._posterior, Tuned) else fit.basis, fit._num_inputs)[0]
-
-
-def _keys(key: Array, batch: tuple[int, ...]) -> dict[str, Any]:
-    index = np.arange(math.prod(batch), dtype=np.uint32).reshape(batch)
-    return {"key": (variates.as_key(key), ()), "index": (index, batch)}
 
 
 def _arguments(fit: LinearResult) -> dict[str, Any]:

@@ -154,7 +154,7 @@ def fit(
         arguments = {
             "basis": (learned, learned.batch_shape),
             **inputs.arguments,
-            **_as_precisions(problem, alpha, beta),
+            **as_precisions(problem.batch, alpha, beta),
         }
         options = names, groups, bool(intercept), bool(standardize), optimizer
         basis, changes, settled = map_problems(tune_basis, *options, **arguments)
@@ -177,9 +177,10 @@ def _kept(argument: tuple[Any, Shape], batch: Shape) -> Any:
     return jax.tree.map(lambda leaf: xp.broadcast_to(xp.array(leaf), batch + np.shape(leaf)[len(own) :]), tree)
 
 
-def _as_precisions(problem: Problem, alpha: Any, beta: Any) -> dict[str, Any]:
+def as_precisions(batch: Shape, alpha: Any, beta: Any) -> dict[str, Any]:
+    """α and β with their batch shapes, as ``map_problems`` takes them. One that is to be optimised is None."""
     given: dict[str, Any] = {n: None if v is None else as_positive(n, v) for n, v in (("alpha", alpha), ("beta", beta))}
-    common_batch(data=problem.batch, **{name: np.shape(value) for name, value in given.items()})
+    common_batch(data=batch, **{name: np.shape(value) for name, value in given.items()})
     return {name: (value, np.shape(value)) for name, value in given.items()}
 
 
@@ -194,7 +195,7 @@ def fit_problem(
     settled: Any = None,
 ) -> Fit:
     """``settled`` says whether an earlier search, for the basis, converged."""
-    precisions = _as_precisions(problem, alpha, beta)
+    precisions = as_precisions(problem.batch, alpha, beta)
     design, response = reduce(problem, intercept, standardize)
     if beta is None:
         require_observations(problem, design)
@@ -205,14 +206,14 @@ def fit_problem(
         result, design = map_problems(_solve_relevance, groups, optimizer, item_bytes=64 * columns**2, **spectrum)
     elif tracing():
         arguments: dict[str, Any] = {**spectrum, **problem.arguments}
-        result, design = map_problems(_solve_differentiably, optimizer, standardize, **arguments)
+        result, design = map_problems(solve_differentiably, optimizer, standardize, **arguments)
     else:
         result = solve_spectra(optimizer, **spectrum)
     if settled is not None:
         result = dataclasses.replace(result, converged=result.converged & settled)
     if not tracing():
         result = to_numpy(result)
-        report(problem, result, _NOISELESS, "The optimiser", "Use the default one, or another learning rate.")
+        report_optimum(problem, result)
     optimized = tuple(name for name, (value, _) in precisions.items() if value is None)
     return described(result, problem, design, response, optimized)
 
@@ -267,6 +268,10 @@ def report(problem: Problem, result: LinearResult, noiseless: str, method: str, 
         warn(noiseless.format(where=where(flags)), FitWarning)
     if np.any(flags := ~failed & identified & ~np.asarray(result.converged)):
         warn(f"{method} did not converge{where(flags)}. {remedy}", ConvergenceWarning)
+
+
+def report_optimum(problem: Problem, result: Fit) -> None:
+    report(problem, result, _NOISELESS, "The optimiser", "Use the default one, or another learning rate.")
 
 
 def _precisions(
@@ -336,7 +341,7 @@ def _solve_relevance(
     return dataclasses.replace(result, alpha=alphas, _posterior=posterior), rescaled
 
 
-def _solve_differentiably(
+def solve_differentiably(
     design: Design,
     response: Response,
     alpha: Any,

@@ -1,7 +1,7 @@
 """What a subset of columns is worth under Zellner's g-prior, with g given or integrated out.
 
-With p columns and the share r of y left unexplained, the Bayes factor over no column is
-(1 + g)^((N - 1 - p)/2) (1 + g r)^(-(N - 1)/2), and the least-squares weights shrink by the share u = 1/(1 + g).
+With p columns and the fraction r of y left unexplained, the Bayes factor over no column is
+(1 + g)^((N - 1 - p)/2) (1 + g r)^(-(N - 1)/2), and the least-squares weights lose the fraction u = 1/(1 + g).
 Zellner and Siow (1980) give g the prior InverseGamma(1/2, N/2), which makes that of the weights a Cauchy distribution.
 """
 
@@ -69,7 +69,7 @@ class ZellnerSiow(NamedTuple):
 
 
 def least_unexplained(dtype: Any) -> float:
-    """A smaller share is mostly rounding error, which must not decide between subsets that all fit exactly."""
+    """A smaller fraction is mostly rounding error, which must not decide between subsets that all fit exactly."""
     return float(np.finfo(dtype).eps) ** 0.8
 
 

@@ -15,6 +15,7 @@ from jbayes._core.inputs import as_count
 from jbayes._core.memory import require_memory
 from jbayes._core.precision import array_module, entry_point, tracing
 from jbayes._core.records import format_table, record, static
+from jbayes._linalg import Spectral
 from jbayes._linalg.rows import safe_sqrt
 from jbayes.basis import Basis, identity
 from jbayes.regression._problem import input_names, new_design
@@ -36,6 +37,9 @@ class Conditional:
     variance: Float[Array, "*pair k"]
     prior_variance: Float[Array, "*pair"]
     noise_variance: Float[Array, "*pair"]
+
+    def precision(self, design: Design) -> Spectral:
+        return Spectral(design.rotation, self.variance, self.prior_variance)
 
 
 def conditional(
@@ -83,51 +87,43 @@ def to_caller_units(design: Design, offset: Array, weights: Float[Array, "... m"
     return coef, offset - jnp.sum(coef * design.offset, axis=-1)
 
 
-def has_complement(design: Design) -> bool:
-    return design.rotation.shape[1] < design.rotation.shape[0]
-
-
-def complement(design: Design, vectors: Float[Array, "... m"]) -> Float[Array, "... m"]:
-    """The part of each vector that the rotation does not span."""
-    return vectors - (vectors @ design.rotation) @ design.rotation.T
-
-
 def _intercept_variance(design: Design, given: Conditional) -> Array:
     return given.noise_variance * design.intercept / design.weight
 
 
-def _predict(design: Design, posterior: Posterior, rows: Float[Array, "p m"]) -> Prediction:
+def predict_at(design: Design, posterior: Posterior, rows: Float[Array, "p m"]) -> Prediction:
     """Each member has mean φᵀm, and for the curve the variance φᵀSφ + 1/(Nβ), the last term for the intercept."""
     given, weight, dof = posterior.members(design)
-    scaled = (rows - design.offset) / design.scale
-    rotated = scaled @ design.rotation
-    variance = rotated**2 @ given.variance.T + _intercept_variance(design, given)
-    if has_complement(design):
-        variance += jnp.sum(complement(design, scaled) ** 2, axis=1, keepdims=True) * given.prior_variance
-    location, noise = posterior.offset + rotated @ given.mean.T, safe_sqrt(given.noise_variance)
+    scaled = design.scaled(rows)
+    variance = given.precision(design).variances_of(scaled) + _intercept_variance(design, given)
+    location, noise = posterior.offset + scaled @ design.rotation @ given.mean.T, safe_sqrt(given.noise_variance)
     return Prediction(location, safe_sqrt(variance), noise[None], dof[None, None], weight[None])
 
 
 def _covariance(design: Design, posterior: Posterior) -> Float[Array, "m m"]:
     given, weight, dof = posterior.members(design)
     inflation = weight / (1 - 2 / dof)
-    spread = (given.mean - weight @ given.mean) @ design.rotation.T
-    covariance = design.rotation * (inflation @ given.variance) @ design.rotation.T + spread.T * weight @ spread
-    if has_complement(design):
-        covariance += (inflation @ given.prior_variance) * complement(design, jnp.eye(len(covariance)))
+    within = Spectral(design.rotation, inflation @ given.variance, inflation @ given.prior_variance).inverse()
+    between = (given.mean - weight @ given.mean) @ design.rotation.T
+    covariance = within + between.T * weight @ between
     return jnp.where(dof <= 2, jnp.inf, covariance / design.scale[:, None] / design.scale)
+
+
+def noise_across(key: Array, design: Design, num_draws: int) -> Float[Array, "draw m"] | None:
+    return variates.normal(key, (num_draws, len(design.scale))) if design.has_complement else None
+
+
+def problem_keys(key: Array, batch: tuple[int, ...]) -> dict[str, Any]:
+    """The key that all problems share, and each one's index to fold into it, as ``map_problems`` takes them."""
+    index = np.arange(math.prod(batch), dtype=np.uint32).reshape(batch)
+    return {"key": (variates.as_key(key), ()), "index": (index, batch)}
 
 
 def _draw(key: Array, index: Array, design: Design, posterior: Posterior, num_draws: int) -> dict[str, Array]:
     keys = variates.split(variates.fold_in(key, index), 4)
     given, precisions = posterior.draw_members(keys[0], design, num_draws)
-    directions = design.rotation.shape[1]
-    rotated = given.mean + safe_sqrt(given.variance) * variates.normal(keys[1], (num_draws, directions))
-    weights = rotated @ design.rotation.T
-    if has_complement(design):
-        weights += safe_sqrt(given.prior_variance)[:, None] * complement(
-            design, variates.normal(keys[2], weights.shape)
-        )
+    along = variates.normal(keys[1], (num_draws, design.rotation.shape[1]))
+    weights = given.precision(design).sample(along, noise_across(keys[2], design, num_draws), given.mean)
     coef, intercept = to_caller_units(design, posterior.offset, weights)
     intercept += safe_sqrt(_intercept_variance(design, given)) * variates.normal(keys[3], (num_draws,))
     return {"coef": coef, **({"intercept": intercept} if design.intercept else {}), **precisions}
@@ -190,7 +186,7 @@ class LinearResult:
         rows, outside = new_design(x, self.basis, self._num_inputs, self._labels, warns=True)
         size = self._require_memory(2 * rows.shape[-2] * self._posterior.size, "The predictions", rows.shape[:-2])
         arguments = {**self._arguments, "x": (rows, rows.shape[:-2])}
-        found = map_problems(_predict, item_bytes=size + 16 * math.prod(rows.shape[-2:]), **arguments)
+        found = map_problems(predict_at, item_bytes=size + 16 * math.prod(rows.shape[-2:]), **arguments)
         return Prediction(found.location, found.latent_scale, found.noise_scale, found.dof, found.weight, outside)
 
     @entry_point
@@ -198,9 +194,7 @@ class LinearResult:
         """Independent posterior draws, shaped (*batch, draw, ...), of ``coef`` and whatever else is uncertain."""
         num_draws, batch = as_count("num_draws", num_draws, 1), np.shape(self.log_evidence)
         size = self._require_memory(num_draws * (self.coef.shape[-1] + 3), "The draws")
-        index = np.arange(math.prod(batch), dtype=np.uint32).reshape(batch)
-        arguments = {"key": (variates.as_key(key), ()), "index": (index, batch), **self._arguments}
-        return map_problems(_draw, num_draws, item_bytes=4 * size, **arguments)
+        return map_problems(_draw, num_draws, item_bytes=4 * size, **problem_keys(key, batch), **self._arguments)
 
     @entry_point
     def sample_curves(self, key: Array, x: ArrayLike, num_draws: int = 100) -> Float[Array, "*batch draw point"]:

@@ -13,7 +13,7 @@ from jbayes._core.records import record, static
 from jbayes._core.slopes import with_slope
 from jbayes._linalg.ridge import Terms
 from jbayes.regression import _evidence
-from jbayes.regression._posterior import PlugIn, has_complement
+from jbayes.regression._posterior import PlugIn
 from jbayes.regression._spectrum import Design, Response
 from jbayes.regression._spread import Spread, log_prior, noise_variance, student
 
@@ -123,7 +123,7 @@ def _completed(design: Design, response: Response, traced: Traced) -> tuple[Desi
     """The constant spectrum, with a rotation that spans all weights, and the change along that rotation."""
     rotation, eigenvalues, response = lax.stop_gradient((traced.rotation, design.eigenvalues, response))
     known, missing = rotation.shape[1], (0, len(rotation) - rotation.shape[1])
-    if has_complement(dataclasses.replace(design, rotation=rotation)):
+    if known < len(rotation):
         rotation = jnp.column_stack([rotation, jnp.linalg.qr(rotation, mode="complete")[0][:, known:]])
     both = jax.scipy.linalg.block_diag(rotation, jnp.ones((), rotation.dtype))
     return (

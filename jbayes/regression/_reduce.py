@@ -19,8 +19,9 @@ import numpy as np
 from jbayes._backend import common_batch, map_indices, map_problems, shard_size
 from jbayes._core.memory import require_memory
 from jbayes._core.precision import tracing
+from jbayes._linalg import gram
 from jbayes._linalg.rows import RowSummary, center_rows, merge_summaries, summarize_rows
-from jbayes.regression import _gram, _spectrum
+from jbayes.regression import _spectrum
 from jbayes.regression._problem import Problem
 from jbayes.regression._spectrum import Design, Factors, Response
 
@@ -82,7 +83,7 @@ def _select(problem: Problem, index: tuple[Any, ...]) -> Problem:
 
 
 def _by_gram(x: Array, y: Array, weights: Array | None, *options: bool) -> tuple[Design, Response, Array]:
-    return _gram.from_scatter(_gram.scatter_of(x, y, weights), *options)
+    return _spectrum.from_scatter(gram.scatter_of(x, y, weights), *options)
 
 
 def _by_svd(problem: Problem, options: Options) -> tuple[Design, Response]:
@@ -115,7 +116,7 @@ def _in_blocks(problem: Problem, options: Options) -> tuple[Design, Response]:
     results = []
     for index in np.ndindex(problem.batch):
         one = _select(problem, index)
-        *result, safe = _on_one(_gram.from_scatter, *options, scatter=scatter_in_blocks(one))
+        *result, safe = _on_one(_spectrum.from_scatter, *options, scatter=scatter_in_blocks(one))
         if not safe:
             num_rows = len(one.y) if one.weights is None else np.count_nonzero(one.weights)
             result = _from_roots(_summarize(_block_root, one), num_rows, *options)
@@ -123,10 +124,10 @@ def _in_blocks(problem: Problem, options: Options) -> tuple[Design, Response]:
     return jax.tree.map(lambda *leaves: np.stack(leaves).reshape(problem.batch + leaves[0].shape), *results)
 
 
-def scatter_in_blocks(problem: Problem) -> _gram.Scatter:
+def scatter_in_blocks(problem: Problem) -> gram.Scatter:
     """The scatter of a single, concrete problem."""
-    parts = _summarize(lambda x, y, weights: _on_one(_gram.scatter_of, x=x, y=y, weights=weights), problem)
-    return _on_one(_gram.merge_scatters, parts=parts)
+    parts = _summarize(lambda x, y, weights: _on_one(gram.scatter_of, x=x, y=y, weights=weights), problem)
+    return _on_one(gram.merge_scatters, parts=parts)
 
 
 def _on_one(function: Callable[..., Any], *options: bool, **arguments: Any) -> Any:
@@ -153,6 +154,5 @@ def _block_root(x: Array, y: Array, weights: Array | None) -> RowSummary:
 
 @jax.jit(static_argnums=(2, 3))
 def _from_roots(parts: RowSummary, num_rows: int, intercept: bool, standardize: bool) -> tuple[Design, Response]:
-    whole = merge_summaries(parts)
-    factors = _spectrum.decompose((whole.weight, whole.mean[:-1], whole.root[:, :-1]), num_rows, intercept, standardize)
-    return factors.design, _spectrum.project(factors, (whole.weight, whole.mean[-1:], whole.root[:, -1:]))
+    whole = merge_summaries(parts.weight, parts.mean, parts.root.reshape(-1, parts.root.shape[-1]))
+    return _spectrum.from_root(whole, num_rows, 0, intercept, standardize)

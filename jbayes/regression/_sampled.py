@@ -16,6 +16,7 @@ from jbayes.results import Prediction
 if TYPE_CHECKING:
     from jaxtyping import ArrayLike, Float
 
+# The draws that a prediction mixes. Its memory grows with their number, and its Monte Carlo error is then 3% of an sd.
 _MEMBERS = 1024
 
 

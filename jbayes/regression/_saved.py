@@ -4,8 +4,7 @@ from jbayes._linalg.rows import RowSummary
 from jbayes.regression._chain import Relevant, Tuned
 from jbayes.regression._fit import Fit
 from jbayes.regression._hyperpriors import Gamma
-from jbayes.regression._insight._seen import Seen
-from jbayes.regression._insight._stream import Stream
+from jbayes.regression._insight import Seen, Stream
 from jbayes.regression._integrate import IntegratedFit, _Hierarchy
 from jbayes.regression._point._results import LadEstimate, LeastSquaresEstimate, MapEstimate
 from jbayes.regression._posterior import Conditional, PlugIn

@@ -26,8 +26,12 @@ from jbayes.results import Evidence, Fingerprint, Prediction, fingerprint
 if TYPE_CHECKING:
     from jaxtyping import Array, ArrayLike, Bool, Float
 
+# Each column doubles the subsets to enumerate. A chain holds an M × M tableau, and each change to it costs O(M²).
 _MOST_ENUMERATED, _MOST_COLUMNS = 20, 1000
-_CHAINS, _MEMBERS, _LISTED = 64, 1024, 100
+# Enough chains that the spread of their means is a fair Monte Carlo error.
+_CHAINS = 64
+# The subsets that a prediction mixes, each of which costs a solve, and those that the result lists.
+_MEMBERS, _LISTED = 1024, 100
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,7 +53,7 @@ class Selection:
     """The posterior over which columns matter. ``coef``, ``intercept`` and ``covariance`` are averaged over subsets.
 
     ``subsets`` are the 100 most probable, as rows of flags, with their ``probabilities``. From Gibbs chains those are
-    shares of the draws, ``inclusion_se`` is the Monte Carlo error, and ``log_evidence`` is NaN.
+    frequencies in the draws, ``inclusion_se`` is the Monte Carlo error, and ``log_evidence`` is NaN.
     """
 
     inclusion: Float[np.ndarray, " m"]
@@ -75,7 +79,7 @@ class Selection:
     @entry_point
     def predict(self, x: ArrayLike) -> Prediction:
         """The mixture over g and up to 1,024 subsets, which are picked at even steps through the posterior."""
-        data, (subsets, shares) = self._data, self._members
+        data, (subsets, masses) = self._data, self._members
         rows, outside = new_design(x, data.basis, data.num_inputs, data.labels, warns=True)
         rows, fits = (np.asarray(rows) - data.mean[:-1]) / data.norm[:-1], []
         for inside in subsets:
@@ -92,7 +96,7 @@ class Selection:
         curve = variance * (1 / data.rows + (1 - u) * leverage[..., None, :])
         members = np.broadcast_arrays((1 - u) * fitted[..., None, :], np.sqrt(curve), np.sqrt(variance))
         location, latent, noise = (data.norm[-1] * part.reshape(*fitted.shape[:-1], u.size) for part in members)
-        mixture: Any = np.full((1, 1), data.rows - 1.0), (weights * shares).reshape(1, -1), outside
+        mixture: Any = np.full((1, 1), data.rows - 1.0), (weights * masses).reshape(1, -1), outside
         return Prediction(data.mean[-1] + location, latent, noise, *mixture)
 
     def __repr__(self) -> str:
@@ -135,12 +139,12 @@ def select(
     if tracing():
         raise DataError("regression.select cannot be traced. Call it outside jit, vmap and grad.")
     data = _summarize(x, y, basis)
-    size, chances = len(data.gram) - 1, as_probability("prior_inclusion", prior_inclusion)
+    size, inclusion = len(data.gram) - 1, as_probability("prior_inclusion", prior_inclusion)
     g = None if g is None else as_positive("g", g)
-    if (g is not None and np.ndim(g)) or chances.shape not in ((), (size,)):
+    if (g is not None and np.ndim(g)) or inclusion.shape not in ((), (size,)):
         raise DataError(f"g must be one number, and prior_inclusion one number or one for each of {size} columns.")
     g_prior = ZellnerSiow.of(data.rows, size, data.gram.dtype) if g is None else FixedG(np.float64(data.rows - 1), g)
-    prior = Prior(g_prior, np.broadcast_to(logit(chances), size))
+    prior = Prior(g_prior, np.broadcast_to(logit(inclusion), size))
     count = as_count("num_draws", num_draws, 1)
     if size <= _MOST_ENUMERATED:
         moments, weights, log_factor = jax.device_get(enumerate_subsets(data.gram, prior))
@@ -159,10 +163,10 @@ def select(
     top = np.argpartition(weights, -min(_LISTED, len(weights)))[-_LISTED:]
     top = top[np.argsort(-weights[top])]
     if len(weights) <= _MEMBERS:
-        picked, shares = np.flatnonzero(weights), weights[weights > 0]
+        picked, masses = np.flatnonzero(weights), weights[weights > 0]
     else:
         marks = np.searchsorted(np.cumsum(weights), (np.arange(_MEMBERS) + 0.5) / _MEMBERS)
-        picked, shares = np.unique(marks, return_counts=True)
+        picked, masses = np.unique(marks, return_counts=True)
     units, half = data.norm[-1] / data.norm[:-1], (data.rows - 1) / 2
     coef, covariance = moments.first * units, moments.second - np.outer(moments.first, moments.first)
     # Where y has no noise, this difference is lost in rounding.
@@ -181,7 +185,7 @@ def select(
         converged,
         data,
         None if g is None else float(g),
-        (flags(picked), shares / shares.sum()),
+        (flags(picked), masses / masses.sum()),
     )
 
 

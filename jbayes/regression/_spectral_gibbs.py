@@ -9,10 +9,11 @@ import jax
 import jax.numpy as jnp
 
 from jbayes._core import variates
+from jbayes._linalg import Complement, Diagonal
 from jbayes.mcmc import Info, Kernel, Schedule, Targets
 from jbayes.models import Target, Values
 from jbayes.regression._hyperpriors import Gamma
-from jbayes.regression._posterior import complement, has_complement, to_caller_units
+from jbayes.regression._posterior import to_caller_units
 from jbayes.regression._spectrum import Design, Response
 
 if TYPE_CHECKING:
@@ -46,7 +47,7 @@ class SpectralGibbs(Kernel):
 
     def init(self, target: Target, values: Values) -> _State:
         columns, directions = self.design.rotation.shape
-        spare = self.design.intercept + columns * has_complement(self.design)
+        spare = self.design.intercept + columns * self.design.has_complement
         return _State(values["alpha"], values["beta"], jnp.zeros(directions), jnp.zeros(spare))
 
     def step(self, key: Array, target: Target, state: _State, tuning: None) -> tuple[_State, Info]:
@@ -56,8 +57,8 @@ class SpectralGibbs(Kernel):
         noise, spare = jnp.split(
             variates.normal(normal_key, (len(state.rotated) + len(state.noise), *chains)), [len(state.rotated)]
         )
-        sd = jax.lax.rsqrt(state.alpha + state.beta * eigenvalues)
-        informed = jnp.where(eigenvalues > 0, sd * (sd * state.beta * jnp.sqrt(eigenvalues) * projection + noise), 0)
+        precision, shift = Diagonal(state.alpha + state.beta * eigenvalues), jnp.sqrt(eigenvalues) * projection
+        informed = jnp.where(eigenvalues > 0, precision.eliminate(state.beta * shift, noise).draw, 0)
         misfit = response.residual + jnp.sum((projection - jnp.sqrt(eigenvalues) * informed) ** 2, axis=0)
         concentration = jnp.stack(
             [self.alpha.concentration + design.rank / 2, self.beta.concentration + design.dof / 2]
@@ -73,10 +74,8 @@ class SpectralGibbs(Kernel):
 
     def values(self, target: Target, state: _State) -> Values:
         design = self.design
-        weights = design.rotation @ state.rotated
-        if has_complement(design):
-            weights += complement(design, state.noise[design.intercept :]) * state.alpha**-0.5
-        coef, intercept = to_caller_units(design, self.response.offset, weights)
+        across = Complement(design.rotation, 1 / state.alpha).sample(state.noise[design.intercept :])
+        coef, intercept = to_caller_units(design, self.response.offset, design.rotation @ state.rotated + across)
         values = {"alpha": state.alpha, "beta": state.beta, "coef": coef}
         if design.intercept:
             values["intercept"] = intercept + state.noise[0] * jax.lax.rsqrt(design.weight * state.beta)

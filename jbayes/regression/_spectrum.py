@@ -6,12 +6,16 @@ Then Φ = U √Λ Vᵀ, and y enters only through c = Uᵀy and the residual ‖
 
 from __future__ import annotations
 
+import dataclasses
 from typing import TYPE_CHECKING, Any
 
 import jax.numpy as jnp
 from jax import lax
 
+from jbayes._core.precision import array_module
 from jbayes._core.records import record, static
+from jbayes._linalg.gram import Scatter
+from jbayes._linalg.rows import RowSummary
 from jbayes.regression._problem import column_scales
 
 if TYPE_CHECKING:
@@ -40,6 +44,15 @@ class Design:
     @property
     def rank(self) -> Array:
         return jnp.sum(self.eigenvalues > 0, axis=-1).astype(self.eigenvalues.dtype)
+
+    @property
+    def has_complement(self) -> bool:
+        """Whether some directions of the weights lie across the rotation."""
+        return self.rotation.shape[1] < self.rotation.shape[0]
+
+    def scaled(self, rows: Float[Array, "p m"]) -> Float[Array, "p m"]:
+        """Rows of features as the prior sees them."""
+        return (rows - self.offset) / self.scale
 
 
 @record
@@ -132,3 +145,58 @@ def project(factors: Factors, centered: Centered) -> Response:
     finite = _can_square(size, y) & jnp.isfinite(factors.design.eigenvalues.sum()) & (weight > 0)
     residual = jnp.where(finite, jnp.where(exact, 0, residual), jnp.nan)
     return Response(mean[0] * factors.design.intercept, projection, residual)
+
+
+def from_root(
+    summary: RowSummary, num_rows: Any, num_merges: Any, intercept: bool, standardize: bool
+) -> tuple[Design, Response]:
+    """The spectrum from a summary of the rows [φ(x), y].
+
+    Each merge has rounded the root anew, which gives dependent columns an eigenvalue, and an exact fit a residual.
+    """
+    weight, mean, root = summary.weight, summary.mean, summary.root
+    rounding = num_merges * (4 * jnp.finfo(root.dtype).eps) ** 2
+    factors = decompose((weight, mean[:-1], root[:, :-1]), num_rows, intercept, standardize)
+    eigenvalues, squares = factors.design.eigenvalues, factors.design.rotation**2
+    lost = eigenvalues <= rounding * (squares @ eigenvalues) @ squares
+    design = dataclasses.replace(factors.design, eigenvalues=jnp.where(lost, 0, eigenvalues))
+    factors = Factors(design, jnp.where(lost, 0, factors.left), factors.saturated & ~(lost & (eigenvalues > 0)).any())
+    response = project(factors, (weight, mean[-1:], root[:, -1:]))
+    exact = response.residual <= rounding * response.total
+    return design, dataclasses.replace(response, residual=jnp.where(exact, 0, response.residual))
+
+
+def from_scatter(scatter: Scatter, intercept: bool, standardize: bool) -> tuple[Design, Response, Bool[Array, "*b"]]:
+    """The spectrum from the eigenvalues of ΦᵀΦ, and whether it can be trusted. It takes leading batch axes."""
+    xp, limits = array_module(), jnp.finfo(scatter.mean.dtype)
+    weight, mean, products = scatter.weight[..., None], scatter.mean, scatter.products
+    variance = products.diagonal(0, -2, -1) / weight
+    scale, varies = column_scales(mean[..., :-1], variance[..., :-1], standardize)
+    always = xp.ones_like(weight)
+    kept, inverse = xp.concatenate([varies, always], -1), xp.concatenate([1 / scale, always], -1)
+    products = products * _outer(kept * inverse)
+    if not intercept:
+        products += weight[..., None] * _outer(mean * inverse)
+    finite = xp.isfinite(products).all((-2, -1))
+    gram, cross, total = products[..., :-1, :-1], products[..., -1:, :-1], products[..., -1, -1]
+    eigenvalues, rotation = xp.linalg.eigh(xp.where(finite[..., None, None], gram, 0))
+    live = xp.arange(gram.shape[-1]) >= (gram.diagonal(0, -2, -1) == 0).sum(-1, keepdims=True)
+    divisor = xp.where(live, eigenvalues, xp.inf)
+    projection = (cross @ rotation)[..., 0, :] / xp.sqrt(divisor)
+    residual = total - (projection**2).sum(-1)
+
+    largest = eigenvalues[..., -1]
+    conditioned = divisor.min(-1) > limits.eps**0.375 * largest
+    # Rounding in the residual reaches the log evidence multiplied by N / 2.
+    subtracted = total + largest * (projection**2 / divisor).sum(-1)
+    rounding = xp.sqrt(limits.eps * scatter.weight) * subtracted
+    safe = finite & conditioned & (residual > rounding + scatter.weight * (64 * limits.eps * mean[..., -1]) ** 2)
+    # The squares of tiny values underflow, which a column that is constant at an ordinary size cannot be mistaken for.
+    safe &= (variance + (limits.eps * mean) ** 2 > limits.tiny / limits.eps**2).all(-1)
+    offset = mean * intercept
+    design = Design(scatter.weight, offset[..., :-1], scale, rotation, xp.where(live, eigenvalues, 0), intercept)
+    return design, Response(offset[..., -1], projection, residual), safe
+
+
+def _outer(vector: Array) -> Array:
+    return vector[..., :, None] * vector[..., None, :]

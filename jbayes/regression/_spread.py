@@ -13,8 +13,9 @@ import jax.numpy as jnp
 
 from jbayes._core import variates
 from jbayes._core.records import record
+from jbayes._linalg import Complement, Dense, Spectral
 from jbayes._linalg.rows import safe_sqrt
-from jbayes.regression._posterior import complement, has_complement
+from jbayes.regression._posterior import noise_across
 from jbayes.regression._spectrum import Design
 
 if TYPE_CHECKING:
@@ -37,6 +38,10 @@ class Spread:
     rest: Float[Array, ""]
     noise: Float[Array, ""]
     dof: Float[Array, ""]
+
+    @property
+    def complement(self) -> Complement:
+        return Complement(self.design.rotation, self.rest)
 
 
 def log_prior(log_signal: Array, knows_alpha: bool) -> Array:
@@ -62,27 +67,15 @@ def student(dof: Array, effective: Array) -> tuple[Array, Array]:
 
 def covariance(spread: Spread) -> Float[Array, "m m"]:
     design = spread.design
-    matrix = design.rotation @ spread.matrix[1:, 1:] @ design.rotation.T
-    if has_complement(design):
-        matrix += spread.rest * complement(design, jnp.eye(len(matrix), dtype=matrix.dtype))
+    matrix = design.rotation @ spread.matrix[1:, 1:] @ design.rotation.T + spread.complement.matrix()
     return jnp.where(spread.dof <= 2, jnp.inf, matrix / design.scale[:, None] / design.scale / (1 - 2 / spread.dof))
 
 
 def at_rows(spread: Spread, rows: Float[Array, "p m"]) -> Float[Array, " p"]:
     """The squared scale of the curve."""
-    design = spread.design
-    scaled = (rows - design.offset) / design.scale
-    rotated = jnp.pad(scaled @ design.rotation, [(0, 0), (1, 0)], constant_values=1)
-    squares = jnp.maximum(jnp.sum(rotated @ spread.matrix * rotated, axis=1), 0)
-    if has_complement(design):
-        squares += spread.rest * jnp.sum(complement(design, scaled) ** 2, axis=1)
-    return squares
-
-
-def student_factors(key: Array, dof: Array, num_draws: int) -> Float[Array, "draw 1"]:
-    """What each Gaussian draw is multiplied by to become a Student-t one."""
-    half = jnp.where(jnp.isinf(dof), 1, dof / 2)
-    return jnp.where(jnp.isinf(dof), 1, jnp.sqrt(half / variates.gamma(key, half, (num_draws, 1))))
+    scaled = spread.design.scaled(rows)
+    rotated = jnp.pad(scaled @ spread.design.rotation, [(0, 0), (1, 0)], constant_values=1)
+    return jnp.maximum(jnp.sum(rotated @ spread.matrix * rotated, axis=1), 0) + spread.complement.variances_of(scaled)
 
 
 def draw(key: Array, spread: Spread, num_draws: int) -> tuple[Float[Array, "draw m"], Float[Array, " draw"]]:
@@ -92,12 +85,10 @@ def draw(key: Array, spread: Spread, num_draws: int) -> tuple[Float[Array, "draw
     units = jnp.where(sds > 0, sds, 1)
     # A diagonal just over 1 lets the correlations be factorised where an entry is certain, or two move as one.
     diagonal = 1 + 16 * size * jnp.finfo(sds.dtype).eps
-    root = jnp.linalg.cholesky(jnp.where(jnp.eye(size, dtype=bool), diagonal, spread.matrix / units[:, None] / units))
-    errors = variates.normal(keys[0], (num_draws, size)) @ root.T * sds
-    weights = errors[:, 1:] @ design.rotation.T
-    if has_complement(design):
-        weights += safe_sqrt(spread.rest) * complement(design, variates.normal(keys[1], weights.shape))
-    factors = student_factors(keys[2], spread.dof, num_draws)
+    correlation = Dense.of(jnp.where(jnp.eye(size, dtype=bool), diagonal, spread.matrix / units[:, None] / units))
+    errors = variates.normal(keys[0], (num_draws, size)) @ correlation.root * sds
+    weights = errors[:, 1:] @ design.rotation.T + spread.complement.sample(noise_across(keys[1], design, num_draws))
+    factors = variates.student_stretch(keys[2], spread.dof, (num_draws, 1))
     coef = factors * weights / design.scale
     return coef, factors[:, 0] * errors[:, 0] - coef @ design.offset
 
@@ -105,6 +96,6 @@ def draw(key: Array, spread: Spread, num_draws: int) -> tuple[Float[Array, "draw
 @jax.jit(static_argnums=3)
 def draw_curves(key: Array, matrix: Float[Array, "p p"], dof: Array, num_draws: int) -> Float[Array, "draw p"]:
     """Errors of a curve whose squared scale is ``matrix``, which may have any rank."""
-    (first, second), (variances, axes) = variates.split(key), jnp.linalg.eigh(matrix)
-    errors = (variates.normal(first, (num_draws, len(matrix))) * jnp.sqrt(jnp.maximum(variances, 0))) @ axes.T
-    return student_factors(second, dof, num_draws) * errors
+    first, second = variates.split(key)
+    errors = Spectral.of_covariance(matrix).sample(variates.normal(first, (num_draws, len(matrix))))
+    return variates.student_stretch(second, dof, (num_draws, 1)) * errors

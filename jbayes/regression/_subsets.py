@@ -1,7 +1,7 @@
 """The posterior over subsets of columns under Zellner's g-prior, by enumeration and by Gibbs chains.
 
 Both work on the Gram matrix of the columns and y, each centred and of norm 1. A subset counts only through the number
-of its columns and the share r of y that it leaves unexplained.
+of its columns and the fraction r of y that it leaves unexplained.
 """
 
 from __future__ import annotations
@@ -91,7 +91,7 @@ def enumerate_subsets(gram: Float[Array, "m+1 m+1"], prior: Prior) -> tuple[Mome
     return moments, weights, total - jax.nn.softplus(prior.log_odds).sum()
 
 
-def _chances(tableau: Array, inside: Array, prior: Prior) -> Float[Array, " m"]:
+def _inclusion(tableau: Array, inside: Array, prior: Prior) -> Float[Array, " m"]:
     """The probability of each column's being in, given the others."""
     s, q = leverages(tableau, jnp.where(inside, jnp.inf, 0))
     possible = inside | _is_new(s)
@@ -105,7 +105,7 @@ def _chances(tableau: Array, inside: Array, prior: Prior) -> Float[Array, " m"]:
 
 
 def _sweep(tableau: Array, inside: Array, wanted: Any) -> tuple[Array, Array]:
-    """Visit the columns in order. Most stay as they are, so this jumps from one change to the next."""
+    """Visit the columns in order. Most stay as they are, so this skips from one change to the next."""
     columns = jnp.arange(len(inside))
 
     def following(tableau: Array, inside: Array, after: Any) -> Array:
@@ -127,11 +127,11 @@ def advance_chain(index: Array, inside: Bool[Array, " m"], key: Array, gram: Arr
     tableau, inside = _sweep(gram, jnp.zeros_like(given), lambda t, now: given & (now | _is_new(jnp.diagonal(t)[:-1])))
 
     def step(carry: tuple[Any, ...], uniforms: Array) -> tuple[tuple[Any, ...], tuple[Array, Array]]:
-        tableau, inside = _sweep(carry[0], carry[1], lambda t, now: uniforms < _chances(t, now, prior))
+        tableau, inside = _sweep(carry[0], carry[1], lambda t, now: uniforms < _inclusion(t, now, prior))
         b, unexplained = jnp.where(inside, tableau[-1, :-1], 0), tableau[-1, -1]
         shrink, square, spread = prior.multipliers(unexplained, inside.sum())
         second = square * b * b[:, None] - spread * jnp.where(inside & inside[:, None], tableau[:-1, :-1], 0)
-        sums = jax.tree.map(jnp.add, carry[2], Moments(_chances(tableau, inside, prior), shrink * b, second))
+        sums = jax.tree.map(jnp.add, carry[2], Moments(_inclusion(tableau, inside, prior), shrink * b, second))
         log_posterior = prior.g.log_factor(unexplained, inside.sum()) + inside @ prior.log_odds
         return (tableau, inside, sums), (inside, log_posterior)
 

@@ -342,8 +342,8 @@ def test_derivatives_where_eigenvalues_coincide(shape):
 def test_lowers_for_cuda(lowers_for_cuda):
     def everything(key, x, y):
         result = fit(x, y, basis=jb.basis.polynomial(2))
-        scatter = jb.regression._gram.scatter_of(x, y, None)
-        by_gram = jb.regression._gram.from_scatter(scatter, True, True)
+        scatter = jb._linalg.gram.scatter_of(x, y, None)
+        by_gram = jb.regression._spectrum.from_scatter(scatter, True, True)
         return result.predict(x).interval(), result.covariance, result.sample_curves(key, x), by_gram
 
     lowers_for_cuda(everything, jax.random.PRNGKey(0), *problem(0))

@@ -4,9 +4,11 @@ from jbayes.regression._insight._bias_variance import bias_variance, bootstrap_b
 from jbayes.regression._insight._kernel import equivalent_kernel, smoother_matrix
 from jbayes.regression._insight._leave_one_out import leave_one_out
 from jbayes.regression._insight._occam import evidence_parts
+from jbayes.regression._insight._seen import Seen
 from jbayes.regression._insight._stream import Stream, stream
 
 __all__ = [
+    "Seen",
     "Stream",
     "bias_variance",
     "bootstrap_bias_variance",

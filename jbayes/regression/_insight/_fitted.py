@@ -59,11 +59,6 @@ def gains(design: Design, given: Conditional) -> Float[Array, " k"]:
     return jnp.where(design.eigenvalues == 0, 0, 1 / (shrinkage_penalty(given) + design.eigenvalues))
 
 
-def scaled(design: Design, rows: Float[Array, "p m"]) -> Float[Array, "p m"]:
-    """The rows as the prior sees them."""
-    return (rows - design.offset) / design.scale
-
-
 def rounding(design: Design, eps: float) -> Array:
     """A bound on the error that rounding leaves in a typical scaled row."""
     spread = jnp.sqrt(design.eigenvalues.sum() / design.weight)
@@ -112,13 +107,13 @@ def same_design(design: Design, found: Design, eps: float) -> Bool[Array, ""]:
     return jnp.all(jnp.abs(differences) <= allowed) & (jnp.abs(found.weight / design.weight - 1) <= tolerance(eps))
 
 
-def report_strangers(fit: Fit, problem: Problem, same: Any, names: str) -> None:
+def report_other_data(fit: Fit, problem: Problem, same: Any, names: str) -> None:
     """Raise an error if one problem's data are not the fit's; warn of those in a batch. ``fit`` reported its own."""
-    if tracing() or not np.any(strangers := ~np.asarray(same) & ~np.isnan(fit.log_evidence)):
+    if tracing() or not np.any(other := ~np.asarray(same) & ~np.isnan(fit.log_evidence)):
         return
     remedy = "A fit does not keep its data: pass exactly what was given to fit."
-    if strangers.ndim:
-        where = describe_indices(strangers)
+    if other.ndim:
+        where = describe_indices(other)
         warn(f"In problems {where}, {names} are not those that were fitted. The results are NaN. {remedy}", FitWarning)
     else:
         problem.report_failures(not (np.isfinite(problem.design).all() and np.isfinite(problem.y).all()))

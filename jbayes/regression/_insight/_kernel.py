@@ -15,8 +15,8 @@ from jbayes._core.slopes import with_slope
 from jbayes.errors import FitWarning
 from jbayes.regression._fit import Fit
 from jbayes.regression._insight import _fitted
-from jbayes.regression._insight._fitted import gains, scaled
-from jbayes.regression._posterior import Conditional, complement, has_complement
+from jbayes.regression._insight._fitted import gains
+from jbayes.regression._posterior import Conditional
 from jbayes.regression._problem import new_design
 from jbayes.regression._spectrum import Design
 
@@ -73,16 +73,13 @@ def smoother_matrix(fit: Fit, x: ArrayLike, weights: ArrayLike | None = None) ->
     matrix, same = map_problems(
         _smoother, eps, item_bytes=size + 32 * n * m, **fit._arguments, x=data["x"], weights=data["weights"]
     )
-    _fitted.report_strangers(fit, problem, same, "x and weights")
+    _fitted.report_other_data(fit, problem, same, "x and weights")
     return matrix
 
 
 def _textbook_kernel(design: Design, given: Conditional, rows: Array, others: Array) -> Float[Array, "p q"]:
     """βφᵀSφ′, and 1/N for the intercept."""
-    first, second = scaled(design, rows), scaled(design, others)
-    covariance = (first @ design.rotation * given.variance) @ (second @ design.rotation).T
-    if has_complement(design):
-        covariance += given.prior_variance * complement(design, first) @ second.T
+    covariance = given.precision(design).solve(design.scaled(rows)) @ design.scaled(others).T
     return covariance / given.noise_variance + design.intercept / design.weight
 
 
@@ -104,7 +101,7 @@ def _spectral_kernel(design: Design, given: Conditional, rows: Array, others: Ar
     vectors = _eigenvectors(design)
 
     def split(points: Array) -> tuple[Array, Array, Array, Array]:
-        features = scaled(design, points)
+        features = design.scaled(points)
         free = features - features @ vectors @ vectors.T
         error = _fitted.rounding(design, eps) + 64 * eps * jnp.linalg.norm(features, axis=1)
         return features @ vectors, free, jnp.linalg.norm(free, axis=1), error
@@ -127,7 +124,7 @@ def _spectral_smoother(design: Design, given: Conditional, x: Array, weights: Ar
     """H = ΦV diag(√λ/(α/β + λ)) Uᵀ√W, plus wⱼ/N for the intercept; and whether these rows are the fit's."""
     factors = _fitted.factorize_again(design, x, weights)
     found = factors.design
-    reach = scaled(found, x) @ found.rotation * (jnp.sqrt(found.eigenvalues) * gains(found, given))
+    reach = found.scaled(x) @ found.rotation * (jnp.sqrt(found.eigenvalues) * gains(found, given))
     matrix = reach @ (factors.left.T * jnp.sqrt(weights)) + found.intercept * weights / found.weight
     same = _fitted.same_design(design, found, eps) & ~jnp.isnan(given.noise_variance)
     return jnp.where(same, matrix, jnp.nan), same

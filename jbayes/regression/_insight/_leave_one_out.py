@@ -17,7 +17,7 @@ from jbayes.regression import _evidence
 from jbayes.regression._fit import Fit
 from jbayes.regression._insight import _fitted
 from jbayes.regression._insight._fitted import gains
-from jbayes.regression._posterior import Conditional, _predict
+from jbayes.regression._posterior import Conditional, predict_at
 from jbayes.regression._spectrum import Design, Factors, Response
 from jbayes.results import Prediction
 
@@ -50,7 +50,7 @@ def leave_one_out(fit: Fit, x: ArrayLike, y: ArrayLike, weights: ArrayLike | Non
     prediction, same, alone = map_problems(
         _leave_one_out, eps, item_bytes=64 * n * (m + 1), **fit._arguments, log_evidence=evidence, **problem.arguments
     )
-    _fitted.report_strangers(fit, problem, same, "x, y and weights")
+    _fitted.report_other_data(fit, problem, same, "x, y and weights")
     if not tracing():
         problem.report_failures(np.asarray(alone), "a single row of positive weight, and none to give the intercept")
     return prediction
@@ -68,7 +68,7 @@ def _leave_one_out(
     design: Design, posterior: Any, log_evidence: Array, x: Array, y: Array, weights: Array | None, eps: float
 ) -> tuple[Prediction, Array, Array]:
     weights = jnp.ones_like(y) if weights is None else weights
-    given, inside = posterior.given, _predict(design, posterior, x)
+    given, inside = posterior.given, predict_at(design, posterior, x)
     mean, variance = inside.location[:, 0], inside.latent_scale[:, 0] ** 2
     textbook = _Rows(y - mean, variance, 1 - weights * variance / given.noise_variance)
     rows, same = _accurate_rows(*lax.stop_gradient((design, given, log_evidence, x, y, weights, textbook)), eps)

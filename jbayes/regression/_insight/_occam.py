@@ -15,7 +15,7 @@ from jbayes._core.slopes import with_slope
 from jbayes._core.special import LOG_2PI
 from jbayes.regression._fit import Fit
 from jbayes.regression._insight import _fitted
-from jbayes.regression._posterior import Conditional, has_complement
+from jbayes.regression._posterior import Conditional
 from jbayes.regression._spectrum import Design
 
 if TYPE_CHECKING:
@@ -28,7 +28,7 @@ _NOISELESS = "beta is infinite: the fit is exact and the posterior has no width,
 class EvidenceParts:
     """``best_fit + log_occam_factor = log_evidence``.
 
-    ``intercept_term`` is the share of ``log_occam_factor`` that comes from the intercept's flat prior. It depends on
+    ``intercept_term`` is the part of ``log_occam_factor`` that comes from the intercept's flat prior. It depends on
     the units of y and can be positive. The rest is never positive.
     """
 
@@ -69,7 +69,7 @@ def _log_narrowing(design: Design, given: Conditional) -> Array:
     """log |I + (β/α)ΦᵀΦ|, which is twice the log of the prior's volume over the posterior's."""
     eigenvalues, penalty = lax.stop_gradient((design.eigenvalues, _fitted.shrinkage_penalty(given)))
     value = jnp.log1p(jnp.where(eigenvalues == 0, 0, eigenvalues / penalty)).sum()
-    if has_complement(design):
+    if design.has_complement:
         return value
     # In a fit that is being differentiated, the rotation is a square root of that matrix's inverse.
     return with_slope(value, -2 * jnp.linalg.slogdet(design.rotation)[1])

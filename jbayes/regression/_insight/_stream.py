@@ -14,7 +14,7 @@ import numpy as np
 
 from jbayes._backend import Shape, common_batch, map_problems
 from jbayes._core.chunks import fold_chunks
-from jbayes._core.inputs import as_count, as_float, as_positive, require
+from jbayes._core.inputs import as_count, as_float, require
 from jbayes._core.memory import require_memory
 from jbayes._core.precision import array_module, entry_point, float_dtype, tracing
 from jbayes._core.records import record, static
@@ -156,12 +156,9 @@ class Stream:
         array([[0.25]])
         """
         as_optimizer(optimizer)
-        given: dict[str, Any] = {
-            n: None if v is None else as_positive(n, v) for n, v in (("alpha", alpha), ("beta", beta))
-        }
-        precisions: dict[str, Any] = {name: (value, np.shape(value)) for name, value in given.items()}
         has_prior = not (intercept or standardize or alpha is None or beta is None)
         options, (seen, batch) = (bool(intercept), bool(standardize), has_prior), self._argument
+        precisions = _fit.as_precisions(batch, alpha, beta)
         if tracing():
             result, design = map_problems(fit_differentiably, optimizer, *options, stream=(seen, batch), **precisions)
         else:
@@ -170,8 +167,8 @@ class Stream:
                 _fit.require_observations(problem, design)
             arguments = {"design": (design, batch), "response": (response, batch), **precisions}
             result = _fit.solve_spectra(optimizer, **arguments)
-            _fit.report(problem, result, _fit._NOISELESS, "The optimiser", "Use the default one, or another rate.")
-        optimized = tuple(name for name, value in given.items() if value is None)
+            _fit.report_optimum(problem, result)
+        optimized = tuple(name for name, (value, _) in precisions.items() if value is None)
         return dataclasses.replace(
             result, _design=design, basis=self.basis, _num_inputs=self.num_inputs, _optimized=optimized
         )

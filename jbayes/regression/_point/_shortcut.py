@@ -14,8 +14,8 @@ import numpy as np
 
 from jbayes._backend import prefers_numpy
 from jbayes._core.precision import to_numpy
+from jbayes._linalg.gram import Scatter
 from jbayes._linalg.rows import RowSummary
-from jbayes.regression._gram import Scatter
 from jbayes.regression._point._frame import Options, Solution, follow_path, frame_of
 from jbayes.regression._point._gaussian_noise import Squares, solve_path
 from jbayes.regression._point._lasso import Descent, descend, largest_eigenvalue
