@@ -38,17 +38,6 @@ def _refuse(message: str, primals: Any, tangents: Any) -> Any:
     raise ModelError(message)
 
 
-def scalar_newton(max_step: ArrayLike) -> optax.GradientTransformationExtraArgs:
-    """Newton's method for one parameter, always downhill and at most ``max_step`` far, with autodiff curvature."""
-
-    def update(gradient: Any, state: Any, params: Any = None, **extra: Any) -> tuple[Array, Any]:
-        curvature = jax.jvp(jax.grad(extra["value_fn"]), (params,), (jnp.ones_like(params),))[1]
-        step = gradient / jnp.maximum(jnp.abs(curvature), jnp.finfo(params.dtype).tiny)
-        return -jnp.clip(step, -jnp.asarray(max_step), max_step), state
-
-    return optax.GradientTransformationExtraArgs(lambda _: optax.EmptyState(), update)
-
-
 def minimize(
     loss: Callable[[Array], Array], start: Array, optimizer: Any, tolerance: ArrayLike, max_steps: int
 ) -> tuple[Array, Array, Array]:

@@ -82,7 +82,8 @@ def fit(angles: ArrayLike, *, weights: ArrayLike | None = None, period: ArrayLik
 def _solve_concentration(length: Array, deficit: Array) -> Array:
     """The κ with A(κ) / (1 - A(κ)) = length / deficit, by Newton's method.
 
-    In logs this is nearly a straight line of slope 1, so from R(2 - R²)/(1 - R²) four steps give every digit.
+    In logs this is nearly a straight line of slope 1, so from R(2 - R²)/(1 - R²) four steps give every digit. Unlike
+    those of ``find_root``, so few steps can be differentiated to any order.
     """
     r, rest = length / (length + deficit), deficit / (length + deficit)
 

@@ -12,11 +12,14 @@ from jax import lax
 from jbayes._core.bessel import log_scaled_i0
 from jbayes._core.records import record
 from jbayes._core.special import LOG_2PI
+from jbayes._solve.quadrature import Table, find_bulk, tabulate
 from jbayes.circular._angles import Resultant
-from jbayes.circular._table import Table, find_bulk, tabulate
 
 if TYPE_CHECKING:
     from jaxtyping import Array, Float
+
+# Each zoom on so many nodes narrows the range of u about tenfold.
+_SEARCH_NODES = 32
 
 
 @record
@@ -58,6 +61,8 @@ def integrate_concentration(data: Resultant, prior: Prior) -> tuple[Table, Array
     log_density = functools.partial(log_joint, data, prior)
     reach = 0.6 * math.log(jnp.finfo(data.length.dtype).max)
     lowest, highest = jnp.array([-math.log(reach), min(reach, 150)], data.length.dtype)
-    table = tabulate(log_density, *find_bulk(log_density, lowest, highest))
+    # Beyond this depth the density is lost in the rounding of its peak.
+    depth = -math.log(jnp.finfo(lowest.dtype).eps)
+    table = tabulate(log_density, *find_bulk(log_density, lowest, highest, depth, _SEARCH_NODES))
     runaway = (table.high >= highest) & (table.mass[-1].sum() > 1e-4)
     return table, jnp.where(runaway, jnp.nan, table.log_normalizer - data.count * LOG_2PI)

@@ -20,6 +20,7 @@ from jbayes._core.inputs import as_float, as_probability, require, require_finit
 from jbayes._core.precision import entry_point, to_numpy, tracing
 from jbayes._core.records import record
 from jbayes._core.special import LOG_2PI
+from jbayes._solve.quadrature import TABLE_SIZE, Table, tabulate
 from jbayes.circular._angles import (
     Circle,
     Resultant,
@@ -32,7 +33,6 @@ from jbayes.circular._angles import (
 )
 from jbayes.circular._draws import map_draws, map_points, von_mises_offsets
 from jbayes.circular._model import Prior, given_concentration, integrate_concentration, log_concentration, log_joint
-from jbayes.circular._table import TABLE_SIZE, Table, tabulate
 from jbayes.errors import ConvergenceWarning, DataError, ModelError
 
 if TYPE_CHECKING:

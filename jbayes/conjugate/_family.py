@@ -12,10 +12,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.scipy.linalg import cho_solve
 
 from jbayes._core.inputs import as_float, as_positive, require, require_finite
 from jbayes._core.precision import entry_point, float_dtype, tracing
+from jbayes._solve.newton import find_mode
 from jbayes._tracing.keyed import keyed
 from jbayes.conjugate._batched import Operand, apply, operand, report
 from jbayes.conjugate._family_pair import FamilyPrior
@@ -25,7 +25,8 @@ from jbayes.errors import DataError, ModelError
 if TYPE_CHECKING:
     from jaxtyping import Array, ArrayLike, Bool, Float
 
-_MOST_STEPS = 500
+# Newton's method takes a few steps for each factor of 2 by which the units of the data put init off.
+_MOST_STEPS = 2000
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -117,7 +118,7 @@ class ExponentialFamily:
         return lax.custom_root(
             lambda natural: jax.grad(self._normalizer)(natural) - mean,
             jnp.asarray(self.init.astype(mean.dtype)),
-            lambda _, start: _newton(self, lax.stop_gradient(mean), start),
+            lambda _, start: _maximize(self, lax.stop_gradient(mean), start),
             lambda linear, change: jnp.linalg.solve(jax.jacfwd(linear)(change), change),
         )
 
@@ -227,35 +228,11 @@ def _solve(mean: Array, family: ExponentialFamily) -> Array:
     return family._solve(mean)
 
 
-def _newton(family: ExponentialFamily, mean: Array, start: Array) -> Array:
-    """Maximise the concave η · mean - A(η) by Newton steps, halved until they gain. No test in it depends on units."""
+def _maximize(family: ExponentialFamily, mean: Array, start: Array) -> Array:
+    """The maximum of the concave η · mean - A(η), or NaN if it has none."""
     objective = functools.partial(family._kernel, total=mean, count=1.0)
-    eps = jnp.finfo(start.dtype).eps
-
-    def curvature(natural: Array, step: Array) -> Array:
-        return step @ _information(family, natural) @ step
-
-    def improve(state: tuple[Array, ...]) -> tuple[Array, ...]:
-        count, natural, _, last, _ = state
-        gradient = mean - _mean(family, natural)
-        step = cho_solve((jnp.linalg.cholesky(_information(family, natural)), True), gradient)
-        decrement, value = gradient @ step, objective(natural)
-
-        def too_long(size: Array) -> Array:
-            gain = objective(natural + size * step) - value
-            # Near the top, rounding hides the gain; the step is then safe as long as it stays valid.
-            enough = (gain >= size * decrement / 4) | ((decrement < eps**0.25) & (gain > -(eps**0.25)))
-            return ~enough & (size > 0) & (decrement < jnp.inf)
-
-        size = lax.while_loop(too_long, lambda size: size / 2, jnp.ones_like(value))
-        done = (decrement < eps) | ((decrement < eps**0.5) & (decrement > 0.9 * last))
-        return count + 1, natural + size * step, step, jnp.where(size > 0, decrement, jnp.nan), done
-
-    def running(state: tuple[Array, ...]) -> Array:
-        return (state[0] < _MOST_STEPS) & ~jnp.isnan(state[3]) & ~state[4]
-
-    state: tuple[Array, ...] = (jnp.int32(0), start, start, jnp.full((), jnp.inf, start.dtype), jnp.bool_(False))
-    _, natural, step, decrement, done = lax.while_loop(running, improve, state)
+    mode = find_mode(objective, start, _MOST_STEPS, tolerance=jnp.finfo(start.dtype).eps)
+    natural = mode.position + mode.step
     # Where the top is at infinity the decrement vanishes too, but the curvature keeps falling with each step.
-    settled = curvature(natural, step) >= 0.75 * decrement
-    return jnp.where(done & settled, natural, jnp.nan)
+    settled = mode.step @ _information(family, natural) @ mode.step >= 0.75 * mode.decrement
+    return jnp.where(mode.found & settled, natural, jnp.nan)

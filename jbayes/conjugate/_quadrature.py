@@ -14,9 +14,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.scipy.special import logsumexp
 
 from jbayes._core import variates
+from jbayes._solve.quadrature import trapezoid
 from jbayes._solve.roots import find_root
 from jbayes.errors import ModelError
 
@@ -90,15 +90,11 @@ class Grid(NamedTuple):
         """The nodes, their probabilities and the log of the integral. The last two are NaN if the check fails."""
         dimension = len(self.order)
         points, logs = self.evaluate(list(jnp.meshgrid(*[self.axis] * dimension, indexing="ij", sparse=True)))
-        log_sum = logsumexp(logs)
-        mass = jnp.exp(logs - log_sum)
-        cube = mass.reshape([len(self.axis)] * dimension)
-        coarse = 2**dimension * cube[(slice(None, None, 2),) * dimension].sum()
-        rim = 1 - cube[(slice(1, -1),) * dimension].sum()
-        status = jnp.where((abs(coarse - 1) < _TOLERANCE) & (rim < _TOLERANCE**2), 0, jnp.nan)
+        rule = trapezoid(logs.reshape([len(self.axis)] * dimension), self.spacing)
+        mass, status = rule.mass.ravel(), jnp.where((rule.error < _TOLERANCE) & (rule.rim < _TOLERANCE**2), 0, jnp.nan)
         # A node without mass may lie where A and its derivatives are not finite.
         points = jnp.where(mass[:, None] > 0, points, self.mode)
-        return points, mass + status, log_sum + dimension * math.log(self.spacing) + status
+        return points, mass + status, rule.log_integral + status
 
     def quantile(self, probability: Array) -> Array:
         """The quantile of coordinate ``order[0]``. The density of t[0] is 0 at both ends: a Fourier series fits."""

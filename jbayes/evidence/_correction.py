@@ -1,7 +1,7 @@
 """From a start, such as the optimum of Laplace's approximation, to that of the evidence itself, by Newton's method.
 
 At each step the latent variables are integrated out anew: independent groups one by one, and the rest together about
-each of their modes.
+each of their modes. That work is on the host and its result may be noisy, so ``find_mode`` cannot take these steps.
 """
 
 from __future__ import annotations
@@ -15,19 +15,21 @@ import numpy as np
 from jax.flatten_util import ravel_pytree
 
 from jbayes._core import variates
+from jbayes._solve.multistart import distinct, search_from, select_starts
 from jbayes._solve.newton import Mode
-from jbayes.evidence._ascent import inspect
+from jbayes.evidence._ascent import Quadratic, fit_quadratic
 from jbayes.evidence._cubature import Cubature, cubature, moments, single_point
-from jbayes.evidence._estimate import Estimate, defined
+from jbayes.evidence._estimate import Estimate, Optima, defined
 from jbayes.evidence._groups import LARGEST_GROUP, find_groups
 from jbayes.evidence._marginal import Marginal
-from jbayes.evidence._modes import FEW_HILLS, candidates, distinct, find_modes, hilltops, modes_among
+from jbayes.evidence._modes import FEW_PEAKS, candidates, distinct_modes, find_modes, modes_among
 from jbayes.evidence._reduced import Reduced
 from jbayes.models import Target, unconstrained
 
 if TYPE_CHECKING:
     from jaxtyping import Array, Float
 
+# The most Newton steps, and how often one that goes down is halved.
 _MAX_STEPS, _HALVINGS = 50, 6
 # The optimum is reached when a Newton step would gain less than this, which puts it within a thousandth of an sd.
 _LAST_GAIN = 5e-7
@@ -41,12 +43,12 @@ _UNSETTLED = (
 )
 
 
-class Corrected(NamedTuple):
+class _End(NamedTuple):
     """``moved`` says whether the start proved to be off."""
 
     position: Any
     estimate: Estimate
-    curvature: Any
+    quadratic: Quadratic
     moved: bool
 
 
@@ -92,7 +94,7 @@ class Corrector:
         return cls(key, reduced, space, Marginal.of(whole, groups, np.median(points, axis=0)))
 
     def screened(self, center: np.ndarray, points: np.ndarray, count: int) -> np.ndarray:
-        """Up to ``count`` starts: the tops of the hills among some of the points, by a rough evidence."""
+        """Up to ``count`` starts: the peaks among some of the points, by a rough evidence."""
         if (found := self._modes(center)) is None:
             return center[None]
         density, modes = found
@@ -102,19 +104,34 @@ class Corrector:
             return placed.mode_from(modes[0].position).log_mass if modes else placed.at(center[:0]).log_density
 
         points = points[: max(count, _MARGINAL_CANDIDATES // (1 + density.size))]
-        return points[hilltops(points, defined(np.array([*map(height, points)])))[:count, 0]]
+        return select_starts(points, np.array([*map(height, points)]), count)
 
-    def climb(self, start: np.ndarray, units: np.ndarray) -> Corrected | None:
+    def maximize(self, starts: np.ndarray, units: np.ndarray, laplace: Optima | None = None) -> Optima | None:
+        """None unless the first start leads to an optimum. One of Laplace's that stands keeps its exact curvature."""
+        if (first := self._from(starts[0], units)) is None:
+            return None
+        others = (self._from(other, units) for other in starts[1:])
+        ends = [first, *(other for other in others if other and not other.estimate.reasons)]
+        parts = ((end.estimate.log_evidence, end.position, end.quadratic.root, end.estimate.se) for end in ends)
+        heights, positions, roots, errors = map(np.array, zip(*parts, strict=True))
+        kept = distinct(heights, positions, roots, 1.0, 0.01 + 4 * errors.max())[0]
+        best = ends[kept[0]]
+        curvature, gradients = best.quadratic.curvature, best.estimate.method
+        if laplace is not None and best is first and not best.moved:
+            curvature, gradients = laplace.curvature if gradients == "importance" else curvature, "laplace"
+        return Optima(positions[kept], heights[kept], curvature, best.estimate, gradients)
+
+    def _from(self, start: np.ndarray, units: np.ndarray) -> _End | None:
         """The optimum near ``start``, or None if the integrals or the steps do not settle and draws may do better."""
         state, searched, last = self._searched(start), True, None
         for _ in range(_MAX_STEPS):
             if state is None:
                 break
             estimate, (_, gradient, noise) = state.cubature.estimate, self._moments(state, state.position)
-            found = inspect(functools.partial(self._slope, state), state.position, units)
+            found = fit_quadratic(functools.partial(self._slope, state), state.position, units)
             if found.height == -np.inf:
                 break
-            last = Corrected(state.position, estimate, found.curvature, state.position is not start)
+            last = _End(state.position, estimate, found, state.position is not start)
             # The optimum cannot be placed more closely than the error of the draws' gradient, or of the rule.
             drawn, white = estimate.method == "importance", gradient @ found.root
             slack = 2 * np.trace(found.root.T @ noise @ found.root) if drawn else min(estimate.se, _LARGEST_ERROR) ** 2
@@ -170,7 +187,7 @@ class Corrector:
             shared = points[:_MARGINAL_CANDIDATES, density.groups.shared]
             best = shared[defined(density.log_densities(shared)).argmax() if density.size else 0]
             density = density.searched(best, points).settled(best)[0]
-            modes, complete = modes_among(density, shared, FEW_HILLS) if density.size else ([], True)
+            modes, complete = modes_among(density, shared, FEW_PEAKS) if density.size else ([], True)
             density = density.searched(modes[0].position, points) if modes else density
         else:
             modes, complete = find_modes(self.key, density)
@@ -180,7 +197,7 @@ class Corrector:
         """The integral about the modes that these have moved to."""
         center, error = np.zeros(0, position.dtype), 0.0
         if density.size:
-            if not (modes := distinct([density.mode_from(mode.position) for mode in modes])[0]):
+            if not (modes := distinct_modes(search_from(density.mode_from, [m.position for m in modes]))[0]):
                 return None
             center = modes[0].position
         if isinstance(density, Marginal):

@@ -11,10 +11,11 @@ import numpy as np
 from scipy.special import logsumexp
 
 from jbayes._solve.newton import Mode
+from jbayes._solve.quadrature import hermite_rule
 from jbayes.evidence._estimate import Estimate, defined
 from jbayes.evidence._importance import Proposal, from_weights, refitted
-from jbayes.evidence._marginal import ORDERS, SETTLED, UNSETTLED, hermite_rule
-from jbayes.evidence._modes import Density, log_shares
+from jbayes.evidence._marginal import ORDERS, SETTLED, UNSETTLED
+from jbayes.evidence._modes import Density, log_partition
 
 if TYPE_CHECKING:
     from jaxtyping import Float
@@ -69,8 +70,8 @@ def single_point(density: Density, point: Float[np.ndarray, " 0"]) -> Cubature:
 
 
 def _at(density: Density, modes: Sequence[Mode], parts: list[np.ndarray], logs: list[np.ndarray]) -> Cubature:
-    """The points about each mode integrate its share of the density."""
-    log_weights = np.concatenate([logs[k] + log_shares(modes, part)[k] for k, part in enumerate(parts)])
+    """The points about each mode integrate its part of the density."""
+    log_weights = np.concatenate([logs[k] + log_partition(modes, part)[k] for k, part in enumerate(parts)])
     points = np.concatenate(parts).astype(modes[0].position.dtype)
     slopes = density.slopes(points)
     return Cubature(

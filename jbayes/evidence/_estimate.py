@@ -1,4 +1,4 @@
-"""What each way of integrating gives."""
+"""What each way of integrating, and of optimising, gives."""
 
 from __future__ import annotations
 
@@ -12,6 +12,19 @@ class Estimate(NamedTuple):
     se: Any
     method: str
     reasons: tuple[str, ...] = ()
+
+
+class Optima(NamedTuple):
+    """Distinct optima, best first, with the ``estimate`` and the ``curvature`` at the best. Draws give no ``heights``.
+
+    ``gradients`` says what led there.
+    """
+
+    positions: Any
+    heights: Any
+    curvature: Any
+    estimate: Estimate
+    gradients: str
 
 
 def defined(logs: np.ndarray) -> np.ndarray:

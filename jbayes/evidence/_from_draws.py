@@ -7,7 +7,7 @@ Thompson, 1992). Its gradient at θ₀ is the posterior mean of that of log p(x,
 from __future__ import annotations
 
 import dataclasses
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
@@ -19,21 +19,17 @@ from jbayes._backend import jit
 from jbayes._core import variates
 from jbayes._solve.optimize import minimize
 from jbayes.evidence._compute import posterior_draws, thinned
+from jbayes.evidence._estimate import Estimate, Optima
 from jbayes.evidence._reduced import Reduced
 from jbayes.models import Target, unconstrained
 
 if TYPE_CHECKING:
     from jaxtyping import Array, Float
 
+# The most rounds of draws, draws that are reweighted in one, and steps of the optimiser on those.
 _ROUNDS, _MOST_DRAWS, _MAX_STEPS = 40, 16_384, 2000
-# The reweighted draws are trusted down to this log share of effective ones, and have settled above that.
+# The reweighted draws are trusted down to this log fraction of effective ones, and have settled above that.
 _TRUSTED, _SETTLED = -1.0, -0.02
-
-
-class Found(NamedTuple):
-    position: Any
-    curvature: Any
-    reasons: tuple[str, ...]
 
 
 def _logs(reduced: Reduced, space: Target, points: Any, position: Array) -> Float[Array, " draw"]:
@@ -66,7 +62,7 @@ def _curvature(reduced: Reduced, space: Target, points: Any, start: Array, posit
     return -jax.hessian(lambda at: logsumexp(_logs(reduced, space, points, at) - base))(position)
 
 
-def climb_by_draws(key: Array, reduced: Reduced, space: Target, start: Any, optimizer: Any) -> Found:
+def maximize_by_draws(key: Array, reduced: Reduced, space: Target, start: Any, optimizer: Any) -> Optima:
     """Draw, step, and draw again, until a step is too short to change the draws."""
     for number in range(_ROUNDS):
         reduced = dataclasses.replace(reduced, held=space.unconstrained.to_values(start))
@@ -79,7 +75,11 @@ def climb_by_draws(key: Array, reduced: Reduced, space: Target, start: Any, opti
             far, loss = jax.device_get(_step(reduced, space, points, start, np.True_, optimizer))
             position = far if loss < efficiency else position
         if not np.isfinite(position).all() or number == _ROUNDS - 1:
-            return Found(start, np.full((len(start),) * 2, np.nan), ("The steps from draws did not settle.",))
+            return _optimum(start, np.full((len(start),) * 2, np.nan), ("The steps from draws did not settle.",))
         start = position
     reasons = () if draws.converged else ("The chains have not converged.", *draws.convergence.reasons)
-    return Found(position, np.asarray(_curvature(reduced, space, points, start, position)), reasons)
+    return _optimum(position, np.asarray(_curvature(reduced, space, points, start, position)), reasons)
+
+
+def _optimum(position: np.ndarray, curvature: np.ndarray, reasons: tuple[str, ...]) -> Optima:
+    return Optima(position[None], None, curvature, Estimate(np.nan, np.nan, "draws", reasons), "draws")

@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-import itertools
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
@@ -18,11 +17,13 @@ import numpy as np
 from jax import lax
 
 from jbayes._backend import jit
-from jbayes._core.records import record, static
+from jbayes._core.records import record
 from jbayes._core.special import LOG_2PI
-from jbayes._solve.newton import Mode, find_mode_by_gradient
+from jbayes._solve.multistart import search_from
+from jbayes._solve.newton import Mode, find_mode
+from jbayes._solve.quadrature import hermite_rule
 from jbayes.evidence._groups import Groups, terms_of
-from jbayes.evidence._modes import NEGLIGIBLE, SAME_MODE, share_of
+from jbayes.evidence._modes import distinct_ends, log_claim
 from jbayes.evidence._reduced import Reduced
 
 if TYPE_CHECKING:
@@ -34,15 +35,8 @@ ORDERS, SETTLED = (3, 5, 8, 12, 18, 27, 40, 60, 90, 135), 1e-3
 UNSETTLED = 5
 # Every rule is padded to this many nodes, so that all share one compiled program.
 _MOST_NODES = 18**3
-_NEWTON_STEPS, _SEARCHES = 100, 32
-
-
-@functools.lru_cache(maxsize=64)
-def hermite_rule(order: int, size: int) -> tuple[Float[np.ndarray, "node size"], Float[np.ndarray, " node"]]:
-    """Points z and log weights w with ∫ f ≈ Σ exp(w) f(z), for an f that is close to the standard normal density."""
-    nodes, weights = np.polynomial.hermite_e.hermegauss(order)
-    picks = np.array(list(itertools.product(range(order), repeat=size)), int)
-    return nodes[picks], (np.log(weights) + nodes**2 / 2)[picks].sum(1)
+# The modes of each group are sought from so many dispersed points, with so many of Newton's steps at most.
+_SEARCHES, _NEWTON_STEPS = 32, 100
 
 
 class Rule(NamedTuple):
@@ -79,12 +73,11 @@ class Marginal:
     groups: Groups
     starts: Float[np.ndarray, "mode group width"]
     rule: Rule
-    solved: bool = static()
 
     @classmethod
     def of(cls, whole: Reduced, groups: Groups, point: Float[np.ndarray, " size"]) -> Marginal:
         rule = Rule.of(ORDERS[0], groups.members.shape[1], point.dtype)
-        return cls(whole, groups, np.append(point, point[:1] * 0)[groups.members][None], rule, whole.solved)
+        return cls(whole, groups, np.append(point, point[:1] * 0)[groups.members][None], rule)
 
     @property
     def size(self) -> int:
@@ -113,18 +106,10 @@ class Marginal:
     def searched(self, shared: np.ndarray, points: Float[np.ndarray, "n size"]) -> Marginal:
         """The same with the modes of each group that count, sought from its starts and from dispersed points."""
         layers = [*self.starts, *(Marginal.of(self.whole, self.groups, p).starts[0] for p in points[:_SEARCHES])]
-        rule = Rule.of(1, self.starts.shape[-1], shared.dtype)
-        found = (dataclasses.replace(self, starts=layer[None], rule=rule).at(shared).modes for layer in layers)
-        ends: Mode = jax.tree.map(lambda *parts: np.concatenate(parts), *found)
-        masses, each = np.where(ends.found, ends.log_mass, -np.inf), np.arange(len(layers[0]))
-        starts: list[np.ndarray] = []
-        left = masses > masses.max(0) - NEGLIGIBLE
-        while not starts or left.any():
-            best = np.where(left.any(0), np.where(left, masses, -np.inf).argmax(0), masses.argmax(0))
-            starts.append(ends.position[best, each])
-            white = np.linalg.solve(ends.root[best, each], (ends.position - starts[-1])[..., None])
-            left &= np.sum(white**2, (-2, -1)) > SAME_MODE**2
-        return dataclasses.replace(self, starts=np.stack(starts))
+        rough = dataclasses.replace(self, rule=Rule.of(1, self.starts.shape[-1], shared.dtype))
+        ends = search_from(lambda layer: dataclasses.replace(rough, starts=layer[None]).at(shared).modes, layers)
+        ends = Mode(*(field[:, 0] for field in ends))
+        return dataclasses.replace(self, starts=ends.position[distinct_ends(ends)[0], np.arange(len(layers[0]))])
 
     def settled(self, shared: np.ndarray) -> tuple[Marginal, float]:
         """The same with enough nodes and with starts at the modes, and the error, from the rule before."""
@@ -149,11 +134,10 @@ class Marginal:
     def _integrate(self, shared: Array) -> Integrated:
         held, rule = self.whole.held, self.rule
 
-        def slope(own: Array) -> tuple[Array, Array]:
-            sums, pull = jax.vjp(lambda own: self._sums(held, shared, own)[:-1], own)
-            return sums, pull(jnp.ones_like(sums))[0]
+        def by_group(own: Array) -> Array:
+            return self._sums(held, shared, own)[:-1]
 
-        modes = lax.map(lambda start: find_mode_by_gradient(slope, start, self.solved, _NEWTON_STEPS), self.starts)
+        modes = lax.map(lambda start: find_mode(by_group, start, _NEWTON_STEPS), self.starts)
         log_dets = modes.log_mass - modes.log_density - self.starts.shape[-1] * LOG_2PI / 2
         whiten = jnp.linalg.inv(modes.root) if len(self.starts) > 1 else None
 
@@ -163,17 +147,17 @@ class Marginal:
             log_weights = rule.log_weights[place] + log_dets[layer]
             if whiten is not None:
                 squares = jnp.sum(jnp.sum(whiten * (own - modes.position)[..., None, :], -1) ** 2, -1)
-                log_weights += jax.nn.log_softmax(share_of(modes.log_density, squares, jnp), axis=0)[layer]
+                log_weights += jax.nn.log_softmax(log_claim(modes.log_density, squares, jnp), axis=0)[layer]
             return own, log_weights
 
         def add_mass(index: Array, logs: Array) -> Array:
             own, log_weights = node(index)
-            new = self._sums(held, shared, own)[:-1] + log_weights
+            new = by_group(own) + log_weights
             return jnp.logaddexp(logs, jnp.where(new < jnp.inf, new, -jnp.inf))
 
         def add_gradient(index: Array, carry: tuple[Any, Array]) -> tuple[Any, Array]:
             own, log_weights = node(index)
-            weights = jnp.exp(self._sums(held, shared, own)[:-1] + log_weights - logs)
+            weights = jnp.exp(by_group(own) + log_weights - logs)
             # A node without weight may have no finite gradient either.
             counts = (weights > jnp.finfo(weights.dtype).eps) & (weights < jnp.inf)
             own = jnp.where(counts[:, None], own, modes.position[0])
@@ -193,4 +177,4 @@ _integrated = jit(Marginal._integrate)
 
 @jit
 def _mode_from(marginal: Marginal, start: Array) -> Mode:
-    return find_mode_by_gradient(lambda shared: marginal._integrate(shared)[:2], start, True, _NEWTON_STEPS)
+    return find_mode(lambda shared: marginal._integrate(shared)[:2], start, _NEWTON_STEPS, gives_gradient=True)

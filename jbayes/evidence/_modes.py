@@ -8,40 +8,38 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 import jax
 import jax.numpy as jnp
 import numpy as np
-from scipy.spatial import KDTree
 from scipy.special import log_softmax
-from scipy.stats import rankdata
 
 from jbayes._backend import jit
 from jbayes._core import variates
+from jbayes._solve.multistart import distinct, search_from, select_starts
 from jbayes._solve.newton import Mode
-from jbayes.evidence._estimate import defined
 from jbayes.evidence._reduced import Reduced
 from jbayes.evidence._reference import draw_reference
 from jbayes.mcmc import gradient_fault, stepwise
 from jbayes.models import dispersed_starts, evaluate
 
 if TYPE_CHECKING:
-    from jaxtyping import Array, Float, Int
+    from jaxtyping import Array, Float
 
 # Modes are sought with full effort in up to this many dimensions.
 MODEST = 40
 # Some candidates are the best of 16 draws, so a basin with 1/1000 of the prior holds several. Large models get fewer.
 _MOST_CANDIDATES, _FEWEST_CANDIDATES = 1024, 256
 # A mode that is this many nats below the best in mass does not count.
-NEGLIGIBLE = 12.0
-# Searches that end within so many sds of each other have found one mode.
-SAME_MODE = 0.1
+_NEGLIGIBLE = 12.0
+# Searches that end within so many sds of each other have found one mode. One that stalls that far away is elsewhere.
+_SAME_MODE, _FAR = 0.1, 10.0
 # A mode that fewer searches reach suggests that there are others that none has reached.
 _VISITS = 3
-# A candidate is the top of a hill if it is higher than so many of its nearest neighbours.
-_NEIGHBOURS = 8
-# The hills that are climbed, and those where climbing is costly. A second search adds so many times the candidates.
-_HILLS, FEW_HILLS, _MORE_CANDIDATES = 12, 2, 7
+# The peaks among the candidates that are searched from, and their number where a search is costly.
+_PEAKS, FEW_PEAKS = 12, 2
+# A second search adds so many times the candidates.
+_MORE_CANDIDATES = 7
 
 
 class Density(Protocol):
-    """A log density over one vector, which can be evaluated and climbed."""
+    """A log density over one vector, which can be evaluated and searched for modes."""
 
     @property
     def size(self) -> int: ...
@@ -85,18 +83,6 @@ def _candidates(key: Array, reduced: Reduced, pairs: int, search: Any) -> Float[
     return jnp.stack([jax.vmap(reduced.locate)(near)[0], far], 1).reshape(2 * pairs, -1)
 
 
-def hilltops(points: Float[np.ndarray, "n size"], heights: np.ndarray) -> Int[np.ndarray, "hill neighbour"]:
-    """The points that are higher than their neighbours, best first, each followed by those neighbours.
-
-    This is the topographical method of Törn and Viitanen (1992). Distances are in ranks, so no unit affects them.
-    """
-    ranks, order = rankdata(points, axis=0), np.argsort(-heights)
-    # Only the higher quarter is examined, since the hills that matter have their tops there.
-    higher, places = order[: -(-len(order) // 4)], 1 + np.arange(min(1 + _NEIGHBOURS, len(order)))
-    nearest = KDTree(ranks).query(ranks[higher], places)[1]
-    return nearest[heights[nearest[:, 0]] >= heights[nearest].max(1)]
-
-
 class Modes(NamedTuple):
     """The distinct modes that count, best first. They are ``complete`` if nothing suggests that one is missing."""
 
@@ -106,54 +92,49 @@ class Modes(NamedTuple):
 
 def find_modes(key: Array, reduced: Reduced) -> Modes:
     """A search that suggests that a mode is missing is made again, with more candidates."""
-    points, hills = candidates(key, reduced), _HILLS if reduced.size <= MODEST else FEW_HILLS
-    found = modes_among(reduced, points, hills)
+    points, peaks = candidates(key, reduced), _PEAKS if reduced.size <= MODEST else FEW_PEAKS
+    found = modes_among(reduced, points, peaks)
     if found.complete or not found.modes:
         return found
     more = [candidates(variates.fold_in(key, number), reduced) for number in range(_MORE_CANDIDATES)]
-    return modes_among(reduced, np.concatenate([points, *more]), 2 * hills)
+    return modes_among(reduced, np.concatenate([points, *more]), 2 * peaks)
 
 
-def modes_among(density: Density, points: Float[np.ndarray, "n size"], hills: int) -> Modes:
-    """Newton's method from a few points on each of the highest ``hills``, and from as many that are dispersed."""
-    heights = defined(density.log_densities(points))
-    usable = np.isfinite(heights) & np.isfinite(points).all(1)
-    if not usable.any():
+def modes_among(density: Density, points: Float[np.ndarray, "n size"], peaks: int) -> Modes:
+    """Newton's method from a few points at each of the highest ``peaks``, and from as many that are dispersed."""
+    heights = density.log_densities(points)
+    if not (usable := np.isfinite(heights) & np.isfinite(points).all(1)).any():
         return Modes([], False)
-    points, heights = points[usable], heights[usable]
-    picked = [*hilltops(points, heights)[:hills, :_VISITS].ravel(), *range(len(points))]
-    ends = [density.mode_from(points[index]) for index in list(dict.fromkeys(picked))[: hills * (_VISITS + 1)]]
-    modes, visits = distinct(ends)
+    starts = select_starts(points[usable], heights[usable], peaks, _VISITS, peaks * (_VISITS + 1))
+    modes, visits = distinct_modes(ends := search_from(density.mode_from, starts))
     if not modes:
         return Modes([], False)
     # A search that stalls on high ground away from every mode may be on one that has no curvature.
-    stalled = (end.position for end in ends if not end.found and end.log_density > modes[0].log_density - NEGLIGIBLE)
-    astray = any(min(square_distance(mode, position) for mode in modes) > 10**2 for position in stalled)
+    stalled = ends.position[~ends.found & (ends.log_density > modes[0].log_density - _NEGLIGIBLE)]
+    astray = np.any(np.min([square_distance(mode, stalled) for mode in modes], axis=0) > _FAR**2)
     return Modes(modes, min(visits) >= _VISITS and not astray)
 
 
-def distinct(ends: Sequence[Mode]) -> tuple[list[Mode], list[int]]:
-    """The modes that count among the ends of searches, best first, and how many searches reached each."""
-    modes: list[Mode] = []
-    visits: list[int] = []
-    for end in sorted((end for end in ends if end.found), key=lambda end: -end.log_mass):
-        same = [square_distance(mode, end.position) < SAME_MODE**2 for mode in modes]
-        if any(same):
-            visits[int(np.argmax(same))] += 1
-        elif not modes or end.log_mass > modes[0].log_mass - NEGLIGIBLE:
-            modes.append(end)
-            visits.append(1)
-    return modes, visits
+def distinct_ends(ends: Mode) -> tuple[np.ndarray, np.ndarray]:
+    """Which ends of searches stand for the modes that count, best first, and how many searches reached each."""
+    masses = np.where(ends.found, ends.log_mass, -np.inf)
+    masses[masses <= masses.max(0) - _NEGLIGIBLE] = -np.inf
+    return distinct(masses, ends.position, ends.root, _SAME_MODE)
+
+
+def distinct_modes(ends: Mode) -> tuple[list[Mode], np.ndarray]:
+    indices, visits = distinct_ends(ends)
+    return [Mode(*(field[index] for field in ends)) for index in indices[visits > 0]], visits
 
 
 def square_distance(mode: Mode, points: Float[np.ndarray, "*n size"]) -> Float[np.ndarray, "*n"]:
     return np.sum(np.linalg.solve(mode.root, (points - mode.position).T) ** 2, axis=0)
 
 
-def share_of(peak: Any, square: Any, xp: Any = np) -> Any:
-    """A density is shared among its modes in proportion to this heavy-tailed one about each, so each part has one."""
+def log_claim(peak: Any, square: Any, xp: Any = np) -> Any:
+    """A partition of unity splits a density among its modes, in proportion to this heavy-tailed one about each."""
     return peak - 8 * xp.log1p(square / 16)
 
 
-def log_shares(modes: Sequence[Mode], points: Float[np.ndarray, "n size"]) -> Float[np.ndarray, "mode n"]:
-    return log_softmax([share_of(mode.log_density, square_distance(mode, points)) for mode in modes], axis=0)
+def log_partition(modes: Sequence[Mode], points: Float[np.ndarray, "n size"]) -> Float[np.ndarray, "mode n"]:
+    return log_softmax([log_claim(mode.log_density, square_distance(mode, points)) for mode in modes], axis=0)

@@ -20,7 +20,6 @@ from jbayes.errors import ConvergenceWarning, DataError, FitWarning, ModelError
 from jbayes.evidence._ascent import FLAT, num_candidates
 from jbayes.evidence._batch import for_each, gathered, stacked
 from jbayes.evidence._compute import evidence_of
-from jbayes.evidence._estimate import Estimate
 from jbayes.evidence._modes import MODEST
 from jbayes.evidence._reduced import labelled, reduce
 from jbayes.evidence._search import search
@@ -80,7 +79,7 @@ def optimize(
         over: Their names.
         optimizer: Any optax optimiser. By default L-BFGS.
         hyperprior: Whether to maximise the evidence times their prior density. ``log_evidence`` never includes that.
-        num_starts: How many starts to climb from. Gradients from draws use one.
+        num_starts: How many starts to search from. Gradients from draws use one.
         gradients: ``"laplace"`` for that approximation unchecked, or ``"draws"`` to go straight to those.
         distributed: Whether processes that ``jax.distributed`` has joined share the data sets of a batch.
 
@@ -99,10 +98,8 @@ def optimize(
     if gradients not in (None, "laplace", "draws"):
         raise DataError(f"gradients must be 'laplace' or 'draws', not {gradients!r:.60}.")
     optimizer, count = as_optimizer(optimizer) or LBFGS, as_count("num_starts", num_starts, 1)
-    key, options = (
-        variates.as_key(key),
-        ([over] if isinstance(over, str) else list(over), optimizer, hyperprior, count, gradients),
-    )
+    key, names = variates.as_key(key), [over] if isinstance(over, str) else list(over)
+    options = names, optimizer, hyperprior, count, gradients
     if not isinstance(target, Batch):
         fields = _optimum(key, target, *options)
         if fields["reasons"]:
@@ -110,7 +107,7 @@ def optimize(
         _warn_if_flat(fields.pop("flat"), "")
         return Optimum(**fields)
 
-    _freed(member_of(target), options[0])
+    _freed(member_of(target), names)
     results, size = for_each(key, target, distributed, lambda key, _, own: _optimum(key, own, *options)), len(target)
     fields = stacked(size, results, lambda own: {name: own[name] for name in ("values", "curvature", "converged")})
     fields |= gathered(target, results, "optimum")
@@ -150,8 +147,8 @@ def _optimum(
     else:
         heights = found.heights - [_log_prior(space, values) if hyperprior else 0 for values in optima]
         unscored = dataclasses.replace(reduced, dropped=reduced.dropped | {*names})
-        evidence = labelled(unscored, Estimate(heights[0], found.se, found.method))
-    reasons = (*found.reasons, *evidence.reasons)
+        evidence = labelled(unscored, found.estimate._replace(log_evidence=heights[0], reasons=()))
+    reasons = (*found.estimate.reasons, *evidence.reasons)
     return vars(evidence) | {
         "integrated": (*evidence.integrated, *leaves),
         "optimized": names,
@@ -197,7 +194,7 @@ def _flat_in(space: Target, curvature: np.ndarray) -> list[str]:
     """A constrained variable whose unconstrained value runs off lies at the edge of its support."""
     variables = space.variables
     owners = [name for name in space.latent for _ in range(variables[name].unconstrained_size or 0)]
-    bounded = (name for name, bend in zip(owners, np.diagonal(curvature), strict=True) if bend < FLAT**-2)
+    bounded = (name for name, entry in zip(owners, np.diagonal(curvature), strict=True) if entry < FLAT**-2)
     return [name for name in bounded if variables[name].support is not dist.constraints.real]
 
 

@@ -10,8 +10,9 @@ from scipy import ndimage
 from scipy.special import logsumexp
 
 from jbayes._solve.newton import Mode
+from jbayes._solve.quadrature import trapezoid
 from jbayes.evidence._estimate import Estimate, defined
-from jbayes.evidence._modes import log_shares
+from jbayes.evidence._modes import log_partition
 from jbayes.evidence._reduced import Reduced
 from jbayes.mcmc import states_of
 
@@ -44,14 +45,12 @@ def _about(reduced: Reduced, modes: Sequence[Mode], index: int, nodes: int) -> t
     t = np.stack(np.meshgrid(*[axis] * size, indexing="ij"), -1).reshape(-1, size)
     points = (mode.position + 2 * np.sinh(t) @ mode.root.T).astype(mode.position.dtype)
     densities = reduced.log_densities(points)
-    logs = defined(densities) + log_shares(modes, points)[index]
-    logs += np.log(2 * step * np.cosh(t)).sum(1) + np.linalg.slogdet(mode.root)[1]
-    total = logsumexp(logs)
-    weights = np.exp(logs - total).reshape([nodes] * size)
-    halves = (weights[(slice(first, None, 2),) * size].sum() * 2**size for first in (0, 1))
-    # What lies at the rim, or next to where the density is undefined, stands for what may lie beyond.
-    rim = ndimage.binary_dilation(~(densities < np.inf).reshape(weights.shape), border_value=1)
-    return total, max(abs(half - 1) for half in halves) + 100 * weights[rim].sum()
+    logs = defined(densities) + log_partition(modes, points)[index]
+    logs += np.log(2 * np.cosh(t)).sum(1) + np.linalg.slogdet(mode.root)[1]
+    rule = trapezoid(logs.reshape([nodes] * size), step)
+    # What lies next to where the density is undefined stands, like the rim, for what may lie beyond.
+    edge = ndimage.binary_dilation(~(densities < np.inf).reshape(rule.mass.shape))
+    return rule.log_integral, rule.error + 100 * (rule.rim + rule.mass[edge].sum())
 
 
 def _short_reach(reduced: Reduced, mode: Mode) -> float:

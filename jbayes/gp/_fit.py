@@ -13,7 +13,6 @@ import numpy as np
 from jax import lax
 from jax.scipy.linalg import solve_triangular
 
-from jbayes._backend import map_indices
 from jbayes._core import variates
 from jbayes._core.inputs import as_count, as_float, require, require_finite, warn
 from jbayes._core.lazy import in_scope, remembered
@@ -21,6 +20,7 @@ from jbayes._core.memory import require_memory
 from jbayes._core.precision import array_module, entry_point, tracing
 from jbayes._core.records import format_table, record, static
 from jbayes._linalg.rows import safe_sqrt
+from jbayes._solve.multistart import search_from
 from jbayes._solve.optimize import LBFGS, as_optimizer, without_derivative
 from jbayes.errors import ConvergenceWarning, DataError, FitWarning
 from jbayes.gp import _algebra
@@ -43,7 +43,9 @@ from jbayes.results import (
 if TYPE_CHECKING:
     from jaxtyping import Array, ArrayLike, Float
 
+# The cost grows as the cube of the rows. Predictions are made for so many points at a time, which bounds their memory.
 _MOST_ROWS, _POINTS = 10_000, 1024
+_NO_DERIVATIVE = "gp.fit has derivatives only where every hyperparameter is given."
 
 
 @record
@@ -186,12 +188,8 @@ def fit(
     point  mean      std  latent_std
     0       0.8  0.67082     0.44721
     """
-    rows, targets, kernel, intercept = (
-        as_inputs(x),
-        as_float("y", y),
-        rbf() if kernel is None else kernel,
-        bool(intercept),
-    )
+    rows, targets, intercept = as_inputs(x), as_float("y", y), bool(intercept)
+    kernel = rbf() if kernel is None else kernel
     noise = None if noise_variance is None else as_float("noise_variance", noise_variance)
     names = (tune,) if isinstance(tune, str) else tuple(tune)
     _check(rows, targets, kernel, noise, names)
@@ -202,7 +200,11 @@ def fit(
         raise DataError(f"{len(targets)} row(s) cannot tell the hyperparameters. Give more rows, or give those.")
     kernel = _learn_parts(jax.tree.map(lambda leaf: as_float("kernel", leaf), kernel), rows)
     if slots:
-        found = _search_all(count, (kernel, noise, rows, targets), slots, intercept, optimizer)
+        arrays = kernel, noise, rows, targets
+        arrays = without_derivative(arrays, _NO_DERIVATIVE) if tracing() else jax.device_get(arrays)
+        found = search_from(
+            lambda k: search(k, count, *arrays, slots, intercept, optimizer), range(count), parallel=True
+        )
         heights = array_module().nan_to_num(found.log_evidence, nan=-np.inf, neginf=-np.inf)
         best = jax.tree.map(lambda leaf: leaf[heights.argmax()], found)
     else:
@@ -251,15 +253,6 @@ def _check(x: Array, y: Array, kernel: Any, noise: Any, tune: tuple[str, ...]) -
 @jax.jit
 def _learn_parts(kernel: Kernel, x: Array) -> Kernel:
     return map_parts(lambda part: part.learn(part.select(x)), kernel)
-
-
-def _search_all(count: int, arrays: tuple[Any, ...], *options: Any) -> Found:
-    """Starts run one to a core and not under ``vmap``, where each would wait for the slowest."""
-    if tracing():
-        arrays = without_derivative(arrays, "gp.fit has derivatives only where every hyperparameter is given.")
-        return lax.map(lambda index: search(index, count, *arrays, *options), jnp.arange(count))
-    arrays = jax.device_get(arrays)
-    return map_indices(lambda index: search(index, count, *arrays, *options), count)
 
 
 @functools.partial(jax.jit, static_argnums=4)

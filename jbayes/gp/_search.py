@@ -86,7 +86,7 @@ def search(
     intercept: bool,
     optimizer: Any,
 ) -> Found:
-    """Climb from one of ``count`` starts, in the logs of the parameters."""
+    """The optimum from one of ``count`` starts, in the logs of the parameters."""
     eps, spread = jnp.finfo(y.dtype).eps, spread_of(y, intercept)
     starts = _starts(kernel, noise, x, spread, index, count)
     # A period moves the phase by the number of cycles times its own relative change.

@@ -28,6 +28,8 @@ _PROPOSAL = StudentTMixture(weight=1 / 16, dof=8, width=3.0, normal_core=False)
 # The posterior may exceed the proposal's core by this factor more than a Gaussian one would.
 _MOST_EXCESS = 8.0
 _NEWTON_STEPS = 60
+# This Newton decrement leaves a hundredth of an sd, and the proposals are centred by a further step anyway.
+_CLOSE_ENOUGH = 1e-4
 
 
 class State(NamedTuple):
@@ -49,7 +51,7 @@ class LaplaceIndependence(VectorizedKernel):
 
     def init(self, target: Target, values: Values) -> State:
         density = functools.partial(unconstrained.log_density, target)
-        mode = find_mode(density, unconstrained.to_vector(target, values), _NEWTON_STEPS)
+        mode = find_mode(density, unconstrained.to_vector(target, values), _NEWTON_STEPS, tolerance=_CLOSE_ENOUGH)
         size = len(mode.position)
         # The mean gradient at the sigma points moves the centre from the mode to the mean, to first order in the skew.
         points = mode.position + math.sqrt(size) * jnp.concatenate([mode.root.T, -mode.root.T])

@@ -15,12 +15,14 @@ from jax import lax
 
 from jbayes._core.special import LOG_2PI
 from jbayes._linalg.ridge import Terms, terms_by_spectrum
-from jbayes._solve.optimize import minimize, scalar_newton
+from jbayes._solve.newton import find_mode
+from jbayes._solve.optimize import minimize
 from jbayes.regression._spectrum import Design, Response, over_eigenvalues
 
 if TYPE_CHECKING:
     from jaxtyping import Array
 
+# A peak is at least about a unit of log t wide, and the scan spans a few dozen.
 _GRID_POINTS = 40
 _MAX_STEPS = 10_000
 
@@ -98,7 +100,7 @@ class Optimum(NamedTuple):
 
 
 def maximize(design: Design, response: Response, alpha: Array | None, beta: Array | None, optimizer: Any) -> Optimum:
-    """Scan log t for the highest peak, climb it with optax, and compare it with the two ends."""
+    """Scan log t for the highest peak, refine it, and compare it with the two ends."""
     if alpha is not None and beta is not None:
         return Optimum(jnp.log(beta) - jnp.log(alpha), jnp.bool(True), jnp.bool(False), jnp.bool(False))
     function = profile(design, response, lambda ratio: spectral_terms(design, response, ratio), alpha, beta)
@@ -122,7 +124,7 @@ def maximize(design: Design, response: Response, alpha: Array | None, beta: Arra
         beyond = jnp.where((guess > high - 2 * spacing) & (guess < jnp.inf), function(guess), -jnp.inf)
         start, height = jnp.where(beyond > height, guess, start), jnp.fmax(height, beyond)
     found = height > -jnp.inf
-    peak, converged = _climb(function, start, found, design.dof, optimizer)
+    peak, converged = _nearest_peak(function, start, found, design.dof, optimizer)
     best = jnp.where(found, function(peak), -jnp.inf)
 
     slack = 64 * eps * (jnp.abs(values[1]) + design.dof)
@@ -167,19 +169,21 @@ def _highest_peak(values: Array) -> tuple[Array, Array]:
     return jnp.max(jnp.where(highest, index + shift, 0)), height.max()
 
 
-def _climb(
+def _nearest_peak(
     function: Callable[[Array], Array], start: Array, active: Array, dof: Array, optimizer: Any
 ) -> tuple[Array, Array]:
-    """The nearest peak, and whether it was reached.
+    """The peak, and whether it was reached. A problem that is not ``active`` holds up no other.
 
-    The optimiser sees log t scaled so that the curvature is at most 1, so one learning rate suits data of any size.
+    An optax optimiser sees log t scaled so that the curvature is at most 1, so one learning rate suits any data.
     """
-    unit = lax.rsqrt(jnp.maximum(jnp.abs(jax.grad(jax.grad(function))(start)), 1))
     eps = jnp.finfo(start.dtype).eps
+    if optimizer is None:
+        first, rounding = jnp.where(active, start, jnp.nan)[None], 16 * eps * dof
+        mode = find_mode(lambda point: function(point[0]), first, tolerance=eps**0.75 + rounding, longest_step=1.0)
+        peak = mode.position[0] + jnp.where(mode.found, mode.step[0], 0)
+        return jnp.where(active, peak, start), mode.found | (mode.decrement < eps**0.5 + rounding)
+    unit = lax.rsqrt(jnp.maximum(jnp.abs(jax.grad(jax.grad(function))(start)), 1))
     rounding = 8 * eps * dof * unit
-    optimizer = scalar_newton(max_step=1 / unit) if optimizer is None else optimizer
     tolerance = jnp.where(active, eps**0.6 + rounding, jnp.inf)
-    point, slope, _ = minimize(
-        lambda u: -function(start + unit * u), jnp.zeros_like(start), optimizer, tolerance, _MAX_STEPS
-    )
+    point, slope, _ = minimize(lambda u: -function(start + unit * u), 0 * start, optimizer, tolerance, _MAX_STEPS)
     return start + unit * point, slope <= eps ** (1 / 3) + rounding

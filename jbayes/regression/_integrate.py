@@ -15,7 +15,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.scipy.special import gammaln, logsumexp
+from jax.scipy.special import gammaln
 
 from jbayes._backend import common_batch, map_problems
 from jbayes._core import variates
@@ -23,6 +23,7 @@ from jbayes._core.precision import entry_point, tracing
 from jbayes._core.records import record, static
 from jbayes._core.special import log_rising
 from jbayes._solve.optimize import without_derivative
+from jbayes._solve.quadrature import even_nodes, find_bulk, trapezoid
 from jbayes.regression import _evidence
 from jbayes.regression._fit import check_residuals, described, report, require_observations
 from jbayes.regression._hyperpriors import Gamma, as_prior, with_defaults
@@ -38,8 +39,8 @@ if TYPE_CHECKING:
 
 # Node counts, each tried if the one before fails its own error check.
 _NODES = (128, 1024, 8192)
-# The range of integration ends where the integrand is this many nats below its peak.
-_DEPTH = 30.0
+# The range of integration ends where the integrand is this many nats below its peak. So many zooms find it.
+_DEPTH, _ZOOMS = 30.0, 3
 _NOISELESS = (
     "The noise is not identified{where}: the model can fit y exactly or nearly so, and the bands depend on where the "
     "default prior on beta ends. Give beta_prior, or use more rows or fewer columns."
@@ -138,7 +139,7 @@ class _Hierarchy:
         return self.response.offset
 
     def nodes(self, size: int) -> Array:
-        return self.low + (self.high - self.low) / (size - 1) * jnp.arange(size, dtype=self.low.dtype)
+        return even_nodes(self.low, self.high, size)
 
     def at(self, design: Design, log_ratio: Array) -> tuple[Array, Gamma]:
         """log p(y, log t), and the posterior of β given t.
@@ -178,7 +179,7 @@ class _Hierarchy:
         return conditional(design, self.response, ratio, ratio * noise_variance, noise_variance)
 
 
-def _locate(design: Design, response: Response, alpha: Gamma, beta: Gamma, size: int) -> _Hierarchy:
+def _locate(design: Design, response: Response, alpha: Gamma, beta: Gamma, size: int) -> tuple[Array, Array]:
     """Start from a range that holds every peak and its tails, and close in on where the mass is."""
     (a, b), (c, d), half = alpha, beta, design.dof / 2
     rises_below = jnp.log(b / (response.total / 2 + d)) - jnp.log1p((a + design.rank / 2) / (half + c))
@@ -187,42 +188,28 @@ def _locate(design: Design, response: Response, alpha: Gamma, beta: Gamma, size:
     low = rises_below - 3 - jnp.minimum(_DEPTH / (half + c), 70)
     high = falls_above + 3 + jnp.minimum(_DEPTH / (a + design.rank / 2), 70)
     high += jnp.where(design.rank > 0, jnp.maximum(-_evidence.eigenvalue_range(design)[0] - falls_above, 0), 0)
-
-    def zoom(_: Any, model: _Hierarchy) -> _Hierarchy:
-        nodes = model.nodes(size)
-        values, step = model.at(design, nodes)[0], nodes[1] - nodes[0]
-        kept = values >= jnp.nanmax(values) - _DEPTH
-        low = jnp.maximum(model.low, jnp.min(jnp.where(kept, nodes, model.high)) - step)
-        return dataclasses.replace(
-            model, low=low, high=jnp.minimum(model.high, jnp.max(jnp.where(kept, nodes, low)) + step)
-        )
-
-    return lax.fori_loop(0, 3, zoom, _Hierarchy(response, alpha, beta, low, high, size))
+    model = _Hierarchy(response, alpha, beta, low, high, size)
+    return find_bulk(lambda nodes: model.at(design, nodes)[0], low, high, _DEPTH, size, _ZOOMS)
 
 
 def _solve(
     design: Design, response: Response, alpha: Gamma | None, beta: Gamma | None, size: int
 ) -> tuple[IntegratedFit, Array]:
     priors = with_defaults(design, response, alpha, beta)
-    span = _locate(*lax.stop_gradient((design, response, *priors)), size)
-    model = _Hierarchy(response, *priors, span.low, span.high, size)
+    model = _Hierarchy(response, *priors, *_locate(*lax.stop_gradient((design, response, *priors)), size), size)
     nodes = model.nodes(size)
     log_joint, posterior = model.at(design, nodes)
-    given, weight, _ = model.members(design)
-    log_evidence = logsumexp(log_joint) + jnp.log((model.high - model.low) / (size - 1))
-    # The rule on every other node has about the square root of the whole rule's error.
-    rounding = 16 * jnp.finfo(nodes.dtype).eps * jnp.abs(log_evidence)
-    accurate = (jnp.abs(2 * weight[::2].sum() - 1) < 1e-3 + rounding) & (weight[0] + weight[-1] < 1e-8)
+    log_evidence, weight, error, rim = trapezoid(log_joint, (model.high - model.low) / (size - 1))
+    accurate = (error < 1e-3 + 16 * jnp.finfo(nodes.dtype).eps * jnp.abs(log_evidence)) & (rim < 1e-8)
+    given = model.members(design)[0]
     identified = (beta is not None) | (weight @ (model.beta.rate / posterior.rate) < 1e-3)
 
     def moments(means: Array) -> tuple[Array, Array]:
         mean = weight @ means
         return mean, mean * jnp.sqrt(weight @ ((means / mean - 1) ** 2 + (means / mean) ** 2 / posterior.concentration))
 
-    (alpha_mean, alpha_std), (beta_mean, beta_std) = (
-        moments(1 / given.prior_variance),
-        moments(1 / given.noise_variance),
-    )
+    alpha_mean, alpha_std = moments(1 / given.prior_variance)
+    beta_mean, beta_std = moments(1 / given.noise_variance)
     coef, intercept = to_caller_units(design, response.offset, design.rotation @ (weight @ given.mean))
     effective = weight @ _evidence.effective_parameters(design, jnp.exp(nodes))
     failed = ~jnp.isfinite(log_evidence) | (design.dof <= 0)

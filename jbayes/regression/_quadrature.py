@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +12,7 @@ from jax import lax
 from jbayes._core.records import record, static
 from jbayes._core.slopes import with_slope
 from jbayes._linalg.ridge import Terms
+from jbayes._solve.quadrature import even_nodes, find_bulk
 from jbayes.regression import _evidence
 from jbayes.regression._posterior import PlugIn
 from jbayes.regression._spectrum import Design, Response
@@ -108,15 +109,13 @@ class Optimized(PlugIn):
         peak = jnp.log(given.prior_variance / given.noise_variance)
         high = jnp.where(jnp.isfinite(peak), jnp.maximum(high, peak), high)
 
-        def zoom(_: Any, nodes: Array) -> Array:
+        def log_density(nodes: Array) -> Array:
             terms = _evidence.spectral_terms(design, response, jnp.exp(nodes))
-            values, step = own._at(design, response, nodes, terms, design.eigenvalues.sum())[0], nodes[1] - nodes[0]
-            kept = values >= jnp.nanmax(values) - _DEPTH
-            low = jnp.maximum(nodes[0], jnp.min(jnp.where(kept, nodes, nodes[-1])) - step)
-            return jnp.linspace(low, jnp.minimum(nodes[-1], jnp.max(jnp.where(kept, nodes, low)) + step), NODES)
+            return own._at(design, response, nodes, terms, design.eigenvalues.sum())[0]
 
         # The slowest tails fall by half a nat for each unit of log t.
-        return lax.fori_loop(0, _ZOOMS, zoom, jnp.linspace(low - 1.5 * _DEPTH, high + 1.5 * _DEPTH, NODES))
+        low, high = find_bulk(log_density, low - 1.5 * _DEPTH, high + 1.5 * _DEPTH, _DEPTH, NODES, _ZOOMS)
+        return even_nodes(low, high, NODES)
 
 
 def _completed(design: Design, response: Response, traced: Traced) -> tuple[Design, Response, Array]:

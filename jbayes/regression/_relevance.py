@@ -66,7 +66,7 @@ def group_means(groups: Groups, values: Float[Array, " m"]) -> Float[Array, " g"
     return jnp.zeros(len(set(groups))).at[index].add(values) / np.bincount(index)
 
 
-def ascend(function: Callable[[Any], Array], start: Array, optimizer: Any, dof: Array) -> tuple[Array, Array]:
+def find_peak(function: Callable[[Any], Array], start: Array, optimizer: Any, dof: Array) -> tuple[Array, Array]:
     """The nearest peak of a log evidence, and whether it was reached."""
     eps = jnp.finfo(start.dtype).eps
     point, slope, _ = minimize(lambda u: -function(u), start, optimizer or LBFGS, eps**0.45, MAX_STEPS)
@@ -96,7 +96,7 @@ def relevance(
             terms = Terms(log_det, misfit + response.residual)
             return _evidence.log_evidence(design, terms, design.dof / terms.misfit if beta is None else beta)
 
-        logs, converged = ascend(log_evidence, jnp.zeros_like(size), optimizer, design.dof)
+        logs, converged = find_peak(log_evidence, jnp.zeros_like(size), optimizer, design.dof)
         ratios = jnp.where(first * jnp.exp(logs) * size > _PRUNED, first * jnp.exp(logs), 0)[index]
     ratios = jnp.where(live & (response.total > 0), ratios, 0)
 

@@ -17,7 +17,7 @@ from jbayes.basis import Basis
 from jbayes.errors import DataError
 from jbayes.models import suggest
 from jbayes.regression import _evidence
-from jbayes.regression._relevance import Groups, ascend, group_means, stacked_terms
+from jbayes.regression._relevance import Groups, find_peak, group_means, stacked_terms
 from jbayes.regression._spectrum import Design, scaled_rows, target_rows
 
 if TYPE_CHECKING:
@@ -28,7 +28,7 @@ _SCANS = {"width": (8.0, 33), "period": (1.5, 1025)}
 # The scale of the prior on any other change: two widths for a centre, and otherwise 60% of the given value.
 _WIDTH = 2.0
 # A bump that hides between two rows shows them only its tail, which standardising blows up, and its peak with it. So a
-# column may fade to this share of its first height. Beyond that it costs this many nats for each squared log.
+# column may fade to this fraction of its first height. Beyond that it costs this many nats for each squared log.
 _FAINTEST, _FADING_COST = 0.2, 20.0
 
 
@@ -135,8 +135,8 @@ def tune_basis(
     start, unravel = ravel_pytree((changes, logs))
     # A period is known far better than the rest, so each coordinate is measured in its own sds.
     slope = jax.grad(lambda point: log_evidence(*unravel(point)))
-    bends = lax.map(lambda step: step @ (slope(start + 1e-5 * step) - slope(start)) / 1e-5, jnp.eye(len(start)))
-    unit = lax.rsqrt(jnp.fmax(jnp.abs(bends), 1))
-    peak, converged = ascend(lambda u: log_evidence(*unravel(start + unit * u)), 0 * start, optimizer, design.dof)
+    diagonal = lax.map(lambda step: step @ (slope(start + 1e-5 * step) - slope(start)) / 1e-5, jnp.eye(len(start)))
+    unit = lax.rsqrt(jnp.fmax(jnp.abs(diagonal), 1))
+    peak, converged = find_peak(lambda u: log_evidence(*unravel(start + unit * u)), 0 * start, optimizer, design.dof)
     changes = unravel(start + unit * peak)[0]
     return basis_at(changes), ravel_pytree(changes)[0], converged
