@@ -10,6 +10,7 @@ import jbayes as jb
 from jbayes.errors import DataError
 
 KEY = jax.random.key(0)
+SIZES = dict(num_chains=128, num_draws=500)
 PRIORS = dict(alpha_prior=dist.Gamma(3.0, 2.0), beta_prior=dist.Gamma(4.0, 1.0))
 
 
@@ -31,7 +32,7 @@ def problem(rows, columns):
 )
 def test_matches_the_quadrature(shape, options, assert_moments):
     x, y = problem(*shape)
-    draws, exact = jb.regression.sample(KEY, x, y, **options), jb.regression.integrate(x, y, **options)
+    draws, exact = jb.regression.sample(KEY, x, y, **options, **SIZES), jb.regression.integrate(x, y, **options)
     assert_moments(draws["alpha"], exact.alpha, exact.alpha_std)
     assert_moments(draws["beta"], exact.beta, exact.beta_std)
     assert_moments(draws["coef"], exact.coef, np.sqrt(np.diag(exact.covariance)))
@@ -53,7 +54,7 @@ def test_matches_nuts_on_a_model_written_in_numpyro():
 
     mcmc = MCMC(NUTS(model, dense_mass=True), num_warmup=1000, num_samples=10_000, progress_bar=False)
     mcmc.run(KEY)
-    draws = jb.regression.sample(KEY, x, y, **PRIORS)
+    draws = jb.regression.sample(KEY, x, y, **PRIORS, **SIZES)
     for name, theirs in jax.device_get(mcmc.get_samples(group_by_chain=True)).items():
         for statistic, error in ((np.mean, jb.diagnostics.mcse_mean), (np.std, jb.diagnostics.mcse_sd)):
             gap = statistic(draws[name], (0, 1)) - statistic(theirs, (0, 1))
@@ -72,9 +73,9 @@ def test_the_target_has_the_stated_density():
 @pytest.mark.quick
 def test_units_do_not_matter_and_compile_nothing(no_compilation):
     x, y = problem(30, 3)
-    base = jb.regression.sample(KEY, x, y)
+    base = jb.regression.sample(KEY, x, y, **SIZES)
     with no_compilation():
-        moved = jb.regression.sample(KEY, x * 1e-3 + 1, y * 1e6)
+        moved = jb.regression.sample(KEY, x * 1e-3 + 1, y * 1e6, **SIZES)
     np.testing.assert_allclose(moved["coef"], base["coef"] * 1e9, rtol=1e-6, atol=1)
 
 
@@ -82,7 +83,8 @@ def test_units_do_not_matter_and_compile_nothing(no_compilation):
 def test_no_columns(assert_moments):
     y = problem(30, 3)[1]
     law = stats.t(29, y.mean(), stats.sem(y))
-    assert_moments(jb.regression.sample(KEY, np.zeros((30, 0)), y)["intercept"], law.mean(), law.std())
+    draws = jb.regression.sample(KEY, np.zeros((30, 0)), y, **SIZES)
+    assert_moments(draws["intercept"], law.mean(), law.std())
 
 
 def test_bad_input():

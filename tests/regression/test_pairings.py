@@ -10,6 +10,7 @@ import jbayes as jb
 from jbayes.errors import DataError
 
 KEY = jax.random.key(0)
+SIZES = dict(num_chains=16, num_draws=1000)
 rng = np.random.default_rng(0)
 X = rng.normal(size=(30, 3)) * [0.1, 1, 10] + 3
 Y = 10 * X[:, 0] + rng.standard_t(3, 30)
@@ -22,9 +23,18 @@ LAWS = {
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("noise", LAWS)
-@pytest.mark.parametrize("prior", [*LAWS, "horseshoe"])
+@pytest.mark.parametrize(
+    ("noise", "prior"),
+    [
+        ("gaussian", "laplace"),
+        ("laplace", "student_t"),
+        ("student_t", "cauchy"),
+        ("cauchy", "gaussian"),
+        ("laplace", "horseshoe"),
+    ],
+)
 def test_the_density_and_its_default_priors_are_as_documented(noise, prior):
+    """The noise and the prior give separate terms, so each is met with another family, lest the two be confused."""
     weights, coef, v = np.arange(30) % 3, np.array([8.0, -0.2, 0.01]), np.repeat(Y, np.arange(30) % 3).var()
     values, sd = dict(beta=0.7, coef=coef, intercept=2.0), np.repeat(X, weights, 0).std(0)
     expected = weights @ LAWS[noise](0.7).logpdf(Y - 2 - X @ coef) + np.log(sd).sum()
@@ -44,7 +54,7 @@ def test_the_density_and_its_default_priors_are_as_documented(noise, prior):
 
 @pytest.mark.slow
 def test_matches_a_grid_and_ignores_units(assert_moments, no_compilation):
-    x, priors = X[:, 0] - 3, dict(noise="student_t", noise_df=3, prior="laplace", intercept=False)
+    x, priors = X[:, 0] - 3, dict(noise="student_t", noise_df=3, prior="laplace", intercept=False, **SIZES)
     y, slope, beta = Y - 30, np.linspace(-15, 35, 600)[:, None], np.geomspace(0.02, 20, 300)
     scale, v = x.std(), np.mean(y**2)
     # An exponential prior on α makes the weight's density 1 / (r + |w|)².
@@ -65,7 +75,8 @@ def test_matches_a_grid_and_ignores_units(assert_moments, no_compilation):
     ("noise", "prior", "weights"), [("laplace", "student_t", None), ("gaussian", "cauchy", np.arange(30) % 3)]
 )
 def test_agrees_with_nuts(noise, prior, weights):
-    draws = jb.regression.sample(KEY, X, Y, noise=noise, prior=prior, weights=weights, alpha_prior=dist.Gamma(3.0, 2.0))
+    options = dict(noise=noise, prior=prior, weights=weights, alpha_prior=dist.Gamma(3.0, 2.0))
+    draws = jb.regression.sample(KEY, X, Y, **options, **SIZES)
     assert "exact Gaussian draw" in repr(jb.plan(draws.target))
     assert jb.crosscheck(KEY, draws.target, draws).agrees
 
@@ -73,7 +84,8 @@ def test_agrees_with_nuts(noise, prior, weights):
 @pytest.mark.slow
 def test_the_horseshoe_matches_importance_sampling():
     x, y = (X[:, :2] - X[:, :2].mean(0)) / X[:, :2].std(0), Y - Y.mean()
-    draws = jb.regression.sample(KEY, x, y, prior="horseshoe", beta_prior=dist.Gamma(4.0, 6.0), intercept=False)
+    options = dict(prior="horseshoe", beta_prior=dist.Gamma(4.0, 6.0), intercept=False)
+    draws = jb.regression.sample(KEY, x, y, **options, **SIZES)
     rng, count = np.random.default_rng(1), 400_000
     sd = np.abs(rng.standard_cauchy((count, 2)) * rng.standard_cauchy((count, 1))) * np.sqrt(y.var() / 2)
     beta = rng.gamma(4.0, 1 / 6, count)
