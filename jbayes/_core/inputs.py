@@ -12,6 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jbayes._core.conversions import fresh
 from jbayes._core.precision import float_dtype
 from jbayes.errors import DataError
 
@@ -23,7 +24,7 @@ def is_tracer(value: Any) -> bool:
 
 
 def as_array(name: str, value: Any) -> Any:
-    """A real, integer or boolean array: NumPy if ``value`` is concrete, and not a copy if it is one already."""
+    """A real, integer or boolean array: NumPy if ``value`` is concrete, and a view if it is one already."""
     if is_tracer(value):
         return value
     if np.ma.is_masked(value):
@@ -38,7 +39,7 @@ def as_array(name: str, value: Any) -> Any:
         raise DataError(f"{name} must be a rectangular array of numbers ({error}).") from None
     if array.dtype.kind not in "biuf":
         raise DataError(f"{name} must hold real numbers, not {array.dtype}. Convert or encode it first.")
-    return array
+    return fresh(array)
 
 
 def as_float(name: str, value: Any) -> Any:

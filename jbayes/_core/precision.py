@@ -13,7 +13,7 @@ import numpy as np
 from jax.extend.core import get_opaque_trace_state
 
 from jbayes._core.calls import one_call
-from jbayes._core.conversions import remember_by_precision
+from jbayes._core.conversions import fresh_leaves
 from jbayes.errors import DataError
 
 P = ParamSpec("P")
@@ -41,7 +41,6 @@ def array_module() -> Any:
 @contextlib.contextmanager
 def precision_scope(dtype: Any) -> Iterator[None]:
     """Compute in ``dtype`` on this thread."""
-    remember_by_precision()
     if np.dtype(dtype) == np.float64:
         with jax.enable_x64(True), one_call(new=False):
             yield
@@ -78,11 +77,14 @@ def entry_point(function: Callable[P, T]) -> Callable[P, T]:
 
     @functools.wraps(function)
     def wrapper(*args: P.args, **kwargs: P.kwargs) -> T:
-        if tracing():
+        traced = tracing()
+        # The caller's trace would hold on to JAX's conversion of any array, in the caller's precision.
+        given, named = [fresh_leaves(argument, traced) for argument in args], fresh_leaves(kwargs, traced)
+        if traced:
             with one_call(new=False):
-                return function(*args, **kwargs)
+                return function(*given, **named)
         dtype = kwargs.get("dtype")
         with one_call(new=True), precision_scope(np.float64 if dtype is None else dtype):
-            return to_numpy(function(*args, **kwargs))
+            return to_numpy(function(*given, **named))
 
     return wrapper

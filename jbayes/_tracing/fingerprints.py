@@ -25,6 +25,7 @@ import numpy as np
 import numpyro
 from jax.extend.core import Literal, jaxpr_as_fun
 
+from jbayes._core.conversions import explaining_conversions, require_true_conversions
 from jbayes._core.inputs import is_tracer
 from jbayes._tracing.jaxprs import equations, opened, subjaxprs
 
@@ -88,7 +89,11 @@ def trace_afresh(function: Callable[..., Any], *arguments: Any, nested: bool = F
         folded.append(not is_tracer(jax.lax.neg(1.0)))
         return function(*given)
 
-    with _TRACE_CACHE(object()) if nested else contextlib.nullcontext(), jax.disable_jit(False):
+    with (
+        _TRACE_CACHE(object()) if nested else contextlib.nullcontext(),
+        jax.disable_jit(False),
+        explaining_conversions(),
+    ):
         program, shapes = jax.make_jaxpr(anew, return_shape=True)(*arguments)
     inner = [(equation.primitive.name, jaxpr) for equation in equations(program) for jaxpr in subjaxprs(equation)]
     if not nested and any(name == "custom_vjp_call" or not _of_a_library(jaxpr) for name, jaxpr in inner):
@@ -99,6 +104,7 @@ def trace_afresh(function: Callable[..., Any], *arguments: Any, nested: bool = F
         # A jaxpr does not show such a rule until it is used. A function that has no gradient has none to go stale.
         with contextlib.suppress(TypeError, ValueError, NotImplementedError), _TRACE_CACHE(object()):
             parts.append(reader.describe(_with_gradient(program)))
+    require_true_conversions([array for array, _ in reader.arrays])
     digest = _hashed(parts)
     digest += f".{_LOANS.generation(digest, reader.arrays)}"
     return program, shapes, Fingerprint(digest, tuple(reader.unseen), nested, folded[0])

@@ -9,6 +9,7 @@ from typing import Any
 import jax
 
 from jbayes._core.calls import once_a_call
+from jbayes._core.conversions import on_fresh_views
 from jbayes._core.precision import float_dtype, precision_scope
 from jbayes._tracing.fingerprints import Fingerprint, Same, trace_afresh
 from jbayes.errors import ModelError
@@ -32,7 +33,7 @@ class Keyed:
                 "here. Put the value back, or build this again."
             )
         with self.fingerprint.scope():
-            return self.function(*arguments, **keywords)
+            return on_fresh_views(self.function)(*arguments, **keywords)
 
 
 def keyed(what: str, function: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Keyed:
@@ -54,7 +55,7 @@ def _abstract(value: Any) -> jax.ShapeDtypeStruct:
 
 def _fingerprint(function: Callable[..., Any], example: tuple[Any, Any, Any], nested: bool) -> Fingerprint:
     def arrays(arguments: Any, keywords: Any) -> list[Any]:
-        return jax.tree.leaves(function(*arguments, **keywords))
+        return jax.tree.leaves(on_fresh_views(function)(*arguments, **keywords))
 
     with precision_scope(example[2]), jax.default_matmul_precision(None):
         return trace_afresh(arrays, *example[:2], nested=nested)[2]

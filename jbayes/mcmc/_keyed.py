@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jbayes._core.conversions import WrongConversion
 from jbayes._core.precision import float_dtype
 from jbayes._tracing.fingerprints import Fingerprint, trace_afresh
 from jbayes.mcmc._gibbs import Gibbs
@@ -33,6 +34,8 @@ def keyed_moves(kernel: Kernel, target: Target, batched: bool, names: tuple[str,
         return kernel
     try:
         fingerprint = _fingerprint(kernel, target, batched, names or target.latent)
+    except WrongConversion:
+        raise
     except Exception:
         # It finds no program that was compiled before. A real fault comes back from the run.
         fingerprint = Fingerprint("", (object(),), nested=False, folded=False)

@@ -11,6 +11,7 @@ from numpyro.distributions import Distribution
 
 from jbayes._core import variates
 from jbayes._core.angles import wrap
+from jbayes._core.conversions import on_fresh_views
 from jbayes.errors import ModelError
 from jbayes.mcmc._acceptance import accept_finite, metropolis
 from jbayes.mcmc._kernel import Info, Kernel, Schedule
@@ -70,7 +71,7 @@ def _call(function: Callable[..., Any], key: Array, target: Target, values: Valu
             raise ModelError(
                 f"The update of {owner} asks for {name!r}, which it cannot have. {own or suggest(name, known)}"
             )
-    return function(**{name: known[name] for name in needs if name in known})
+    return on_fresh_views(function)(**{name: known[name] for name in needs if name in known})
 
 
 def _by_name(target: Target, result: Any) -> Values:

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpyro.distributions as dist
 
 from jbayes._backend import map_problems, result_bytes
+from jbayes._core.conversions import fresh, fresh_leaves
 from jbayes._core.memory import require_memory
 from jbayes._core.precision import entry_point, float_dtype, tracing
 from jbayes.errors import DataError
@@ -53,7 +54,7 @@ class Trace:
 
 def inputs_of(target: Conditioned) -> dict[str, Any]:
     """Everything that the target was given, as its functions see it."""
-    return {**dict(target.constants), **jax.tree.map(jnp.asarray, target.data)}
+    return {**dict(target.constants), **jax.tree.map(jnp.asarray, fresh_leaves(target.data))}
 
 
 def observe(target: T, values: Values) -> T:
@@ -79,7 +80,7 @@ def run(target: Conditioned, choose: Choice, keys: Mapping[str, Array] | None = 
 
     def value_of(name: str, distribution: Any) -> Array:
         chosen.add(name)
-        return cast(target.data[name] if name in target.data else choose(name, distribution), distribution)
+        return cast(fresh(target.data[name]) if name in target.data else choose(name, distribution), distribution)
 
     def record(name: str, distribution: Any, value: Array) -> Array:
         trace.distributions[name] = distribution
@@ -127,7 +128,7 @@ def observations(target: Conditioned) -> dict[str, Any]:
     roles = target.variables.items()
     names = [name for name, v in roles if v.role == "observed" and name not in target.program.tied_names]
     known = target.data if all(name in target.data for name in names) else {**target.data, **_worked_out(target)}
-    return {name: known[name] for name in names}
+    return {name: fresh(known[name]) for name in names}
 
 
 def pointwise(target: Conditioned, values: Values) -> dict[str, Array]:

@@ -11,6 +11,7 @@ import numpy as np
 import numpyro.distributions as dist
 from numpyro.distributions import constraints
 
+from jbayes._core.conversions import on_fresh_views
 from jbayes._core.inputs import as_array
 from jbayes.errors import DataError, ModelError
 from jbayes.models._conditioning import require_in_support, store
@@ -94,7 +95,7 @@ class _Density(Written):
 
     def run(self, data: Values, visit: Visitor) -> dict[str, Array]:
         values = {v.name: visit(v.name, flat(v.shape, v.support)) for v in self.declared}
-        result = jnp.asarray(self.function(values, **{name: data[name] for name in self.inputs}))
+        result = jnp.asarray(on_fresh_views(self.function)(values, **{name: data[name] for name in self.inputs}))
         if result.shape != ():
             raise ModelError(f"The log density must be a scalar, but it has shape {result.shape}. Sum its terms.")
         visit("the log density", dist.Unit(result))

@@ -14,6 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from numpyro.distributions import Distribution
 
+from jbayes._core.conversions import on_fresh_views
 from jbayes._core.inputs import as_float, is_tracer, warn
 from jbayes.errors import ModelError, PrecisionWarning
 from jbayes.models._batches.batch import Batch
@@ -112,7 +113,7 @@ class _Graph(Written):
         return derived
 
     def _evaluate(self, name: str, known: Values) -> Any:
-        node = self.nodes[name]
+        node = on_fresh_views(self.nodes[name])
         if isinstance(node, Distribution):
             # It was built outside the precision scope, so its arrays may be of another float type.
             return map_parameters(lambda leaf: jnp.asarray(as_float(name, leaf)) if _is_float(leaf) else leaf, node)

@@ -215,14 +215,18 @@ class Traced(Wrapper):
         return program
 
     def run(self, data: Values, visit: Visitor) -> dict[str, Array]:
-        self.current()
-        with self.fingerprint.scope():
+        with self._scope():
             return self.inner.run(data, visit)
 
     def run_in_numpyro(self, data: Values, repeats: Mapping[str, tuple[int, ...]]) -> None:
-        self.current()
-        with self.fingerprint.scope():
+        with self._scope():
             self.inner.run_in_numpyro(data, repeats)
+
+    def _scope(self) -> Any:
+        if self.current().consts and float_dtype() != self.signature.precision:
+            # A trace in this precision finds any array that JAX remembers in the other.
+            _trace(self.inner, self.signature._replace(precision=float_dtype()), self.fingerprint.nested)
+        return self.fingerprint.scope()
 
 
 def traced(program: Written, constants: tuple[tuple[str, Any], ...], data: Values) -> Traced:

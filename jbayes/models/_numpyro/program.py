@@ -17,6 +17,7 @@ import numpyro
 import numpyro.distributions as dist
 
 from jbayes._core.calls import one_call
+from jbayes._core.conversions import WrongConversion, on_fresh_views
 from jbayes._core.inputs import is_tracer
 from jbayes._core.precision import float_dtype, precision_scope, tracing
 from jbayes._tracing.fingerprints import Same
@@ -141,7 +142,7 @@ class _NumPyro(Written):
     def _call(self, data: Values) -> None:
         given = {name: put_together(form, data, dict(self.static), self.bare) for name, form in self.arguments}
         positional = [given.pop(name) for name in self.positional]
-        self.function(*positional, **given)
+        on_fresh_views(self.function)(*positional, **given)
 
     def run_in_numpyro(self, data: Values, repeats: Mapping[str, tuple[int, ...]]) -> None:
         with numpyro.handlers.condition(data={name: data[name] for name in self.sites.names if name in data}):
@@ -266,6 +267,8 @@ def _settle(draft: _NumPyro, arrays: Values, originals: dict[Numbers, Any]) -> _
             return dataclasses.replace(
                 program, layout=_layout(traced(program, (), data), types_of(data), float_dtype())
             )
+        except WrongConversion:
+            raise
         except Exception as error:
             errors.append(error)
             return None
