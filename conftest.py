@@ -12,9 +12,13 @@ import numpyro.distributions as dist
 import pytest
 
 import jbayes as jb
+from jbayes._backend.cpu import batch_last, options
+from jbayes._core import elementary
 from jbayes.planner._analysis import graph
 from jbayes.planner._updates import scale_contributions
 
+# JAX keeps the traces that are made under each value of this apart.
+_PLATFORM = jax.make_user_context(None)
 _compilations = []
 jax.monitoring.register_event_duration_secs_listener(
     lambda event, _, **__: _compilations.append(event) if event.endswith("backend_compile_duration") else None
@@ -101,22 +105,50 @@ def no_compilation():
 @pytest.fixture
 def wrong_poisson_proof(monkeypatch):
     """A fault in the planner's table. Equal models share their cached proofs, so it must not meet or outlive any."""
-    monkeypatch.setitem(scale_contributions._TABLE, (dist.Poisson, "rate"), (1, lambda at: (at("value") + 1, at("rate"))))
+    monkeypatch.setitem(
+        scale_contributions._TABLE, (dist.Poisson, "rate"), (1, lambda at: (at("value") + 1, at("rate")))
+    )
     graph._graph.cache_clear()
     yield
     graph._graph.cache_clear()
 
 
+@contextlib.contextmanager
+def _as_on_a_gpu():
+    def refuse(*_, **__):
+        pytest.fail("Code that is meant for a CPU was reached on another platform.")
+
+    with pytest.MonkeyPatch.context() as patch, _PLATFORM("gpu"):
+        patch.setattr(jax, "default_backend", lambda: "gpu")
+        for module, name in ((elementary, "_log_of_normal"), (batch_last, "vmap"), (options, "for_loop")):
+            patch.setattr(module, name, refuse)
+        yield
+
+
+@pytest.fixture
+def as_on_a_gpu():
+    """Make jbayes take the branches that it would on a GPU, whatever runs them, and fail if it takes one of a CPU's."""
+    with _as_on_a_gpu():
+        yield
+
+
 @pytest.fixture
 def lowers_for_cuda():
-    """Assert that ``function(*arrays)`` lowers for CUDA, in both precisions, with no call back to the host."""
+    """Assert that ``function(*arrays)``, traced as on a GPU, lowers for CUDA with no call back to the host.
+
+    It checks both precisions, and returns the text of the float64 module.
+    """
 
     def check(function, *arrays):
         for x64 in (False, True):
-            with jax.enable_x64(x64):
+            with jax.enable_x64(x64), _as_on_a_gpu():
                 leaves = jax.jit(lambda *a: jax.tree.leaves(function(*a)))
                 module = jax.export.export(leaves, platforms=["cuda"])(*arrays).mlir_module()
             assert "callback" not in module
+            assert "lapack_" not in module
+            # The mark of the CPU's logarithm, which only a trace that was kept from before could still hold.
+            assert str(elementary._ROOT_HALF_BITS) not in module
+        return module
 
     return check
 

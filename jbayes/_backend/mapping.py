@@ -68,9 +68,8 @@ def map_problems(
         result = map_slices(lambda rows: function(*_rows(mapped, rows), *options), count, size)
     else:
         compiled = _compiled(function, options, varying, batching == "loop")
-        result = (
-            _in_shards(compiled, mapped, shared, item_bytes) if batch and not tracing() else compiled(mapped, shared)
-        )
+        eager = batch and not tracing()
+        result = _in_shards(compiled, mapped, shared, item_bytes) if eager else compiled(mapped, shared)
     return jax.tree.map(lambda leaf: leaf.reshape(batch + leaf.shape[1:]), result) if batch else result
 
 

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax.scipy import special
 
+from jbayes._core.elementary import polynomial
 from jbayes._core.special import LOG_2PI
 
 if TYPE_CHECKING:
@@ -22,9 +23,7 @@ def bessel_ratio(concentration: Array) -> tuple[Array, Array]:
     large = concentration >= 100
     small, inverse = jnp.where(large, 1, concentration), 1 / jnp.where(large, concentration, 100)
     ratio = special.i1e(small) * jnp.exp(-log_scaled_i0(small))
-    rest = jnp.zeros_like(inverse)
-    for coefficient in reversed(_SERIES):
-        rest = (rest + coefficient) * inverse
+    rest = inverse * polynomial(_SERIES[::-1], inverse)
     return jnp.where(large, 1 - rest, ratio), jnp.where(large, rest, 1 - ratio)
 
 

@@ -46,7 +46,8 @@ _QUANTILES = {
 # fmt: on
 
 
-def _polynomial(coefficients: Sequence[float], x: Array) -> Any:
+def polynomial(coefficients: Sequence[float], x: Array) -> Any:
+    """By Horner's rule, highest power first. ``jnp.polyval`` would make a loop of it."""
     return functools.reduce(lambda total, coefficient: total * x + coefficient, coefficients)  # type: ignore[arg-type,return-value]
 
 
@@ -61,7 +62,7 @@ def _log_of_normal(x: Array, less_one: Array | None = None) -> Array:
     f = lax.bitcast_convert_type(bits - (exponent << _MANTISSA_BITS), np.float64) - 1
     f = f if less_one is None else lax.select(exponent == 0, less_one, f)
     s = f / (2 + f)
-    return exponent.astype(np.int32).astype(x.dtype) * math.log(2) + s * _polynomial(_SERIES, s * s)
+    return exponent.astype(np.int32).astype(x.dtype) * math.log(2) + s * polynomial(_SERIES, s * s)
 
 
 @jax.jit
@@ -95,4 +96,4 @@ def normal_quantile(x: Array) -> Array:
     c, above, below = _QUANTILES[x.dtype.name]
     size = jnp.abs(x)
     t = jnp.sqrt(c * c - (_log_of_normal if _is_slow(x) else jnp.log)((1 - size) * (1 + size))) - c
-    return x * _polynomial(above, t) / _polynomial(below, t)
+    return x * polynomial(above, t) / polynomial(below, t)

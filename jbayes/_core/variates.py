@@ -146,9 +146,22 @@ def log_gamma(key: Array, concentration: ArrayLike, shape: Shape | None = None) 
     return log(boosted) + log(uniform(fold_in(key, 1), a.shape)) / a
 
 
-def gamma(key: Array, concentration: ArrayLike, shape: Shape | None = None) -> Array:
-    """A Gamma(concentration, 1) draw. One that would underflow is the smallest normal number, never 0."""
-    return exp_positive(log_gamma(key, concentration, shape))
+def gamma(key: Array, concentration: ArrayLike, shape: Shape | None = None, rate: ArrayLike | None = None) -> Array:
+    """A Gamma(concentration, rate) draw. One that would underflow is the smallest normal number, never 0."""
+    logs = log_gamma(key, concentration, shape)
+    return exp_positive(logs if rate is None else logs - jnp.log(rate))
+
+
+def dirichlet(key: Array, concentration: ArrayLike, shape: Shape | None = None) -> Array:
+    """Gamma draws over their sum along the last axis, which ``shape`` includes. No entry is 0."""
+    return exp_positive(jax.nn.log_softmax(log_gamma(key, concentration, shape)))
+
+
+def beta(key: Array, a: ArrayLike, b: ArrayLike, shape: Shape) -> Array:
+    """A Beta(a, b) draw, strictly between 0 and 1."""
+    logs = log_gamma(key, jnp.stack([jnp.broadcast_to(a, shape), jnp.broadcast_to(b, shape)]))
+    limits = jnp.finfo(logs.dtype)
+    return jnp.clip(jax.nn.sigmoid(logs[0] - logs[1]), limits.tiny, 1 - limits.epsneg)
 
 
 def student_stretch(key: Array, dof: Array, shape: Shape) -> Array:
@@ -156,6 +169,42 @@ def student_stretch(key: Array, dof: Array, shape: Shape) -> Array:
     half = jnp.where(jnp.isinf(dof), 1, dof / 2)
     log_stretch = jnp.where(jnp.isinf(dof), 0, jnp.log(half) - log_gamma(key, half, shape)) / 2
     return jnp.exp(jnp.minimum(log_stretch, 0.75 * float(np.log(jnp.finfo(log_stretch.dtype).max))))
+
+
+def binomial(key: Array, trials: Array, probability: Array) -> Array:
+    """How many of ``trials`` uniform points fall below ``probability``, by order statistics (Devroye, 1986, chapter X).
+
+    The i-th smallest is Beta(i, trials + 1 - i), and each round leaves about the square root of the count to be drawn.
+    ``jax.random.binomial`` loses its acceptance test to rounding at huge counts.
+    """
+
+    def narrow(state: tuple[Array, ...]) -> tuple[Array, ...]:
+        step, total, left, p = state
+        size = jnp.maximum(left, 1)
+        rank = jnp.clip(jnp.ceil(size * p), 1, size)
+        logs = log_gamma(fold_in(key, step), jnp.stack([rank, size - rank + 1]))
+        point = jax.nn.sigmoid(logs[0] - logs[1])
+        below = (point <= p) & (p > 0)
+        total = total + jnp.where(below & (left > 0), rank, 0)
+        p = jnp.where(below, jnp.where(p < 1, (p - point) / (1 - point), 1), p / point)
+        return step + 1, total, jnp.where(below, size - rank, rank - 1), p
+
+    trials, probability = lax.stop_gradient(jnp.broadcast_arrays(trials, probability))
+    # The count starts as NaN if an argument is.
+    state: tuple[Array, ...] = (jnp.uint32(0), 0 * trials * probability, trials, probability)
+    return lax.while_loop(lambda state: (state[2] > 0).any(), narrow, state)[1]
+
+
+def poisson(key: Array, mean: Array) -> Array:
+    """How many arrivals of a unit-rate process come before ``mean``. The m-th comes at a Gamma(m) time.
+
+    m is so large that it comes later, but for a probability under 1e-30; the arrivals before it are then uniform.
+    ``jax.random.poisson`` works in single precision.
+    """
+    first, second = split(key)
+    mean = lax.stop_gradient(mean)
+    rank = jnp.ceil(2 * mean) + 150
+    return binomial(second, rank - 1, jnp.minimum(mean / gamma(first, rank), 1))
 
 
 def exp_positive(log_value: Array) -> Array:

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax.extend.core import Literal
+from jax.extend.core import JaxprEqn
+
+from jbayes._tracing.jaxprs import bind, interpret
 
 if TYPE_CHECKING:
     from jaxtyping import Array, Float
@@ -15,8 +17,12 @@ if TYPE_CHECKING:
 # Operations that keep the total of their operand.
 _KEEPS_TOTAL = frozenset(["reduce_sum", "reshape", "squeeze", "convert_element_type", "copy"])
 
-# For each variable of a jaxpr, arrays whose entries add up to what its own do.
-Parts = list["Array"]
+
+class _Sum(NamedTuple):
+    """A value, and arrays whose entries add up to what its own do. Both are evaluated, and XLA drops the unused one."""
+
+    value: Any
+    parts: list[Any]
 
 
 def summands(function: Callable[[Array], Array], vector: Array) -> Float[Array, " summand"]:
@@ -25,40 +31,38 @@ def summands(function: Callable[[Array], Array], vector: Array) -> Float[Array, 
     >>> summands(lambda x: 1 - jnp.sum(x**2) / 2, jnp.array([2.0, 4.0])).tolist()
     [1.0, -2.0, -8.0]
     """
-    (parts,) = _split(jax.make_jaxpr(function)(vector), [vector], [[vector]])
-    return jnp.concatenate([jnp.ravel(part) for part in parts])
+    (total,) = interpret(jax.make_jaxpr(function)(vector), [_whole(vector)], _split, _constant)
+    return jnp.concatenate([jnp.ravel(part) for part in total.parts])
 
 
-def _split(program: Any, arguments: Sequence[Any], given: Sequence[Parts]) -> list[Parts]:
-    """The parts of each result. Every variable is evaluated, and XLA drops those that go unused."""
-    jaxpr = program.jaxpr
-    made = [*jaxpr.constvars, *jaxpr.invars, *(out for equation in jaxpr.eqns for out in equation.outvars)]
-    values = dict(zip(made, jax.core.eval_jaxpr(jaxpr.replace(outvars=made), program.consts, *arguments), strict=True))
-    known = dict(zip(jaxpr.invars, given, strict=True))
+def _whole(value: Any) -> _Sum:
+    return _Sum(value, [value])
 
-    def value(atom: Any) -> Array:
-        dtype = atom.aval.dtype
-        return jnp.asarray(atom.val, dtype) if isinstance(atom, Literal) else values[atom]
 
-    def parts(atom: Any) -> Parts:
-        return known[atom] if not isinstance(atom, Literal) and atom in known else [value(atom)]
+def _constant(value: Any, aval: Any) -> _Sum:
+    return _whole(jnp.asarray(value, aval.dtype) if jnp.issubdtype(aval.dtype, jnp.floating) else value)
 
-    for equation in jaxpr.eqns:
-        name, operands, results = equation.primitive.name, equation.invars, equation.outvars
-        numbers = any(out.aval.size == 1 and jnp.issubdtype(out.aval.dtype, jnp.floating) for out in results)
-        if not numbers and name != "reduce_sum":
-            continue
-        if name in ("jit", "pjit"):
-            inner = _split(equation.params["jaxpr"], [*map(value, operands)], [*map(parts, operands)])
-            known.update(zip(results, inner, strict=True))
-        elif name in _KEEPS_TOTAL and jnp.issubdtype(operands[0].aval.dtype, jnp.floating):
-            known[results[0]] = parts(operands[0])
-        elif name in ("add", "add_any", "sub", "neg"):
-            first, last = [] if name == "neg" else parts(operands[0]), parts(operands[-1])
-            known[results[0]] = first + (last if name.startswith("add") else [-part for part in last])
-        elif name == "div":
-            known[results[0]] = [part / value(operands[1]).reshape(()) for part in parts(operands[0])]
-        elif name == "mul":
-            factor, total = sorted(operands, key=lambda atom: sum(part.size for part in parts(atom)))
-            known[results[0]] = [part * value(factor).reshape(()) for part in parts(total)]
-    return [parts(out) for out in jaxpr.outvars]
+
+def _split(equation: JaxprEqn, operands: list[_Sum]) -> list[_Sum]:
+    name, types = equation.primitive.name, [out.aval for out in equation.outvars]
+    numbers = any(own.size == 1 and jnp.issubdtype(own.dtype, jnp.floating) for own in types)  # type: ignore[attr-defined]
+    if numbers and name == "jit":
+        return interpret(equation.params["jaxpr"], operands, _split, _constant)
+    results = bind(equation, [operand.value for operand in operands])
+    parts = _parts(name, operands) if numbers or name == "reduce_sum" else None
+    return list(map(_whole, results)) if parts is None else [_Sum(results[0], parts)]
+
+
+def _parts(name: str, operands: list[_Sum]) -> list[Any] | None:
+    """Those of the result of a sum, or of an operation on single numbers, if it is linear."""
+    if name in _KEEPS_TOTAL and jnp.issubdtype(jnp.result_type(operands[0].value), jnp.floating):
+        return operands[0].parts
+    if name in ("add", "add_any", "sub", "neg"):
+        first, last = [] if name == "neg" else operands[0].parts, operands[-1].parts
+        return first + (last if name.startswith("add") else [-part for part in last])
+    if name == "div":
+        return [part / jnp.reshape(operands[1].value, ()) for part in operands[0].parts]
+    if name == "mul":
+        factor, total = sorted(operands, key=lambda operand: sum(map(jnp.size, operand.parts)))
+        return [part * jnp.reshape(factor.value, ()) for part in total.parts]
+    return None

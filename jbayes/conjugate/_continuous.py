@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-import jax
 import jax.numpy as jnp
 from jax.scipy.special import ndtri
 
@@ -70,9 +69,7 @@ class Beta(Distribution):
         return _tails.beta_quantile(probability, self.a, self.b)
 
     def _draw(self, key: Array, count: int) -> Array:
-        logs = variates.log_gamma(key, jnp.stack([self.a, self.b]), (count, 2))
-        limits = jnp.finfo(logs.dtype)
-        return jnp.clip(jax.nn.sigmoid(logs[:, 0] - logs[:, 1]), limits.tiny, 1 - limits.epsneg)
+        return variates.beta(key, self.a, self.b, (count,))
 
     def _log_density(self, value: Array) -> Array:
         return _dirichlet_log_density(jnp.stack([value, 1 - value]), jnp.stack([self.a, self.b]))
@@ -90,8 +87,7 @@ class Dirichlet(Distribution):
         return _tails.beta_quantile(probability, self.concentration, others(self.concentration))
 
     def _draw(self, key: Array, count: int) -> Array:
-        logs = variates.log_gamma(key, self.concentration, (count, len(self.concentration)))
-        return variates.exp_positive(jax.nn.log_softmax(logs))
+        return variates.dirichlet(key, self.concentration, (count, len(self.concentration)))
 
     def _log_density(self, value: Array) -> Array:
         return jnp.where(on_simplex(value), _dirichlet_log_density(value, self.concentration), -jnp.inf)
@@ -110,7 +106,7 @@ class Gamma(Distribution):
         return _tails.gamma_quantile(probability, self.shape, self.rate)
 
     def _draw(self, key: Array, count: int) -> Array:
-        return variates.exp_positive(variates.log_gamma(key, self.shape, (count,)) - jnp.log(self.rate))
+        return variates.gamma(key, self.shape, (count,), self.rate)
 
     def _log_density(self, value: Array) -> Array:
         return _tails.gamma_log_density(value, self.shape, self.rate)

@@ -17,7 +17,6 @@ from jbayes._core.special import log_rising
 from jbayes._linalg.rows import safe_sqrt
 from jbayes.conjugate import _tails
 from jbayes.conjugate._continuous import Dirichlet, Gamma, dirichlet_evidence, gamma_evidence, others
-from jbayes.conjugate._count_variates import binomial, poisson
 from jbayes.conjugate._distribution import Distribution
 from jbayes.conjugate._observations import is_count
 
@@ -107,7 +106,7 @@ class NegativeBinomial(Distribution):
 
     def _draw(self, key: Array, count: int) -> Array:
         first, second = variates.split(key)
-        return poisson(second, Gamma._of(shape=self.shape, rate=self.rate)._draw(first, count))
+        return variates.poisson(second, Gamma._of(shape=self.shape, rate=self.rate)._draw(first, count))
 
     def _log_density(self, value: Array) -> Array:
         return jnp.where(
@@ -147,7 +146,7 @@ class Polya(Distribution):
         chances = jnp.minimum(jnp.exp(logs - lax.cumlogsumexp(logs, reverse=True)), 1)
 
         def take(left: Array, category: tuple[Array, Array]) -> tuple[Array, Array]:
-            taken = binomial(category[0], left, category[1])
+            taken = variates.binomial(category[0], left, category[1])
             return left - taken, taken
 
         last, counts = lax.scan(take, jnp.full(count, self.trials), (keys[: size - 1], chances[:-1]))

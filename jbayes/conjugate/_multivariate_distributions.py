@@ -122,7 +122,7 @@ class Wishart(Distribution):
     def _draw_factors(self, key: Array, count: int) -> Float[Array, "count d d"]:
         """Draws of T."""
         (first, second), size = variates.split(key), len(self.root)
-        squares = variates.exp_positive(variates.log_gamma(first, self._shapes(), (count, size)) + math.log(2))
+        squares = variates.gamma(first, self._shapes(), (count, size), rate=0.5)
         return jnp.tril(variates.normal(second, (count, size, size)), -1) + jax.vmap(jnp.diag)(jnp.sqrt(squares))
 
     def _assemble(self, factors: Float[Array, "count d d"]) -> Float[Array, "count d d"]:

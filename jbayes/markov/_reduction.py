@@ -1,4 +1,4 @@
-"""The stationary distribution by state reduction (Grassmann, Taksar and Heyman).
+"""The stationary distribution by state reduction (Grassmann, Taksar and Heyman, 1985).
 
 States are removed one at a time, and the paths through each are added to the chain on the others. Nothing is ever
 subtracted, so every probability keeps its relative accuracy, however small it is and however slowly the chain mixes.

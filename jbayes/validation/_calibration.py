@@ -1,4 +1,7 @@
-"""Simulation-based calibration: a parameter drawn from the prior ranks uniformly among the draws given its own data."""
+"""Simulation-based calibration (Talts, Betancourt, Simpson, Vehtari and Gelman, 2018).
+
+A parameter that is drawn from the prior ranks uniformly among the draws given its own data.
+"""
 
 from __future__ import annotations
 
@@ -26,7 +29,10 @@ if TYPE_CHECKING:
 NUM_DRAWS = 99
 # The counts that are tested: of ranks below each cut, and of those that near to either end.
 _CUTS, _ENDS = np.array([1, 5, 10, 25, 50, 75, 90, 95, 99]), np.array([1, 5, 10, 25])
-_FALSE_ALARMS, _LEAST_DATA_SETS = 1e-3, 100
+# The probability that a right sampler fails.
+_FALSE_ALARMS = 1e-3
+# With fewer, only a gross error would show.
+_LEAST_DATA_SETS = 100
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -121,17 +127,17 @@ def _after_truth(name: str, truth: Any, draws: Mapping[str, Any]) -> np.ndarray:
 def _judged(rng: np.random.Generator, quantities: dict[str, Any], unconverged: int) -> Calibration:
     """Each count is binomial for a right sampler. Bonferroni's bound covers all counts of all quantities."""
     ranks, p_values, reasons, threshold = {}, {}, [], _FALSE_ALARMS / len(quantities)
-    shares = np.r_[_CUTS, 2 * _ENDS] / (NUM_DRAWS + 1)
+    levels = np.r_[_CUTS, 2 * _ENDS] / (NUM_DRAWS + 1)
     for name, x in quantities.items():
         # Ties are broken at random, as a discrete variable needs.
         own = ranks[name] = (x[:, 1:] < x[:, :1]).sum(1) + rng.integers((x[:, 1:] == x[:, :1]).sum(1) + 1)
         counts = np.r_[(own[:, None] < _CUTS).sum(0), (np.minimum(own, NUM_DRAWS - own)[:, None] < _ENDS).sum(0)]
-        tails = np.minimum(bdtr(counts, len(x), shares), bdtr(len(x) - counts, len(x), 1 - shares))
-        p_values[name], worst = min(1.0, 2 * len(shares) * float(tails.min())), int(tails.argmin())
+        tails = np.minimum(bdtr(counts, len(x), levels), bdtr(len(x) - counts, len(x), 1 - levels))
+        p_values[name], worst = min(1.0, 2 * len(levels) * float(tails.min())), int(tails.argmin())
         if lacking := np.count_nonzero(np.isnan(x).any(1)):
             reasons.append(f"{name} is NaN in {lacking:,} data set(s).")
         elif p_values[name] < threshold:
-            share, found = shares[worst], counts[worst] / len(x)
-            where = f"below the {share:.0%} quantile" if worst < len(_CUTS) else f"outside the {1 - share:.0%} interval"
-            reasons.append(f"The true {name} is {where} in {found:.1%} of the data sets, not {share:.0%}.")
+            level, found = levels[worst], counts[worst] / len(x)
+            where = f"below the {level:.0%} quantile" if worst < len(_CUTS) else f"outside the {1 - level:.0%} interval"
+            reasons.append(f"The true {name} is {where} in {found:.1%} of the data sets, not {level:.0%}.")
     return Calibration(ranks, p_values, threshold, tuple(reasons), unconverged)

@@ -21,14 +21,15 @@ from jbayes.validation._whitening import Whitening
 if TYPE_CHECKING:
     from jaxtyping import Array, Float, Int
 
-SCOUT_DRAWS = 100
+# The length of a pilot run, which serves only to fit the whitening.
+PILOT_DRAWS = 100
 # No variable can have this name.
 _VECTOR = "the real vector"
 
 
 @record
 class Run:
-    """The draws of several chains. Gradients, kept for a short run only, are of minus the log density."""
+    """The draws of several chains. Gradients, kept for a pilot run only, are of minus the log density."""
 
     position: Float[np.ndarray, "chain draw size"]
     states: dict[str, Int[np.ndarray, "chain draw ..."]]
@@ -106,7 +107,7 @@ def run_chain(
         return jnp.zeros((length, *value.shape), value.dtype)
 
     zero: Any = jnp.zeros((), int)
-    empty = Run(room(start), jax.tree.map(room, states), room(start, SCOUT_DRAWS), room(start[0]), zero, zero)
+    empty = Run(room(start), jax.tree.map(room, states), room(start, PILOT_DRAWS), room(start[0]), zero, zero)
     with HANDLER_STACK, numpyro.handlers.block(hide_fn=lambda _: True):
         state = kernel.init(key, num_warmup, {_VECTOR: start, **states}, (), {})
         return jax.lax.fori_loop(0, num_warmup + count * thin, step, (state, empty))[1]

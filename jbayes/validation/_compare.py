@@ -20,7 +20,7 @@ STATISTICS = ("mean", "sd", "q5", "median", "q95")
 SHIFT, SCALE = 0.2, 0.2
 
 _PROBABILITIES = (0.05, 0.5, 0.95)
-# The chance that any comparison of right draws is called a difference.
+# The probability that any comparison of right draws is called a difference.
 _FALSE_ALARM = 0.01
 # An error is ruled out if it is this many standard errors from the one seen, which is wrong one time in a hundred.
 _SURE = 2.33
@@ -115,7 +115,7 @@ def _compare(ours: Any, theirs: Any, circular: Any, discrete: Any, comparisons: 
     heavy = ((theirs < low) | (theirs > high)).any((1, 2), keepdims=True)
     clipped = [np.where(heavy, np.clip(x, low, high), x) for x in (ours, theirs)]
     spreads = [_spread(x, heavy, discrete[:, None, None]) for x in clipped]
-    # A higher quantile leaves fewer draws below the landmark, so the share above it has the right sign.
+    # A higher quantile leaves fewer draws below the landmark, so the fraction above it has the right sign.
     above = (((x > mark).astype(float) for x in (ours, theirs)) for mark in _quantiles(theirs, _PROBABILITIES))
     found = [[(x.mean((1, 2)), x.var((1, 2)), _ess(x)) for x in pair] for pair in (clipped, spreads, *above)]
     (first, second), variances, sizes = np.transpose(found, (2, 1, 3, 0))

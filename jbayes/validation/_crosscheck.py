@@ -31,7 +31,7 @@ Restate = Callable[[dict[str, Any]], dict[str, Any]]
 _NUM_CHAINS, _NUM_WARMUP, _NUM_DRAWS = 12, 250, 750
 # The target acceptance rate and the thinning of each attempt.
 _ATTEMPTS = ((0.85, 1), (0.95, 2), (0.99, 3))
-# Above this share of divergent transitions, NUTS is no reference.
+# Above this fraction of divergent transitions, NUTS is no reference.
 _DIVERGENT = 1e-3
 _SHOWN_REASONS, _SHOWN_ROWS = 3, 20
 _WORDS = dict(zip(STATISTICS, ("mean", "sd", "5% quantile", "median", "95% quantile"), strict=True))

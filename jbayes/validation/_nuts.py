@@ -15,15 +15,19 @@ from jbayes._core import variates
 from jbayes.diagnostics import mean_direction, unwrap
 from jbayes.errors import InitializationError
 from jbayes.models import dispersed_starts
-from jbayes.validation._chain import SCOUT_DRAWS, Run, run_chain
+from jbayes.validation._chain import PILOT_DRAWS, Run, run_chain
 from jbayes.validation._space import Space
 from jbayes.validation._whitening import fit_whitening
 
 if TYPE_CHECKING:
     from jaxtyping import Array, Bool, Float, Int
 
+# So many of the draws give the first whitening.
 _SUBSAMPLE = 1000
-_SCOUT_ROUNDS = 4
+# Pilot runs are repeated at most this often, at Stan's default target acceptance rate.
+_PILOT_ROUNDS, _PILOT_ACCEPTANCE = 4, 0.8
+# A region whose log mass is this far below the best one's is negligible.
+_NEGLIGIBLE = 15
 # A chain that takes more leapfrog steps than this for a draw would gain from a better whitening.
 _MANY_STEPS = 60
 # Starts that are made from the draws lie this many times as far from their centre as a draw does.
@@ -45,7 +49,7 @@ class Sampler:
         self.key, self.space, self.num_warmup, self.num_draws = key, space, num_warmup, num_draws
         self.target, self.angles = space.target, space.angles
         self._start(draws, num_chains)
-        self._scout()
+        self._run_pilots()
 
     def _next_key(self) -> Array:
         self.key, key = variates.split(self.key)
@@ -105,7 +109,7 @@ class Sampler:
         mass = np.where(np.isfinite(mass), mass, -np.inf)
         # The allowance for the error of that estimate grows with the number of terms.
         entries = sum(x[0].size for x in self.states.values())
-        return mass > mass.max() - 15 - size / 4 - math.sqrt(entries) / 2
+        return mass > mass.max() - _NEGLIGIBLE - size / 4 - math.sqrt(entries) / 2
 
     def _refit(self, run: Run, chains: Bool[np.ndarray, " chain"]) -> None:
         """Whiten by these chains, each about its own mean, so that the distance between modes does not count."""
@@ -113,11 +117,11 @@ class Sampler:
         offsets, slopes = ((x - x.mean(1, keepdims=True)).reshape(-1, size) for x in (position, run.gradient[chains]))
         self.whitening = fit_whitening(position.mean((0, 1)), offsets, self.whitening.position_gradient(slopes))
 
-    def _scout(self) -> None:
+    def _run_pilots(self) -> None:
         """Run briefly until the whitening is good, then move chains that are lost to where the others are."""
-        count = min(SCOUT_DRAWS, self.num_draws)
-        for number in range(_SCOUT_ROUNDS):
-            run = self._run(0.8, count, 1)
+        count = min(PILOT_DRAWS, self.num_draws)
+        for number in range(_PILOT_ROUNDS):
+            run = self._run(_PILOT_ACCEPTANCE, count, 1)
             weighty = self._weighty(run)
             self._refit(run, weighty)
             # A chain that is still far away gets one more round to arrive, or to find something better.

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 
 # NumPyro evaluates the whole density for each state of each entry, in each of some 20,000 sweeps.
 _MOST_STATES = 20_000
+# An unbounded count is tried at least this far beyond the range of its draws.
 _LEAST_MARGIN = 4
 
 
@@ -35,8 +36,7 @@ class Space:
 
     @property
     def _real(self) -> np.ndarray:
-        variables = [self.target.variables[name] for name in self.target.latent if name not in self.lowest]
-        return np.array([v.circular for v in variables for _ in range(v.unconstrained_size or 0)], bool)
+        return evaluate.observe(self.target, self.lowest).unconstrained.angles
 
     @property
     def dimension(self) -> int:

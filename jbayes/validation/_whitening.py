@@ -1,4 +1,8 @@
-"""Affine maps under which a posterior is roughly standard normal. They change NUTS's speed, never its target."""
+"""Affine maps under which a posterior is roughly standard normal. They change NUTS's speed, never its target.
+
+They act as a dense metric. They share no code with the adaptation of jbayes's own kernels, so that a posterior which
+defeats that adaptation does not defeat its check too.
+"""
 
 from __future__ import annotations
 
@@ -13,7 +17,10 @@ if TYPE_CHECKING:
 
 # With more coordinates a full matrix costs more than most gradients, and a short run cannot estimate it.
 _LARGEST_DENSE = 300
+# Relative to the largest. A direction with less spread is taken for rounding.
 _SMALLEST_SINGULAR_VALUE = 1e-10
+# A point beyond this many median distances from the median would swamp the covariance.
+_OUTLIER = 8
 
 
 @record
@@ -47,9 +54,9 @@ def _scatter_power(rows: Float[np.ndarray, "count size"], power: float) -> Float
 
 
 def _outlier_weights(points: Float[np.ndarray, "count size"]) -> Float[np.ndarray, " count"]:
-    """Factors that pull each point to within 8 median distances. Whole points shrink, which keeps linear relations."""
+    """Factors that pull each point in to the outlier limit. Whole points shrink, which keeps linear relations."""
     distance = np.abs(points - np.median(points, axis=0))
-    reach = 8 * np.median(distance, axis=0)
+    reach = _OUTLIER * np.median(distance, axis=0)
     return 1 / np.maximum(1, (distance / np.where(reach > 0, reach, np.inf)).max(1))
 
 

@@ -42,6 +42,16 @@ def test_gamma_law(dtype, concentration):
     assert stats.kstest(np.asarray(values, float), stats.gamma(concentration).cdf).pvalue > 1e-3
 
 
+def test_laws_that_are_made_from_gamma_draws(dtype):
+    @jax.jit
+    def draw(key):
+        simplex = variates.dirichlet(key, jnp.array([0.5, 2.0, 3.0]), (20_000, 3))
+        return variates.gamma(key, 2.5, (20_000,), 4.0), variates.beta(key, 0.7, 3.0, (20_000,)), simplex[:, 1]
+
+    for values, law in zip(draw(KEY), [stats.gamma(2.5, 0, 0.25), stats.beta(0.7, 3), stats.beta(2, 3.5)], strict=True):
+        assert stats.kstest(np.asarray(values, float), law.cdf).pvalue > 1e-3
+
+
 def test_tiny_concentration_does_not_underflow(dtype):
     logs = np.asarray(variates.log_gamma(KEY, 0.001, (COUNT,)), float)
     assert abs(logs.mean() - special.digamma(0.001)) < 4 * np.sqrt(special.polygamma(1, 0.001) / COUNT)

@@ -1,4 +1,4 @@
-"""What to run on a GPU machine. Elsewhere the same tests run on the CPU, which keeps them sound."""
+"""What to run on a GPU machine. Elsewhere the CPU runs them, along the branches that a GPU would take."""
 
 import jax
 import numpy as np
@@ -9,7 +9,7 @@ from scipy import special, stats
 import jbayes as jb
 from jbayes.errors import PrecisionWarning
 
-pytestmark = pytest.mark.gpu
+pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("as_on_a_gpu")]
 KEY = jax.random.key(0)
 RNG = np.random.default_rng(0)
 X = RNG.normal(size=(60, 3))
@@ -22,7 +22,7 @@ MEANS, SDS = Y @ X @ COVARIANCE, np.sqrt(np.diag(COVARIANCE))
 def test_jax_has_a_gpu(request):
     if request.config.option.markexpr != "gpu":
         pytest.skip("only `pytest -m gpu` needs one")
-    assert jax.default_backend() == "gpu"
+    assert jax.devices()[0].platform == "gpu"
 
 
 @pytest.mark.slow

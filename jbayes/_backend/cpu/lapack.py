@@ -4,7 +4,7 @@ On a CPU, jaxlib spreads a batched LAPACK call of 200,000 operations or more ove
 that pool's threads until it is done. As many such calls at once as there are threads leave nobody to do the work. One
 shard per core makes that many, and so does one program with a few independent factorisations. Smaller calls stay on
 their own thread. :func:`in_small_batches` keeps the calls of one function small, and :func:`unblocked` those of a whole
-program, such as one that holds a user's model.
+program, such as one that holds a user's model. The choice is made in lowering: other platforms get the calls whole.
 """
 
 from __future__ import annotations
@@ -23,6 +23,7 @@ from jbayes._tracing.jaxprs import subjaxprs
 
 T = TypeVar("T")
 
+# In operations, a little below where jaxlib starts to spread a call.
 _LARGEST_CALL = 190_000
 _FACTORIZATIONS = frozenset(
     """cholesky eig eigh geqp3 geqrf hessenberg householder_product lu ormqr qr schur svd triangular_solve tridiagonal
@@ -44,7 +45,8 @@ def unblocked(function: Callable[..., T]) -> Callable[..., T]:
 
     @functools.wraps(function)
     def wrapper(*arguments: Any, **options: Any) -> T:
-        program, shapes = jax.make_jaxpr(lambda: function(*arguments, **options), return_shape=True)()
+        # As one call, the program is not traced again equation by equation when it is evaluated.
+        program, shapes = jax.make_jaxpr(jax.jit(lambda: function(*arguments, **options)), return_shape=True)()
         return jax.tree.unflatten(jax.tree.structure(shapes), jaxpr_as_fun(_rewritten(program))())
 
     return wrapper

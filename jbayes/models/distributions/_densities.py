@@ -269,15 +269,13 @@ def draw(key: Array, distribution: Any, shape: tuple[int, ...]) -> Array:
         # NumPyro draws the uncensored value alone. As a record, that is an interval of no width.
         return jnp.stack([base.expand(shape[:-1]).sample(key)] * 2, -1)
     if kind in (dist.Gamma, dist.Chi2):
-        return variates.exp_positive(variates.log_gamma(key, base.concentration, shape) - jnp.log(base.rate))
+        return variates.gamma(key, base.concentration, shape, base.rate)
     if kind is dist.InverseGamma:
         return variates.exp_positive(jnp.log(base.rate) - variates.log_gamma(key, base.concentration, shape))
     if kind is dist.Dirichlet:
-        return variates.exp_positive(jax.nn.log_softmax(variates.log_gamma(key, base.concentration, shape)))
+        return variates.dirichlet(key, base.concentration, shape)
     if kind is dist.Beta:
-        pair = jnp.stack([jnp.broadcast_to(c, shape) for c in (base.concentration1, base.concentration0)])
-        value = variates.exp_positive(jax.nn.log_softmax(variates.log_gamma(key, pair), axis=0)[0])
-        return jnp.minimum(value, 1 - jnp.finfo(value.dtype).epsneg)
+        return variates.beta(key, base.concentration1, base.concentration0, shape)
     return base.expand(shape[: len(shape) - base.event_dim]).sample(key)
 
 
