@@ -12,10 +12,8 @@ import numpyro.distributions as dist
 import pytest
 
 import jbayes as jb
-from jbayes._backend.cpu import batch_last, options
-from jbayes._core import elementary
+from jbayes.conjugate import PAIRS, Family, Pair
 from jbayes.planner._analysis import graph
-from jbayes.planner._updates import scale_contributions
 
 # JAX keeps the traces that are made under each value of this apart.
 _PLATFORM = jax.make_user_context(None)
@@ -105,9 +103,8 @@ def no_compilation():
 @pytest.fixture
 def wrong_poisson_proof(monkeypatch):
     """A fault in the planner's table. Equal models share their cached proofs, so it must not meet or outlive any."""
-    monkeypatch.setitem(
-        scale_contributions._TABLE, (dist.Poisson, "rate"), (1, lambda at: (at("value") + 1, at("rate")))
-    )
+    wrong = Pair(lambda at: (at("value") + 1, at("rate")))
+    monkeypatch.setitem(PAIRS[Family.GAMMA], (dist.Poisson, "rate"), wrong)
     graph._graph.cache_clear()
     yield
     graph._graph.cache_clear()

@@ -26,8 +26,8 @@ FAULTS = {
         "mcmc/test_general_kernels.py::test_the_joint_distribution_is_kept",
     ),
     "no Hastings term for a scale": (
-        "planner/_updates/scales.py",
-        " + _log_kernel(proposal, current[0]) - _log_kernel(proposal, drawn)",
+        "planner/_updates/scale_metropolis.py",
+        " + log_kernel(proposal, current[0]) - log_kernel(proposal, drawn)",
         "",
         f"{UPDATES}[scales by group]",
     ),

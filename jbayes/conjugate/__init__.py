@@ -20,6 +20,7 @@ from jbayes.conjugate._pair import Conjugate
 from jbayes.conjugate._regression import GaussianGammaRegression
 from jbayes.conjugate._saved import SAVED_TYPES
 from jbayes.conjugate._statistics import Statistics
+from jbayes.conjugate._table import PAIRS, Family, Pair
 
 __all__ = [
     "BayesFactor",

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import jax.numpy as jnp
 import numpy as np
+import numpyro.distributions as dist
 from jax.scipy.special import gammaln, xlog1py, xlogy
 
 from jbayes._core.inputs import as_float, as_positive, require
@@ -16,6 +17,7 @@ from jbayes.conjugate._discrete import Finite, NegativeBinomial, Polya, Successe
 from jbayes.conjugate._observations import Rule, alongside, is_count, nonnegative, observed, whole
 from jbayes.conjugate._pair import Conjugate
 from jbayes.conjugate._statistics import Sums, sums
+from jbayes.conjugate._table import Family, statistics_of
 from jbayes.errors import DataError
 
 if TYPE_CHECKING:
@@ -56,8 +58,8 @@ class BetaBinomial(Conjugate, Beta):
     def _statistics(self, weights: Array, successes: Array, trials: Array | None = None) -> Sums:
         if trials is None:
             # Single trials have no binomial coefficients, which would be nearly all of the work.
-            return sums(weights, jnp.stack([successes, 1 - successes], axis=1))
-        counts = jnp.stack([successes, trials - successes], axis=1)
+            return sums(weights, statistics_of(Family.BETA, dist.BernoulliProbs, "probs", value=successes))
+        counts = statistics_of(Family.BETA, dist.BinomialProbs, "probs", value=successes, total_count=trials)
         return sums(weights, counts, log_multinomial(counts))
 
     def _update(self, statistics: Sums) -> tuple[Self, Array]:
@@ -192,7 +194,7 @@ class GammaPoisson(_RatePair):
 
     def _statistics(self, weights: Array, counts: Array, exposure: Array) -> Sums:
         log_base = counts * jnp.log(jnp.where(counts == 0, 1, exposure)) - gammaln(counts + 1)
-        return sums(weights, jnp.stack([counts, exposure], axis=1), log_base)
+        return sums(weights, statistics_of(Family.GAMMA, dist.Poisson, "rate", value=counts, rate=exposure), log_base)
 
     @entry_point
     def predictive(self, exposure: ArrayLike = 1) -> NegativeBinomial:
@@ -219,7 +221,7 @@ class GammaExponential(_RatePair):
         return [nonnegative("x", data[0])]
 
     def _statistics(self, weights: Array, x: Array) -> Sums:
-        return sums(weights, jnp.stack([jnp.ones_like(x), x], axis=1))
+        return sums(weights, statistics_of(Family.GAMMA, dist.Exponential, "rate", value=x, rate=1.0))
 
     def predictive(self) -> Lomax:
         """The Lomax distribution of a new waiting time."""

@@ -20,7 +20,6 @@ from jbayes.diagnostics import mean_direction, unwrap
 from jbayes.errors import ConvergenceWarning, DataError, ModelError
 from jbayes.evidence import _quadrature
 from jbayes.evidence._batch import exact_evidences, for_each, gathered
-from jbayes.evidence._elimination import count_states
 from jbayes.evidence._estimate import Estimate
 from jbayes.evidence._importance import Proposal, by_bridge, by_importance, held_to_mode
 from jbayes.evidence._modes import MODEST, Modes, find_modes, smoothness_fault
@@ -37,7 +36,7 @@ from jbayes.models import (
     trimmed,
     without_leaves,
 )
-from jbayes.planner import require_target
+from jbayes.planner import count_states, require_target
 from jbayes.results import Evidence
 from jbayes.sampling import Draws, sample_quietly
 

@@ -15,15 +15,13 @@ from jax import lax
 
 from jbayes._backend import jit, map_problems
 from jbayes._core.inputs import label
-from jbayes._core.precision import float_dtype, tracing
+from jbayes._core.precision import float_dtype
 from jbayes._core.records import record, static
 from jbayes._solve.newton import Mode, find_mode, reverse_only
-from jbayes.evidence._elimination import eliminate
 from jbayes.evidence._estimate import Estimate
-from jbayes.evidence._integrals import Integral
 from jbayes.models import Target, Values, evaluate, unconstrained
 from jbayes.models.distributions import has_flat_entries, kept_entries
-from jbayes.planner import Block, Graph, Point, failures, graph_of
+from jbayes.planner import ExactDraw, Graph, Point, eliminate, graph_of, summarized
 from jbayes.results import Evidence, Fingerprint, fingerprint
 
 if TYPE_CHECKING:
@@ -38,7 +36,6 @@ NOT_FINITE = (
     "The integral over {} is not finite. Give each variable that the data leave undetermined a proper prior, and check "
     "the parameters of the distributions."
 )
-_passed_guard: weakref.WeakSet[Integral] = weakref.WeakSet()
 _solved: weakref.WeakKeyDictionary[Graph, bool] = weakref.WeakKeyDictionary()
 
 
@@ -51,7 +48,7 @@ class Reduced:
     """
 
     target: Target
-    integrals: tuple[Integral, ...]
+    integrals: tuple[ExactDraw, ...]
     held: dict[str, Any]
     center: Any
     graph: Graph = static()
@@ -171,15 +168,14 @@ def reduce(
 ) -> Reduced:
     """``held`` are latent variables that stay at given values. The priors of the ``unscored`` ones are dropped."""
     graph, held = graph_of(target), dict(held or {})
-    names = free = tuple(name for name in graph.latent if name not in held)
-    while failed := _fail_guard(target, integrals := eliminate(graph, free, keep_prior, may_sum)):
-        free = tuple(name for name in free if name not in failed)
+    names = tuple(name for name in graph.latent if name not in held)
+    integrals = eliminate(target, names, keep_prior, may_sum)
     left = [name for name in names if not any(name in integral.names for integral in integrals)]
     discrete = tuple(name for name in left if graph.variables[name].discrete)
     fixed = [name for name, variable in graph.variables.items() if variable.role == "fixed"]
     reduced = Reduced(
         target,
-        _summarized(target, integrals) if left or held else integrals,
+        summarized(integrals, target) if left or held else integrals,
         held,
         None,
         graph,
@@ -188,22 +184,6 @@ def reduce(
         frozenset([*fixed, *unscored]),
     )
     return dataclasses.replace(reduced, center=np.zeros(reduced.size, float_dtype()))
-
-
-def _summarized(target: Target, integrals: tuple[Integral, ...]) -> tuple[Integral, ...]:
-    summary_of = functools.cache(lambda source: source.summarize(target.data))
-    return tuple(dataclasses.replace(part, update=part.update.summarized(summary_of)) for part in integrals)
-
-
-def _fail_guard(target: Target, integrals: tuple[Integral, ...]) -> set[str]:
-    """The variables whose conditionals disagree with the joint density."""
-    if tracing() or all(integral in _passed_guard for integral in integrals):
-        return set()
-    blocks = [Block(integral.names, integral.update, "", "") for integral in integrals]
-    failed = failures(target, blocks, [integral.update for integral in _summarized(target, integrals)])
-    if not failed:
-        _passed_guard.update(integrals)
-    return {name for block in failed for name in block.names}
 
 
 def labelled(reduced: Reduced, found: Estimate) -> Evidence:

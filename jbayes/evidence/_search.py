@@ -18,7 +18,6 @@ from jbayes.evidence._from_draws import maximize_by_draws
 from jbayes.evidence._modes import MODEST, candidates, smoothness_fault
 from jbayes.evidence._reduced import Reduced
 from jbayes.models import Target
-from jbayes.planner import KINKED
 
 if TYPE_CHECKING:
     from jaxtyping import Array, Float
@@ -76,7 +75,7 @@ def search(
 
 
 def _is_kinked(reduced: Reduced) -> bool:
-    terms = [term for term in reduced.graph.touching(reduced.continuous) if term.kind in KINKED]
+    terms = [term for term in reduced.graph.touching(reduced.continuous) if term.has_kink]
     return any(not term.nodes or term.nodes["residual"].depends & {*reduced.continuous} for term in terms)
 
 

@@ -28,7 +28,7 @@ from jbayes.evidence._reduced import Reduced
 from jbayes.evidence._reference import draw_reference, log_reference
 from jbayes.mcmc import Targets, gradient_fault, states_of, stepwise
 from jbayes.models import Program, Target, Values, Visitor, flat, with_own_pseudo_priors
-from jbayes.planner import FEW_STATES, usable
+from jbayes.planner import usable
 
 if TYPE_CHECKING:
     from jaxtyping import Array
@@ -38,6 +38,8 @@ _VECTOR, _POWER, _LEAF = "\0vector", "\0power", "\0leaf "
 _PARTICLES, _POPULATIONS, _MOST_POPULATIONS, _MOST_STAGES = 512, 24, 96, 500
 # Each step of temperature keeps this share of the particles effective.
 _EFFICIENCY = 0.7
+# Up to this many states, trying each costs no more than a walk among them.
+_FEW_STATES = 8
 # HMC serves beyond this many dimensions.
 _FEW_DIMENSIONS = 8
 # If the populations' log estimates have a larger sd, a few of them decide the mean, and its error is not known.
@@ -68,7 +70,7 @@ class _Tempered(Program):
 
 
 def _is_few(variable: Any) -> bool:
-    return (states := states_of(variable)) is not None and len(states) <= FEW_STATES
+    return (states := states_of(variable)) is not None and len(states) <= _FEW_STATES
 
 
 def _logs(reduced: Reduced, point: Values) -> tuple[Array, Array]:

@@ -2,44 +2,31 @@
 
 from __future__ import annotations
 
+import copyreg
 import dataclasses
-import functools
 import textwrap
 import weakref
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
-
 from jbayes._core.precision import entry_point, float_dtype, tracing
 from jbayes.errors import ModelError
-from jbayes.mcmc import (
-    Adaptation,
-    Gibbs,
-    HmcMap,
-    Info,
-    Kernel,
-    Schedule,
-    Targets,
-    VectorizedKernel,
-    general_kernel,
-    gibbs,
-    integer_walk,
-)
-from jbayes.models import Batch, Model, Target, Values, member_of, observe, suggest
-from jbayes.planner._analysis.graph import Graph, graph_of, signature_of
-from jbayes.planner._guard import failures
-from jbayes.planner._rules import Assignment, assign
-from jbayes.planner._shortcut import describe, shortcut_for
-from jbayes.planner._updates.base import Block, Update
-from jbayes.planner._updates.label_swaps import swap_block
+from jbayes.mcmc import Adaptation, Gibbs, HmcMap, Info, Kernel, Schedule, Targets, VectorizedKernel, gibbs, keyed_moves
+from jbayes.models import Batch, Model, Target, Values, member_of, suggest
+from jbayes.planner._analysis.graph import graph_of, signature_of
+from jbayes.planner._rules import derived, revised, shortcut_for
+from jbayes.planner._updates.base import Block, Update, summarized
+from jbayes.planner._updates.draft import Draft
 
 if TYPE_CHECKING:
     from jaxtyping import Array
 
-_OWN = "your own kernel"
-# The blocks of each assignment that has passed the guard, with a general kernel for what is left in or out of a batch.
-_completed: weakref.WeakKeyDictionary[Assignment, dict[bool, list[Block]]] = weakref.WeakKeyDictionary()
+# The sweep of each draft that has passed the guard, in and out of a batch.
+_sweeps: weakref.WeakKeyDictionary[Draft, dict[bool, tuple[Block, ...]]] = weakref.WeakKeyDictionary()
+
+
+class _OwnBlock(Block):
+    """A block that the caller gave."""
 
 
 @entry_point
@@ -60,26 +47,42 @@ def plan(target: Target | Batch, *, replace: Mapping[Any, Any] | None = None, dt
     >>> jb.plan(target, replace={"rate": jb.mcmc.hmc()}).blocks[0].update
     'your own kernel'
     """
-    if isinstance(target, Batch):
-        found = _plan(member := member_of(target), replace, batched=True)
-        shortcut = "" if replace else describe(shortcut_for(member, found.schedule(member)))
-        return Plan(found._sweep, dataclasses.replace(found._label, shortcut=shortcut))
-    return _plan(target, replace, batched=False)
+    if not isinstance(target, Batch):
+        return _plan(target, replace, batched=False)
+    found = _plan(member := member_of(target), replace, batched=True)
+    if replace or not (first := shortcut_for(member, found.schedule(member))):
+        return found
+    shortcut = f"Each data set {first.update}. Where {first.reason}, it gets:"
+    return Plan(found._sweep, dataclasses.replace(found._label, shortcut=shortcut))
 
 
 def _plan(target: Target, replace: Mapping[Any, Any] | None, batched: bool) -> Plan:
     require_latent(target, "plan")
     graph, own = graph_of(target), [] if replace is None else _own_blocks(target, replace)
-    names = tuple(name for name in graph.latent if not any(name in block.names for block in own))
-    assignment = assign(graph, names)
-    if (blocks := _completed.get(assignment, {}).get(batched)) is None:
-        blocks = _complete(target, graph, assignment, batched)
+    draft = derived(graph, tuple(name for name in graph.latent if not any(name in block.names for block in own)))
+    if (blocks := _sweeps.get(draft, {}).get(batched)) is None:
+        blocks = revised(draft, target, batched)
         if not tracing():
-            _completed.setdefault(assignment, {})[batched] = blocks
-    blocks = [*blocks, *own]
-    sweep = Gibbs(tuple(block.names for block in blocks), tuple(block.kernel for block in blocks), False)
-    steps = tuple((block.names, block.update, block.reason) for block in blocks)
-    return Plan(sweep if len(blocks) > 1 else blocks[0].kernel, _Label(steps, graph.signature, batched))
+            _sweeps.setdefault(draft, {})[batched] = blocks
+    blocks = (*blocks, *own)
+    label = _Label(tuple(_bare(block) for block in blocks), graph.signature, batched)
+    return label.with_kernels([block.kernel for block in blocks])
+
+
+def ready(kernel: Kernel | None, target: Target | Batch) -> Kernel:
+    """The plan if there is no kernel. Otherwise the kernel, whole, with the user's code keyed on what it computes."""
+    if kernel is None:
+        return plan(target, dtype=float_dtype())
+    member, batched = member_of(target), isinstance(target, Batch)
+    if not isinstance(kernel, Plan):
+        return keyed_moves(kernel, member, batched)
+    blocks = kernel.blocks
+    if any(block.kernel is None for block in blocks):
+        again = {(b.names, b.update): b for b in plan(target, replace=kernel._own, dtype=float_dtype()).blocks}
+        blocks = tuple(block if block.kernel else again.get((block.names, block.update), block) for block in blocks)
+    if any(block.kernel is None for block in blocks):
+        raise ModelError("This pickled plan was made for another model. Call jb.plan on this target.")
+    return kernel._label.with_kernels([keyed_moves(block.kernel, member, batched, block.names) for block in blocks])
 
 
 def kernels_for(kernel: Kernel, member: Target) -> tuple[Kernel | None, Kernel]:
@@ -88,15 +91,16 @@ def kernels_for(kernel: Kernel, member: Target) -> tuple[Kernel | None, Kernel]:
         return None, kernel
     label = kernel._label
     if label.signature != signature_of(member) and label.signature[0].model == member.program.model:
-        own = {block.names: block.kernel for block in kernel.blocks if block.update == _OWN}
-        kernel = _plan(member, own, label.batched)
-    return shortcut_for(member, kernel.schedule(member)) if label.shortcut else None, kernel
+        kernel = _plan(member, kernel._own, label.batched)
+    first = shortcut_for(member, kernel.schedule(member)) if label.shortcut else None
+    return first.kernel if first else None, kernel
 
 
 def is_linear(target: Target) -> bool:
     """Whether the model is one linear-Gaussian set of variables, with nothing beside it but scales and the like."""
     graph = graph_of(target)
-    return assign(graph, graph.latent).linear
+    draft = derived(graph, graph.latent)
+    return draft.linear and not draft.free and not any(graph.variables[name].discrete for name in graph.latent)
 
 
 def require_target(target: Any, caller: str) -> None:
@@ -120,45 +124,25 @@ def _own_blocks(target: Target, replace: Mapping[Any, Any]) -> list[Block]:
     sweep: Any = gibbs(replace)
     for name in (name for names in sweep.names for name in names if name not in target.latent):
         raise ModelError(f"replace names {name!r}, which is not latent here. {suggest(name, target.latent)}")
-    return [Block(*block, _OWN, "") for block in zip(sweep.names, sweep.kernels, strict=True)]
+    return [_OwnBlock(*block, "your own kernel", "") for block in zip(sweep.names, sweep.kernels, strict=True)]
 
 
-def _prepared(kernels: Sequence[Kernel], target: Target) -> tuple[Any, ...]:
-    summary_of = functools.cache(lambda source: source.summarize(target.data))
-    return tuple(k.summarized(summary_of) if isinstance(k, Update) else k.prepare(target) for k in kernels)
-
-
-def _complete(target: Target, graph: Graph, assignment: Assignment, batched: bool) -> list[Block]:
-    blocks, misses = list(assignment.blocks), dict(assignment.misses)
-    failed = [] if tracing() or not blocks else failures(target, blocks, _prepared([b.kernel for b in blocks], target))
-    left = {*assignment.left, *(name for block in failed for name in block.names)}
-    for block in failed:
-        blocks.remove(block)
-        misses[block.names[0]] = f"the {block.update} failed a numerical check against the joint density"
-    for name in sorted(name for name in left if graph.variables[name].discrete):
-        blocks.append(Block((name,), integer_walk(), "integer walk", misses.pop(name)))
-    if names := tuple(name for name in graph.latent if name in left and not graph.variables[name].discrete):
-        variables = {name: graph.variables[name] for name in graph.latent if name not in names}
-        given = observe(
-            target, {n: np.zeros(v.shape, int if v.discrete else float_dtype()) for n, v in variables.items()}
-        )
-        kernel, update = general_kernel(given, alone=not variables, batched=batched)
-        reason = "; ".join(dict.fromkeys(misses.values())) or "no exact update is known for its prior"
-        blocks.insert(
-            sum(not graph.variables[b.names[0]].discrete for b in blocks), Block(names, kernel, update, reason)
-        )
-    free = [name for name in graph.latent if any(name in block.names for block in blocks)]
-    return [*blocks, *filter(None, (swap_block(graph, name, free) for name in free if graph.variables[name].discrete))]
+def _bare(block: Block) -> Block:
+    return dataclasses.replace(block, kernel=None)  # type: ignore[arg-type]
 
 
 @dataclasses.dataclass(frozen=True)
 class _Label:
-    """What a plan prints, and the targets that it serves."""
+    """A plan without its kernels: what it prints, and the targets that it serves."""
 
-    steps: tuple[tuple[tuple[str, ...], str, str], ...]
+    steps: tuple[Block, ...]
     signature: Any
     batched: bool
     shortcut: str = ""
+
+    def with_kernels(self, kernels: Sequence[Any]) -> Plan:
+        names = tuple(step.names for step in self.steps)
+        return Plan(Gibbs(names, tuple(kernels), False) if len(kernels) > 1 else kernels[0], self)
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -173,12 +157,16 @@ class Plan(VectorizedKernel):
         """The steps in order, each with its ``names``, ``kernel``, ``update`` and ``reason``."""
         steps = self._label.steps
         kernels = self._sweep.kernels if len(steps) > 1 else [self._sweep]
-        return tuple(Block(names, kernel, *words) for (names, *words), kernel in zip(steps, kernels, strict=True))
+        return tuple(dataclasses.replace(step, kernel=kernel) for step, kernel in zip(steps, kernels, strict=True))
+
+    @property
+    def _own(self) -> dict[tuple[str, ...], Kernel]:
+        return {block.names: block.kernel for block in self.blocks if isinstance(block, _OwnBlock)}
 
     def prepare(self, target: Target) -> Kernel:
         self._check(target)
-        kernels = _prepared([block.kernel for block in self.blocks], target)
-        return Plan(dataclasses.replace(self._sweep, kernels=kernels) if len(kernels) > 1 else kernels[0], self._label)
+        kernels = summarized([block.kernel for block in self.blocks], target)
+        return self._label.with_kernels([k if isinstance(k, Update) else k.prepare(target) for k in kernels])
 
     def _map_hmc(self, function: HmcMap, names: tuple[str, ...]) -> Kernel:
         return Plan(self._sweep._map_hmc(function, names), self._label)
@@ -209,9 +197,18 @@ class Plan(VectorizedKernel):
 
     def __repr__(self) -> str:
         lines = textwrap.wrap(self._label.shortcut, 104)
-        for names, update, reason in self._label.steps:
-            lines.append(f"{', '.join(names)}: {update}")
-            lines += textwrap.wrap(reason, 100, initial_indent=" " * 4, subsequent_indent=" " * 4)
+        for step in self._label.steps:
+            lines.append(f"{', '.join(step.names)}: {step.update}")
+            lines += textwrap.wrap(step.reason, 100, initial_indent=" " * 4, subsequent_indent=" " * 4)
         if static := self._label.signature[0].static_arrays:
             lines.append(f"The model needs the values of {', '.join(static)}, so other values compile it again.")
         return "\n".join(lines)
+
+
+def _reduce(whole: Plan) -> tuple[Any, ...]:
+    """A derived update holds JAX's primitives, which cannot be pickled. So :func:`ready` derives it again."""
+    bare = whole._label.with_kernels([None if isinstance(b.kernel, Update) else b.kernel for b in whole.blocks])
+    return Plan, (bare._sweep, bare._label)
+
+
+copyreg.pickle(Plan, _reduce)

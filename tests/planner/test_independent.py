@@ -12,7 +12,7 @@ import jbayes as jb
 from jbayes._core.precision import precision_scope
 from jbayes.errors import ConvergenceWarning, FitWarning
 from jbayes.planner._analysis.graph import graph_of
-from jbayes.planner._updates.base import Unproved
+from jbayes.planner._analysis.nodes import Unproved
 from jbayes.planner._updates.envelope import Marginal, envelope
 from jbayes.planner._updates.independent import semi_conjugate
 

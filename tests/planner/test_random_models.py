@@ -11,9 +11,9 @@ import pytest
 import jbayes as jb
 from jbayes.models._starts import dispersed_starts
 from jbayes.planner._analysis.graph import graph_of
-from jbayes.planner._guard import _discrepancies
-from jbayes.planner._plan import _prepared
-from jbayes.planner._rules import assign
+from jbayes.planner._rules import derived
+from jbayes.planner._updates.base import summarized
+from jbayes.planner._updates.guard import _discrepancies
 
 ROWS, GROUPS = 12, 9
 POSITIVE = [
@@ -118,10 +118,10 @@ def test_derived_conditionals_equal_the_joint_density_on_other_data(seed):
     first, second = (model.condition(**random_data(rng), other=np.ones(ROWS)) for _ in range(2))
     with jax.enable_x64():
         graph = graph_of(first)
-        blocks = assign(graph, tuple(graph.latent)).blocks
+        blocks = derived(graph, tuple(graph.latent)).blocks
         points, finite = dispersed_starts(jax.random.key(seed), second, 6)
-        updates = list(_prepared([block.kernel for block in blocks], second))
-        errors = np.asarray(_discrepancies(tuple(block.names for block in blocks), updates, second, points))
+        updates = list(summarized([block.kernel for block in blocks], second))
+        errors = np.asarray(_discrepancies(updates, second, points))
     assert np.all(finite)
     assert len({name for block in blocks for name in block.names}) >= 3
     assert [(block.names, block.update) for block, error in zip(blocks, errors, strict=True) if error > 1e-9] == []

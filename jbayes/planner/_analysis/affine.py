@@ -3,23 +3,21 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Collection
 from typing import TYPE_CHECKING
 
-import jax.numpy as jnp
-
 from jbayes.planner._analysis.indexing import (
     Route,
-    bind_moved,
     in_order,
     is_copy,
     is_in_order,
     moved,
     moved_route,
+    push_forward,
     spread_scalar,
 )
-from jbayes.planner._analysis.nodes import Node, Point, ancestry, literal
-from jbayes.planner._updates.base import Unproved
+from jbayes.planner._analysis.nodes import Node, Point, Unproved, literal, propagate
 
 if TYPE_CHECKING:
     from jaxtyping import Array
@@ -53,15 +51,16 @@ class Offset:
 
 def prove_affine(root: Node, names: Collection[str]) -> Offset:
     """Prove that a node is affine in these variables together. A product of two of them is not."""
-    rest: dict[Node, frozenset[str] | None] = {}
-    for node in ancestry([root], lambda node: not node.depends.isdisjoint(names)):
+
+    def remainder(node: Node, rest: dict[Node, frozenset[str] | None]) -> frozenset[str] | None:
         if node.op == "input":
-            rest[node] = None
-            continue
+            return None
         linear = _linear_operands(node, names)
         parts = [rest.get(x, None if literal(x) == 0 else x.depends) for x in node.inputs]
         vanishes = all(parts[k] is None for k in linear) and (node.op != "gather" or is_copy(node))
-        rest[node] = None if vanishes else frozenset().union(*filter(None, parts))
+        return None if vanishes else frozenset().union(*filter(None, parts))
+
+    rest = propagate(root, names, remainder)
     return Offset(rest.get(root, root.depends) or frozenset(), frozenset(n for n, left in rest.items() if left is None))
 
 
@@ -81,13 +80,12 @@ class Linear:
 
 def linear_form(root: Node, name: str) -> Linear:
     """The form of a node that is proved affine."""
-    forms: dict[Node, Linear] = {}
-    for node in ancestry([root], lambda node: name in node.depends):
-        forms[node] = Linear(in_order(node)) if node.op == "input" else _follow(node, name, forms)
-    return forms[root]
+    return propagate(root, [name], functools.partial(_follow, name))[root]
 
 
-def _follow(node: Node, name: str, forms: dict[Node, Linear]) -> Linear:
+def _follow(name: str, node: Node, forms: dict[Node, Linear]) -> Linear:
+    if node.op == "input":
+        return Linear(in_order(node))
     given = {x: forms[x] for x in node.inputs if x in forms}
     (operand, first), routes = next(iter(given.items())), {form.route for form in given.values()}
     if moved(node) is not None and None not in routes:
@@ -110,20 +108,7 @@ def _follow(node: Node, name: str, forms: dict[Node, Linear]) -> Linear:
 
 def apply_linear(root: Node, name: str, form: Linear, point: Point, vector: Array) -> Array:
     """A ``vector``, flattened."""
-    found: dict[Node, Array] = {}
-    for node in ancestry([root], lambda node: name in node.depends):
-        if node.op == "input":
-            found[node] = vector.reshape(node.shape)
-        elif node in form.scaled:
-            found[node] = jnp.broadcast_to(next(found[x] for x in node.inputs if x in found), node.shape)
-        else:
-            linear = _linear_operands(node, [name])
-            operands = [
-                point[x] if k not in linear else found[x] if x in found else jnp.zeros(x.shape, x.dtype)
-                for k, x in enumerate(node.inputs)
-            ]
-            found[node] = bind_moved(node, operands)
-    return found[root].ravel()
+    return push_forward(root, name, vector, point, lambda n: None if n in form.scaled else _linear_operands(n, [name]))
 
 
 def column_scale(form: Linear, point: Point) -> Array | float:

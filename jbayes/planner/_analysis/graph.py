@@ -9,7 +9,9 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import numpyro.distributions as dist
+from numpyro.distributions import constraints
 
 from jbayes._core.inputs import is_tracer
 from jbayes._core.precision import float_dtype
@@ -59,6 +61,11 @@ class Term:
         """Which of the nodes, apart from the residual, depend on a variable."""
         return {role for role, node in self.nodes.items() if name in node.depends and role != "residual"}
 
+    @property
+    def has_kink(self) -> bool:
+        """Whether the log density has a corner, at which a Gaussian approximation fails."""
+        return self.kind in (dist.Laplace, dist.AsymmetricLaplace)
+
     def __str__(self) -> str:
         return f"{self.name} ~ {self.kind.__name__.lstrip('_').removesuffix('Probs')}"
 
@@ -78,6 +85,26 @@ class Graph:
 
     def children(self, name: str) -> list[Term]:
         return [term for term in self.touching([name]) if term.name != name]
+
+    def dimension(self, names: Collection[str]) -> int:
+        """The number of unconstrained real coordinates in these variables."""
+        return sum(self.variables[name].unconstrained_size or 0 for name in names)
+
+    def largest_first(self, names: Collection[str]) -> list[str]:
+        return sorted(names, key=lambda name: -self.variables[name].size)
+
+
+def is_real(graph: Graph, name: str) -> bool:
+    return graph.variables[name].support is constraints.real
+
+
+def is_positive(graph: Graph, name: str) -> bool:
+    lowest = getattr(graph.variables[name].support, "lower_bound", None)
+    return lowest is not None and not is_discrete(graph, name) and bool(np.all(np.asarray(lowest) >= 0))
+
+
+def is_discrete(graph: Graph, name: str) -> bool:
+    return graph.variables[name].discrete
 
 
 def signature_of(target: Target) -> tuple[Any, ...]:

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Hashable, Mapping
+from collections.abc import Callable, Collection, Hashable, Mapping
 from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jbayes.planner._analysis.nodes import Node, Point, ancestry
+from jbayes.planner._analysis.nodes import Node, Point, propagate
 
 if TYPE_CHECKING:
     from jaxtyping import Array, Float, Int
@@ -111,16 +111,28 @@ def owners(root: Node, route: Route, name: str, size: int, point: Point) -> Owne
     """The owners of a node with a proved route from a variable."""
     if route == EVERYWHERE or is_in_order(root, route):
         return Owners(None, size)
-    found: dict[Node, Array] = {}
-    for node in ancestry([root], lambda node: name in node.depends):
+    numbers = jnp.arange(1, size + 1, dtype=jnp.int32)
+    return Owners(push_forward(root, name, numbers, point, moved) - 1, size)
+
+
+def push_forward(
+    root: Node, name: str, array: Array, point: Point, through: Callable[[Node], Collection[int] | None]
+) -> Array:
+    """``array`` in a variable's place, taken to ``root`` and flattened.
+
+    ``through(node)`` gives the operands that it passes through, of which those free of the variable count as 0. Where
+    that is None, the node's operation is left out.
+    """
+
+    def rule(node: Node, found: dict[Node, Array]) -> Array:
         if node.op == "input":
-            found[node] = jnp.arange(1, size + 1, dtype=jnp.int32).reshape(node.shape)
-        elif (data := moved(node)) is not None:
-            operands = [
-                point[x] if k not in data else found[x] if x in found else jnp.zeros(x.shape, jnp.int32)
-                for k, x in enumerate(node.inputs)
-            ]
-            found[node] = bind_moved(node, operands)
-        else:
-            found[node] = jnp.broadcast_to(next(found[x] for x in node.inputs if x in found), node.shape)
-    return Owners(found[root].ravel() - 1, size)
+            return array.reshape(node.shape)
+        if (passed := through(node)) is None:
+            return jnp.broadcast_to(next(found[x] for x in node.inputs if x in found), node.shape)
+
+        def operand(x: Node) -> Array:
+            return found[x] if x in found else jnp.zeros(x.shape, x.dtype if array.dtype.kind == "f" else array.dtype)
+
+        return bind_moved(node, [operand(x) if k in passed else point[x] for k, x in enumerate(node.inputs)])
+
+    return propagate(root, [name], rule)[root].ravel()

@@ -5,12 +5,10 @@ from __future__ import annotations
 import functools
 
 import numpyro.distributions as dist
-from numpyro.distributions import constraints
 
 from jbayes.planner._analysis.affine import prove_affine
-from jbayes.planner._analysis.graph import Graph, Term
-from jbayes.planner._analysis.nodes import Node
-from jbayes.planner._updates.base import Unproved
+from jbayes.planner._analysis.graph import Graph, Term, is_real
+from jbayes.planner._analysis.nodes import Node, Unproved
 
 # The node in which each family's log density is concave. For a Poisson count, it is concave in that node's log.
 _CONCAVE_IN = {
@@ -24,7 +22,7 @@ _COPIES = frozenset(["broadcast_in_dim", "reshape", "convert_element_type"])
 @functools.lru_cache(maxsize=256)
 def is_log_concave(graph: Graph) -> bool:
     """Whether every variable is real, and every term is concave in an affine function of them."""
-    if any(graph.variables[name].support is not constraints.real for name in graph.latent):
+    if not all(is_real(graph, name) for name in graph.latent):
         return False
     try:
         for term in graph.terms.values():

@@ -1,24 +1,30 @@
-"""A traced computation as a flat graph of single arrays, and its evaluation."""
+"""The one walk of the jaxpr, which makes it a flat graph of single arrays. Every proof reads that graph."""
 
 from __future__ import annotations
 
 import dataclasses
 import itertools
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import Literal
 
-from jbayes._backend.cpu.batch_last import CALLS
 from jbayes._core.inputs import is_tracer
+from jbayes._tracing import jaxprs
 from jbayes.models import Values
 
 _IDENTITIES = frozenset(["copy", "stop_gradient", "name"])
+# Such a call is not inlined, since its own gradient may be the only one. Its node's source is its equation.
+_CUSTOM_VJP = "custom_vjp_call"
 _numbers = itertools.count()
+T = TypeVar("T")
+
+
+class Unproved(Exception):
+    """An update's conditions could not be proved. The message says why, for the plan to print."""
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -44,6 +50,8 @@ class Node:
 
     def bind(self, *operands: Any, **changes: Any) -> Any:
         """This node's operation on other operands."""
+        if self.op == _CUSTOM_VJP:
+            return jaxprs.bind(self.source, operands)[self.output]
         result = self.source.bind(*operands, **{**self.params, **changes})
         return result[self.output] if self.source.multiple_results else result
 
@@ -51,26 +59,9 @@ class Node:
         return f"{self.op}{list(self.shape)}"
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
-class _Whole:
-    """A ``custom_vjp`` call, bound as a primitive is. Its own gradient may be the only one, so it is not inlined."""
-
-    jaxpr: Any
-    equation: Any
-    multiple_results = True
-
-    def bind(self, *operands: Any) -> list[Any]:
-        given = {
-            atom: x for atom, x in zip(self.equation.invars, operands, strict=True) if not isinstance(atom, Literal)
-        }
-        alone = self.jaxpr.replace(constvars=[], invars=[*given], outvars=self.equation.outvars, eqns=[self.equation])
-        return jax.core.eval_jaxpr(alone, (), *given.values())
-
-
-def flatten(program: Any, inputs: Sequence[Node], known: dict[Any, Any] | None = None) -> list[Node]:
-    """The output nodes of a jaxpr, with every call inlined but those of a ``custom_vjp``."""
-    known = {} if known is None else known
-    jaxpr, constants = getattr(program, "jaxpr", program), getattr(program, "consts", ())
+def flatten(program: Any, inputs: Sequence[Node]) -> list[Node]:
+    """The output nodes of a jaxpr, with its calls inlined."""
+    known: dict[Any, Any] = {}
 
     def constant(value: Any, aval: Any) -> Node:
         key = id(value) if aval.shape or isinstance(value, jax.Array) else (repr(np.asarray(value).item()), aval.dtype)
@@ -80,26 +71,18 @@ def flatten(program: Any, inputs: Sequence[Node], known: dict[Any, Any] | None =
             known[key], known["held", key] = Node("constant", aval.shape, aval.dtype, frozenset(), own), value
         return known[key]
 
-    def read(atom: Any) -> Node:
-        return constant(atom.val, atom.aval) if isinstance(atom, Literal) else nodes[atom]
+    def rule(equation: Any, operands: list[Node]) -> list[Node]:
+        op, params = equation.primitive.name, equation.params
+        if op != _CUSTOM_VJP and (called := jaxprs.callee(equation)) is not None:
+            return jaxprs.interpret(called, operands, rule, constant)
+        if op in _IDENTITIES or (op == "convert_element_type" and operands[0].dtype == params["new_dtype"]):
+            return operands
+        depends = frozenset().union(*(operand.depends for operand in operands))
+        shared = depends, equation if op == _CUSTOM_VJP else equation.primitive, tuple(operands), params
+        new = [Node(op, var.aval.shape, var.aval.dtype, *shared, k) for k, var in enumerate(equation.outvars)]
+        return new if op == _CUSTOM_VJP else known.setdefault((*shared[1:3], tuple(sorted(params.items()))), new)
 
-    nodes = {var: constant(value, var.aval) for var, value in zip(jaxpr.constvars, constants, strict=True)}
-    nodes.update(zip(jaxpr.invars, inputs, strict=True))
-    for equation in jaxpr.eqns:
-        op, operands = equation.primitive.name, tuple(map(read, equation.invars))
-        whole = op == "custom_vjp_call"
-        if op in CALLS and not whole:
-            results = flatten(equation.params[CALLS[op]], operands, known)
-        elif op in _IDENTITIES or (op == "convert_element_type" and operands[0].dtype == equation.params["new_dtype"]):
-            results = list(operands)
-        else:
-            depends = frozenset().union(*(operand.depends for operand in operands))
-            source, params = (_Whole(jaxpr, equation), {}) if whole else (equation.primitive, equation.params)
-            shared = depends, source, operands, params
-            new = [Node(op, var.aval.shape, var.aval.dtype, *shared, k) for k, var in enumerate(equation.outvars)]
-            results = known.setdefault((source, operands, tuple(sorted(params.items()))), new)
-        nodes.update(zip(equation.outvars, results, strict=True))
-    return [read(var) for var in jaxpr.outvars]
+    return jaxprs.interpret(program, inputs, rule, constant)
 
 
 def ancestry(roots: Iterable[Node], within: Callable[[Node], Any]) -> list[Node]:
@@ -112,6 +95,14 @@ def ancestry(roots: Iterable[Node], within: Callable[[Node], Any]) -> list[Node]
             found.add(node)
             pending.extend(node.inputs)
     return sorted(found, key=lambda node: node.number)
+
+
+def propagate(root: Node, names: Collection[str], rule: Callable[[Node, dict[Node, T]], T]) -> dict[Node, T]:
+    """A fact for each node between these variables and ``root``: ``rule(node, the facts so far)``, operands first."""
+    facts: dict[Node, T] = {}
+    for node in ancestry([root], lambda node: not node.depends.isdisjoint(names)):
+        facts[node] = rule(node, facts)
+    return facts
 
 
 def literal(node: Node) -> float | None:

@@ -5,8 +5,7 @@ from __future__ import annotations
 import dataclasses
 
 from jbayes.planner._analysis.indexing import Route, in_order, is_copy, moved, moved_route, spread_scalar
-from jbayes.planner._analysis.nodes import Node, ancestry, literal
-from jbayes.planner._updates.base import Unproved
+from jbayes.planner._analysis.nodes import Node, Unproved, literal, propagate
 
 _EXPONENTS = {"sqrt": 0.5, "rsqrt": -0.5, "square": 2.0, "cbrt": 1 / 3, "abs": 1.0, "neg": 1.0}
 
@@ -33,15 +32,17 @@ def _exponent(node: Node) -> float | None:
 
 def power_of(root: Node, name: str, logged: bool = False) -> Power:
     """The form of a node in a positive variable s, or with ``logged`` in a real variable that stands for log s."""
-    forms: dict[Node, Power] = {}
-    for node in ancestry([root], lambda node: name in node.depends):
+
+    def rule(node: Node, forms: dict[Node, Power]) -> Power:
         form = Power(1.0, in_order(node), logged, not logged) if node.op == "input" else _follow(node, forms)
         if form is None:
             raise Unproved(f"is not a power of {name} (at `{node.op}`)")
-        forms[node] = form
-    if forms[root].logged or forms[root].exponent == 0:
+        return form
+
+    power = propagate(root, [name], rule)[root]
+    if power.logged or power.exponent == 0:
         raise Unproved(f"is not a power of {name}")
-    return forms[root]
+    return power
 
 
 def _follow(node: Node, forms: dict[Node, Power]) -> Power | None:

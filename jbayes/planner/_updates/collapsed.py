@@ -81,6 +81,19 @@ class Collapsed(Update):
     hyperparameters: Hyperparameters
     inner: Kernel
 
+    @property
+    def names(self) -> tuple[str, ...]:
+        return *self.hyperparameters.variables, *self.gaussian.names
+
+    @property
+    def description(self) -> str:
+        names = ", ".join(self.hyperparameters.variables)
+        return f"Metropolis on {names} with the rest integrated out, then an exact Gaussian draw"
+
+    @property
+    def reason(self) -> str:
+        return self.gaussian.reason
+
     def summarized(self, summary_of: Callable[[Any], Any]) -> Collapsed:
         return dataclasses.replace(self, gaussian=self.gaussian.summarized(summary_of))
 

@@ -3,96 +3,93 @@
 from __future__ import annotations
 
 import dataclasses
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Self
 
 import jax
 import jax.numpy as jnp
 import numpyro.distributions as dist
 
+from jbayes.conjugate import Family, dirichlet_evidence
 from jbayes.mcmc import Info, Targets, accept_finite
 from jbayes.models import Values
 from jbayes.models.distributions import draw
-from jbayes.planner._analysis.graph import Graph, Term
+from jbayes.planner._analysis.conjugacy import prior_family, require_plain_prior
 from jbayes.planner._analysis.indexing import Owners
-from jbayes.planner._analysis.nodes import Point, literal
-from jbayes.planner._updates.base import Block, Unproved, each_chain
-from jbayes.planner._updates.natural_parameters import FromShares, Share, Statistics, require_plain_prior
+from jbayes.planner._analysis.nodes import Point
+from jbayes.planner._updates.base import ExactDraw, each_chain
+from jbayes.planner._updates.draft import Draft
+from jbayes.planner._updates.natural_parameters import NaturalUpdate, Statistics, Tabled
 from jbayes.planner._updates.scale_mixtures import kept
 
 if TYPE_CHECKING:
-    from jaxtyping import Array
-
-_TRIALS = (dist.BernoulliProbs, dist.BinomialProbs, dist.GeometricProbs)
-_CATEGORIES = (dist.CategoricalProbs, dist.MultinomialProbs)
+    from jaxtyping import Array, Float
 
 
-def has_proportion_prior(term: Term) -> bool:
-    if term.kind is dist.Uniform:
-        return (literal(term.nodes["low"]), literal(term.nodes["high"])) == (0, 1)
-    return term.kind in (dist.Beta, dist.Dirichlet)
-
-
-def proportion_block(graph: Graph, name: str) -> Block:
-    prior = require_plain_prior(graph, name)
-    simplex = prior.kind is dist.Dirichlet
-    shares = [_Counts(graph, name, term, _CATEGORIES if simplex else _TRIALS) for term in graph.children(name)]
-    kernel = Proportions(name, (_Prior(graph, name, prior), *shares), simplex)
-    reason = (
-        f"it is the probability of {', '.join(str(share.term) for share in shares)}" if shares else "it has no child"
-    )
-    return Block((name,), kernel, f"exact {'Dirichlet' if simplex else 'Beta'} draw", reason)
-
-
-class _Prior(Share):
-    def statistics(self, point: Point, summary: None, precision: Any) -> Statistics:
-        if self.term.kind is dist.Uniform:
-            return {"hits": jnp.ones(self.size), "misses": jnp.ones(self.size)}
-        roles = {"concentration": "hits", "concentration1": "hits", "concentration0": "misses"}
-        return {key: point[self.term.nodes[role]].ravel() for role, key in roles.items() if role in self.term.nodes}
-
-
-class _Counts(Share):
-    def __init__(self, graph: Graph, name: str, term: Term, kinds: tuple[type, ...]) -> None:
-        super().__init__(graph, name, term)
-        if term.kind not in kinds or not term.nodes:
-            raise Unproved(f"{term} is not conjugate to {graph.terms[name]}")
-        if not self.prove_power("probs").bare:
-            raise Unproved(f"the probs of {term.name} are not just entries of {name}")
+class _Counts(Tabled):
+    """Under the key 0, the hits of each entry. For a Beta prior, the misses are under the key 1."""
 
     def statistics(self, point: Point, summary: None, precision: Any) -> Statistics:
-        term, found = self.term, self.owners(point)
-        value = point[term.nodes["value"]]
+        term, node, value, found = self.term, self.proof.node, self.term.nodes["value"], self.owners(point)
         if term.kind is dist.CategoricalProbs:
-            index = jnp.arange(self.node.size) % self.size if found.index is None else found.index
-            chosen = jnp.take_along_axis(index.reshape(self.node.shape), value[..., None], -1, mode="clip")
-            found, counts = Owners(chosen.ravel(), self.size), {"hits": jnp.ones(value.shape)}
-        elif term.kind is dist.MultinomialProbs:
-            counts = {"hits": value}
-        elif term.kind is dist.GeometricProbs:
-            counts = {"hits": jnp.ones(value.shape), "misses": value}
-        else:
-            trials = point[term.nodes["total_count"]] if term.kind is dist.BinomialProbs else 1
-            counts = {"hits": value, "misses": trials - value}
-        return {key: found.sum(kept(term, point, count).astype(float).ravel()) for key, count in counts.items()}
+            index = jnp.arange(node.size) % self.size if found.index is None else found.index
+            chosen = jnp.take_along_axis(index.reshape(node.shape), point[value][..., None], -1, mode="clip")
+            found = Owners(chosen.ravel(), self.size)
+        counts = (jnp.broadcast_to(count, value.shape) for count in self.proof.statistics(point))
+        return {key: found.sum(kept(term, point, count).astype(float).ravel()) for key, count in enumerate(counts)}
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Proportions(FromShares):
-    simplex: bool
+class DirichletDraw(NaturalUpdate, ExactDraw):
+    """p ~ Dirichlet(concentration + counts). A Beta distribution is that of hits and misses."""
+
+    family: Family
+
+    @classmethod
+    def derive(cls, draft: Draft, name: str) -> Self:
+        graph, family = draft.graph, prior_family(draft.graph, name)
+        assert family is not None
+        terms = require_plain_prior(graph, name), *graph.children(name)
+        return cls(name, tuple(_Counts(graph, name, term, family) for term in terms), family)
+
+    @property
+    def description(self) -> str:
+        return f"exact {self.family} draw"
+
+    @property
+    def reason(self) -> str:
+        return f"it is the probability of {', '.join(map(str, self.children))}" if self.children else "it has no child"
 
     def step_all(self, key: Array, targets: Targets, states: Values, tuning: None) -> tuple[Values, Info]:
-        old = states[self.name]
-        sums = each_chain(self.statistics, targets, states)
-        first = {key: jnp.moveaxis(value.reshape(old.shape), -1, 0) for key, value in sums.items()}
-        if self.simplex:
-            conditional = dist.Dirichlet(first["hits"], validate_args=False)
-        else:
-            conditional = dist.Beta(first["hits"], first["misses"], validate_args=False)
-        new = jnp.moveaxis(draw(key, conditional, first["hits"].shape), 0, -1)
+        old, sums = states[self.name], each_chain(self.statistics, targets, states)
+        counts = [jnp.moveaxis(sums[key].reshape(old.shape), -1, 0) for key in sorted(sums)]
+        conditional = (dist.Beta if self.family is Family.BETA else dist.Dirichlet)(*counts, validate_args=False)
+        new = jnp.moveaxis(draw(key, conditional, counts[0].shape), 0, -1)
         return accept_finite({self.name: old}, {self.name: new})
 
+    def _rows(self, hits: Array, misses: Any = None) -> Float[Array, "vector category"]:
+        """A row for each probability vector."""
+        return jnp.stack([hits, misses], -1) if self.family is Family.BETA else hits.reshape(-1, self.shape[-1])
+
+    def _logs(self, values: Values) -> Float[Array, "vector category"]:
+        p = jnp.ravel(values[self.name])
+        return self._rows(jnp.log(p), jnp.log1p(-p))
+
     def log_ratio(self, point: Point, values: Values) -> Array:
-        sums = self.statistics(point)
-        new, old = jax.tree.map(jnp.ravel, (values[self.name], point.inputs[self.name]))
-        misses = 0 if self.simplex else (sums["misses"] - 1) * (jnp.log1p(-new) - jnp.log1p(-old))
-        return jnp.sum((sums["hits"] - 1) * (jnp.log(new) - jnp.log(old)) + misses)
+        counts = self._rows(*self.statistics(point).values())
+        return jnp.sum((counts - 1) * (self._logs(values) - self._logs(point.inputs)))
+
+    @property
+    def replaces(self) -> tuple[str, ...]:
+        return self.names
+
+    def blanks(self) -> Values:
+        return {self.name: jnp.full(self.shape, 0.5 if self.family is Family.BETA else 1 / self.shape[-1])}
+
+    def typical(self, point: Point) -> Values:
+        total = 1 + self._rows(*self.prior_and_likelihood(point)[1].values())
+        mean = total / total.sum(-1, keepdims=True)
+        return {self.name: (mean[:, 0] if self.family is Family.BETA else mean).reshape(self.shape)}
+
+    def excess(self, point: Point) -> Array:
+        concentration, counts = (self._rows(*sums.values()) for sums in self.prior_and_likelihood(point))
+        return jax.vmap(dirichlet_evidence)(concentration, counts).sum() - jnp.sum(counts * self._logs(point.inputs))

@@ -1,111 +1,45 @@
-"""The best update for one discrete variable."""
+"""Gibbs draws of a discrete variable, by enumerating its states."""
 
 from __future__ import annotations
 
 import dataclasses
-import functools
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Self
 
-import jax
 import jax.numpy as jnp
-import numpyro.distributions as dist
+import numpy as np
 from jax import lax
+from jax.scipy.special import logsumexp
 
 from jbayes._core import variates
-from jbayes.mcmc import Info, Schedule, Targets, states_of
+from jbayes.mcmc import Info, Schedule, Targets
 from jbayes.models import Target, Values
-from jbayes.planner._analysis.graph import Graph, Term
-from jbayes.planner._analysis.locality import Locality
-from jbayes.planner._analysis.nodes import Node, Point, ancestry
-from jbayes.planner._updates.base import Block, Update, each_chain
-from jbayes.planner._updates.forward_backward import Links, Paths, time_axis
-from jbayes.planner._updates.integer_walk import Walk, WalkInTurn
-from jbayes.planner._updates.potentials import Potentials, add_logs, at_states, pick, usable
+from jbayes.planner._analysis.discrete import discrete_facts
+from jbayes.planner._analysis.nodes import Point, Unproved
+from jbayes.planner._updates.base import ExactDraw, each_chain
+from jbayes.planner._updates.draft import Draft
+from jbayes.planner._updates.potentials import DiscreteUpdate, Potentials, at_states, floored, pick, usable
 
 if TYPE_CHECKING:
     from jaxtyping import Array, Float
 
-# A walk finds its way among more counts than this sooner than they are all tried.
-_MOST_COUNTS = 32
-# Other ordered states may have several modes, and are enumerated up to this many numbers for each chain and sweep.
-_MOST_WORK = 2**20
-_COUNTS = (dist.BinomialProbs, dist.BinomialLogits, dist.BetaBinomial)
-_UNORDERED = (dist.CategoricalProbs, dist.CategoricalLogits)
-_OPERATIONS = {
-    "dot_general": "a matrix product",
-    "reduce_sum": "a sum",
-    "cumsum": "a running sum",
-    "gather": "an index",
-    "scatter-add": "a sum by index",
-    "scan": "a scan that carries its state from step to step",
-    "while": "a loop",
-}
-
-
-@functools.lru_cache(maxsize=256)
-def discrete_block(graph: Graph, name: str) -> Block:
-    """Enumeration where the states are few and Metropolis where not, of as many entries at once as can be proved."""
-    terms, variable = graph.touching([name]), graph.variables[name]
-    logs = tuple(term.log_prob for term in terms)
-    inputs = (node for node in ancestry(logs, lambda node: name in node.depends) if node.op == "input")
-    unused = Node("input", variable.shape, jax.dtypes.canonicalize_dtype(int), frozenset([name]), name)
-    locality = Locality(name, next(inputs, unused))
-    joining = [term for term in terms if not locality[term.log_prob].is_single]
-    apart = "it has one entry" if variable.size == 1 else "its entries are independent given the rest"
-
-    def block(kernel: Update, update: str, reason: str) -> Block:
-        return Block((name,), kernel, update, reason)
-
-    support = graph.terms[name].support
-    if graph.terms[name].kind in (dist.MultinomialProbs, dist.MultinomialLogits, dist.DirichletMultinomial):
-        return block(WalkInTurn(locality, logs, True), "integer walk in pairs", "its counts have a fixed sum")
-    states = states_of(dataclasses.replace(variable, support=support))
-    if states is None or _are_too_many(states, graph.terms[name], max(node.size for node in logs)):
-        why = (
-            "it has no fixed, finite set of values" if states is None else f"{len(states):,} states are too many to try"
-        )
-        if joining:
-            reason = f"{why}, and {_obstacle(locality, joining)}"
-            return block(WalkInTurn(locality, logs, False), "integer walk, entry by entry", reason)
-        return block(Walk(locality, logs), "integer walk", f"{why}, and {apart}")
-
-    count, pairs = f"it has {len(states):,} states", [term.log_prob for term in joining]
-    if not joining:
-        return block(Labels(name, Potentials(locality, logs, states)), "enumeration", f"{count}, and {apart}")
-    if (axis := time_axis(locality, pairs)) is not None and (links := Links(locality, pairs, states, axis)).work <= (
-        _MOST_WORK * len(states)
-    ):
-        kernel = Paths(name, Potentials(locality, [node for node in logs if node not in pairs], states), links)
-        along = f" along axis {axis}" if len(variable.shape) > 1 else ""
-        return block(kernel, "forward filtering, backward sampling", f"{count}, and forms a Markov chain{along}")
-    return block(
-        LabelsInTurn(name, logs, states), "enumeration, entry by entry", f"{count}, but {_obstacle(locality, joining)}"
-    )
-
-
-def _are_too_many(states: range, prior: Term, size: int) -> bool:
-    if len(states) <= _MOST_COUNTS or prior.kind in _UNORDERED:
-        return False
-    return prior.kind in _COUNTS or len(states) * size > _MOST_WORK
-
-
-def _obstacle(locality: Locality, joining: list[Term]) -> str:
-    """Why the entries were not proved to be independent, or a chain."""
-    term = next((term for term in joining if time_axis(locality, [term.log_prob]) is None), joining[-1])
-    if not locality[term.log_prob].is_wide:
-        return f"{term.name} joins its entries in pairs" + (
-            " that form no chain" if time_axis(locality, [term.log_prob for term in joining]) is None else ""
-        )
-    op = locality.first_to_mix(term.log_prob, wide=True).op
-    return f"{term.name} may depend on three or more of its entries at once, through {_OPERATIONS.get(op, repr(op))}"
-
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Labels(Update):
+class Enumeration(DiscreteUpdate, ExactDraw):
     """An exact draw of all entries at once, each from its own weights."""
 
-    name: str
     potentials: Potentials
+
+    description = "enumeration"
+
+    @classmethod
+    def derive(cls, draft: Draft, name: str) -> Self:
+        if (facts := discrete_facts(draft.graph, name)).joining:
+            raise Unproved(f"the entries of {name} are not independent")
+        return cls(facts, Potentials(facts.locality, facts.logs, facts.few_states))
+
+    @property
+    def reason(self) -> str:
+        return f"it has {len(self.potentials.states):,} states, and {self.facts.dependence}"
 
     def step_all(self, key: Array, targets: Targets, states: Values, tuning: None) -> tuple[Values, Info]:
         old, logs = states[self.name], each_chain(self.potentials, targets, states)
@@ -121,20 +55,34 @@ class Labels(Update):
     def schedule(self, target: Target) -> Schedule:
         return Schedule(num_warmup=200, work=self.potentials.work)
 
+    def blanks(self) -> Values:
+        return {self.name: jnp.full(self.facts.shape, self.potentials.states.start)}
+
+    def typical(self, point: Point) -> Values:
+        best = jnp.argmax(floored(self.potentials(point)), axis=0)
+        return {self.name: self.potentials.states.start + best.reshape(self.facts.shape)}
+
+    def excess(self, point: Point) -> Array:
+        logs = floored(self.potentials(point))
+        chosen = point.inputs[self.name].ravel() == np.array(self.potentials.states)[:, None]
+        return jnp.sum(logsumexp(logs, axis=0) - jnp.where(chosen, logs, 0).sum(0))
+
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class LabelsInTurn(Update):
+class SingleSiteEnumeration(DiscreteUpdate):
     """An exact draw of each entry in turn, from the terms that touch the variable."""
 
-    name: str
-    terms: tuple[Node, ...]
-    states: range
+    description = "enumeration, entry by entry"
+
+    @property
+    def reason(self) -> str:
+        return f"it has {len(self.facts.few_states):,} states, but {self.facts.dependence}"
 
     def _log(self, point: Point) -> Float[Array, ""]:
-        return usable(add_logs(point[term].sum().astype(float) for term in self.terms))
+        return usable(self._log_density(point))
 
     def step_all(self, key: Array, targets: Targets, states: Values, tuning: None) -> tuple[Values, Info]:
-        old, lowest, count = states[self.name], self.states.start, len(self.states)
+        old, lowest, count = states[self.name], self.facts.few_states.start, len(self.facts.few_states)
         flat = old.reshape(-1, old.shape[-1])
         uniforms = variates.uniform(key, flat.shape)
 
@@ -157,4 +105,4 @@ class LabelsInTurn(Update):
         return self._log(point.replace(values)) - self._log(point)
 
     def schedule(self, target: Target) -> Schedule:
-        return Schedule(num_warmup=300, work=max(target.variables[self.name].size, *(t.size for t in self.terms)))
+        return Schedule(num_warmup=300, work=self.facts.largest)

@@ -18,9 +18,8 @@ from jbayes.models import Values
 from jbayes.planner._analysis.affine import Linear, Offset, apply_linear, column_scale, linear_form, prove_affine
 from jbayes.planner._analysis.graph import Term
 from jbayes.planner._analysis.indexing import Owners, owners
-from jbayes.planner._analysis.nodes import Node, Point
+from jbayes.planner._analysis.nodes import Node, Point, Unproved
 from jbayes.planner._analysis.powers import scalar_factors
-from jbayes.planner._updates.base import Unproved
 from jbayes.planner._updates.scale_mixtures import MIXTURES, kept
 
 if TYPE_CHECKING:

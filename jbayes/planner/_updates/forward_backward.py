@@ -1,4 +1,4 @@
-"""Discrete Markov chains, drawn whole by forward filtering and backward sampling."""
+"""Discrete Markov chains, drawn whole by forward filtering and backward sampling (Chib, 1996)."""
 
 from __future__ import annotations
 
@@ -6,35 +6,37 @@ import dataclasses
 import functools
 import math
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.scipy.special import logsumexp
 
 from jbayes._core import variates
 from jbayes.mcmc import Info, Schedule, Targets
 from jbayes.models import Target, Values
 from jbayes.planner._analysis.broadcasts import Folded
+from jbayes.planner._analysis.discrete import MOST_WORK, discrete_facts
 from jbayes.planner._analysis.locality import Locality
-from jbayes.planner._analysis.nodes import Node, Point
-from jbayes.planner._updates.base import Update, each_chain
-from jbayes.planner._updates.potentials import FEW_STATES, Potentials, add_logs, at_states, largest, pick, usable
+from jbayes.planner._analysis.nodes import Node, Point, Unproved
+from jbayes.planner._updates.base import ExactDraw, each_chain
+from jbayes.planner._updates.draft import Draft
+from jbayes.planner._updates.potentials import (
+    FEW_STATES,
+    DiscreteUpdate,
+    Potentials,
+    add_logs,
+    at_states,
+    floored,
+    largest,
+    pick,
+    usable,
+)
 
 if TYPE_CHECKING:
     from jaxtyping import Array, Bool, Float, Int
-
-
-def time_axis(locality: Locality, terms: Sequence[Node]) -> int | None:
-    """The axis along which the entries that these terms join are neighbours, if there is one."""
-    shape, reaches = locality.source.shape, [locality[term] for term in terms]
-    if any(reach.is_wide or reach.high.max() >= locality.source.size for reach in reaches):
-        return None
-    pairs = np.concatenate([np.stack(reach)[:, reach.low < reach.high] for reach in reaches], axis=1)
-    gaps = np.diff(np.unravel_index(pairs, shape), axis=1)[:, 0]
-    axes = np.flatnonzero(gaps.any(1))
-    return int(axes[0]) if len(axes) == 1 and np.all(gaps[axes[0]] == 1) else None
 
 
 class Links:
@@ -143,12 +145,28 @@ def draw_paths(
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Paths(Update):
+class ForwardBackward(DiscreteUpdate, ExactDraw):
     """An exact draw of a Markov chain's whole path, or of a batch of independent ones."""
 
-    name: str
     potentials: Potentials
     links: Links
+
+    description = "forward filtering, backward sampling"
+
+    @classmethod
+    def derive(cls, draft: Draft, name: str) -> Self:
+        facts = discrete_facts(draft.graph, name)
+        if (axis := facts.time_axis(facts.joining)) is None:
+            raise Unproved(f"the entries of {name} form no Markov chain")
+        states, pairs = facts.few_states, [term.log_prob for term in facts.joining]
+        if (links := Links(facts.locality, pairs, states, axis)).work > MOST_WORK * len(states):
+            raise Unproved(f"{name} has too many pairs of states")
+        return cls(facts, Potentials(facts.locality, [n for n in facts.logs if n not in pairs], states), links)
+
+    @property
+    def reason(self) -> str:
+        along = f" along axis {self.links.axis}" if len(self.facts.shape) > 1 else ""
+        return f"it has {len(self.links.states):,} states, and forms a Markov chain{along}"
 
     def _weights(self, point: Point) -> tuple[Float[Array, "time state series"], Float[Array, "kind before after"]]:
         own = self.potentials(point).T.reshape(*self.links.shape, -1)
@@ -160,15 +178,32 @@ class Paths(Update):
         new = jnp.where(possible, paths + self.links.states.start, self.links.by_time(old)).astype(old.dtype)
         return {self.name: self.links.from_time(new)}, Info(undefined=jnp.sum(~possible, 0))
 
+    def _log_weight(self, own: Array, tables: Array, values: Values) -> Array:
+        states, path = self.links.states, self.links.by_time(jnp.asarray(values[self.name]))
+        joined = tables[self.links.kinds, path[:-1] - states.start, path[1:] - states.start]
+        return add_logs([at_states(own.swapaxes(0, 1), states, path).sum(), joined.sum()])
+
     def log_ratio(self, point: Point, values: Values) -> Array:
-        (own, tables), states = self._weights(point), self.links.states
-
-        def log_weight(value: Array) -> Array:
-            path = self.links.by_time(jnp.asarray(value))
-            joined = tables[self.links.kinds, path[:-1] - states.start, path[1:] - states.start]
-            return add_logs([at_states(own.swapaxes(0, 1), states, path).sum(), joined.sum()])
-
-        return log_weight(values[self.name]) - log_weight(point.inputs[self.name])
+        weights = self._weights(point)
+        return self._log_weight(*weights, values) - self._log_weight(*weights, point.inputs)
 
     def schedule(self, target: Target) -> Schedule:
         return Schedule(num_warmup=200, work=max(self.potentials.work, self.links.work))
+
+    def blanks(self) -> Values:
+        return {self.name: jnp.full(self.facts.shape, self.links.states.start)}
+
+    def typical(self, point: Point) -> Values:
+        own, tables = (usable(logs)[..., None] for logs in self._weights(point))
+        paths = draw_paths(jax.random.key(0), own, tables, self.links.kinds)[0]
+        return {self.name: self.links.from_time(paths + self.links.states.start)[..., 0]}
+
+    def excess(self, point: Point) -> Array:
+        """The forward algorithm, less the weight of the path."""
+        own, tables = map(floored, self._weights(point))
+
+        def forward(filtered: Array, step: tuple[Array, Array]) -> tuple[Array, None]:
+            return logsumexp(filtered[:, None] + jnp.moveaxis(tables[step[0]], 0, 2), axis=0) + step[1], None
+
+        final = lax.scan(forward, own[0], (jnp.asarray(self.links.kinds), own[1:]))[0]
+        return logsumexp(final, axis=0).sum() - self._log_weight(own, tables, point.inputs)

@@ -14,14 +14,15 @@ import numpyro.distributions as dist
 from numpyro.distributions import constraints
 
 from jbayes._core import variates
+from jbayes._core.special import LOG_2PI
 from jbayes._linalg import Canonical
 from jbayes._linalg.grouped import Vector
 from jbayes.mcmc import Info, Schedule, Targets, choose
 from jbayes.models import Target, Values
 from jbayes.planner._analysis.affine import linear_form
 from jbayes.planner._analysis.graph import Graph, Term
-from jbayes.planner._analysis.nodes import Point
-from jbayes.planner._updates.base import Unproved, Update, each_chain
+from jbayes.planner._analysis.nodes import Point, Unproved
+from jbayes.planner._updates.base import ExactDraw, each_chain
 from jbayes.planner._updates.factors import Factor, Layout, Summary, prove_gaussian
 from jbayes.planner._updates.scale_mixtures import MIXTURES, draw_precision, excess_over_gaussian, standardized
 
@@ -109,7 +110,7 @@ class System:
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Gaussian(Update):
+class Gaussian(ExactDraw):
     """Draws the mixing precisions of any heavy-tailed terms, and then the block.
 
     It solves for the change from the current values, so a large offset in the data costs no digits.
@@ -117,6 +118,24 @@ class Gaussian(Update):
 
     system: System
     summaries: dict[str, Summary | None] = dataclasses.field(default_factory=dict)
+
+    description = "exact Gaussian draw"
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return self.system.layout.names
+
+    @property
+    def reason(self) -> str:
+        system, names = self.system, self.names
+        reasons = [f"{', '.join(names)} {'is' if len(names) == 1 else 'are jointly'} linear-Gaussian"]
+        if system.mixtures:
+            reasons[0] += f", with {' and '.join(map(str, system.mixtures))} as a scale mixture"
+        if system.layout.grouped:
+            reasons.append(f"{', '.join(system.layout.grouped)} is solved entry by entry")
+        if summarized := [factor.term.name for factor in system.factors if factor.summarized]:
+            reasons.append(f"{', '.join(summarized)} is summarised once")
+        return "; ".join(reasons)
 
     def summarized(self, summary_of: Callable[[Any], Any]) -> Gaussian:
         return Gaussian(self.system, {factor.term.name: summary_of(factor) for factor in self.system.factors})
@@ -170,3 +189,20 @@ class Gaussian(Update):
         dense, vectors, groups = self.system.layout.counts
         work = dense * (dense + vectors * groups) // 4 + sum(factor.work for factor in self.system.factors)
         return Schedule(num_warmup=100 if self.system.mixtures else 50, work=work)
+
+    @property
+    def is_integrable(self) -> bool:
+        return not self.system.mixtures
+
+    def blanks(self) -> Values:
+        layout = self.system.layout
+        return {name: jnp.zeros(shape) for name, shape in {**layout.dense, **layout.grouped}.items()}
+
+    def _solve(self, point: Point) -> tuple[Vector, Array]:
+        return self.canonical(point, {})._replace(level=jnp.zeros(())).eliminate(differentiable=True)
+
+    def typical(self, point: Point) -> Values:
+        return self.system.layout.values(self._solve(point)[0])
+
+    def excess(self, point: Point) -> Array:
+        return self._solve(point)[1] + sum(self.system.layout.sizes[name] for name in self.names) * LOG_2PI / 2

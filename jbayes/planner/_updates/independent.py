@@ -18,14 +18,14 @@ from jbayes._linalg.spectral import diagonalize
 from jbayes._linalg.unrolled import eliminate
 from jbayes.mcmc import Info, Kernel, Schedule, Targets, VectorizedKernel, choose
 from jbayes.models import Target, Values
-from jbayes.planner._analysis.graph import Graph
-from jbayes.planner._analysis.indexing import EVERYWHERE
-from jbayes.planner._analysis.nodes import Point
-from jbayes.planner._updates.base import Unproved, Update
+from jbayes.planner._analysis.graph import Graph, is_positive
+from jbayes.planner._analysis.nodes import Point, Unproved
+from jbayes.planner._updates.base import Update
+from jbayes.planner._updates.draft import Draft
 from jbayes.planner._updates.envelope import Envelope, Marginal, envelope
 from jbayes.planner._updates.factors import Layout
+from jbayes.planner._updates.gamma import GammaDraw
 from jbayes.planner._updates.gaussian import Gaussian, System, prove_jointly_gaussian, require_affordable
-from jbayes.planner._updates.scales import Scales, is_positive, scale_block
 
 if TYPE_CHECKING:
     from jaxtyping import Array, Float
@@ -57,14 +57,24 @@ class SemiConjugate(Update):
     """The weights, and a scale s for which τ = s^exponent has a Gamma conditional. It steps only once prepared."""
 
     gaussian: Gaussian
-    scale: Scales
+    scale: GammaDraw
+
+    reason = "rounding or very long tails forbid that"
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return *self.gaussian.names, self.scale.name
+
+    @property
+    def description(self) -> str:
+        return f"gets exact, independent draws: of {self.scale.name} with the rest integrated out, and then of the rest"
 
     def summarized(self, summary_of: Callable[[Any], Any]) -> SemiConjugate:
         return SemiConjugate(self.gaussian.summarized(summary_of), self.scale.summarized(summary_of))
 
     def _joint(self, point: Point) -> _Joint:
         name, system, exponent = self.scale.name, self.gaussian.system, self.scale.exponent
-        one = point.replace({name: jnp.ones(self.scale.shares[0].shape)})
+        one = point.replace({name: jnp.ones(self.scale.shape)})
         sides = [zero_gaussian(*system.layout.counts)] * 2
         for factor in system.factors:
             side, summary = name in factor.term.parents, self.gaussian.summaries.get(factor.term.name)
@@ -142,16 +152,16 @@ def semi_conjugate(graph: Graph) -> SemiConjugate:
     variables = {name: graph.variables[name] for name in graph.latent}
     weights = {name: variable for name, variable in variables.items() if variable.support is constraints.real}
     rest, sizes = [name for name in variables if name not in weights], {name: v.size for name, v in weights.items()}
-    if len(rest) != 1 or variables[rest[0]].size != 1 or not is_positive(variables[rest[0]].support):
+    if len(rest) != 1 or variables[rest[0]].size != 1 or not is_positive(graph, rest[0]):
         raise Unproved("it has not just one scale")
     if not 0 < sum(sizes.values()) <= _MOST_WEIGHTS:
         raise Unproved("it has no weights, or too many")
     prove_jointly_gaussian(graph, list(weights))
     require_affordable(graph, list(weights))
     system = System(graph, Layout({name: variable.shape for name, variable in weights.items()}, {}, sizes))
-    scale: Any = scale_block(graph, rest[0], system.factors, ()).kernel
-    if system.mixtures or scale.prior is not None or any(share.mixed for share in scale.shares):
+    scale = GammaDraw.derive(Draft(graph, (), graph.latent, systems=(system,)), rest[0])
+    if system.mixtures or not scale.is_integrable:
         raise Unproved("it is not conjugate")
-    if any(share.source is share and share.power.route != EVERYWHERE for share in scale.shares):
+    if not all(part.uniform for part in scale.contributions):
         raise Unproved("it scales only some rows of a term")
     return SemiConjugate(Gaussian(system), scale)

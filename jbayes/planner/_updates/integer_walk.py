@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, ClassVar, Self
 
 import jax.numpy as jnp
 from jax import lax
@@ -22,10 +22,11 @@ from jbayes.mcmc import (
     walk_in_turn,
 )
 from jbayes.models import Target, Values
-from jbayes.planner._analysis.locality import Locality
-from jbayes.planner._analysis.nodes import Node, Point
-from jbayes.planner._updates.base import Update, each_chain
-from jbayes.planner._updates.potentials import add_logs, sum_by_entry
+from jbayes.planner._analysis.discrete import discrete_facts
+from jbayes.planner._analysis.nodes import Point, Unproved
+from jbayes.planner._updates.base import each_chain
+from jbayes.planner._updates.draft import Draft
+from jbayes.planner._updates.potentials import DiscreteUpdate, add_logs, sum_by_entry
 
 if TYPE_CHECKING:
     from jaxtyping import Array, Float, Int
@@ -35,25 +36,38 @@ _STEPS = 4
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Walk(Update):
+class IntegerWalk(DiscreteUpdate):
     """A random walk of all entries at once, each accepted on its own. No entry of a term may depend on two."""
 
-    locality: Locality
-    terms: tuple[Node, ...]
+    description = "integer walk"
+    single_site: ClassVar[bool] = False
+
+    @classmethod
+    def derive(cls, draft: Draft, name: str) -> Self:
+        if (facts := discrete_facts(draft.graph, name)).joining and not cls.single_site:
+            raise Unproved(f"the entries of {name} are not independent")
+        return cls(facts)
+
+    @property
+    def reason(self) -> str:
+        if (states := self.facts.states) is None:
+            return f"it has no fixed, finite set of values, and {self.facts.dependence}"
+        return f"{len(states):,} states are too many to try, and {self.facts.dependence}"
 
     def init(self, target: Target, values: Values) -> IntegerWalkState:
-        entries = jnp.ravel(values[self.locality.name]).astype(int)
+        entries = jnp.ravel(values[self.name]).astype(int)
         return IntegerWalkState(entries, jnp.zeros(()), jnp.zeros(len(entries)))
 
     def values(self, target: Target, state: IntegerWalkState) -> Values:
-        return {self.locality.name: state.entries.reshape(self.locality.source.shape)}
+        return {self.name: state.entries.reshape(self.facts.shape)}
 
     def _logs(self, point: Point) -> Float[Array, " part"]:
         """The log density, in parts that are accepted apart."""
-        return add_logs(sum_by_entry(self.locality, term, point[term].astype(float), point) for term in self.terms)
+        locality = self.facts.locality
+        return add_logs(sum_by_entry(locality, term, point[term].astype(float), point) for term in self.facts.logs)
 
     def _logs_at(self, targets: Targets, entries: Int[Array, "size chain"]) -> Float[Array, "part chain"]:
-        return each_chain(self._logs, targets, {self.locality.name: entries.reshape(*self.locality.source.shape, -1)})
+        return each_chain(self._logs, targets, {self.name: entries.reshape(*self.facts.shape, -1)})
 
     def step_all(
         self, key: Array, targets: Targets, states: IntegerWalkState, tuning: Array
@@ -77,23 +91,25 @@ class Walk(Update):
         return IntegerWalkAdaptation()
 
     def schedule(self, target: Target) -> Schedule:
-        return Schedule(num_warmup=300, work=max(self.locality.source.size, *(term.size for term in self.terms)))
+        return Schedule(num_warmup=300, work=self.facts.largest)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class WalkInTurn(Walk):
-    """A random walk of one entry at a time. With ``fixed_sum``, another entry of the last axis makes up for it."""
+class SingleSiteWalk(IntegerWalk):
+    """A random walk of one entry at a time."""
 
-    fixed_sum: bool
+    description = "integer walk, entry by entry"
+    single_site = True
+    fixed_sum: ClassVar[bool] = False
 
     def _logs(self, point: Point) -> Float[Array, ""]:
-        return add_logs(point[term].sum().astype(float) for term in self.terms)
+        return self._log_density(point)
 
     def step_all(
         self, key: Array, targets: Targets, states: IntegerWalkState, tuning: Array
     ) -> tuple[IntegerWalkState, Info]:
         log_density = functools.partial(self._logs_at, targets)
-        row = (self.locality.source.shape or (1,))[-1] if self.fixed_sum else None
+        row = (self.facts.shape or (1,))[-1] if self.fixed_sum else None
         moved, info = walk_in_turn(
             key, log_density, states._replace(log_density=log_density(states.entries)), tuning, row
         )
@@ -101,3 +117,11 @@ class WalkInTurn(Walk):
 
     def schedule(self, target: Target) -> Schedule:
         return super().schedule(target)._replace(num_warmup=500, thin=2)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class PairedWalk(SingleSiteWalk):
+    """Another entry of the last axis makes up for each move."""
+
+    description, reason = "integer walk in pairs", "its counts have a fixed sum"
+    fixed_sum = True

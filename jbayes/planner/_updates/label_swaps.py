@@ -3,38 +3,42 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Collection
 from typing import TYPE_CHECKING, Any
 
 import jax.numpy as jnp
 from jax import lax
 
 from jbayes._core import variates
-from jbayes.mcmc import Adaptation, Info, Schedule, Targets, VectorizedKernel, metropolis, states_of
+from jbayes.mcmc import Adaptation, Info, Schedule, Targets, VectorizedKernel, metropolis
 from jbayes.models import Target, Values, joint
-from jbayes.planner._analysis.graph import Graph
+from jbayes.planner._analysis.discrete import discrete_facts
 from jbayes.planner._updates.base import Block
+from jbayes.planner._updates.draft import Draft
 
 if TYPE_CHECKING:
     from jaxtyping import Array
 
+# Where several axes have an entry for each state, as in a transition matrix, each is reordered with this probability.
+# Below 1, an axis that has that length only by accident does not block every swap.
+_REORDER_PROBABILITY = 0.75
 
-def swap_block(graph: Graph, name: str, free: Collection[str]) -> Block | None:
-    """Swaps for labels that meet some of the ``free`` variables with an entry for each state."""
-    states = states_of(dataclasses.replace(graph.variables[name], support=graph.terms[name].support))
-    if states is None or not 1 < len(states) < graph.variables[name].size:
-        return None
-    met = frozenset().union(*(term.log_prob.depends for term in graph.touching([name])))
-    shapes = {n: graph.variables[n].shape for n in free if n in met and not graph.variables[n].discrete}
-    others = tuple(other for other, shape in shapes.items() if len(states) in shape)
-    if not others:
-        return None
-    reason = "components that start in an unlikely order cannot pass each other one step at a time"
-    return Block((name, *others), Swaps(name, others, states), "label swaps, during warm-up only", reason)
+
+def add_label_swaps(draft: Draft, target: Target) -> None:
+    """Swaps for labels that meet continuous variables with an entry for each state."""
+    graph = draft.graph
+    for name in (name for name in draft.names if graph.variables[name].discrete):
+        facts = discrete_facts(graph, name)
+        if facts.states is None or not 1 < len(facts.states) < facts.size:
+            continue
+        met = frozenset().union(*(node.depends for node in facts.logs))
+        variables = {n: graph.variables[n] for n in draft.names if n in met}
+        if others := tuple(n for n, v in variables.items() if not v.discrete and len(facts.states) in v.shape):
+            swaps = LabelSwaps(name, others, facts.states)
+            draft.add(Block((name, *others), swaps, swaps.description, swaps.reason))
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Swaps(VectorizedKernel):
+class LabelSwaps(VectorizedKernel):
     """Metropolis on the joint density. A swap undoes itself, so it is valid even if the axes are guessed wrongly.
 
     It stops with the adaptation, so that modes of like mass are reported and not blended.
@@ -43,6 +47,9 @@ class Swaps(VectorizedKernel):
     name: str
     others: tuple[str, ...]
     states: range
+
+    description = "label swaps, during warm-up only"
+    reason = "components that start in an unlikely order cannot pass each other one step at a time"
 
     def step_all(self, key: Array, targets: Targets, states: Values, tuning: Array) -> tuple[Values, Info]:
         def swap() -> Values:
@@ -69,10 +76,9 @@ class Swaps(VectorizedKernel):
 
 
 def _reordered(key: Array, value: Array, order: Array) -> Array:
-    """Where several axes have the right length, as in a transition matrix, each is reordered three times in four."""
     axes = [axis for axis, length in enumerate(value.shape[:-1]) if length == len(order)]
-    for axis, chance in zip(axes, variates.uniform(key, (len(axes),)), strict=True):
-        value = jnp.where((chance < 0.75) | (len(axes) == 1), jnp.take(value, order, axis), value)
+    for axis, uniform in zip(axes, variates.uniform(key, (len(axes),)), strict=True):
+        value = jnp.where((uniform < _REORDER_PROBABILITY) | (len(axes) == 1), jnp.take(value, order, axis), value)
     return value
 
 

@@ -1,4 +1,4 @@
-"""Conditionals whose natural parameters are sums, to which each term adds its share."""
+"""Conditionals in an exponential family, whose natural parameters are the sum of a contribution from each term."""
 
 from __future__ import annotations
 
@@ -9,56 +9,40 @@ from collections.abc import Callable, Hashable, Iterable
 from typing import TYPE_CHECKING, Any, Self
 
 import jax
+import jax.numpy as jnp
 
+from jbayes.conjugate import Family
 from jbayes.mcmc import Schedule
 from jbayes.models import Target, Values
+from jbayes.planner._analysis.conjugacy import prove_conjugate
 from jbayes.planner._analysis.graph import Graph, Term
 from jbayes.planner._analysis.indexing import Owners, owners
 from jbayes.planner._analysis.nodes import Point
-from jbayes.planner._analysis.powers import Power, power_of
-from jbayes.planner._updates.base import Unproved, Update
+from jbayes.planner._updates.base import Update
 
 if TYPE_CHECKING:
-    from jaxtyping import Array
+    pass
 
 Statistics = dict[Hashable, Any]
 
 
-def require_plain_prior(graph: Graph, name: str) -> Term:
-    """A variable's own term, if it has a constant support and does not feed on the variable."""
-    if graph.variables[name].support is None:
-        raise Unproved(f"{name} is masked, or its support depends on other values")
-    if name in graph.terms[name].parents:
-        raise Unproved(f"the entries of {name} depend on each other")
-    return graph.terms[name]
+class Contribution(abc.ABC):
+    """What one term adds to the natural parameters of the variable ``name``, which has ``size`` entries."""
 
-
-class Share(abc.ABC):
-    """What one term adds to the conditional of the variable ``name``, which has ``size`` entries."""
-
-    # Whether the share needs the term's mixing precisions.
+    # Whether it needs the term's mixing precisions.
     mixed = False
 
     def __init__(self, graph: Graph, name: str, term: Term) -> None:
-        self.name, self.size, self.term = name, graph.variables[name].size, term
-
-    def prove_power(self, role: str, logged: bool = False) -> Power:
-        """The form of the one parameter in which the variable may be."""
-        if others := self.term.uses(self.name) - {role, *(["scale_tril"] if role.endswith("_matrix") else [])}:
-            raise Unproved(f"{self.name} is in the {min(others)} of {self.term.name}")
-        self.node = self.term.nodes[role]
-        try:
-            self.power = power_of(self.node, self.name, logged)
-        except Unproved as error:
-            raise Unproved(f"the {role} of {self.term.name} {error}") from None
-        return self.power
-
-    def owners(self, point: Point) -> Owners:
-        return owners(self.node, self.power.route, self.name, self.size, point)
+        self.name, self.term = name, term
+        self.shape, self.size = graph.variables[name].shape, graph.variables[name].size
 
     @abc.abstractmethod
     def statistics(self, point: Point, summary: Any, precision: Any) -> Statistics:
-        """The share, which does not depend on the variable's value at ``point``."""
+        """The contribution, which does not depend on the variable's value at ``point``."""
+
+    @property
+    def is_prior(self) -> bool:
+        return self.term.name == self.name
 
     @property
     def is_constant(self) -> bool:
@@ -66,53 +50,74 @@ class Share(abc.ABC):
 
     @property
     def source(self) -> Any:
-        """What summarises the data for this share."""
+        """What summarises the data for it."""
         return self
 
     def summarize(self, data: Values) -> Statistics | None:
-        return _constant_statistics(self, data) if self.is_constant and self.term.name != self.name else None
+        return _constant_statistics(self, data) if self.is_constant and not self.is_prior else None
 
     @property
     def work(self) -> int:
         return self.size if self.is_constant else self.term.nodes["value"].size
 
 
+class Tabled(Contribution):
+    """The contribution of a term that is proved to fit a row of the table of conjugate pairs."""
+
+    def __init__(self, graph: Graph, name: str, term: Term, family: Family, logged: bool = False) -> None:
+        super().__init__(graph, name, term)
+        self.proof = prove_conjugate(term, name, family, logged)
+
+    def owners(self, point: Point) -> Owners:
+        return owners(self.proof.node, self.proof.power.route, self.name, self.size, point)
+
+
 @functools.partial(jax.jit, static_argnums=0)
-def _constant_statistics(share: Share, data: Values) -> Statistics:
-    return share.statistics(Point(data), None, 1.0)
-
-
-def _add(parts: Iterable[Statistics]) -> Statistics:
-    total: Statistics = {}
-    for part in parts:
-        total.update({key: total[key] + value if key in total else value for key, value in part.items()})
-    return total
+def _constant_statistics(contribution: Contribution, data: Values) -> Statistics:
+    return contribution.statistics(Point(data), None, 1.0)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class FromShares(Update):
-    """An update of one variable. Shares that no other variable changes are computed once."""
+class NaturalUpdate(Update):
+    """An update of one variable from its natural parameters. What no other variable changes is computed once."""
 
     name: str
-    shares: tuple[Share, ...]
+    contributions: tuple[Contribution, ...]
     summaries: dict[str, Any] = dataclasses.field(default_factory=dict, kw_only=True)
 
+    @property
+    def names(self) -> tuple[str, ...]:
+        return (self.name,)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.contributions[0].shape
+
+    @property
+    def children(self) -> list[Term]:
+        return [part.term for part in self.contributions if not part.is_prior]
+
     def summarized(self, summary_of: Callable[[Any], Any]) -> Self:
-        return dataclasses.replace(self, summaries={s.term.name: summary_of(s.source) for s in self.shares})
+        return dataclasses.replace(self, summaries={c.term.name: summary_of(c.source) for c in self.contributions})
 
     def statistics(self, point: Point, precisions: Values | None = None) -> Statistics:
-        def one(share: Share) -> Statistics:
-            summary = self.summaries.get(share.term.name)
-            if summary is not None and share.source is share:
-                return summary
-            return share.statistics(point, summary, (precisions or {}).get(share.term.name, 1.0))
+        return self._sum(self.contributions, point, precisions or {})
 
-        return _add(map(one, self.shares))
+    def prior_and_likelihood(self, point: Point) -> tuple[Statistics, Statistics]:
+        """What the prior gives, and what the children give, with zeros where either gives nothing."""
+        sides = ([part for part in self.contributions if part.is_prior == side] for side in (True, False))
+        prior, children = (self._sum(parts, point, {}) for parts in sides)
+        zeros = jax.tree.map(jnp.zeros_like, prior | children)
+        return zeros | prior, zeros | children
+
+    def _sum(self, parts: Iterable[Contribution], point: Point, precisions: Values) -> Statistics:
+        total: Statistics = {}
+        for part in parts:
+            own = self.summaries.get(part.term.name)
+            if own is None or part.source is not part:
+                own = part.statistics(point, own, precisions.get(part.term.name, 1.0))
+            total |= {key: total[key] + value if key in total else value for key, value in own.items()}
+        return total
 
     def schedule(self, target: Target) -> Schedule:
-        return Schedule(num_warmup=100, work=sum(share.work for share in self.shares) or 1)
-
-
-def all_entries(array: Array) -> Array:
-    """For each chain, whether all entries are true."""
-    return array.reshape(-1, array.shape[-1]).all(0)
+        return Schedule(num_warmup=100, work=sum(part.work for part in self.contributions) or 1)

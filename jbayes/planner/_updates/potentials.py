@@ -2,19 +2,23 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import itertools
 from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Self
 
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
 from jbayes.planner._analysis.broadcasts import Folded, unfold
+from jbayes.planner._analysis.discrete import Discrete, discrete_facts
 from jbayes.planner._analysis.indexing import Owners
 from jbayes.planner._analysis.locality import Locality
 from jbayes.planner._analysis.nodes import Node, Point, ancestry
+from jbayes.planner._updates.base import Update
+from jbayes.planner._updates.draft import Draft
 
 if TYPE_CHECKING:
     from jaxtyping import Array, Bool, Float, Int
@@ -25,6 +29,29 @@ FEW_STATES = 8
 _BATCH = 2**16
 
 
+@dataclasses.dataclass(frozen=True, eq=False)
+class DiscreteUpdate(Update):
+    """An update of one discrete variable."""
+
+    facts: Discrete
+
+    @classmethod
+    def derive(cls, draft: Draft, name: str) -> Self:
+        return cls(discrete_facts(draft.graph, name))
+
+    @property
+    def name(self) -> str:
+        return self.facts.name
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return (self.name,)
+
+    def _log_density(self, point: Point) -> Float[Array, ""]:
+        """Of the terms that touch the variable."""
+        return add_logs(point[term].sum().astype(float) for term in self.facts.logs)
+
+
 def add_logs(parts: Iterable[Array]) -> Array:
     """A sum in which a value outside its support gives -∞, even where it makes later terms NaN."""
     return functools.reduce(lambda total, part: jnp.where(total == -jnp.inf, total, total + part), parts)
@@ -33,6 +60,11 @@ def add_logs(parts: Iterable[Array]) -> Array:
 def usable(logs: Array) -> Array:
     """Log weights in which a state with no defined density is ruled out."""
     return jnp.where(logs < jnp.inf, logs, -jnp.inf)
+
+
+def floored(logs: Array) -> Array:
+    """Log weights whose sums have a derivative even where a state is impossible."""
+    return jnp.maximum(usable(logs), -(jnp.finfo(logs.dtype).max ** 0.25))
 
 
 def largest(logs: Float[Array, "state ..."]) -> Float[Array, "..."]:

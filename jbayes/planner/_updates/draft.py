@@ -1,0 +1,99 @@
+"""A plan in the making, and the kinds of rule that work on it."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import NamedTuple, TypeVar
+
+from jbayes.mcmc import Schedule
+from jbayes.models import Target
+from jbayes.planner._analysis.graph import Graph
+from jbayes.planner._analysis.nodes import Unproved
+from jbayes.planner._updates.base import Block, Update
+from jbayes.planner._updates.gaussian import System
+
+T = TypeVar("T")
+
+
+class Joint(NamedTuple):
+    """Updates of several variables together, which ``derive`` grows from one that the rule ``applies`` to."""
+
+    applies: Callable[[Graph, str], bool]
+    derive: Callable[[Draft, str], Sequence[Update]]
+
+
+class Single(NamedTuple):
+    """The update of one variable. ``derive`` raises :class:`Unproved` to pass the variable to the next rule."""
+
+    applies: Callable[[Graph, str], bool]
+    derive: Callable[[Draft, str], Update]
+
+
+class Revision(NamedTuple):
+    """A change to the sweep as a whole, which may look at the target."""
+
+    revise: Callable[[Draft, Target], None]
+
+
+class Shortcut(NamedTuple):
+    """A kernel that the data sets of a batch try before the sweep, whose schedule it is given."""
+
+    find: Callable[[Target, Schedule], Block | None]
+
+
+Rule = Joint | Single | Revision | Shortcut
+
+
+@dataclasses.dataclass(eq=False)
+class Draft:
+    """The ``blocks`` so far for the variables ``names``. Any other latent ones are held fixed.
+
+    ``free`` variables have no update yet, and ``misses`` holds the first thing that stood in the way of each.
+    ``systems`` are the Gaussian blocks, whose summaries other updates may share. The draft stays ``linear`` while it
+    has one jointly Gaussian set, with nothing beside it but variables that have derived updates of their own.
+    """
+
+    graph: Graph
+    rules: Sequence[Rule]
+    names: tuple[str, ...]
+    free: tuple[str, ...] = ()
+    blocks: tuple[Block, ...] = ()
+    systems: tuple[System, ...] = ()
+    misses: dict[str, str] = dataclasses.field(default_factory=dict)
+    linear: bool = True
+    batched: bool = False
+
+    def add(self, block: Block) -> None:
+        """Discrete variables go last, so that the first sweep draws parameters from labels that favour no mode."""
+        blocks = (*self.blocks, block)
+        self.blocks = tuple(sorted(blocks, key=lambda block: self.graph.variables[block.names[0]].discrete))
+        self.free = tuple(name for name in self.free if name not in block.names)
+
+    def drop(self, block: Block, why: Mapping[str, str]) -> None:
+        """Take a block out, and free its variables, with the reason for each."""
+        self.blocks = tuple(other for other in self.blocks if other is not block)
+        self.free = tuple(name for name in self.names if name in self.free or name in block.names)
+        self.misses.update(why)
+
+    def attempt(self, name: str, proof: Callable[..., T], *arguments: object) -> T | None:
+        """``proof(*arguments)``, or None with the failure noted as a miss of ``name``."""
+        try:
+            return proof(*arguments)
+        except Unproved as error:
+            self.misses.setdefault(name, str(error))
+            return None
+
+    def alone(self, name: str) -> Update | None:
+        """The update of the first rule for a single variable that proves one."""
+        rules = (rule for rule in self.rules if isinstance(rule, Single) and rule.applies(self.graph, name))
+        return next(filter(None, (self.attempt(name, rule.derive, self, name) for rule in rules)), None)
+
+    def grow(self, first: str, others: Iterable[str], prove: Callable[[Graph, list[str]], object]) -> list[str]:
+        """``first``, and each of the ``others`` in turn with which the block can still be proved."""
+        chosen = [first]
+        prove(self.graph, chosen)
+        for name in others:
+            if name != first and self.attempt(name, prove, self.graph, [*chosen, name]):
+                chosen.append(name)
+        return chosen

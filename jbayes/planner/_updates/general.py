@@ -1,0 +1,54 @@
+"""The general kernel for the variables that no rule proved an update for, and when it should take the others too."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from jbayes._core.precision import float_dtype
+from jbayes.mcmc import general_kernel, integer_walk
+from jbayes.models import Target, observe
+from jbayes.planner._analysis.graph import is_discrete, is_real
+from jbayes.planner._updates.base import Block
+from jbayes.planner._updates.collapsed import Collapsed
+from jbayes.planner._updates.draft import Draft
+from jbayes.planner._updates.scales import ScaleUpdate
+
+# Independence proposals serve a whole posterior of up to this many dimensions.
+_MODEST = 40
+# Real-valued variables join a general block that has this many times their dimensions.
+_OUTNUMBERED = 20
+
+
+def drop_what_does_not_pay(draft: Draft, target: Target) -> None:
+    """One general kernel for the posterior beats a sweep in which it has most of the work anyway.
+
+    It does for a small posterior, and for a few locations beside a large block, which can usually make up for them
+    and so pins them. It does not where the sweep draws the scale of latent variables, which would make a funnel.
+    """
+    graph, blocks = draft.graph, draft.blocks
+    if draft.names != graph.latent or any(is_discrete(graph, name) for name in graph.latent):
+        return
+    left, whole = graph.dimension(draft.free), graph.dimension(graph.latent)
+    scales = (block.names[0] for block in blocks if isinstance(block.kernel, ScaleUpdate))
+    funnel = any(term.name in graph.latent for name in scales for term in graph.children(name))
+    collapses = any(isinstance(block.kernel, Collapsed) for block in blocks)
+    locations = all(is_real(graph, name) for block in blocks for name in block.names)
+    outnumbered = locations and left >= _OUTNUMBERED * (whole - left)
+    if (whole <= min(_MODEST, 2 * left) or outnumbered) and not funnel and not collapses:
+        why = "could be drawn apart, but moves faster together with the rest"
+        for block in blocks:
+            draft.drop(block, {name: f"{name} {why}" for name in block.names})
+
+
+def give_the_rest_a_general_kernel(draft: Draft, target: Target) -> None:
+    """One block for all free continuous variables. A discrete one is free only if its update failed the guard."""
+    graph = draft.graph
+    for name in draft.free:
+        if is_discrete(graph, name):
+            draft.add(Block((name,), integer_walk(), "integer walk", draft.misses[name]))
+    if names := draft.free:
+        others = {name: graph.variables[name] for name in graph.latent if name not in names}
+        given = observe(target, {n: np.zeros(v.shape, int if v.discrete else float_dtype()) for n, v in others.items()})
+        kernel, description = general_kernel(given, alone=not others, batched=draft.batched)
+        reason = "; ".join(dict.fromkeys(filter(None, map(draft.misses.get, names))))
+        draft.add(Block(names, kernel, description, reason or "no exact update is known for its prior"))

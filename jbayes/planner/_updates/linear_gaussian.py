@@ -1,0 +1,85 @@
+"""The rule for jointly Gaussian variables: their exact draws, and which hyperparameters are collapsed with them."""
+
+from __future__ import annotations
+
+import numpyro.distributions as dist
+
+from jbayes.mcmc import independence
+from jbayes.planner._analysis.graph import Graph, is_real
+from jbayes.planner._updates.base import Update
+from jbayes.planner._updates.collapsed import Collapsed, Hyperparameters, can_collapse
+from jbayes.planner._updates.draft import Draft
+from jbayes.planner._updates.factors import Layout
+from jbayes.planner._updates.gamma import GammaDraw
+from jbayes.planner._updates.gaussian import Gaussian, System, layouts, prove_jointly_gaussian
+from jbayes.planner._updates.scales import ScaleUpdate
+
+# Independence proposals serve up to this many collapsed numbers.
+_MOST_COLLAPSED = 8
+# A variable with an update of its own keeps it if it has more entries than this, as local scales do.
+_FEW_ENTRIES = 2
+# A conjugate scale mixes well by plain Gibbs over up to this many weights, with at least this many rows for each.
+_FEW_WEIGHTS, _ROWS_PER_WEIGHT = 25, 4
+
+
+def linear_gaussian(draft: Draft, first: str) -> list[Update]:
+    """The updates of the jointly Gaussian set that grows from one variable: one for each grouping of its effects."""
+    graph = draft.graph
+    chosen = draft.grow(first, (name for name in graph.largest_first(draft.free) if is_real(graph, name)), _prove)
+    systems = [System(graph, layout) for layout in layouts(graph, [name for name in draft.free if name in chosen])]
+    draft.linear &= not draft.systems
+    draft.systems += tuple(systems)
+    collapsed = _to_collapse(draft, systems, [name for name in draft.free if name not in chosen])
+
+    def update(system: System) -> Update:
+        if names := [name for name in graph.latent if name in collapsed[system]]:
+            return Collapsed(Gaussian(system), Hyperparameters(graph, system, names), independence())
+        return Gaussian(system)
+
+    return list(map(update, systems))
+
+
+def _prove(graph: Graph, names: list[str]) -> list[Layout]:
+    prove_jointly_gaussian(graph, names)
+    return layouts(graph, names)
+
+
+def _to_collapse(draft: Draft, systems: list[System], free: list[str]) -> dict[System, list[str]]:
+    """The variables that a Gibbs step would move slowly, each with the system whose unknowns hold it back."""
+    graph, own = draft.graph, {name: draft.alone(name) for name in free if not draft.graph.variables[name].discrete}
+    found: dict[System, list[str]] = {system: [] for system in systems}
+    for name in sorted(own, key=lambda name: (own[name] is not None, graph.dimension([name]))):
+        system = max(systems, key=lambda system: _effects_scaled(system, name))
+        touches = any(name in factor.term.parents for factor in system.factors)
+        fits = graph.dimension([*found[system], name]) <= _MOST_COLLAPSED
+        if touches and fits and can_collapse(graph, system, name) and _mixes_slowly(draft, system, name, own[name]):
+            found[system].append(name)
+            draft.linear &= own[name] is not None
+    return found
+
+
+def _mixes_slowly(draft: Draft, system: System, name: str, own: Update | None) -> bool:
+    """Whether a variable would, if it took turns with the system and had the update ``own``."""
+    graph, layout, few = draft.graph, system.layout, draft.graph.dimension([name]) <= _FEW_ENTRIES
+    if own is None:
+        return few or not (is_real(graph, name) and draft.attempt(name, _prove, graph, [name]))
+    if not isinstance(own, ScaleUpdate) or not few:
+        return False
+    priors = [f.term.name for f in system.factors if name in f.term.parents and f.term.name in layout.names]
+    rows = sum(f.residual.size for f in system.factors if f.term.name not in layout.sizes)
+    if len(own.names) > 1 or rows < _ROWS_PER_WEIGHT * graph.dimension(layout.names):
+        return True
+    conjugate = graph.terms[name].kind in (dist.Gamma, dist.InverseGamma) and isinstance(own, GammaDraw)
+    dense = not any(prior in layout.grouped for prior in priors)
+    return bool(priors) and not (conjugate and dense and graph.dimension(priors) <= _FEW_WEIGHTS)
+
+
+def _effects_scaled(system: System, name: str) -> int:
+    """How many of a system's group effects a variable scales, in their prior or in their coefficients."""
+    return sum(
+        (effect == factor.term.name and name in factor.term.parents)
+        or any(name in node.depends for node, _ in form.scales or ())
+        for factor in system.factors
+        for effect, form in factor.forms.items()
+        if effect in system.layout.grouped
+    )
