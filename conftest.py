@@ -12,6 +12,8 @@ import numpyro.distributions as dist
 import pytest
 
 import jbayes as jb
+from jbayes._backend.cpu import batch_last, options
+from jbayes._core import elementary
 from jbayes.conjugate import PAIRS, Family, Pair
 from jbayes.planner._analysis import graph
 
