@@ -12,11 +12,12 @@ import numpy as np
 
 from jbayes._core.precision import array_module, entry_point, tracing
 from jbayes._core.records import record, static
-from jbayes.diagnostics._components import Components, in_groups
-from jbayes.diagnostics._figures import MAX_RHAT, MIN_ESS, Figures, exact_figures, has_ess, has_rhat, rank_fully
-from jbayes.diagnostics._reasons import Faults, explain
+from jbayes.diagnostics._components import Components, in_groups, is_batch
+from jbayes.diagnostics._ess import MIN_ESS, has_ess
+from jbayes.diagnostics._figures import Figures, exact_figures
+from jbayes.diagnostics._reasons import Faults, Findings, explain
+from jbayes.diagnostics._rhat import MAX_RHAT, Superchains, as_superchains, has_rhat, rhat_shortfall
 from jbayes.diagnostics._screen import Screen, screen
-from jbayes.diagnostics._superchains import Superchains, as_superchains
 
 if TYPE_CHECKING:
     from jaxtyping import Array, ArrayLike, Bool
@@ -27,6 +28,9 @@ _SMALL_INPUT = 1 << 15
 _SMALL_COMPONENT = 2000
 # Thinning leaves at least these many draws: few enough to be cheap, and enough for a good run to pass clearly.
 _THINNED_CHAIN, _THINNED_SUPERCHAIN, _THINNED_COMPONENT = 32, 800, 1 << 13
+# An estimate of bulk ESS is right to this factor, so one that is nearer to a goal gives way to the exact figure.
+_NEAR = 1.5
+# A batch's verdict has the reasons of this many data sets.
 _EXPLAINED = 3
 
 
@@ -70,7 +74,7 @@ def _faults(components: Components, found: Screen, figures: Figures, finite: Any
         stragglers=judged & (found.stragglers.count > 0),
         rhat=rhat,
         ess=judged & (figures.ess < MIN_ESS),
-        too_short=not has_ess(chains, draws) or not (nested or has_rhat(chains, draws, None)),
+        too_short=not has_ess(chains, draws) or not (nested or has_rhat(chains, draws)),
     )
 
 
@@ -89,104 +93,101 @@ def _is_small(components: Components) -> bool:
 @jax.jit
 def _check_traced(arrays: list[Array], superchains: Superchains | None) -> Convergence:
     components = Components({str(index): array for index, array in enumerate(arrays)})
-    xp, found, x = array_module(), screen(components, superchains), components.take(0, components.count)
+    small, x = _is_small(components), components.take(0, components.count)
+    found = screen(components, superchains, for_ess=not small)
 
     def exact() -> Figures:
-        return exact_figures(rank_fully(x, superchains), superchains)
+        return exact_figures(x, superchains)[0]
 
-    if _is_small(components):
-        figures = exact()
-    else:
-        figures = jax.lax.cond(found.fails.any() | found.passes.all(), lambda: found.estimates, exact)
-    finite = xp.isfinite(x).all((1, 2))
+    figures = exact() if small else jax.lax.cond(found.fails.any() | found.passes.all(), lambda: found.estimates, exact)
+    finite = array_module().isfinite(x).all((1, 2))
     return Convergence(_converged(components, _faults(components, found, figures, finite, superchains is not None))[0])
 
 
-def _passes_thinned(components: Components, superchains: Superchains | None) -> bool:
-    """Whether every so many draws of long chains pass clearly. The draws in between could only add to the evidence."""
-    chains = components.num_chains
-    sharing = 1 if superchains is None else superchains.members.shape[1]
-    stride = components.num_draws // max(_THINNED_CHAIN, _THINNED_SUPERCHAIN // sharing, _THINNED_COMPONENT // chains)
-    if stride < 2:
-        return False
-    found = screen(Components({name: x[:, ::stride] for name, x in components.arrays.items()}), superchains)
-    doubtful = found.hint | (found.separation > 0) | (found.stragglers.count > 0)
-    return bool((found.passes & ~doubtful).all()) and components.surely_finite()
-
-
-def _examine(
-    components: Components, superchains: Superchains | None, exactly: bool
-) -> tuple[Faults, Screen, Figures, Any]:
-    """The faults, what they rest on, and which components' figures are exact."""
-    found, nested = screen(components, superchains), superchains is not None
+def _examine(components: Components, superchains: Superchains | None, exactly: bool, bulk_goal: float = 0) -> Findings:
+    """Screen every component, and rank those whose estimates leave the verdict, or the goal, in doubt."""
+    exactly, nested = exactly or _is_small(components), superchains is not None
+    found = screen(components, superchains, for_ess=not exactly)
     finite = np.array(found.readable)
     if not finite.all():
         # Overflow in the pass looks the same as a value that is not finite.
         finite[~finite] = components.map(lambda x: np.isfinite(x).all((1, 2)), np.flatnonzero(~finite).tolist())
 
-    exactly = exactly or _is_small(components)
     exact = finite & np.asarray(found.varies) & (exactly | ~(found.passes | found.fails))
     figures = jax.tree.map(lambda figure: np.where(exact, np.nan, figure).astype(float), found.estimates)
     if not exactly:
-        # A failure stands whatever the doubtful components would show.
+        # A failure stands whatever the doubtful components would show, and so does an ESS far short of the goal.
+        far_short = components.by_set(found.varies & (figures.ess_bulk < bulk_goal / _NEAR)).any(1)
+        exact |= finite & found.varies & (figures.ess_bulk < _NEAR * bulk_goal) & ~components.of_set(far_short)
         exact &= components.of_set(_converged(components, _faults(components, found, figures, finite, nested)))
     if exact.any():
         chosen = None if exact.all() else np.flatnonzero(exact).tolist()
-        parts = components.map(lambda x: exact_figures(rank_fully(x, superchains), superchains), chosen)
+        parts = components.map(lambda x: exact_figures(x, superchains)[0], chosen)
         for whole, part in zip(jax.tree.leaves(figures), jax.tree.leaves(parts), strict=True):
             whole[exact] = part
-    return _faults(components, found, figures, finite, nested), found, figures, exact
+    return Findings(components, nested, _faults(components, found, figures, finite, nested), found, figures, exact)
 
 
-def _check_eager(components: Components, superchains: Superchains | None) -> Convergence:
-    if _passes_thinned(components, superchains):
-        return Convergence(True)
-    faults, found, figures, exact = _examine(components, superchains, False)
-    if _converged(components, faults)[0]:
-        return Convergence(True)
-    reasons = explain(components, faults, found, figures, exact, superchains)
-    return Convergence(False, reasons, float(_shortfall(components, faults, figures)[0]))
-
-
-def _shortfall(components: Components, faults: Faults, figures: Figures) -> np.ndarray:
-    """R-hat² - 1 falls, and ESS grows, in proportion to the length. Chains that have settled apart are far short."""
+def _shortfall(findings: Findings) -> np.ndarray:
+    """For each data set. ESS grows in proportion to the length, and chains that have settled apart are far short."""
+    faults, figures = findings.faults, findings.figures
     with np.errstate(all="ignore"):
         needs = (
             np.where(faults.not_finite | faults.too_short, np.inf, 1.0),
             np.where(faults.regions, 100.0, 1.0),
-            np.where(faults.rhat, (figures.rhat**2 - 1) / (MAX_RHAT**2 - 1), 1.0),
+            np.where(faults.rhat, rhat_shortfall(figures.rhat), 1.0),
             np.where(faults.ess, MIN_ESS / figures.ess, 1.0),
         )
-    return components.by_set(np.max(needs, axis=0)).max(1)
+    return findings.components.by_set(np.max(needs, axis=0)).max(1)
 
 
-def _sound_ess(x: Array) -> np.ndarray:
-    """Each component's ESS if its exact figures pass and each chain moves and enters the central half, or else NaN."""
-    ranked = rank_fully(x, None)
-    figures, finite = exact_figures(ranked, None), np.isfinite(ranked.ordered[:, [0, -1]]).all(1)
-    mixing = (x[..., :-1] != x[..., 1:]).any(2) & (ranked.folded < 0).any((2, 3))
-    return np.where(finite & mixing.all(1) & (figures.rhat <= MAX_RHAT) & (figures.ess >= MIN_ESS), figures.ess, np.nan)
+def _quick_pass(components: Components, superchains: Superchains | None, exactly: bool, bulk_goal: float) -> np.ndarray:
+    """The least ESS of each data set that is shown to have converged without the whole examination, or else NaN."""
+    chains, sharing = components.num_chains, 1 if superchains is None else superchains.members.shape[1]
+    stride = components.num_draws // max(_THINNED_CHAIN, _THINNED_SUPERCHAIN // sharing, _THINNED_COMPONENT // chains)
+    ess = np.full(components.count, np.nan)
+
+    def by_ranks(x: Array) -> np.ndarray:
+        figures, ranked = exact_figures(x, None)
+        finite = np.isfinite(ranked.ordered[:, [0, -1]]).all(1)
+        mixing = ((x[..., :-1] != x[..., 1:]).any(2) & (ranked.folded < 0).any((2, 3))).all(1)
+        passes = finite & mixing & (figures.rhat <= MAX_RHAT) & (figures.ess >= MIN_ESS)
+        return np.where(passes, figures.ess_bulk if bulk_goal else figures.ess, np.nan)
+
+    if exactly or _is_small(components):
+        # All is ranked anyway. Where that passes, and each chain moves and enters the central half, no screen can fail.
+        if superchains is None and not components.discrete.any():
+            ess = components.map(by_ranks)
+    elif stride > 1:
+        # Where every so many draws of long chains pass clearly, those in between could only add to the evidence.
+        found = screen(components.thinned(stride), superchains)
+        doubtful = found.hint | (found.separation > 0) | (found.stragglers.count > 0)
+        passes = found.passes & ~doubtful & (found.estimates.ess_bulk > _NEAR * bulk_goal)
+        if passes.all() and components.surely_finite():
+            ess = (found.estimates.ess_bulk if bulk_goal else found.estimates.ess).astype(float)
+    return components.by_set(ess).min(1)
 
 
 def check_each(
-    arrays: Mapping[str, Any], superchains: Any, circular: Iterable[str], exactly: bool = False
+    arrays: Mapping[str, Any], superchains: Any, circular: Iterable[str], exactly: bool = False, bulk_goal: float = 0
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """For each data set: whether it has converged, its shortfall, and its least ESS, which is exact on request."""
+    """For each data set: whether it has converged, its shortfall, and its least ESS, which is exact on request.
 
-    def examine(components: Components) -> tuple[Any, Any, Any]:
-        groups = None if superchains is None else as_superchains(superchains, components.num_chains)
-        faults, found, figures, _ = _examine(components, groups, exactly)
-        ess = components.by_set(np.where(found.varies, figures.ess, np.inf)).min(1)
-        return _converged(components, faults), _shortfall(components, faults, figures), ess
+    With a ``bulk_goal`` it is the least bulk ESS, and exact where a data set has converged and it is near that goal.
+    """
 
     def judge(components: Components) -> tuple[Any, Any, Any]:
-        if superchains is not None or components.discrete.any() or not (exactly or _is_small(components)):
-            return examine(components)
-        # Every figure is needed exactly, so only the data sets that these leave in doubt are screened.
-        ess = components.by_set(components.map(_sound_ess)).min(1)
+        groups = as_superchains(superchains, components.num_chains)
+        ess = _quick_pass(components, groups, exactly, bulk_goal)
         converged, shortfall = np.ones(len(ess), bool), np.ones(len(ess))
         if (doubt := np.isnan(ess)).any():
-            converged[doubt], shortfall[doubt], ess[doubt] = examine(components.of_sets(doubt))
+            rest = components if doubt.all() else components.of_sets(doubt)
+            findings = _examine(rest, groups, exactly, bulk_goal)
+            converged[doubt], shortfall[doubt] = _converged(rest, findings.faults), _shortfall(findings)
+            sizes, rough = (f.ess_bulk if bulk_goal else f.ess for f in (findings.figures, findings.screen.estimates))
+            # A data set that has failed has only estimates of its doubtful components.
+            sizes = np.where(np.isnan(sizes), rough, sizes)
+            ess[doubt] = rest.by_set(np.where(findings.screen.varies, sizes, np.inf)).min(1)
         return converged, shortfall, ess
 
     return in_groups(arrays, circular, judge)
@@ -196,11 +197,6 @@ def explained(converged: Any, reasons_of: Callable[[int], Sequence[str]]) -> Con
     """The verdict on a batch, with the reasons of the first few data sets that have not converged."""
     failed = np.flatnonzero(~converged)[:_EXPLAINED].tolist()
     return Convergence(converged, tuple(f"Data set {k}: {' '.join(reasons_of(k)[:2])}" for k in failed))
-
-
-def is_batch(arrays: Any, batched: bool | None) -> bool:
-    """The draws of a batch say themselves that they are."""
-    return bool(getattr(arrays, "batched", False) if batched is None else batched)
 
 
 @entry_point
@@ -238,7 +234,12 @@ def check(
         converged = check_each(arrays, superchains, circular)[0]
         return explained(converged, lambda k: one({name: np.asarray(x)[k] for name, x in arrays.items()}).reasons)
     components = Components(arrays, circular)
-    groups = None if superchains is None else as_superchains(superchains, components.num_chains)
+    groups = as_superchains(superchains, components.num_chains)
     if tracing():
         return _check_traced(jax.lax.stop_gradient(list(components.arrays.values())), groups)
-    return _check_eager(components, groups)
+    if not np.isnan(_quick_pass(components, groups, False, 0)[0]):
+        return Convergence(True)
+    findings = _examine(components, groups, False)
+    if _converged(components, findings.faults)[0]:
+        return Convergence(True)
+    return Convergence(False, explain(findings), float(_shortfall(findings)[0]))

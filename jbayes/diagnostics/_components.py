@@ -1,4 +1,4 @@
-"""Named arrays of draws seen as one list of scalar components, which is read in pieces."""
+"""Named arrays of draws seen as one list of scalar components, which is read in shards."""
 
 from __future__ import annotations
 
@@ -6,7 +6,6 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -20,6 +19,7 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
+# Data sets are judged in groups of about this many bytes, whose work outweighs the calls into NumPy.
 _GROUP_BYTES = 1 << 23
 
 
@@ -101,6 +101,9 @@ class Components:
         """Those of the flagged data sets."""
         return Components({name: x[:, :, chosen] for name, x in self.arrays.items()}, (), int(chosen.sum()))
 
+    def thinned(self, stride: int) -> Components:
+        return Components({name: x[:, ::stride] for name, x in self.arrays.items()}, (), self.num_sets)
+
     def name(self, component: int) -> str:
         which = int(np.searchsorted(self._starts, component, side="right")) - 1
         name = list(self.arrays)[which]
@@ -120,10 +123,10 @@ class Components:
         """A copy of components ``start`` to ``stop`` as floats, shaped (component, chain, draw)."""
         if tracing():
             return jnp.concatenate([view.astype(float_dtype()) for _, view in self.views(start, stop)])
-        piece = np.empty((stop - start, self.num_chains, self.num_draws), float_dtype())
+        shard = np.empty((stop - start, self.num_chains, self.num_draws), float_dtype())
         for place, view in self.views(start, stop):
-            piece[place] = view
-        return piece
+            shard[place] = view
+        return shard
 
     def surely_finite(self) -> bool:
         """Whether the values have a finite sum, which is the quickest proof that each of them is finite."""
@@ -133,7 +136,7 @@ class Components:
         return math.isfinite(sum(sums.tolist()))
 
     def map(self, function: Callable[[Array], T], chosen: Sequence[int] | None = None) -> T:
-        """``function`` of (component, chain, draw) pieces of one shape, joined. ``chosen`` selects components."""
+        """``function`` of (component, chain, draw) shards of one shape, joined. ``chosen`` selects components."""
         if tracing():
             return function(self.take(0, self.count))
         count = self.count if chosen is None else len(chosen)
@@ -148,9 +151,9 @@ class Components:
         return map_slices(task, count, size, equal=True)
 
 
-def join(parts: Sequence[T], axis: int = 0) -> T:
-    """Concatenate like pytrees of NumPy arrays."""
-    return parts[0] if len(parts) == 1 else jax.tree.map(lambda *leaves: np.concatenate(leaves, axis), *parts)
+def is_batch(arrays: Any, batched: bool | None) -> bool:
+    """The draws of a batch say themselves that they are."""
+    return bool(getattr(arrays, "batched", False) if batched is None else batched)
 
 
 def in_groups(arrays: Mapping[str, Any], circular: Iterable[str], function: Callable[[Components], T]) -> T:
@@ -166,9 +169,11 @@ def in_groups(arrays: Mapping[str, Any], circular: Iterable[str], function: Call
     size = max(1, _GROUP_BYTES * count // max(sum(array.nbytes for array in arrays.values()), 1))
 
     def task(rows: slice) -> T:
-        parts = {name: array[rows] for name, array in arrays.items()}
-        moved = {name: np.ascontiguousarray(np.moveaxis(part, (1, 2), (-2, -1))) for name, part in parts.items()}
-        views = {name: np.moveaxis(part, (-2, -1), (0, 1)) for name, part in moved.items()}
+        views = {name: np.moveaxis(array[rows], 0, 2) for name, array in arrays.items()}
+        if rows.stop - rows.start > 1:
+            # The components of several data sets make one axis only in a copy, which may as well have the draws last.
+            copies = {name: np.ascontiguousarray(np.moveaxis(x, (0, 1), (-2, -1))) for name, x in views.items()}
+            views = {name: np.moveaxis(x, (-2, -1), (0, 1)) for name, x in copies.items()}
         return function(Components(views, angles, rows.stop - rows.start))
 
     return map_slices(task, count, size)

@@ -6,16 +6,12 @@ from typing import TYPE_CHECKING
 
 from jbayes._core.precision import array_module
 from jbayes._core.records import record
-from jbayes.diagnostics import _formulas as formulas
+from jbayes.diagnostics._ess import ess_of_halves, ess_of_tails, has_ess, is_short
 from jbayes.diagnostics._ranks import Ranked, rank
+from jbayes.diagnostics._rhat import Superchains, has_rhat, least_to_split, moments, potential_scale_reduction
 
 if TYPE_CHECKING:
     from jaxtyping import Array, Float
-
-    from jbayes.diagnostics._superchains import Superchains
-
-MAX_RHAT = 1.01
-MIN_ESS = 400
 
 
 @record
@@ -36,34 +32,18 @@ class Figures:
         return array_module().fmin(self.ess_bulk, self.ess_tail)
 
 
-def least_to_split(superchains: Superchains | None) -> int:
-    """The fewest draws for which chains are halved. Split R-hat needs a variance within each half; nested does not."""
-    return 4 if superchains is None else 2
+def rank_based_rhats(ranked: Ranked, superchains: Superchains | None, drift: bool = True) -> list[Array]:
+    """For location and for spread."""
+    scores = ranked.bulk, ranked.folded
+    return [potential_scale_reduction(*moments(z), z.shape[-1], superchains, drift) for z in scores]
 
 
-def has_rhat(num_chains: int, num_draws: int, superchains: Superchains | None) -> bool:
-    return superchains is not None or num_draws >= (4 if num_chains == 1 else 2)
-
-
-def is_short(num_chains: int, num_draws: int) -> bool:
-    """Whether effective sample sizes come from the variance between chains."""
-    return num_chains > 1 and num_draws < formulas.SHORT_CHAIN
-
-
-def has_ess(num_chains: int, num_draws: int) -> bool:
-    return num_chains > 1 or num_draws >= formulas.SHORT_CHAIN
-
-
-def rank_fully(x: Float[Array, "component chain draw"], superchains: Superchains | None) -> Ranked:
-    return rank(x, ("ordered", "bulk", "folded"), least_to_split(superchains))
-
-
-def exact_figures(ranked: Ranked, superchains: Superchains | None) -> Figures:
-    xp, (count, *shape) = array_module(), ranked.values.shape
-    location = spread = bulk = tail = xp.full(count, xp.nan, ranked.values.dtype)
-    if has_rhat(shape[0], shape[1], superchains):
-        location = formulas.rhat_of_scores(ranked.bulk, superchains)
-        spread = formulas.rhat_of_scores(ranked.folded, superchains)
-    if has_ess(*shape):
-        bulk, tail = formulas.ess(ranked.bulk, is_short(*shape)), formulas.ess_tail(ranked, is_short(*shape))
-    return Figures(location, spread, bulk, tail)
+def exact_figures(x: Float[Array, "component chain draw"], superchains: Superchains | None) -> tuple[Figures, Ranked]:
+    xp, (count, chains, draws), ranked = array_module(), x.shape, rank(x, least_to_split(superchains))
+    location = spread = bulk = tail = xp.full(count, xp.nan, x.dtype)
+    if has_rhat(chains, draws, superchains):
+        location, spread = rank_based_rhats(ranked, superchains)
+    if has_ess(chains, draws):
+        short = is_short(chains, draws)
+        bulk, tail = ess_of_halves(ranked.bulk, short), ess_of_tails(x, ranked.ordered, short)
+    return Figures(location, spread, bulk, tail), ranked

@@ -1,4 +1,4 @@
-"""The one step that sorts. Eager calls on a CPU use NumPy's sort, which is many times faster than XLA's."""
+"""Rank normalisation, the one step that sorts. On a CPU, NumPy's sort is many times faster than XLA's."""
 
 from __future__ import annotations
 
@@ -22,9 +22,8 @@ _MOST_PACKED = 1 << 14
 
 @record
 class Ranked:
-    """Draws with, as asked for, their sorted values, their normal scores, and those of the distance from the median."""
+    """The sorted draws, the normal scores of their :func:`halves`, and those of the distance from the median."""
 
-    values: Float[Array, "component chain draw"]
     ordered: Float[Array, "component value"]
     bulk: Float[Array, "component chain half n"]
     folded: Float[Array, "component chain half n"]
@@ -40,6 +39,10 @@ def halves(x: Float[Array, "... draw"], least: int = 4) -> Float[Array, "... hal
     return x.reshape(*x.shape[:-1], 2, n)
 
 
+def sort(x: Float[Array, "component chain draw"]) -> Float[Array, "component value"]:
+    return array_module().sort(x.reshape(len(x), -1))
+
+
 def quantile(ordered: Float[Array, "component value"], probability: float | Array) -> Float[Array, " component"]:
     """The linearly interpolated quantile of sorted values, which is exact among ties."""
     xp, last = array_module(), ordered.shape[-1] - 1
@@ -49,7 +52,7 @@ def quantile(ordered: Float[Array, "component value"], probability: float | Arra
     return low + (place - below) * (high - low)
 
 
-def _normal_scores(ranks: Any, count: int) -> Any:
+def _score_of_rank(ranks: Any, count: int) -> Any:
     """Φ⁻¹((rank - 3/8) / (count + 1/4))."""
     return (jax.scipy if tracing() else scipy).special.ndtri((ranks - 0.375) / (count + 0.25))
 
@@ -57,7 +60,7 @@ def _normal_scores(ranks: Any, count: int) -> Any:
 @functools.lru_cache(maxsize=4)
 def _score_table(count: int) -> np.ndarray:
     """The normal score of each rank, at twice the rank."""
-    return _normal_scores(np.arange(2 * count + 1) / 2, count)
+    return _score_of_rank(np.arange(2 * count + 1) / 2, count)
 
 
 def sorted_scores(ordered: Float[Array, "component value"]) -> Any:
@@ -67,10 +70,10 @@ def sorted_scores(ordered: Float[Array, "component value"]) -> Any:
         below, up_to = (
             jax.vmap(lambda row, side=side: jnp.searchsorted(row, row, side))(ordered) for side in ("left", "right")
         )
-        return _normal_scores((below.astype(ordered.dtype) + up_to.astype(ordered.dtype) + 1) / 2, count)
+        return _score_of_rank((below.astype(ordered.dtype) + up_to.astype(ordered.dtype) + 1) / 2, count)
 
     def at(doubled: np.ndarray) -> np.ndarray:
-        return _score_table(count)[doubled] if count <= _MOST_PACKED else _normal_scores(doubled / 2, count)
+        return _score_table(count)[doubled] if count <= _MOST_PACKED else _score_of_rank(doubled / 2, count)
 
     scores, repeats = np.empty(ordered.shape, ordered.dtype), np.zeros(ordered.shape, bool)
     scores[:] = at(np.arange(2, 2 * count + 1, 2))
@@ -83,7 +86,7 @@ def sorted_scores(ordered: Float[Array, "component value"]) -> Any:
     return scores
 
 
-def _sort(x: Float[Array, "component value"]) -> tuple[Any, Any]:
+def _argsort(x: Float[Array, "component value"]) -> tuple[Any, Any]:
     """The flat positions that sort each row, and the sorted rows.
 
     NumPy sorts numbers three times as fast as it finds their order, so each position rides in its value's last bits.
@@ -118,9 +121,11 @@ def _sort(x: Float[Array, "component value"]) -> tuple[Any, Any]:
     return order, ordered
 
 
-def _scores(x: Float[Array, "component ..."]) -> tuple[Float[Array, "component ..."], Float[Array, "component value"]]:
+def normal_scores(
+    x: Float[Array, "component ..."],
+) -> tuple[Float[Array, "component ..."], Float[Array, "component value"]]:
     """The normal score of each value within its component, and the sorted values."""
-    order, ordered = _sort(x.reshape(len(x), -1))
+    order, ordered = _argsort(x.reshape(len(x), -1))
     scores: Any
     if tracing():
         scores = jnp.zeros(x.size, x.dtype).at[order.ravel()].set(sorted_scores(ordered).ravel(), unique_indices=True)
@@ -130,18 +135,10 @@ def _scores(x: Float[Array, "component ..."]) -> tuple[Float[Array, "component .
     return scores.reshape(x.shape), ordered
 
 
-def rank(x: Float[Array, "component chain draw"], needs: tuple[str, ...], least: int = 4) -> Ranked:
-    """Fill the fields named in ``needs``. Scores are of the :func:`halves`."""
-    xp, parts = array_module(), halves(x, least)
-    ordered = bulk = folded = None
-    if "bulk" in needs:
-        bulk, ordered = _scores(parts)
-        if "folded" in needs:
-            middle = ordered.shape[1] - 1
-            median = (ordered[:, middle // 2] + ordered[:, -(-middle // 2)]) / 2
-            folded, _ = _scores(xp.abs(parts - median[:, None, None, None]))
-    if "ordered" not in needs:
-        ordered = None
-    elif ordered is None or parts.size != x.size:
-        ordered = xp.sort(x.reshape(len(x), -1))
-    return Ranked(x, ordered, bulk, folded)  # type: ignore[arg-type]
+def rank(x: Float[Array, "component chain draw"], least: int = 4) -> Ranked:
+    parts = halves(x, least)
+    bulk, ordered = normal_scores(parts)
+    middle = ordered.shape[1] - 1
+    median = (ordered[:, middle // 2] + ordered[:, -(-middle // 2)]) / 2
+    folded, _ = normal_scores(array_module().abs(parts - median[:, None, None, None]))
+    return Ranked(ordered if parts.size == x.size else sort(x), bulk, folded)

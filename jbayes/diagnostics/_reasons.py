@@ -3,19 +3,20 @@
 from __future__ import annotations
 
 import math
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from jbayes._core.records import record
-from jbayes.diagnostics._figures import MAX_RHAT, MIN_ESS, Figures
+from jbayes.diagnostics._ess import MIN_ESS
+from jbayes.diagnostics._figures import Figures
+from jbayes.diagnostics._rhat import MAX_RHAT
 
 if TYPE_CHECKING:
     from jaxtyping import Array, Bool
 
     from jbayes.diagnostics._components import Components
     from jbayes.diagnostics._screen import Screen, Suspects
-    from jbayes.diagnostics._superchains import Superchains
 
 
 @record
@@ -29,6 +30,17 @@ class Faults:
     rhat: Bool[Array, " component"]
     ess: Bool[Array, " component"]
     too_short: bool
+
+
+class Findings(NamedTuple):
+    """The faults and what they rest on. ``exact`` tells which of the ``figures`` are rank-based, not estimated."""
+
+    components: Components
+    nested: bool
+    faults: Faults
+    screen: Screen
+    figures: Figures
+    exact: Bool[np.ndarray, " component"]
 
 
 def _count(number: int, noun: str) -> str:
@@ -87,22 +99,21 @@ def _stragglers(components: Components, flags: Any, found: Screen) -> str:
     )
 
 
-def _rhat(
-    components: Components, flags: Any, found: Screen, figures: Figures, exact: Any, superchains: Superchains | None
-) -> str:
-    worst, name = _worst(components, flags, figures.rhat)
+def _rhat(findings: Findings) -> str:
+    components, nested, faults, found, figures, exact = findings
+    worst, name = _worst(components, faults.rhat, figures.rhat)
     value = float(figures.rhat[worst])
     # The shortest form that still shows the figure to be over the limit.
     digits = next((d for d in (2, 3, 4) if round(value, d) > MAX_RHAT), 5)
     aspect = "spread" if figures.rhat_spread[worst] > figures.rhat_location[worst] else "location"
     if found.drift[worst] > max(0.01, (1 - 1 / value**2) / 2):
         cause = "all chains are still drifting the same way. Lengthen the warm-up."
-    elif superchains is not None:
+    elif nested:
         cause = f"the superchains differ in {aspect}. Lengthen the warm-up, or give each superchain more draws."
     else:
         subject = "the chains" if components.num_chains > 1 else "the two halves of the chain"
         cause = f"{subject} differ in {aspect}. Run longer, or reparameterise the model."
-    kind = "R-hat" if superchains is None else "Nested R-hat"
+    kind = "Nested R-hat" if nested else "R-hat"
     return f"{kind} is {'' if exact[worst] else 'about '}{value:.{digits}f} for {name}, above {MAX_RHAT}: {cause}"
 
 
@@ -117,10 +128,8 @@ def _ess(components: Components, flags: Any, figures: Figures, exact: Any) -> st
     )
 
 
-def explain(
-    components: Components, faults: Faults, found: Screen, figures: Figures, exact: Any, superchains: Superchains | None
-) -> tuple[str, ...]:
-    """``exact`` tells which of the ``figures`` are rank-based rather than estimated."""
+def explain(findings: Findings) -> tuple[str, ...]:
+    components, _, faults, found, figures, exact = findings
     reasons = []
     if faults.not_finite.any():
         reasons.append(_not_finite(components, faults.not_finite))
@@ -133,7 +142,7 @@ def explain(
             "cannot be judged. Take more draws, or pass superchains if groups of many chains share a start."
         )
     if faults.rhat.any():
-        reasons.append(_rhat(components, faults.rhat, found, figures, exact, superchains))
+        reasons.append(_rhat(findings))
     if faults.ess.any():
         reasons.append(_ess(components, faults.ess, figures, exact))
     return tuple(reasons)

@@ -12,15 +12,15 @@ import numpy as np
 
 from jbayes._core.inputs import label
 from jbayes._core.records import record
-from jbayes.diagnostics._figures import MAX_RHAT, MIN_ESS
-from jbayes.diagnostics._formulas import rhat_of_moments
-from jbayes.diagnostics._screen import batch_ess
-from jbayes.diagnostics._superchains import as_superchains
+from jbayes.diagnostics._ess import MIN_ESS, effective_sample_size
+from jbayes.diagnostics._rhat import as_superchains, moments_of_batches, potential_scale_reduction, rhat_shortfall
 
 if TYPE_CHECKING:
     from jaxtyping import Float
 
+# The fourth power gives the error of the sd.
 POWERS = 4
+# All chains together have about this many blocks, which are long enough to count as independent.
 _BLOCKS, _SHORTEST_BLOCK = 64, 16
 
 
@@ -47,7 +47,7 @@ class Running:
     def shortfall(self, min_ess: float = MIN_ESS) -> np.ndarray:
         """How many times longer a run must be for each component to pass: at most 1 if it does."""
         with np.errstate(all="ignore"):
-            needed = np.maximum((self.rhat**2 - 1) / (MAX_RHAT**2 - 1), min_ess / self.ess_bulk)
+            needed = np.maximum(rhat_shortfall(self.rhat), min_ess / self.ess_bulk)
         return np.where(np.isnan(needed), np.inf, needed)
 
     def reasons(self, name: str) -> tuple[str, ...]:
@@ -84,12 +84,13 @@ def from_sums(
         spread = np.maximum(overall(fourth) - variance**2, 0)
         ess, ess_of_squares, rhat = missing, missing, missing
         if (half := len(counts) // 2) and counts[0] > 1:
-            groups, n = None if superchains is None else as_superchains(superchains, chains), int(counts[:half].sum())
+            groups, n = as_superchains(superchains, chains), int(counts[:half].sum())
 
             def figures(values: Any, squares: Any, total: Any) -> tuple[Any, Any]:
                 values, squares = (x[..., : 2 * half].reshape(len(x), chains, 2, half) for x in (values, squares))
-                within = np.maximum(squares.mean(3) - values.mean(3) ** 2, 0) * n / (n - 1)
-                return batch_ess(values, total)[0], rhat_of_moments(values.mean(3), within, n, groups)
+                ess = effective_sample_size(values, total, n // half, independent=True)
+                rhat = potential_scale_reduction(*moments_of_batches(values, squares, n), n, groups)
+                return np.where(total > 0, ess, np.inf), rhat
 
             (ess, location), (ess_of_squares, width) = figures(first, second, variance), figures(second, fourth, spread)
             # A variable with two equally likely values has squared deviations that are all but constant.

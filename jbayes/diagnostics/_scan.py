@@ -18,15 +18,23 @@ from jbayes._backend import map_indices, worker_devices
 from jbayes._core.precision import array_module, float_dtype, tracing
 from jbayes._core.records import record
 from jbayes.diagnostics._components import Components
-from jbayes.diagnostics._formulas import SHORT_CHAIN
+from jbayes.diagnostics._ess import SHORT_CHAIN
 from jbayes.diagnostics._ranks import sorted_scores
 
 if TYPE_CHECKING:
     from jaxtyping import Array, Bool, Float
 
+# A chain that never enters this much of the draws, those nearest the median, is a straggler.
 CENTRAL_MASS = 0.8
+# The subsample places the 5% quantile to about 1%, and costs little beside the pass.
 _SUBSAMPLE = 512
-_BATCHES = 128
+# A component is faithful if s explains this fraction of the variance of the subsample's normal scores.
+_FAITHFUL = 0.85
+# Near the limits of ESS, this many batches are each about as long as the autocorrelation time, so Geyer's sum over
+# their means is close to that over the draws. A half-chain needs the second figure for it to see a few lags.
+_BATCHES, _BATCHES_IN_A_HALF = 256, 8
+# From this many chains on, their halves are batches enough.
+_MANY_CHAINS = 64
 # A tile of this many numbers stays in cache through all the steps of the pass.
 _TILE = 1 << 17
 # Components that lie side by side in memory are read together, up to two cache lines of them.
@@ -34,7 +42,7 @@ _TILE_WIDTH = 16
 
 
 @record
-class Frame:
+class Landmarks:
     """How each component is squashed, and landmarks of its squashed values."""
 
     center: Float[Array, " component"]
@@ -65,11 +73,10 @@ def _squash(u: Array) -> Array:
     return u / (1 + array_module().abs(u))
 
 
-def frame(components: Components, start: int, stop: int, tail_probabilities: tuple[float, ...]) -> Frame:
+def landmarks(components: Components, start: int, stop: int, tail_probabilities: tuple[float, ...]) -> Landmarks:
     """The median, and twice the median of the nonzero distances from it, of values spread over chains and draws.
 
-    A component is ``faithful`` if s explains 85% of the variance of the normal scores of that subsample. It is
-    ``discrete`` if it holds integers or if a tenth of the subsample are repeats.
+    A component is ``discrete`` if it holds integers or if a tenth of the subsample are repeats.
     """
     xp, size = array_module(), min(_SUBSAMPLE, max(components.length // 16, min(components.length, 64)))
     step = np.arange(size)
@@ -89,19 +96,21 @@ def frame(components: Components, start: int, stop: int, tail_probabilities: tup
     s = _squash((ordered - center[:, None]) / scale[:, None])
     scores = sorted_scores(ordered)
     covariance = (s * scores).mean(1) - s.mean(1) * scores.mean(1)
-    faithful = xp.where(constant, components.discrete[start:stop], covariance**2 >= 0.85 * s.var(1) * scores.var(1))
+    integer = components.discrete[start:stop]
+    faithful = xp.where(constant, integer, covariance**2 >= _FAITHFUL * s.var(1) * scores.var(1))
     # The margins keep tied values on one side of a landmark, however they are rounded.
     tails = s[:, np.array([int(p * size) for p in tail_probabilities], int)] + 1e-6
     central = _squash(distance[:, int(CENTRAL_MASS * size)] / scale) + 1e-6
-    discrete = ((ordered[:, 1:] == ordered[:, :-1]).sum(1) > size / 10) | components.discrete[start:stop]
-    return Frame(center, scale, tails.astype(np.float32), central, faithful, discrete)
+    discrete = ((ordered[:, 1:] == ordered[:, :-1]).sum(1) > size / 10) | integer
+    return Landmarks(center, scale, tails.astype(np.float32), central, faithful, discrete)
 
 
-def batching(num_chains: int, num_draws: int, least: int) -> tuple[int, int, int]:
+def batching(num_chains: int, num_draws: int, least: int, for_ess: bool) -> tuple[int, int, int]:
     """The parts of a chain, the batches of a part, and the draws of a batch. Draws left over lie mid-chain."""
     parts = 2 if num_draws >= least else 1
-    batches = max(1, min(-(-_BATCHES // (parts * num_chains)), num_draws // parts // 16))
-    return parts, batches, num_draws // parts // batches
+    wanted = max(_BATCHES // (parts * num_chains), _BATCHES_IN_A_HALF) if for_ess and num_chains < _MANY_CHAINS else 1
+    size = max(num_draws // parts // wanted, 1)
+    return parts, num_draws // parts // size, size
 
 
 def _batch_means(shape: tuple[int, int, int], *factors: Array) -> Float[Array, "component chain half batch"]:
@@ -113,7 +122,7 @@ def _batch_means(shape: tuple[int, int, int], *factors: Array) -> Float[Array, "
     return xp.stack(sums, axis=1).swapaxes(1, 2) / n
 
 
-def _scan_traced(x: Array, about: Frame, shape: tuple[int, int, int]) -> Scan:
+def _scan_traced(x: Array, about: Landmarks, shape: tuple[int, int, int]) -> Scan:
     s = _squash((x - about.center[:, None, None]) / about.scale[:, None, None])
     below = [(s <= about.tails[:, side, None, None]).astype(s.dtype) for side in range(about.tails.shape[1])]
     return Scan(
@@ -126,7 +135,7 @@ def _scan_traced(x: Array, about: Frame, shape: tuple[int, int, int]) -> Scan:
     )
 
 
-def _scan_tile(views: list[tuple[slice, Any]], about: Frame, shape: tuple[int, int, int], space: list[Any]) -> Scan:
+def _scan_tile(views: list[tuple[slice, Any]], about: Landmarks, shape: tuple[int, int, int], space: list[Any]) -> Scan:
     """:func:`_scan_traced` in place in ``space``, and in single precision once the centre and scale are out."""
     count, (chains, draws) = views[-1][0].stop, views[0][1].shape[1:]
     flat = [buffer[: count * chains * draws] for buffer in space]
@@ -161,7 +170,7 @@ def _scan_tile(views: list[tuple[slice, Any]], about: Frame, shape: tuple[int, i
     return Scan(_batch_means(shape, s), spread, _batch_means(shape, s, s), tuple(tails), nearest, moves)
 
 
-def scan(components: Components, start: int, stop: int, about: Frame, shape: tuple[int, int, int]) -> Scan:
+def scan(components: Components, start: int, stop: int, about: Landmarks, shape: tuple[int, int, int]) -> Scan:
     """The sums of components ``start`` to ``stop``."""
     if tracing():
         return _scan_traced(components.take(start, stop), about, shape)
@@ -179,10 +188,10 @@ def scan(components: Components, start: int, stop: int, about: Frame, shape: tup
     result = Scan(batched(), batched(), batched(), tails, *np.empty((2, count, chains), np.float32))
     wholes = jax.tree.leaves(result)
 
-    def lane(index: int) -> None:
+    def worker(index: int) -> None:
         # Fresh arrays for each step would cost more in page faults than the arithmetic does.
         space = [np.empty(width * height * draws, dtype) for dtype in (np.float64, np.float32, np.float32, bool)]
-        for first, chain in corners[index::num_lanes]:
+        for first, chain in corners[index::num_workers]:
             rows, columns = slice(first, min(first + width, count)), slice(chain, chain + height)
             views = [(place, x[:, columns]) for place, x in components.views(start + first, start + rows.stop)]
             with np.errstate(all="ignore"):
@@ -190,6 +199,6 @@ def scan(components: Components, start: int, stop: int, about: Frame, shape: tup
             for whole, part in zip(wholes, jax.tree.leaves(tile), strict=True):
                 whole[rows, columns] = part
 
-    num_lanes = max(1, min(len(worker_devices()), len(corners) // 2))
-    map_indices(lane, num_lanes)
+    num_workers = max(1, min(len(worker_devices()), len(corners) // 2))
+    map_indices(worker, num_workers)
     return result

@@ -5,24 +5,31 @@ from __future__ import annotations
 import math
 from typing import TYPE_CHECKING
 
-import numpy as np
-
+from jbayes._backend import map_slices
 from jbayes._core.precision import array_module, tracing
 from jbayes._core.records import record
-from jbayes.diagnostics._components import Components, join
-from jbayes.diagnostics._figures import MAX_RHAT, MIN_ESS, Figures, has_rhat, least_to_split
-from jbayes.diagnostics._formulas import SHORT_CHAIN, TAIL_PROBABILITIES, rhat_of_moments
-from jbayes.diagnostics._scan import CENTRAL_MASS, Scan, batching, frame, scan
+from jbayes.diagnostics._components import Components
+from jbayes.diagnostics._ess import MIN_ESS, SHORT_CHAIN, TAIL_PROBABILITIES, effective_sample_size
+from jbayes.diagnostics._figures import Figures
+from jbayes.diagnostics._rhat import (
+    MAX_RHAT,
+    Superchains,
+    has_rhat,
+    least_to_split,
+    moments_of_batches,
+    potential_scale_reduction,
+)
+from jbayes.diagnostics._scan import CENTRAL_MASS, Scan, batching, landmarks, scan
 
 if TYPE_CHECKING:
     from jaxtyping import Array, Bool, Float, Int
 
-    from jbayes.diagnostics._superchains import Superchains
-
-# The chance, over all chains and components, that a good run has a chain called frozen or a straggler.
+# The probability, over all chains and components, that a good run has a chain called frozen or a straggler.
 _FALSE_ALARM = 1e-3
 # The estimates decide only if ESS, and R-hat² - 1, are this many times to one side of their limits.
 _MARGIN = 2.0
+# Geyer's sum now and then runs on through noise, so an estimate of ESS errs further downward than upward.
+_FAILING_ESS_MARGIN = 3.0
 # Chains whose means differ by less than this share of the variance are in one region.
 _REGION_SHARE = 0.02
 # Components are screened in groups that leave at most about this many figures of each kind.
@@ -61,7 +68,7 @@ def _suspects(flags: Bool[Array, "component chain"], counts: Bool[Array, " compo
     return Suspects(flags.sum(1) * counts, flags.argmax(1))
 
 
-def _log_chance_to_stay(moves: Float[Array, "component chain"], steps: int, discrete: Array) -> Array:
+def _log_probability_to_stay(moves: Float[Array, "component chain"], steps: int, discrete: Array) -> Array:
     """log P(a chain never moves) = steps · log(1 - rate) · log φ / (φ - 1), as for a negative binomial count.
 
     Moves come in bursts, so φ is the variance of the moving chains' counts over the binomial variance, and at least 2,
@@ -93,60 +100,38 @@ def _regions(means: Float[Array, "component chain 2"], variances: Array) -> tupl
     return (v - d) / (v + w), apart, w / d
 
 
-def batch_ess(batches: Float[Array, "component chain half batch"], variance: Array) -> tuple[Array, Array]:
-    """ESS = variance of a draw / variance of the overall mean, by batch means, and a lower figure.
-
-    The lower one counts offsets between half-chains twice, as the sum of autocorrelations does.
-    """
-    xp, axes = array_module(), (1, 2, 3)
-    error = batches.var(axes) / max(math.prod(batches.shape[1:]) - 1, 1)
-    wider = error
-    if batches.shape[3] > 1:
-        parts = batches.mean(3)
-        wider = xp.maximum(error, 2 * parts.var((1, 2)) / max(math.prod(parts.shape[1:]) - 1, 1) - error)
-    return xp.where(variance > 0, variance / error, xp.inf), xp.where(variance > 0, variance / wider, xp.inf)
-
-
-def _half_means(batches: Float[Array, "component chain half batch"]) -> Float[Array, "component chain half"]:
-    return batches.mean(3) if batches.shape[3] > 1 else batches[..., 0]
-
-
-def _half_moments(batches: Array, square: Array, n: int) -> tuple[Array, Array]:
-    xp, means = array_module(), _half_means(batches)
-    return means, xp.maximum(_half_means(square) - means**2, 0) * (n / (n - 1)) if n > 1 else xp.zeros_like(means)
-
-
 def _estimate(
     sums: Scan, moments: list[tuple[Array, Array]], n: int, superchains: Superchains | None, comparable: bool
 ) -> tuple[Figures, Array, Array]:
     """Estimates of the rank-based figures, and whether they clearly pass or clearly fail."""
-    xp, axes = array_module(), (1, 2, 3)
+    xp, axes, batches = array_module(), (1, 2, 3), sums.square.shape[3]
     missing = xp.full(len(sums.square), xp.nan, sums.square.dtype)
-    location, spread = (rhat_of_moments(*pair, n, superchains) if comparable else missing for pair in moments)
-    bulk = tail = least = xp.full_like(missing, xp.inf)
-    if sums.tails:
-        bulk, least = batch_ess(sums.location, sums.square.mean(axes) - sums.location.mean(axes) ** 2)
-        lower, upper = (batch_ess(side, side.mean(axes) * (1 - side.mean(axes))) for side in sums.tails)
-        tail, least = xp.minimum(lower[0], upper[0]), xp.minimum(least, xp.minimum(lower[1], upper[1]))
+    location, spread = (potential_scale_reduction(*pair, n, superchains) if comparable else missing for pair in moments)
+    # An indicator is its own square.
+    series, squares = xp.concatenate([sums.location, *sums.tails]), xp.concatenate([sums.square, *sums.tails])
+    variance = squares.mean(axes) - series.mean(axes) ** 2
+    sizes = effective_sample_size(series, variance, n // batches, independent=2 * batches < SHORT_CHAIN)
+    bulk, *tails = sizes.reshape(-1, len(missing))
+    tail = xp.minimum(*tails) if tails else xp.full_like(missing, xp.inf)
     figures = Figures(location, spread, bulk, tail)
 
     # Split R-hat² - 1 is a difference of two noisy terms, each near 1/n.
     noise = math.sqrt(2 / math.prod(sums.square.shape[1:3])) / n if superchains is None else 0
     excess, limit = figures.rhat**2 - 1, MAX_RHAT**2 - 1
-    passes = (excess + noise < limit / _MARGIN) & (least > _MARGIN * MIN_ESS)
+    passes = (excess + noise < limit / _MARGIN) & (figures.ess > _MARGIN * MIN_ESS)
     # A few draws that s sets far apart can inflate the spread of a skewed or discrete component, so it needs more.
     excess = xp.fmax(location**2 - 1, (spread**2 - 1) / _MARGIN)
-    return figures, passes, (excess - 2 * noise > limit * _MARGIN) | (bulk < MIN_ESS / _MARGIN)
+    return figures, passes, (excess - 2 * noise > limit * _MARGIN) | (bulk < MIN_ESS / _FAILING_ESS_MARGIN)
 
 
-def _screen_group(components: Components, start: int, stop: int, superchains: Superchains | None) -> Screen:
-    xp, chains, draws = array_module(), components.num_chains, components.num_draws
-    shape, integer = batching(chains, draws, least_to_split(superchains)), components.discrete[start:stop]
-    # Each chain is worth at least one draw, so that with enough chains ESS needs no estimate.
-    about = frame(components, start, stop, TAIL_PROBABILITIES if chains < _MARGIN * MIN_ESS else ())
+def _screen_group(components: Components, rows: slice, superchains: Superchains | None, for_ess: bool) -> Screen:
+    xp, chains, draws, start, stop = array_module(), components.num_chains, components.num_draws, rows.start, rows.stop
+    shape, integer = batching(chains, draws, least_to_split(superchains), for_ess), components.discrete[rows]
+    # Each chain is worth at least one draw, so that with enough chains the tails need no estimate.
+    about = landmarks(components, start, stop, TAIL_PROBABILITIES if for_ess and chains < _MARGIN * MIN_ESS else ())
     n = shape[1] * shape[2]
     sums = scan(components, start, stop, about, shape)
-    moments = [_half_moments(batches, sums.square, n) for batches in (sums.location, sums.spread)]
+    moments = [moments_of_batches(batches, sums.square, n) for batches in (sums.location, sums.spread)]
     estimates, passes, fails = _estimate(sums, moments, n, superchains, has_rhat(chains, draws, superchains))
 
     mean_square = sums.square.mean((1, 2, 3))
@@ -165,8 +150,8 @@ def _screen_group(components: Components, start: int, stop: int, superchains: Su
     if chains > 1 and draws >= SHORT_CHAIN:
         shares, apart, sizes = (xp.stack(both) for both in zip(*(_regions(*pair) for pair in moments), strict=True))
         separation = xp.where(apart, shares, 0).max(0)
-        # Independent draws stay outside with chance 0.2 each, and a diffusion with about exp(-2) per effective draw.
-        # The allowance of exp(-1/2) leaves room for tails that mix more slowly than the bulk.
+        # An independent draw stays outside with probability 0.2, and a diffusion with about exp(-2) for each effective
+        # draw. The allowance of exp(-1/2) leaves room for tails that mix more slowly than the bulk.
         chain_ess = xp.minimum(xp.fmin(*sizes), draws)
         astray = math.log(1 - CENTRAL_MASS) - chain_ess / 2 < implausible
         # Where neighbouring draws are much alike, those between them would add nothing.
@@ -175,7 +160,7 @@ def _screen_group(components: Components, start: int, stop: int, superchains: Su
     stuck = ~integer & ~varies & (chains > 1)
     if draws > 1:
         # One state may hold a chain far longer than the rest do, which the move rate hides and the chains' ESS shows.
-        unlikely = _log_chance_to_stay(sums.moves, draws - 1, about.discrete) < implausible
+        unlikely = _log_probability_to_stay(sums.moves, draws - 1, about.discrete) < implausible
         stuck = (~integer & (move_rate == 0)) | (unlikely & (astray | ~about.discrete))
 
     trusted = about.faithful & readable
@@ -194,11 +179,9 @@ def _screen_group(components: Components, start: int, stop: int, superchains: Su
     )
 
 
-def screen(components: Components, superchains: Superchains | None) -> Screen:
-    """Screen every component, in time linear in the number of draws."""
-    count = components.count
+def screen(components: Components, superchains: Superchains | None, for_ess: bool = True) -> Screen:
+    """Screen every component, in time linear in the number of draws. Unless ``for_ess``, that estimate is too rough."""
     if tracing():
-        return _screen_group(components, 0, count, superchains)
+        return _screen_group(components, slice(0, components.count), superchains, for_ess)
     size = max(1, _GROUP // max(components.num_chains, 256))
-    with np.errstate(all="ignore"):
-        return join([_screen_group(components, k, min(k + size, count), superchains) for k in range(0, count, size)])
+    return map_slices(lambda rows: _screen_group(components, rows, superchains, for_ess), components.count, size)

@@ -2,44 +2,41 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from jbayes._backend import prefers_numpy
 from jbayes._core.inputs import as_probability, describe_indices, require_finite, warn
-from jbayes._core.precision import entry_point, tracing
-from jbayes.diagnostics import _formulas as formulas
+from jbayes._core.precision import array_module, entry_point, tracing
 from jbayes.diagnostics._components import Components, as_draws
-from jbayes.diagnostics._ranks import Ranked, rank
-from jbayes.diagnostics._superchains import Superchains, as_superchains
+from jbayes.diagnostics._ess import ess_of_halves, ess_of_tails
+from jbayes.diagnostics._figures import rank_based_rhats
+from jbayes.diagnostics._mcse import mcse_of_mean, mcse_of_quantile, mcse_of_sd
+from jbayes.diagnostics._ranks import halves, normal_scores, rank, sort
+from jbayes.diagnostics._rhat import Superchains, as_superchains, has_rhat
 from jbayes.errors import ConvergenceWarning, DataError
 
 if TYPE_CHECKING:
     from jaxtyping import Array, ArrayLike, Float
 
-_compiled_rank = jax.jit(rank, static_argnums=(1, 2))
+
+def _evaluate(formula: Callable[..., Array], option: bool, x: Array, *arguments: Any) -> tuple[Array, Array]:
+    xp = array_module()
+    finite = xp.isfinite(x).all((1, 2))
+    return xp.where(finite, formula(x, *arguments, option), xp.nan).astype(x.dtype), finite
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
-def _evaluate(formula: Callable[..., Array], option: bool, ranked: Ranked, *arguments: Any) -> tuple[Array, Array]:
-    finite = jnp.isfinite(ranked.values).all((1, 2))
-    return jnp.where(finite, formula(ranked, *arguments, option), jnp.nan), finite
+_compiled = jax.jit(_evaluate, static_argnums=(0, 1))
 
 
-def _per_component(
-    formula: Callable[..., Array], x: Any, needs: tuple[str, ...], *arguments: Any, option: bool, least: int = 4
-) -> Array:
+def _per_component(formula: Callable[..., Array], x: Any, *arguments: Any, option: bool) -> Array:
     if 0 in x.shape:
         return np.empty(x.shape[2:])  # type: ignore[return-value]
-    sort = rank if prefers_numpy() else _compiled_rank
-    figure, finite = Components({"draws": x}).map(
-        lambda piece: _evaluate(formula, option, sort(piece, needs, least), *arguments)
-    )
+    evaluate = _evaluate if prefers_numpy() else _compiled
+    figure, finite = Components({"draws": x}).map(lambda shard: evaluate(formula, option, shard, *arguments))
     if not tracing() and not finite.all():
         if x.ndim == 2:
             require_finite("draws", x)
@@ -48,28 +45,24 @@ def _per_component(
     return figure.reshape(x.shape[2:])
 
 
-def _with_ess(formula: Callable[..., Array], draws: Any, needs: tuple[str, ...], *arguments: Any) -> Array:
+def _with_ess(formula: Callable[..., Array], draws: Any, *arguments: Any) -> Array:
     x = as_draws("draws", draws)
     short = x.shape[1] < 4
     if short and x.shape[0] < 2:
         raise DataError(f"draws has shape {x.shape}, but an effective sample size needs 4 draws or 2 chains.")
-    return _per_component(formula, x, needs, *arguments, option=short)
+    return _per_component(formula, x, *arguments, option=short)
 
 
-def _rhat(ranked: Ranked, superchains: Superchains | None, drift: bool) -> Array:
-    return jnp.fmax(*(formulas.rhat_of_scores(score, superchains, drift) for score in (ranked.bulk, ranked.folded)))
+def _rhat(x: Array, superchains: Superchains | None, drift: bool) -> Array:
+    return array_module().fmax(*rank_based_rhats(rank(x, 2 if drift else 4), superchains, drift))
 
 
-def _ess_bulk(ranked: Ranked, short: bool) -> Array:
-    return formulas.ess(ranked.bulk, short)
+def _ess_bulk(x: Array, short: bool) -> Array:
+    return ess_of_halves(normal_scores(halves(x))[0], short)
 
 
-def _mcse_mean(ranked: Ranked, short: bool) -> Array:
-    return formulas.mcse_mean(ranked.values, short)
-
-
-def _mcse_sd(ranked: Ranked, short: bool) -> Array:
-    return formulas.mcse_sd(ranked.values, short)
+def _ess_tail(x: Array, short: bool) -> Array:
+    return ess_of_tails(x, sort(x), short)
 
 
 @entry_point
@@ -84,12 +77,12 @@ def rhat(draws: Float[ArrayLike, "chain draw *shape"]) -> Float[Array, "*shape"]
     (np.True_, np.False_)
     """
     x = as_draws("draws", draws)
-    if x.shape[1] < (4 if x.shape[0] == 1 else 2):
+    if not has_rhat(*x.shape[:2]):
         raise DataError(
             f"draws has shape {x.shape}, but R-hat needs 4 draws of one chain or 2 of several. "
             "For many very short chains use nested_rhat."
         )
-    return _per_component(_rhat, x, ("bulk", "folded"), None, option=False)
+    return _per_component(_rhat, x, None, option=False)
 
 
 @entry_point
@@ -108,8 +101,9 @@ def nested_rhat(
     np.True_
     """
     x = as_draws("draws", draws)
-    groups = as_superchains(superchains, x.shape[0])
-    return _per_component(_rhat, x, ("bulk", "folded"), groups, option=bool(drift), least=2 if drift else 4)
+    if superchains is None:
+        raise DataError("superchains must be a count or one integer for each chain. With no groups, use rhat.")
+    return _per_component(_rhat, x, as_superchains(superchains, x.shape[0]), option=bool(drift))
 
 
 @entry_point
@@ -123,7 +117,7 @@ def ess_bulk(draws: Float[ArrayLike, "chain draw *shape"]) -> Float[Array, "*sha
     >>> jb.diagnostics.ess_bulk(twice).round(-3)
     np.float64(2000.0)
     """
-    return _with_ess(_ess_bulk, draws, ("bulk",))
+    return _with_ess(_ess_bulk, draws)
 
 
 @entry_point
@@ -133,7 +127,7 @@ def ess_tail(draws: Float[ArrayLike, "chain draw *shape"]) -> Float[Array, "*sha
     >>> jb.diagnostics.ess_tail(np.random.default_rng(0).normal(size=(4, 1000))).round(-3)
     np.float64(4000.0)
     """
-    return _with_ess(formulas.ess_tail, draws, ("ordered",))
+    return _with_ess(_ess_tail, draws)
 
 
 @entry_point
@@ -143,7 +137,7 @@ def mcse_mean(draws: Float[ArrayLike, "chain draw *shape"]) -> Float[Array, "*sh
     >>> jb.diagnostics.mcse_mean(np.random.default_rng(0).normal(size=(4, 2500))).round(3)
     np.float64(0.01)
     """
-    return _with_ess(_mcse_mean, draws, ())
+    return _with_ess(mcse_of_mean, draws)
 
 
 @entry_point
@@ -153,7 +147,7 @@ def mcse_sd(draws: Float[ArrayLike, "chain draw *shape"]) -> Float[Array, "*shap
     >>> jb.diagnostics.mcse_sd(np.random.default_rng(0).normal(size=(4, 2500))).round(3)
     np.float64(0.007)
     """
-    return _with_ess(_mcse_sd, draws, ())
+    return _with_ess(mcse_of_sd, draws)
 
 
 @entry_point
@@ -166,4 +160,4 @@ def mcse_quantile(draws: Float[ArrayLike, "chain draw *shape"], probability: flo
     p = as_probability("probability", probability)
     if p.ndim:
         raise DataError(f"probability must be one number, but it has shape {p.shape}.")
-    return _with_ess(formulas.mcse_quantile, draws, ("ordered",), p)
+    return _with_ess(mcse_of_quantile, draws, p)

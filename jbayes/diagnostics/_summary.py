@@ -9,12 +9,12 @@ import numpy as np
 
 from jbayes._core.inputs import label, warn
 from jbayes._core.precision import entry_point, tracing
-from jbayes.diagnostics import _formulas as formulas
-from jbayes.diagnostics._check import is_batch
-from jbayes.diagnostics._components import Components, in_groups, mean_direction
-from jbayes.diagnostics._figures import exact_figures, has_ess, is_short, rank_fully
+from jbayes.diagnostics._components import Components, in_groups, is_batch, mean_direction
+from jbayes.diagnostics._ess import has_ess, is_short
+from jbayes.diagnostics._figures import exact_figures
+from jbayes.diagnostics._mcse import mcse_of_mean, mcse_of_sd, standardize
 from jbayes.diagnostics._ranks import quantile
-from jbayes.diagnostics._superchains import Superchains, as_superchains
+from jbayes.diagnostics._rhat import Superchains, as_superchains
 from jbayes.errors import ConvergenceWarning, DataError
 
 if TYPE_CHECKING:
@@ -26,14 +26,13 @@ COLUMNS = ["mean", "sd", "q5", "median", "q95", "mcse_mean", "mcse_sd", "ess_bul
 
 def _rows(x: Any, superchains: Superchains | None) -> tuple[np.ndarray, np.ndarray]:
     """A row of the table for each component, and whether its draws are finite."""
-    shape, ranked = x.shape[1:], rank_fully(x, superchains)
-    figures, (deviation, unit) = exact_figures(ranked, superchains), formulas.standardize(x)
+    shape, (figures, ranked), (deviation, unit) = x.shape[1:], exact_figures(x, superchains), standardize(x)
     missing = np.full(len(x), np.nan)
     columns = [
         x.mean((1, 2)),
         unit * deviation.std((1, 2), ddof=1) if x[0].size > 1 else missing,
         *(quantile(ranked.ordered, p) for p in (0.05, 0.5, 0.95)),
-        *(f(x, is_short(*shape)) if has_ess(*shape) else missing for f in (formulas.mcse_mean, formulas.mcse_sd)),
+        *(f(x, is_short(*shape)) if has_ess(*shape) else missing for f in (mcse_of_mean, mcse_of_sd)),
         figures.ess_bulk,
         figures.ess_tail,
         figures.rhat,
@@ -45,14 +44,14 @@ def _direction(x: Any) -> np.ndarray:
     """The mean direction μ and its Monte Carlo error, which is that of sin(θ - μ) divided by E cos(θ - μ)."""
     center = mean_direction(x.transpose(1, 2, 0))
     turn, shape = x - center[:, None, None], x.shape[1:]
-    error = formulas.mcse_mean(np.sin(turn), is_short(*shape)) if has_ess(*shape) else np.nan
+    error = mcse_of_mean(np.sin(turn), is_short(*shape)) if has_ess(*shape) else np.nan
     return np.stack([center, error / np.cos(turn).mean((1, 2))], axis=1)
 
 
 def _table(components: Components, superchains: Any) -> tuple[np.ndarray, np.ndarray]:
     """The rows, shaped (data set, component, column), and which of them are of finite draws."""
-    groups = None if superchains is None else as_superchains(superchains, components.num_chains)
-    rows, finite = components.map(lambda piece: _rows(piece, groups))
+    groups = as_superchains(superchains, components.num_chains)
+    rows, finite = components.map(lambda shard: _rows(shard, groups))
     if components.circular.any():
         angles = np.flatnonzero(components.circular).tolist()
         rows[np.ix_(angles, [COLUMNS.index("mean"), COLUMNS.index("mcse_mean")])] = components.map(_direction, angles)

@@ -10,7 +10,7 @@ from scipy.special import stdtrit
 
 from jbayes._backend import map_slices, shard_size
 from jbayes._core.records import record
-from jbayes.diagnostics import MIN_ESS, Components, formulas, has_ess, is_short, mean_direction, unwrap
+from jbayes.diagnostics import MIN_ESS, Components, ess_of_draws, has_ess, is_short, mean_direction, unwrap
 
 if TYPE_CHECKING:
     from jaxtyping import Bool, Float
@@ -66,7 +66,7 @@ def _ess(values: Any) -> Any:
     chains, draws = values.shape[1:]
     if not has_ess(chains, draws):
         return np.ones(len(values))
-    return formulas.ess_of_draws(values, chains >= _MANY_CHAINS or is_short(chains, draws))
+    return ess_of_draws(values, chains >= _MANY_CHAINS or is_short(chains, draws))
 
 
 def _errors(

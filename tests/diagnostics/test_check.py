@@ -1,10 +1,12 @@
+import arviz as az
 import jax
 import numpy as np
 import pytest
 import scipy.stats
 
 import jbayes as jb
-from jbayes.diagnostics import _check, check
+from jbayes._core.precision import precision_scope
+from jbayes.diagnostics import _check, check, check_each
 
 SHAPES = {
     "normal": lambda z: z,
@@ -77,14 +79,28 @@ def test_verdict_agrees_with_the_table_around_the_limits(ar1, name, chains, draw
 
 
 def test_clear_cases_are_neither_sorted_nor_compiled(ar1, monkeypatch, no_compilation):
-    jb.diagnostics.mcse_mean(ar1(0, (2, 9)))
-    monkeypatch.setattr(_check, "rank_fully", None)
+    jax.jit(lambda x: x + 1)(0.0)
+    monkeypatch.setattr(_check, "exact_figures", None)
     x = ar1(0, (256, 400, 3), 0.5)
     with no_compilation():
         assert check({"x": x, "y": np.exp(x)}, 16).converged
         assert check({"x": x.reshape(8, -1, 3)}).converged
         x[:128, :, 1] += 1
         assert_fails(check({"x": x}, 16), "Nested R-hat is about", "x[1]", "location")
+
+
+@pytest.mark.parametrize("shape", [(4, 250), (4, 3000), (16, 1000), (128, 200), (8, 20_000)])
+def test_a_goal_for_bulk_ess_is_met_when_arviz_says_so(ar1, shape):
+    """Each data set's verdict is also that of ``check``, alone or among others."""
+    times = np.maximum(np.prod(shape) / np.array([100, 700, 900, 1100, 1400, 5000, 50_000]), 1)
+    batch = np.stack([np.exp(ar1(k, (*shape, 9), (time - 1) / (time + 1)) / 2) for k, time in enumerate(times)])
+    with precision_scope(np.float64):
+        converged, _, ess = check_each({"x": batch}, None, (), bulk_goal=1000)
+        alone = [check_each({"x": x[None]}, None, ())[0][0] for x in batch]
+    assert converged.tolist() == alone == [check({"x": x}).converged for x in batch]
+    expected = np.array([min(float(az.ess(x[..., k])) for k in range(9)) for x in batch])
+    assert ((ess >= 1000) == (expected >= 1000))[converged].all()
+    np.testing.assert_allclose(np.minimum(ess, 1500)[converged], np.minimum(expected, 1500)[converged], rtol=0.25)
 
 
 @pytest.mark.parametrize(("shape", "superchains"), [((4, 1000), None), ((64, 4001), None), ((2048, 101), 16)])

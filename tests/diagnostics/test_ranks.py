@@ -12,7 +12,7 @@ def test_scores_are_those_of_average_ranks(draws):
     """Values that differ only in their last bits are the hard case for the quick sort."""
     z = np.random.default_rng(0).normal(size=(4, draws))
     x = np.stack([z, 1e13 + z, -1e15 + z, z.round(), z * 1e-320, np.where(z > 1, np.inf, z), np.sign(z) * 0.0, z**9])
-    ranked = rank(x, ("ordered", "bulk", "folded"))
+    ranked = rank(x)
     flat = x.reshape(len(x), -1)
     np.testing.assert_array_equal(ranked.ordered, np.sort(flat))
     for found, values in ((ranked.bulk, flat), (ranked.folded, np.abs(flat - np.median(flat, 1, keepdims=True)))):

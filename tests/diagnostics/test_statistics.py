@@ -7,7 +7,7 @@ import pytest
 import scipy.stats
 
 import jbayes as jb
-from jbayes.diagnostics import _formulas
+from jbayes.diagnostics import _mcse
 
 STATISTICS = {
     "rhat": (jb.diagnostics.rhat, az.rhat),
@@ -86,7 +86,7 @@ def test_units_integers_and_new_data_compile_nothing(varied, no_compilation, nam
             np.testing.assert_allclose(found / (unit if name.startswith("mcse") else 1), expected, rtol=1e-9)
 
 
-def test_pieces_keep_the_order_and_shape(ar1):
+def test_shards_keep_the_order_and_shape(ar1):
     draws = ar1(3, (4, 1000, 7, 11), 0.5)
     expected = by_arviz(az.rhat, draws.reshape(4, 1000, -1)).reshape(7, 11)
     np.testing.assert_allclose(jb.diagnostics.rhat(draws), expected, rtol=1e-10)
@@ -125,7 +125,7 @@ def test_nested_rhat_equals_arviz(varied):
 def test_beta_quantile_at_any_size():
     a, b = np.array([1.0, 1.0, 1.5, 20, 1e6, 3, 5e7]), np.array([1.0, 50, 10, 380, 2e7, 1e5, 1.2])
     for level in (0.1586553, 0.8413447):
-        np.testing.assert_allclose(scipy.stats.beta.cdf(_formulas._beta_quantile(a, b, level), a, b), level, rtol=1e-6)
+        np.testing.assert_allclose(scipy.stats.beta.cdf(_mcse._beta_quantile(a, b, level), a, b), level, rtol=1e-6)
 
 
 def test_a_bad_component_spoils_no_other(varied):
