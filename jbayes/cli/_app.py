@@ -76,10 +76,10 @@ def fit(
 
     The exit status is 3 if a result is printed but cannot be trusted.
     """
+    from jbayes._tables import read_table
+    from jbayes.cli._entries import Options
     from jbayes.cli._figure import draw, require_drawable
-    from jbayes.cli._parts import Options
     from jbayes.cli._report import distrust, fit_report
-    from jbayes.interop.tables import read_table
 
     for formula in formulas:
         if "~" not in formula:
@@ -129,14 +129,14 @@ def predict(
     Example:
       jbayes predict fit.npz new.csv --out predictions.csv
     """
-    from jbayes.cli._predict import load_fits, names_in, predictions
-    from jbayes.interop.tables import read_table
+    from jbayes._tables import read_table
+    from jbayes.cli._predict import first_fit, load_fits, predictions
 
     if not 0 < level < 1:
         _fail(f"--level must lie between 0 and 1, such as 0.9, not {level:g}.", _BAD_USAGE)
     _check_outputs({"--out": out}, file, saved)
     fits = load_fits(saved)
-    names = [*filter(None, names_in(fits))]
+    names = [*filter(None, first_fit(fits)._encoding.header)]
     table = read_table(Path(file), sep=sep, decimal=decimal, skip=skip, encoding=encoding, sheet=sheet, expected=names)
     report = predictions(fits, table, level)
     for note in report["notes"]:

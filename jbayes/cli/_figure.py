@@ -9,12 +9,13 @@ from typing import Any
 import numpy as np
 
 from jbayes._core.extras import optional
+from jbayes._tables import Table, read_like
 from jbayes.cli._output import printable
 from jbayes.cli._predict import figures_at
 from jbayes.cli._report import Outcome
 from jbayes.errors import DataError
 from jbayes.interop import FormulaFit
-from jbayes.interop.tables import Table, inputs_of, new_design, read_like
+from jbayes.interop.formula import NewRows, inputs_of
 from jbayes.plot import bands, grid, literal
 
 _LEVEL, _MOST_POINTS, _MOST_NAMES, _MOST_PANELS = 0.9, 5000, 40, 6
@@ -76,9 +77,9 @@ def _against_data(ax: Any, table: Table, outcome: Outcome, fit: FormulaFit) -> N
     rows, inputs = np.arange(len(data.y))[:: -(-len(data.y) // _MOST_POINTS)], inputs_of(encoding)
     if len(inputs) == 1 and isinstance(kind := encoding.kinds[next(iter(inputs))], str):
         (name,) = inputs.values()
-        x = np.delete(read_like(table, name, kind).values, np.concatenate([np.zeros(0, int), *data.dropped.values()]))
+        x = read_like(table, name, kind).values[data.used(len(table))]
         plain = dataclasses.replace(encoding, kinds=dict.fromkeys(encoding.kinds, "numbers"))
-        design = new_design(plain, Table([name], [points := grid(x)], np.arange(len(points))))[0]
+        design = NewRows(plain, Table([name], [points := grid(x)], np.arange(len(points)))).design
         defined, scale = ~np.isnan(design).any(1), _as_times if kind == "dates" else np.asarray
         ax.plot(scale(x[rows]), data.y[rows], ".", color="0.25", markersize=4, zorder=3)
         bands(ax, scale(points[defined]), fit.result.predict(design[defined]), _LEVEL)

@@ -9,13 +9,14 @@ import jax
 import numpy as np
 
 from jbayes import diagnostics, evidence, regression
-from jbayes.cli import _parts
-from jbayes.cli._parts import Fitted, Options, noting
-from jbayes.interop.tables import Design, Designs, Regression
+from jbayes.cli import _entries
+from jbayes.cli._entries import EVIDENCE_TOLERANCE, Fitted, Options, Run, noting
+from jbayes.interop.formula import Design, Designs
 from jbayes.models import Batch, by_size
-from jbayes.regression import as_problem, batch_of_regressions, sampled
+from jbayes.regression import as_problem, batch_of_regressions
 from jbayes.sampling import diverged, sample
 
+# The draws of each group, which pin a mean down to a sixtieth of its sd if they are independent.
 _DRAWS = 4000
 # NUTS checks the first group, and some others at even steps.
 _CHECKED = 4
@@ -40,10 +41,7 @@ class _Padded:
 
     def __init__(self, data: Designs, design: Design, members: list[np.ndarray], options: Options) -> None:
         self.design, self.intercept, self.options = design, data.intercept, options
-        self.models = [
-            Regression(design, data.y[rows], data.intercept, priors=options.priors, rows=rows, **options.model)
-            for rows in members
-        ]
+        self.models = [options.regression(data, design, rows) for rows in members]
         self.lengths, width = np.array(list(map(len, members))), max(m.columns.shape[1] for m in self.models)
         # Restating a fit takes as many rows as columns.
         rows = np.arange(max(self.lengths.max(), width))
@@ -73,21 +71,15 @@ class _Bucket:
         keys = jax.random.split(key, (3, len(data.designs)))
         formulas = [_Padded(data, design, self.members, options) for design in data.designs]
         fits, numbers = zip(*map(self._weigh, keys[0], formulas), strict=True)
-        rankings = [_parts.ranked(data.designs, *own) for own in np.transpose(numbers, (2, 1, 0))]
+        rankings = [_entries.ranked(data.designs, *own) for own in np.transpose(numbers, (2, 1, 0))]
         for best in sorted({best for _, best in rankings}):
             design, groups = data.designs[best], [k for k, (_, own) in enumerate(rankings) if own == best]
             options.step(f"Sampling {design.formula} in {len(groups):,} group(s)")
             runs = self._sample(keys[1, best], formulas[best], fits[best], groups)
-            for k, (result, draws, verdict) in zip(groups, runs, strict=True):
-                model, method = formulas[best].models[k], "exact" if options.exact else "MCMC"
-                entries = {
-                    "ranking": rankings[k][0],
-                    "posterior": _parts.posterior(model.restated_draws(draws), design, options.noise, method),
-                    "convergence": _parts.convergence(model.restated_reasons(verdict), design),
-                    "crosscheck": self._check(keys[2, best], model, k, draws) if checked[k] else None,
-                    "notes": self.notes[k],
-                }
-                found[k] = Fitted(design, result, model.described_priors(), entries)
+            for k, (exact, run) in zip(groups, runs, strict=True):
+                model = formulas[best].models[k]
+                check_key = jax.random.fold_in(keys[2, best], k) if checked[k] else None
+                found[k] = _entries.fitted(model, exact, rankings[k][0], run, check_key, options, self.notes[k])
         return [found[k] for k in range(len(self.members))]
 
     def _weigh(self, key: Any, formula: _Padded) -> tuple[Any, Any]:
@@ -99,12 +91,12 @@ class _Bucket:
                 settings: Any = formula.models[0].options | {"weights": formula.weights}
                 optimized = regression.fit(formula.x, formula.y, **settings)
                 fits = regression.integrate(formula.x, formula.y, **settings)
-                self._note(~(optimized.noise_identified & fits.noise_identified), _parts.NOISELESS.format(text))
+                self._note(~(optimized.noise_identified & fits.noise_identified), _entries.NOISELESS.format(text))
                 return fits, (optimized.log_evidence, fits.log_evidence, 0 * fits.log_evidence)
             if len(self.data.designs) == 1:
                 return None, (unknown,) * 3
-            found = evidence.compute(key, formula.batch(np.arange(len(self.members))), tolerance=0.02)
-        self._note(~found.reliable, f"{_parts.DISTRUST} the evidence of {text!r}: its estimate is not reliable.")
+            found = evidence.compute(key, formula.batch(np.arange(len(self.members))), tolerance=EVIDENCE_TOLERANCE)
+        self._note(~found.reliable, f"{_entries.DISTRUST} the evidence of {text!r}: its estimate is not reliable.")
         return None, (unknown, found.log_evidence, found.se)
 
     def _note(self, flags: Any, text: str) -> None:
@@ -112,14 +104,14 @@ class _Bucket:
             self.notes[k].append(text)
 
     def _sample(self, key: Any, formula: _Padded, fits: Any, groups: list[int]) -> Any:
-        """For each group: its regression, the draws of its target and their verdict."""
+        """For each group: its exact fit if it has one, and the draws of its target."""
         if self.options.exact:
             for k in groups:
                 own = jax.tree.map(lambda leaf: leaf[k], fits)  # noqa: B023
                 draws = {name: x[None] for name, x in own.sample(jax.random.fold_in(key, k), _DRAWS).items()}
                 sound = bool(own.converged or not own.noise_identified)
                 verdict = diagnostics.Convergence(sound, ("The quadrature did not converge.",) * (not sound))
-                yield formula.models[k].restated(own), draws, verdict
+                yield formula.models[k].restated(own), Run(draws, verdict, "exact")
             return
         with warnings.catch_warnings(action="ignore"):
             runs = sample(key, formula.batch(groups), num_draws=_DRAWS // 4, progress=False)
@@ -132,10 +124,4 @@ class _Bucket:
                 verdict = diagnostics.Convergence(False, diagnostics.check(draws).reasons or (other,))
             if diverged(runs)[row]:
                 self.notes[k].append("HMC diverged, so the draws may miss a narrow part of the posterior.")
-            restated = formula.models[k].restated_draws(draws)
-            yield sampled(restated, verdict.converged, self.options.noise, None), draws, verdict
-
-    def _check(self, key: Any, model: Regression, group: int, draws: Any) -> dict[str, Any]:
-        self.options.step("Running NUTS")
-        with noting(self.notes[group]):
-            return _parts.comparison(model.crosscheck(jax.random.fold_in(key, group), draws), model.design)
+            yield None, Run(draws, verdict, "MCMC")

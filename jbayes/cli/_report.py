@@ -8,24 +8,24 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
+from jbayes._tables import Table
+from jbayes.cli._entries import DISTRUST, Fitted, Options, doubts
 from jbayes.cli._groups import fit_groups
-from jbayes.cli._parts import DISTRUST, Fitted, Options, doubts
 from jbayes.cli._whole import fit_whole
 from jbayes.errors import DataError
 from jbayes.interop import FormulaFit, GroupFits
-from jbayes.interop.tables import MIN_ROWS, Designs, Table, build_designs
+from jbayes.interop.formula import MIN_ROWS, Designs, build_designs
 
 # It changes only if a field is removed or changes its meaning.
 _SCHEMA = 1
 
 
 class Outcome(NamedTuple):
-    """The report, what ``--save`` writes, and the data with the rows of each fit."""
+    """The report, what ``--save`` writes, and the data."""
 
     report: dict[str, Any]
     saved: FormulaFit | GroupFits
     data: Designs
-    members: list[np.ndarray]
 
 
 def fit_report(file: str, table: Table, formulas: Sequence[str], options: Options, keeps_result: bool) -> Outcome:
@@ -36,7 +36,7 @@ def fit_report(file: str, table: Table, formulas: Sequence[str], options: Option
     if by is None:
         fitted = fit_whole(data, options, keeps_result)
         report |= {"by": None, "rows": rows, "notes": [*table.notes], **_fits([_entry(None, rows, fitted)])}
-        return Outcome(report, _saved(data, fitted, len(data.y)), data, [np.arange(len(data.y))])
+        return Outcome(report, _saved(data, fitted, len(data.y)), data)
 
     groups, notes = _usable_groups(data, by)
     entries, fits = [], {}
@@ -45,7 +45,7 @@ def fit_report(file: str, table: Table, formulas: Sequence[str], options: Option
         entries.append(_entry(label, counts, fitted))
         fits[label] = _saved(data, fitted, len(own))
     report |= {"by": by, "rows": rows, "notes": [*table.notes, *data.notes, *notes], **_fits(entries)}
-    return Outcome(report, GroupFits(by, fits), data, list(groups.values()))
+    return Outcome(report, GroupFits(by, fits), data)
 
 
 def _entry(group: Any, rows: dict[str, Any], fitted: Fitted) -> dict[str, Any]:
@@ -67,7 +67,8 @@ def distrust(report: dict[str, Any]) -> str:
 def _saved(data: Designs, fitted: Fitted, num_rows: int) -> FormulaFit:
     notes = (*fitted.entries["notes"], *fitted.entries["convergence"]["reasons"])
     notes += tuple(f"{DISTRUST} this fit: {doubt}." for doubt in doubts(fitted.entries | {"notes": []}))
-    return FormulaFit(data.response, fitted.result, num_rows, notes, fitted.design.encoding, fitted.priors)
+    encoding, priors = fitted.model.design.encoding, fitted.model.described_priors()
+    return FormulaFit(data.response, fitted.result, num_rows, notes, encoding, priors)
 
 
 def _usable_groups(data: Designs, by: str) -> tuple[dict[Any, np.ndarray], list[str]]:

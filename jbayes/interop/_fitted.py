@@ -13,32 +13,12 @@ from jbayes._core.records import format_table
 from jbayes.basis import Linear
 from jbayes.errors import DataError, FitWarning
 from jbayes.evidence import compute
+from jbayes.interop._encoding import Encoding
 from jbayes.interop._priors import Priors
 from jbayes.results import Evidence, Prediction, warn_if_far
 
 if TYPE_CHECKING:
     import pandas as pd
-
-
-@dataclasses.dataclass(frozen=True, eq=False)
-class Encoding:
-    """All that a formula learned from a table with this ``header``, as plain data.
-
-    ``kinds`` has, for each placeholder, the kind of its numbers or its levels. ``transforms`` and ``levels`` are the
-    states of the learned calls and of the categorical factors. ``names`` are those of the design's columns.
-
-    The last two fields keep a saved fit to the columns that it was fitted to. Without ``exact_levels``, whole-number
-    levels were rounded to float64. With ``logical``, arithmetic on booleans was NumPy's, where + is a logical or.
-    """
-
-    formula: str
-    header: tuple[str, ...]
-    kinds: dict[str, Any]
-    transforms: dict[str, Any]
-    levels: dict[str, list[Any]]
-    names: tuple[str, ...]
-    exact_levels: bool = True
-    logical: bool = False
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -102,14 +82,17 @@ class FormulaFit:
         covariance = self._to_columns(self._to_columns(self.result.covariance).T)
         return self.coef.to_frame("mean").assign(sd=np.sqrt(np.diagonal(covariance)))
 
+    def _new_rows(self, data: Any) -> Any:
+        from jbayes._tables import table_of
+        from jbayes.interop._design.new_rows import NewRows
+
+        return NewRows(self._encoding, table_of(data))
+
     def design(self, data: Any) -> pd.DataFrame:
         """The formula's columns for these rows, as they were encoded in the fit. A row that lacks an input is NaN."""
         import pandas as pd
 
-        from jbayes.interop._frames import table_of
-        from jbayes.interop._new_rows import new_design
-
-        x, index = new_design(self._encoding, table_of(data))[0], data.index if isinstance(data, pd.DataFrame) else None
+        x, index = self._new_rows(data).design, data.index if isinstance(data, pd.DataFrame) else None
         return pd.DataFrame(x, index=index, columns=list(self._encoding.names))
 
     def predict(self, data: Any) -> Prediction:
@@ -117,11 +100,8 @@ class FormulaFit:
 
         ``extrapolated`` flags the rows beyond the range of a basis, a spline or a ``poly``. Far beyond it, it warns.
         """
-        from jbayes.interop._frames import table_of
-        from jbayes.interop._new_rows import beyond_range, new_design
-
-        table = table_of(data)
-        x, (outside, far) = new_design(self._encoding, table)[0], beyond_range(self._encoding, table) or (None, None)
+        rows = self._new_rows(data)
+        x, (outside, far) = rows.design, (None, None) if rows.beyond_range is None else rows.beyond_range
         if far is not None:
             warn_if_far(far)
         if (lacking := np.isnan(x).any(1)).any():

@@ -1,6 +1,7 @@
 """The types of this package that a file may hold, under names that never change."""
 
-from jbayes.interop._fitted import Encoding, FormulaFit, GroupFits
+from jbayes.interop._encoding import Encoding
+from jbayes.interop._fitted import FormulaFit, GroupFits
 from jbayes.interop._priors import Priors
 
 SAVED_TYPES: dict[str, type] = {

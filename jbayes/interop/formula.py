@@ -10,17 +10,19 @@ import numpy as np
 
 from jbayes._core import variates
 from jbayes._core.inputs import as_float, warn
+from jbayes._tables import table_of
 from jbayes.errors import DataError, FitWarning
-from jbayes.interop._designs import build_designs
+from jbayes.interop._design.designs import MIN_ROWS, Design, Designs, build_designs
+from jbayes.interop._design.new_rows import NewRows, inputs_of, require_seen
+from jbayes.interop._design.regression import Regression
 from jbayes.interop._fitted import FormulaFit
-from jbayes.interop._frames import table_of
 from jbayes.interop._priors import Priors
-from jbayes.interop._regression import Regression
 from jbayes.regression import Noise, Prior, sampled
 
 if TYPE_CHECKING:
     from jaxtyping import Array, ArrayLike
 
+# The other names that are imported here are for the command line, which takes the same route to a fit.
 __all__ = ["FormulaFit", "Priors", "fit"]
 
 
@@ -62,9 +64,7 @@ def fit(
         raise DataError(f"The formula comes first, as text such as 'y ~ x', not a {type(formula).__name__}.")
     table = table_of(data)
     found = build_designs(table, [formula])
-    (design,), used = found.designs, np.ones(len(table), bool)
-    for rows in found.dropped.values():
-        used[rows] = False
+    (design,), used = found.designs, found.used(len(table))
     if not used.all():
         causes = "; ".join(f"{reason} in {len(rows):,}" for reason, rows in found.dropped.items())
         warn(f"{np.count_nonzero(~used):,} of {len(table):,} rows were dropped: {causes}.", FitWarning)

@@ -10,12 +10,11 @@ import polars as pl
 import pytest
 
 import jbayes as jb
+from jbayes._tables import read_table, table_of
 from jbayes.errors import DataError
 from jbayes.interop import formula
-from jbayes.interop._designs import build_designs
-from jbayes.interop._frames import table_of
-from jbayes.interop._new_rows import new_design
-from jbayes.interop._tables import read_table
+from jbayes.interop._design.designs import build_designs
+from jbayes.interop._design.new_rows import NewRows
 
 Y = [1.0, 2.5, 2.0, 4.0, 3.5, 6.0]
 FLAGS = [True, False, True, True, False, False]
@@ -27,7 +26,7 @@ def design(text, data):
 
 
 def at(found, data):
-    return new_design(found.encoding, table_of(data))[0].tolist()
+    return NewRows(found.encoding, table_of(data)).design.tolist()
 
 
 @pytest.mark.parametrize("base", [10**17, -(10**18), 2**63 + 2])

@@ -9,9 +9,9 @@ import pandas as pd
 import pytest
 
 from jbayes import diagnostics
-from jbayes.cli import _parts
+from jbayes.cli import _entries
 from jbayes.errors import ConvergenceWarning, ModelCheckWarning
-from jbayes.interop._regression import Regression
+from jbayes.interop._design.regression import Regression
 from tests.cli.conftest import run  # noqa: F401
 
 # ruff: noqa: F811
@@ -31,8 +31,7 @@ def file(tmp_path):
 def test_chains_that_have_not_converged(run, file, tmp_path, monkeypatch):
     status, out, _ = run("fit", file, "y ~ x", "--json")
     assert (status, json.loads(out)["trustworthy"]) == (0, True)
-    verdict = _parts.convergence
-    monkeypatch.setattr(_parts, "convergence", lambda _, d: verdict(diagnostics.Convergence(False, ("R-hat.",)), d))
+    monkeypatch.setattr(Regression, "restated_reasons", lambda *_: diagnostics.Convergence(False, ("R-hat.",)))
     status, out, err = run("fit", file, "y ~ x", "--save", tmp_path / "fit")
     assert (status, err) == (3, "jbayes: Do not trust the result: the chains have not converged.\n")
     assert "Not converged" in out
@@ -69,6 +68,6 @@ def test_one_bad_group_is_enough(run, file, tmp_path):
 
 @pytest.mark.parametrize(("category", "doubted"), [(ConvergenceWarning, True), (ModelCheckWarning, False)])
 def test_a_computation_that_fails_is_a_doubt_and_a_remark_on_the_model_is_none(category, doubted):
-    with _parts.noting(notes := []):
+    with _entries.noting(notes := []):
         warnings.warn("The evidence is not reliable.", category, stacklevel=1)
-    assert bool(_parts.doubts({"convergence": {"converged": True}, "crosscheck": None, "notes": notes})) == doubted
+    assert bool(_entries.doubts({"convergence": {"converged": True}, "crosscheck": None, "notes": notes})) == doubted

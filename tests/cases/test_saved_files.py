@@ -10,9 +10,8 @@ import numpy as np
 import openpyxl
 import pytest
 
+from jbayes._tables import read_column, read_like, read_table
 from jbayes.errors import DataError
-from jbayes.interop._columns import read_column, read_like
-from jbayes.interop._tables import read_table
 from tests.cli.conftest import run  # noqa: F401
 
 CLEAN = "tree,x,y\noak,1.5,1200.5\nfrêne,2.25,3400\noak,-3,560\nfrêne,4,2560\noak,0.5,1560\n"

@@ -1,7 +1,7 @@
 import pytest
 
-from jbayes.interop._designs import build_designs
-from jbayes.interop._tables import read_table
+from jbayes._tables import read_table
+from jbayes.interop._design.designs import build_designs
 
 
 @pytest.fixture

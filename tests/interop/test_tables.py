@@ -7,9 +7,9 @@ import duckdb
 import numpy as np
 import pytest
 
+from jbayes._tables import read_table
 from jbayes.errors import DataError
-from jbayes.interop._designs import build_designs
-from jbayes.interop._tables import read_table
+from jbayes.interop._design.designs import build_designs
 
 CLEAN = "tree,x,y\noak,1.5,1200.5\nfrêne,2.25,3400\noak,-3,560\nfrêne,4,2560\noak,0.5,1560\n"
 SEMICOLONS = CLEAN.replace(",", ";")

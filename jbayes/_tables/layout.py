@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 import unicodedata
 
-from jbayes.interop._numbers import CURRENCY
+from jbayes._tables.numbers import CURRENCY
 
 # "None", "Na" and "Nan" are not here: they are a treatment, an element and a name.
 MISSING = frozenset(

@@ -11,10 +11,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pandas as pd
 
-from jbayes.errors import DataError
-from jbayes.interop._dates import are_durations, as_date, date_readings, looks_like_date, parse_durations
-from jbayes.interop._layout import MISSING
-from jbayes.interop._numbers import (
+from jbayes._tables.dates import are_durations, as_date, date_readings, looks_like_date, parse_durations
+from jbayes._tables.layout import MISSING, excerpt
+from jbayes._tables.numbers import (
     CURRENCY,
     EXACT_BELOW,
     as_label,
@@ -24,7 +23,8 @@ from jbayes.interop._numbers import (
     split_sign,
     without_sign,
 )
-from jbayes.interop._tables import Table, excerpt
+from jbayes._tables.table import Table
+from jbayes.errors import DataError
 
 if TYPE_CHECKING:
     from jaxtyping import Bool, Float
@@ -58,10 +58,6 @@ class Column:
     order: tuple[Any, ...] = ()
 
     @property
-    def is_date(self) -> bool:
-        return self.kind == "dates"
-
-    @property
     def missing(self) -> Bool[np.ndarray, " row"]:
         return pd.isna(self.values)
 
@@ -70,13 +66,13 @@ class Column:
         found = set(self.values[rows])
         return [level for level in self.order if level in found] or sorted(found)
 
-    def series(self, rows: Bool[np.ndarray, " row"]) -> pd.Series:
+    def series(self, rows: Bool[np.ndarray, " row"], levels: Sequence[Any] | None = None) -> pd.Series:
+        """A category has the given ``levels``, or else those of these rows."""
         values = self.values[rows]
-        return pd.Series(categorical(values, self.levels(rows)) if self.is_categorical else values)
-
-
-def categorical(values: np.ndarray, levels: Sequence[Any]) -> pd.Categorical:
-    return pd.Categorical(pd.Series(values, dtype=object), level_index(levels))
+        if not self.is_categorical:
+            return pd.Series(values)
+        index = level_index(self.levels(rows) if levels is None else levels)
+        return pd.Series(pd.Categorical(pd.Series(values, dtype=object), index))
 
 
 def level_index(levels: Sequence[Any]) -> pd.Index:

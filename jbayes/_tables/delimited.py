@@ -13,10 +13,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from bs4 import UnicodeDammit
-
+from jbayes._tables.layout import HEAD_ROWS, count_names, excerpt, find_header, tidy
 from jbayes.errors import DataError
-from jbayes.interop._layout import HEAD_ROWS, count_names, excerpt, find_header, tidy
 
 # Where two fit equally, the comma loses: it is also a decimal mark, and common in text.
 _SEPARATORS = "\t;|,"
@@ -38,6 +36,8 @@ class Records(NamedTuple):
 
 def decode(path: Path, encoding: str | None) -> tuple[str, list[str]]:
     """The file's text, and a note if its encoding is a guess. A byte-order mark overrules ``encoding``."""
+    from bs4 import UnicodeDammit
+
     try:
         expected = [codecs.lookup(encoding).name] if encoding else ["utf-8", "cp1252"]
     except LookupError:

@@ -18,9 +18,9 @@ import numpy as np
 import pandas as pd
 from formulaic.errors import FormulaicError
 
+from jbayes._tables import as_numbers
 from jbayes.errors import ModelError
-from jbayes.interop._columns import as_numbers
-from jbayes.interop._formulas import FUNCTIONS, STATEFUL, Formula
+from jbayes.interop._design.formulas import FUNCTIONS, STATEFUL, Formula
 
 _Operators = dict[type[ast.AST], Callable[..., Any]]
 _ARITHMETIC: _Operators = {

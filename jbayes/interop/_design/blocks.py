@@ -14,7 +14,7 @@ from formulaic import FactorValues, ModelSpec
 from formulaic.parser.types import Factor
 from formulaic.utils.cast import as_columns
 
-from jbayes.interop._formulas import SHRUNK, Formula, placeholders
+from jbayes.interop._design.formulas import SHRUNK, Formula, placeholders
 
 if TYPE_CHECKING:
     from jaxtyping import Float, Int

@@ -10,9 +10,10 @@ import narwhals as nw
 import numpy as np
 import pandas as pd
 
+from jbayes._tables.layout import tidy
+from jbayes._tables.numbers import EXACT_BELOW
+from jbayes._tables.table import Table
 from jbayes.errors import DataError
-from jbayes.interop._numbers import EXACT_BELOW
-from jbayes.interop._tables import Table, tidy
 
 
 def table_of(data: Any) -> Table:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 import pandas as pd
 
-from jbayes.interop._numbers import matches
+from jbayes._tables.numbers import matches
 
 if TYPE_CHECKING:
     from jaxtyping import Float

@@ -10,21 +10,43 @@ import ast
 import dataclasses
 import itertools
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import formulaic
 import numpy as np
 from formulaic.errors import FormulaicError
 from formulaic.parser import DefaultFormulaParser
-from formulaic.transforms import TRANSFORMS
+from formulaic.transforms import TRANSFORMS, stateful_transform
 
+from jbayes import basis
+from jbayes._tables import Column, Table, quoted, read_column, tidy
 from jbayes.errors import ModelError
-from jbayes.interop._basis_terms import BASES
-from jbayes.interop._columns import Column, quoted, read_column
-from jbayes.interop._tables import Table, tidy
 from jbayes.models import suggest
 
+
+def inputs_among(arguments: Sequence[Any]) -> np.ndarray:
+    """The leading arguments of a call, which are columns, side by side."""
+    columns = itertools.takewhile(lambda value: hasattr(value, "shape"), arguments)
+    return np.column_stack([np.asarray(column * 1.0, float) for column in columns])
+
+
+def _basis_term(factory: Callable[..., basis.Basis]) -> Any:
+    """The leading arguments are columns, and the rest are the factory's. The state holds the learned basis."""
+
+    @stateful_transform
+    def term(*arguments: Any, _state: Any = None, **options: Any) -> dict[int, np.ndarray]:
+        x = inputs_among(arguments)
+        if "basis" not in _state:
+            _state["basis"] = factory(*arguments[x.shape[1] :], **options).learn(x)
+        return dict(enumerate(np.asarray(_state["basis"](x)).T))
+
+    return term
+
+
+# The bases of jbayes as functions of formulas, such as bspline(x, 8).
+_BASIS_NAMES = "bspline", "fourier", "gaussian", "polynomial", "sigmoid", "wavelet"
+BASES = {name: _basis_term(getattr(basis, name)) for name in _BASIS_NAMES}
 _ELEMENTWISE = ("log", "log2", "log10", "log1p", "exp", "sqrt", "abs", "sin", "cos", "tan", "tanh")
 # These look at all the rows, so they must see only the rows that are used.
 _LEARNED = ("center", "scale", "standardize", "poly", "bs", "cr", "cc", "C", "Treatment", "Sum")

@@ -13,36 +13,35 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from jbayes._core.memory import require_memory
-from jbayes.interop._blocks import Structure, Term
+from jbayes.interop._design.blocks import Structure, Term
 
 if TYPE_CHECKING:
     from jaxtyping import Float
 
 _EPS = np.finfo(float).eps
-# What is left of a column, once simpler terms are taken out, counts as their rounding below this share of its size.
+# What is left of a column, once simpler terms are taken out, counts as their rounding below this fraction of its size.
 _NEGLIGIBLE = 1e-10
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Rows:
-    """The rows of a design that are fitted, and each one's share of the total weight, which is positive."""
+    """The rows of a design that are fitted, and their weights, which are positive and sum to 1."""
 
     index: Any
-    shares: Float[np.ndarray, " row"]
+    weights: Float[np.ndarray, " row"]
 
     def mean(self, columns: np.ndarray) -> np.ndarray:
         """Taken about the first row, so that a constant column is its own mean exactly."""
-        return columns[0] + self.shares @ (columns - columns[0])
+        return columns[0] + self.weights @ (columns - columns[0])
 
     def scale(self, columns: np.ndarray) -> np.ndarray:
         """As in ``jb.regression``: the sd, or for a constant column its size, or else 1."""
         mean = self.mean(columns)
-        sd = _norms(self.rooted(columns - mean))
-        return np.where(sd > 4 * _EPS * np.abs(mean), sd, np.where(mean == 0, 1, np.abs(mean)))
+        return _unit(_norms(self.rooted(columns - mean)), mean)
 
     def rooted(self, columns: np.ndarray) -> np.ndarray:
         """Columns whose inner products are the weighted means of the products of these."""
-        return np.sqrt(self.shares)[:, None] * columns
+        return np.sqrt(self.weights)[:, None] * columns
 
 
 class Root(NamedTuple):
@@ -90,7 +89,7 @@ def _block_root(columns: np.ndarray, terms: list[Term], rows: Rows, centered: bo
     mean = rows.mean(columns) * centered
     rooted = rows.rooted(columns - mean)
     size = _norms(rooted)
-    scale = np.where(size > 4 * _EPS * np.abs(mean), size, np.where(mean == 0, 1, np.abs(mean)))
+    scale = _unit(size, mean)
     rounding = _EPS * (2 * np.abs(mean) + 4 * max(columns.shape) ** 0.5 * size) / scale
     found = None if sparse else _whiten(rooted / scale, rounding)
     if found is None or found.seen.shape[1] >= len(columns) - centered:
@@ -127,8 +126,8 @@ def _term_by_term(columns: np.ndarray, rounding: np.ndarray, terms: list[Term], 
             mapping[simpler] = -inverse @ (below.T @ residual)
             residual = residual + columns[:, simpler] @ mapping[simpler]
         white = _whiten(residual, rounding[own] + _NEGLIGIBLE * bool(simpler))
-        frame = residual if term.cells is None else _indicators(term, rows, centered)
-        seen.append(mapping @ white.seen @ _directions(residual @ white.seen, frame))
+        levels = residual if term.cells is None else _indicators(term, rows, centered)
+        seen.append(mapping @ white.seen @ _directions(residual @ white.seen, levels))
         unseen.append(mapping @ white.unseen)
     return Root(np.hstack(seen), np.hstack(unseen))
 
@@ -141,12 +140,16 @@ def _indicators(term: Term, rows: Rows, centered: bool) -> np.ndarray:
     return rows.rooted(full - centered * rows.mean(full))
 
 
-def _directions(orthonormal: np.ndarray, frame: np.ndarray) -> np.ndarray:
-    """The coordinates of the frame's projections, as unit vectors. Of those that differ only in sign, one is kept."""
-    found = orthonormal.T @ frame
-    found = found[:, _norms(found) > _NEGLIGIBLE * _norms(frame)]
+def _directions(orthonormal: np.ndarray, columns: np.ndarray) -> np.ndarray:
+    """The coordinates of the columns' projections, as unit vectors. Of those that differ only in sign, one is kept."""
+    found = orthonormal.T @ columns
+    found = found[:, _norms(found) > _NEGLIGIBLE * _norms(columns)]
     found /= _norms(found)
     return found[:, ~np.triu(np.abs(found.T @ found) > 1 - _NEGLIGIBLE, 1).any(axis=0)]
+
+
+def _unit(sd: np.ndarray, mean: np.ndarray) -> np.ndarray:
+    return np.where(sd > 4 * _EPS * np.abs(mean), sd, np.where(mean == 0, 1, np.abs(mean)))
 
 
 def _norms(columns: np.ndarray) -> np.ndarray:

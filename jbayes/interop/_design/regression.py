@@ -15,10 +15,10 @@ from jbayes._core.inputs import require
 from jbayes._core.precision import precision_scope
 from jbayes.basis import Linear
 from jbayes.diagnostics import Convergence
-from jbayes.interop._blocks import Term
-from jbayes.interop._designs import Design
+from jbayes.interop._design.blocks import Term
+from jbayes.interop._design.designs import Design
+from jbayes.interop._design.whitening import Root, Rows, prior_root, standardizing_root
 from jbayes.interop._priors import Priors, Request, read_request
-from jbayes.interop._whitening import Root, Rows, prior_root, standardizing_root
 from jbayes.models import Target
 from jbayes.regression import DEFAULT_DF, Marginal, Noise, Prior, set_coefficients, with_set_priors
 from jbayes.validation import Crosscheck, crosscheck_restated

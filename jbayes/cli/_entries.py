@@ -1,4 +1,4 @@
-"""The parts of one fit's report, as plain data."""
+"""The entries of one fit's report, as plain data. A whole table and each group of one get theirs in the same way."""
 
 from __future__ import annotations
 
@@ -14,13 +14,14 @@ from scipy.special import softmax
 
 from jbayes import diagnostics
 from jbayes.errors import ConvergenceWarning, JbayesWarning
-from jbayes.interop import Priors
-from jbayes.interop.tables import Design
-from jbayes.regression import scale_of
+from jbayes.interop.formula import Design, Designs, Regression
+from jbayes.regression import sampled, scale_of
 from jbayes.validation import Crosscheck
 
 # A note that starts so makes the result untrustworthy, for the exit status and in a saved fit.
 DISTRUST = "Do not trust"
+# The standard error of an estimated log evidence, which then moves a probability by half a percent at most.
+EVIDENCE_TOLERANCE = 0.02
 # The library's own warning names arguments that the command does not have.
 NOISELESS = (
     DISTRUST + " {!r}: it can fit the response exactly or nearly so. The noise is not identified, and its evidence is "
@@ -48,13 +49,15 @@ class Options:
     def model(self) -> dict[str, Any]:
         return {"noise": self.noise, "prior": self.prior}
 
+    def regression(self, data: Designs, design: Design, rows: Any = slice(None)) -> Regression:
+        return Regression(design, data.y[rows], data.intercept, self.noise, self.prior, self.priors, rows)
+
 
 class Fitted(NamedTuple):
-    """The best design for a table or a group, the regression on it with its priors, and the entries of its report."""
+    """The best regression for a table or a group, its result, and the entries of its report."""
 
-    design: Design
+    model: Regression
     result: Any
-    priors: Priors
     entries: dict[str, Any]
 
 
@@ -94,20 +97,43 @@ def ranked(designs: list[Design], optimized: Any, integrated: Any, errors: Any) 
     return entries, int(order[0])
 
 
-def named(text: str, design: Design) -> str:
+class Run(NamedTuple):
+    """Draws of a regression's target, and how they were made."""
+
+    draws: Mapping[str, Any]
+    verdict: diagnostics.Convergence
+    method: str
+    superchains: Any = None
+
+
+def fitted(
+    model: Regression, exact: Any, ranking: Any, run: Run, check_key: Any, options: Options, notes: list[str]
+) -> Fitted:
+    """The result is the ``exact`` fit, or else one made of the draws. With a ``check_key``, NUTS checks them."""
+    design, compared = model.design, None
+    with noting(notes):
+        draws, verdict = model.restated_draws(run.draws), model.restated_reasons(run.verdict)
+        posterior = _posterior(draws, design, options.noise, run)
+        if check_key is not None:
+            options.step("Running NUTS")
+            compared = _comparison(model.crosscheck(check_key, run.draws), design)
+    convergence = {"converged": bool(verdict), "reasons": [_named(reason, design) for reason in verdict.reasons]}
+    entries = dict(ranking=ranking, posterior=posterior, convergence=convergence, crosscheck=compared, notes=notes)
+    return Fitted(model, exact if options.exact else sampled(draws, bool(verdict), options.noise, None), entries)
+
+
+def _named(text: str, design: Design) -> str:
     """``text`` with each coefficient's name in place of its index."""
     return re.sub(r"\bcoef\[(\d+)\]", lambda found: design.names[int(found[1])], text)
 
 
-def posterior(
-    draws: Mapping[str, Any], design: Design, noise: str, method: str, superchains: Any = None
-) -> dict[str, Any]:
+def _posterior(draws: Mapping[str, Any], design: Design, noise: str, run: Run) -> dict[str, Any]:
     arrays = {name: draws[name] for name in ("intercept", "coef") if name in draws and draws[name].size}
     scale = scale_of(noise, draws["beta"])
-    table = diagnostics.summary({**arrays, "noise_sd": scale}, superchains).to_dict("index")
+    table = diagnostics.summary({**arrays, "noise_sd": scale}, run.superchains).to_dict("index")
     return {
         "formula": design.formula,
-        "method": method,
+        "method": run.method,
         "num_chains": scale.shape[0],
         "num_draws": scale.shape[1],
         "intercept": table.get("intercept"),
@@ -116,16 +142,12 @@ def posterior(
     }
 
 
-def convergence(verdict: diagnostics.Convergence, design: Design) -> dict[str, Any]:
-    return {"converged": bool(verdict), "reasons": [named(reason, design) for reason in verdict.reasons]}
-
-
-def comparison(result: Crosscheck, design: Design) -> dict[str, Any]:
+def _comparison(result: Crosscheck, design: Design) -> dict[str, Any]:
     rows = result.table.to_dict("index")
     return {
         "verdict": result.verdict,
-        "reasons": [named(reason, design) for reason in result.reasons],
+        "reasons": [_named(reason, design) for reason in result.reasons],
         "threshold": result.threshold,
         "divergences": int(result.divergences),
-        "parameters": [{"name": named(name, design), "variable": name, **row} for name, row in rows.items()],
+        "parameters": [{"name": _named(name, design), "variable": name, **row} for name, row in rows.items()],
     }

@@ -15,13 +15,12 @@ from formulaic import ModelSpec, SimpleFormula
 from formulaic.parser.types import Factor, Term
 
 from jbayes._core.memory import require_memory
+from jbayes._tables import Column, Table, level_index, quoted, read_column
 from jbayes.errors import DataError, ModelError
-from jbayes.interop._blocks import Structure, is_basis, structure_of, without_bases
-from jbayes.interop._columns import Column, level_index, quoted, read_column
-from jbayes.interop._factors import as_number, computing, evaluate
-from jbayes.interop._fitted import Encoding
-from jbayes.interop._formulas import Formula, parse_formula, placeholders
-from jbayes.interop._tables import Table
+from jbayes.interop._design.blocks import Structure, is_basis, structure_of, without_bases
+from jbayes.interop._design.factors import as_number, computing, evaluate
+from jbayes.interop._design.formulas import Formula, parse_formula, placeholders
+from jbayes.interop._encoding import Encoding
 
 if TYPE_CHECKING:
     from jaxtyping import Bool, Float, Int
@@ -57,6 +56,10 @@ class Designs:
     dropped: dict[str, Int[np.ndarray, " dropped"]]
     notes: list[str]
     groups: Any = None
+
+    def used(self, count: int) -> Bool[np.ndarray, " row"]:
+        """Which of the table's ``count`` rows are not dropped."""
+        return ~np.isin(np.arange(count), np.concatenate([np.zeros(0, int), *self.dropped.values()]))
 
 
 def build_designs(table: Table, texts: Sequence[str], by: str | None = None) -> Designs:
