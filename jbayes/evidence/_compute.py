@@ -47,7 +47,10 @@ Method = Literal["exact", "quadrature", "importance", "bridge", "smc", "laplace"
 
 # The Laplace approximation factorises a dense matrix, of at most this size.
 MOST_LAPLACE = 500
-_LEAST_DRAWS, _MOST_DRAWS, _LARGEST_SE = 256, 65_536, 0.5
+# Fewer posterior draws than this cannot fit a proposal, and more than that are thinned.
+_LEAST_DRAWS, _MOST_DRAWS = 256, 65_536
+# A larger standard error is itself too uncertain to be quoted.
+_LARGEST_SE = 0.5
 
 
 @entry_point
@@ -146,8 +149,8 @@ def _whole(reduced: Reduced) -> Array:
 def _estimate(
     key: Array, reduced: Reduced, unscored: Collection[str], method: Method | None, draws: Any, tolerance: float
 ) -> tuple[Estimate, Reduced]:
-    """The ladder of methods. It also gives the reduction that the method used."""
-    keys, left = list(variates.split(key, 4)), ", ".join((*reduced.continuous, *reduced.discrete))
+    """The first method that passes its checks, and the reduction that it used."""
+    keys, left = list(variates.split(key, 5)), ", ".join((*reduced.continuous, *reduced.discrete))
     rng = variates.host_generator(keys[0])
     for name in reduced.continuous:
         if reduced.graph.variables[name].unconstrained_size is None:
@@ -178,7 +181,7 @@ def _estimate(
     if len(modes.modes) > 1 and method is None:
         return tempered()
     if modes.complete and len(modes.modes) == 1 and draws is None:
-        found = by_importance(rng, reduced, Proposal.of_root(modes.modes[0].position, modes.modes[0].root), tolerance)
+        found = by_importance(keys[4], reduced, Proposal.at(modes.modes[0]), tolerance)
         if method or not found.reasons:
             return found, reduced
     vectors, centered, faults = _posterior_vectors(keys[3], reduced, draws)
@@ -188,7 +191,7 @@ def _estimate(
     if faults and may_temper:
         return tempered()
     if method == "importance":
-        found = by_importance(rng, centered, Proposal.fit(vectors.reshape(-1, reduced.size)), tolerance)
+        found = by_importance(keys[4], centered, Proposal.fit(vectors.reshape(-1, reduced.size)), tolerance)
     else:
         found = checked(by_bridge(rng, centered, vectors))
     return tempered() if found.reasons and may_temper else (found._replace(reasons=(*faults, *found.reasons)), reduced)

@@ -202,6 +202,6 @@ class Corrector:
             center = modes[0].position
         if isinstance(density, Marginal):
             density, error = density.settled(center)
-        found = cubature(variates.host_generator(self.key), density, modes) if modes else single_point(density, center)
+        found = cubature(self.key, density, modes) if modes else single_point(density, center)
         estimate = found.estimate._replace(se=found.estimate.se + error)
         return _State(position, density, modes, found._replace(estimate=estimate)) if estimate.se < 1 else None

@@ -10,6 +10,7 @@ import jax
 import numpy as np
 from scipy.special import logsumexp
 
+from jbayes._core import variates
 from jbayes._solve.newton import Mode
 from jbayes._solve.quadrature import hermite_rule
 from jbayes.evidence._estimate import Estimate, defined
@@ -18,7 +19,7 @@ from jbayes.evidence._marginal import ORDERS, SETTLED, UNSETTLED
 from jbayes.evidence._modes import Density, log_partition
 
 if TYPE_CHECKING:
-    from jaxtyping import Float
+    from jaxtyping import Array, Float
 
 # One integral works through about so many bytes, with no fewer and no more points than these.
 _WORK, _FEWEST, _MOST = 1 << 30, 1024, 1 << 16
@@ -37,7 +38,7 @@ class Cubature(NamedTuple):
     estimate: Estimate
 
 
-def cubature(rng: np.random.Generator, density: Density, modes: Sequence[Mode]) -> Cubature:
+def cubature(key: Array, density: Density, modes: Sequence[Mode]) -> Cubature:
     count, found = int(np.clip(_WORK // density.work, _FEWEST, _MOST)) // len(modes), None
     orders = [order for order in ORDERS if order**density.size <= count]
     for order in orders if len(orders) > 2 else ():
@@ -51,14 +52,14 @@ def cubature(rng: np.random.Generator, density: Density, modes: Sequence[Mode]) 
                 return found._replace(estimate=found.estimate._replace(se=error))
             if UNSETTLED * error < _ROUGH and order == orders[-1]:
                 return found._replace(estimate=found.estimate._replace(se=UNSETTLED * error))
-    proposals = [Proposal.of_root(mode.position, mode.root) for mode in modes]
+    proposals = [Proposal.at(mode) for mode in modes]
     if len(modes) == 1 and count > 2 * _FEWEST:
-        efficiency, proposals[0] = refitted(rng, density, proposals[0])
+        proposals[0], efficiency = refitted(key, density, proposals[0])
         count = min(count, max(_ENOUGH, int((1 / max(efficiency, 0.01) - 1) / _ROUGH**2)))
+    rng = variates.host_generator(key)
     points = [proposal.draw(rng, count) for proposal in proposals]
-    found = _at(
-        density, modes, points, [-q.log_density(x) - math.log(count) for q, x in zip(proposals, points, strict=True)]
-    )
+    log_weights = [-q.log_density(x) - math.log(count) for q, x in zip(proposals, points, strict=True)]
+    found = _at(density, modes, points, log_weights)
     logs = (defined(found.slopes[0]) + found.log_weights).reshape(len(modes), count)
     return found._replace(estimate=from_weights(logsumexp(logs, axis=0) + math.log(count)))
 

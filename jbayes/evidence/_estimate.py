@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from jbayes._core.precision import array_module
+
 
 class Estimate(NamedTuple):
     log_evidence: Any
@@ -27,9 +29,16 @@ class Optima(NamedTuple):
     gradients: str
 
 
-def defined(logs: np.ndarray) -> np.ndarray:
+def defined(logs: Any) -> Any:
     """Log densities in which a point with no defined density has none, as for a chain."""
-    return np.where(logs < np.inf, logs, -np.inf)
+    return array_module().where(logs < np.inf, logs, -np.inf)
+
+
+def efficiency(logs: Any) -> Any:
+    """The effective sample size of weights (Kish, 1965), from their logs, over their number. It is 0 if all are 0."""
+    xp = array_module()
+    weights = xp.exp(logs - xp.nan_to_num(logs.max()))
+    return weights.mean() ** 2 / xp.maximum(xp.mean(weights**2), xp.finfo(weights.dtype).tiny)
 
 
 def log_mean(logs: np.ndarray) -> tuple[Any, Any]:

@@ -19,7 +19,7 @@ from jbayes._backend import jit
 from jbayes._core import variates
 from jbayes._solve.optimize import minimize
 from jbayes.evidence._compute import posterior_draws, thinned
-from jbayes.evidence._estimate import Estimate, Optima
+from jbayes.evidence._estimate import Estimate, Optima, efficiency
 from jbayes.evidence._reduced import Reduced
 from jbayes.models import Target, unconstrained
 
@@ -34,12 +34,7 @@ _TRUSTED, _SETTLED = -1.0, -0.02
 
 def _logs(reduced: Reduced, space: Target, points: Any, position: Array) -> Float[Array, " draw"]:
     moved = dataclasses.replace(reduced, held=unconstrained.to_values(space, position))
-    batch = int(np.clip((1 << 24) // reduced.item_bytes, 1, 1024))
-    return lax.map(jax.checkpoint(lambda point: moved.log_density(*point)), points, batch_size=batch)
-
-
-def _log_efficiency(logs: Array) -> Array:
-    return 2 * logsumexp(logs) - logsumexp(2 * logs) - np.log(len(logs))
+    return lax.map(jax.checkpoint(lambda point: moved.log_density(*point)), points, batch_size=reduced.batch_size)
 
 
 @jit(static_argnums=5)
@@ -49,11 +44,11 @@ def _step(reduced: Reduced, space: Target, points: Any, start: Array, blend: Arr
 
     def loss(position: Array) -> Array:
         logs = _logs(reduced, space, points, position) - base
-        trusted = logsumexp(logs) - 10 * jnp.minimum(_log_efficiency(logs) - _TRUSTED, 0) ** 2
+        trusted = logsumexp(logs) - 10 * jnp.minimum(jnp.log(efficiency(logs)) - _TRUSTED, 0) ** 2
         return -jnp.where(blend, logs.mean(), trusted)
 
     position = minimize(loss, start, optimizer, 1e-5, _MAX_STEPS)[0]
-    return position, _log_efficiency(_logs(reduced, space, points, position) - base)
+    return position, jnp.log(efficiency(_logs(reduced, space, points, position) - base))
 
 
 @jit
@@ -68,12 +63,12 @@ def maximize_by_draws(key: Array, reduced: Reduced, space: Target, start: Any, o
         reduced = dataclasses.replace(reduced, held=space.unconstrained.to_values(start))
         draws = posterior_draws(variates.fold_in(key, number), reduced)
         points = reduced.locate_all(thinned(draws, (*reduced.continuous, *reduced.discrete), _MOST_DRAWS)[0])
-        position, efficiency = jax.device_get(_step(reduced, space, points, start, np.False_, optimizer))
-        if efficiency > _SETTLED:
+        position, evenness = jax.device_get(_step(reduced, space, points, start, np.False_, optimizer))
+        if evenness > _SETTLED:
             break
-        if efficiency < _TRUSTED:
+        if evenness < _TRUSTED:
             far, loss = jax.device_get(_step(reduced, space, points, start, np.True_, optimizer))
-            position = far if loss < efficiency else position
+            position = far if loss < evenness else position
         if not np.isfinite(position).all() or number == _ROUNDS - 1:
             return _optimum(start, np.full((len(start),) * 2, np.nan), ("The steps from draws did not settle.",))
         start = position

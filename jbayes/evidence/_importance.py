@@ -2,111 +2,152 @@
 
 from __future__ import annotations
 
-import dataclasses
 import math
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, NamedTuple
 
+import jax
+import jax.numpy as jnp
 import numpy as np
-from scipy.linalg import solve_triangular
+import scipy.linalg
+from jax import lax
 from scipy.special import expit
 
-from jbayes._core.precision import float_dtype
+from jbayes._backend import Workers, jit
+from jbayes._core import variates
+from jbayes._core.precision import array_module, float_dtype, tracing
 from jbayes._solve.newton import Mode
-from jbayes.evidence._estimate import Estimate, defined, log_mean
+from jbayes.evidence._estimate import Estimate, defined, efficiency, log_mean
 from jbayes.evidence._modes import Density
 from jbayes.evidence._reduced import Reduced
 from jbayes.mcmc import StudentTMixture
 
 if TYPE_CHECKING:
-    from jaxtyping import Float
+    from jaxtyping import Array, Float
 
+# So many of the draws have heavy tails. That costs little where the posterior is normal.
 _MIXTURE = StudentTMixture(weight=0.15)
-_PILOT, _MOST_DRAWS = 2048, 2**18
-# Importance weights are trusted with this share of effective draws, and a tail index below that.
+# Draws come in rounds of this size, which bounds their memory. There are at most so many, after so many pilot rounds.
+_ROUND, _MOST_ROUNDS, _PILOT_ROUNDS = 2048, 128, 4
+# A proposal with this fraction of effective draws is not refitted. A fit needs so many of them for each dimension.
+_EFFICIENT, _DRAWS_PER_DIMENSION = 0.8, 10
+# Importance weights are trusted with this fraction of effective draws, and a tail index below that.
 _LEAST_EFFICIENCY, _HEAVIEST_TAIL = 0.15, 0.4
-_LEAST_OVERLAP = 100
+# A pilot's efficiency is itself an estimate, so this many times the draws that it suggests are made.
+_MARGIN = 1.3
+# In more dimensions than this, the fitted correlations are shrunk.
+_UNSHRUNK = 30
+# A bridge needs so many draws that both sides could have made, and so many stretches of chain to judge its error by.
+_LEAST_OVERLAP, _STRETCHES = 100, 64
 # Two estimates conflict if they differ by so many standard errors.
 _CLEARLY = 5
 
 
-@dataclasses.dataclass(frozen=True)
-class Proposal:
-    """A normal distribution, with a share of Student-t that keeps the weights bounded. ``root`` is lower triangular."""
+class Proposal(NamedTuple):
+    """A normal distribution, with a Student-t part that keeps the weights bounded. ``root`` is lower triangular.
 
-    center: Float[np.ndarray, " size"]
-    root: Float[np.ndarray, "size size"]
+    It computes in NumPy unless it is traced.
+    """
 
-    @classmethod
-    def of_root(cls, center: np.ndarray, root: np.ndarray) -> Proposal:
-        return cls(center, np.linalg.qr(root.T).R.T)
+    center: Float[Any, " size"]
+    root: Float[Any, "size size"]
 
     @classmethod
-    def fit(cls, points: Float[np.ndarray, "n size"], weights: np.ndarray | None = None) -> Proposal:
+    def at(cls, mode: Mode) -> Proposal:
+        return cls(mode.position, np.linalg.qr(mode.root.T).R.T)
+
+    @classmethod
+    def fit(cls, points: Float[Any, "n size"], weights: Any = None) -> Proposal:
         """With few points for each dimension, the correlations are shrunk."""
-        weights = np.full(len(points), 1 / len(points)) if weights is None else weights / weights.sum()
+        xp, size = array_module(), points.shape[1]
+        weights = xp.full(len(points), 1 / len(points)) if weights is None else weights / weights.sum()
         center = weights @ points
-        rows = np.sqrt(weights)[:, None] * (points - center)
-        sds = np.maximum(np.linalg.norm(rows, axis=0), np.finfo(rows.dtype).tiny ** 0.25)
-        correlation, size = (rows / sds).T @ (rows / sds), len(center)
-        noise, signal = size * (size - 1) * (weights @ weights), np.sum((correlation - np.eye(size)) ** 2)
-        ridge = np.clip((noise / signal) ** 2 if signal else 1, 1e-12, 1) if size > 30 else 1e-12
-        return cls(center, sds[:, None] * np.linalg.cholesky((1 - ridge) * correlation + ridge * np.eye(size)))
+        rows, least = xp.sqrt(weights)[:, None] * (points - center), xp.finfo(center.dtype).tiny ** 0.25
+        sds = xp.maximum(xp.linalg.norm(rows, axis=0), least)
+        correlation = (rows / sds).T @ (rows / sds)
+        noise, signal = size * (size - 1) * (weights @ weights), xp.sum((correlation - xp.eye(size)) ** 2)
+        ridge = xp.clip((noise / (signal + least)) ** 2, 1e-12, 1) if size > _UNSHRUNK else 1e-12
+        return cls(center, sds[:, None] * xp.linalg.cholesky((1 - ridge) * correlation + ridge * xp.eye(size)))
 
-    def draw(self, rng: np.random.Generator, count: int) -> Float[np.ndarray, "count size"]:
-        white = _MIXTURE.draw(
-            rng.standard_normal((len(self.center), count)), rng.random((_MIXTURE.num_uniforms, count))
-        ).T
-        return (self.center + white @ self.root.T).astype(float_dtype())
+    def draw(self, source: Any, count: int) -> Float[Any, "count size"]:
+        """``source`` is a key under a trace, and otherwise a NumPy generator."""
+        shapes = (len(self.center), count), (_MIXTURE.num_uniforms, count)
+        if tracing():
+            keys = variates.split(source)
+            white = _MIXTURE.draw(variates.normal(keys[0], shapes[0]), variates.uniform(keys[1], shapes[1]))
+        else:
+            white = _MIXTURE.draw(source.standard_normal(shapes[0]), source.random(shapes[1]))
+        return (self.center + (self.root @ white).T).astype(float_dtype())
 
-    def log_density(self, points: Float[np.ndarray, "n size"]) -> Float[np.ndarray, " n"]:
-        square = np.sum(solve_triangular(self.root, (points - self.center).T, lower=True) ** 2, axis=0)
-        return _MIXTURE.log_density(square, len(self.center)) - np.log(np.abs(np.diagonal(self.root))).sum()
+    def log_density(self, points: Float[Any, "n size"]) -> Float[Any, " n"]:
+        xp, linalg = array_module(), jax.scipy.linalg if tracing() else scipy.linalg
+        square = xp.sum(linalg.solve_triangular(self.root, (points - self.center).T, lower=True) ** 2, axis=0)
+        return _MIXTURE.log_density(square, len(self.center)) - xp.log(xp.abs(xp.diagonal(self.root))).sum()
 
 
-def _log_weights(density: Density, proposal: Proposal, points: np.ndarray) -> np.ndarray:
-    return defined(density.log_densities(points)) - proposal.log_density(points)
-
-
-def _efficiency(logs: np.ndarray) -> float:
-    """The share of draws that are effective."""
-    return float(np.nan_to_num(1 / (1 + len(logs) * log_mean(logs)[1] ** 2)))
+def _log_weights(density: Density, proposal: Proposal, points: Any) -> Any:
+    return defined(density.log_densities(points) - proposal.log_density(points))
 
 
 def _tail_index(logs: np.ndarray) -> float:
-    """Hill's estimate from the largest weights. Their variance is infinite from ½ on."""
+    """Hill's (1975) estimate from the largest weights. Their variance is infinite from ½ on."""
     top = np.sort(logs)[-int(2 * math.sqrt(len(logs))) :]
     return float(np.mean(top[1:] - top[0])) if np.isfinite(top[0]) else math.inf
 
 
-def refitted(rng: np.random.Generator, density: Density, proposal: Proposal) -> tuple[float, Proposal]:
-    """The best proposal that pilot draws lead to, and the share of its draws that are effective."""
-    best = 0.0, proposal
-    for _ in range(4):
-        points = proposal.draw(rng, _PILOT)
-        efficiency = _efficiency(logs := _log_weights(density, proposal, points))
-        best = max(best, (efficiency, proposal), key=lambda pair: pair[0])
-        if efficiency > 0.8 or efficiency * _PILOT < 10 * density.size:
-            break
-        proposal = Proposal.fit(points, np.exp(logs - logs.max()))
-    return best
+class _Rounds(NamedTuple):
+    """The log weights by round, and the best proposal so far with its fraction of effective draws."""
+
+    logs: Float[Any, "round draw"]
+    best: Proposal
+    efficiency: Any
 
 
-def by_importance(rng: np.random.Generator, reduced: Reduced, proposal: Proposal, tolerance: float) -> Estimate:
+@jit
+def _rounds(key: Array, density: Density, proposal: Proposal, first: Array, stop: Array, adapts: Array) -> _Rounds:
+    """The rounds of these numbers. One that ``adapts`` refits the proposal for the next, while that may help."""
+
+    def one(carry: tuple[Any, ...]) -> tuple[Any, ...]:
+        index, proposal, found = carry
+        points = proposal.draw(variates.fold_in(key, index + _MOST_ROUNDS * adapts), _ROUND)
+        logs = _log_weights(density, proposal, points)
+        own = efficiency(logs)
+        best = jax.tree.map(lambda *pair: jnp.where(own > found.efficiency, *pair), (proposal, own), found[1:])
+        refits = adapts & (own <= _EFFICIENT) & (own * _ROUND >= _DRAWS_PER_DIMENSION * density.size)
+        proposal = lax.cond(refits, lambda: Proposal.fit(points, jnp.exp(logs - logs.max())), lambda: proposal)
+        return jnp.where(refits | ~adapts, index + 1, stop), proposal, _Rounds(found.logs.at[index].set(logs), *best)
+
+    nothing = _Rounds(jnp.zeros((_MOST_ROUNDS, _ROUND)), proposal, jnp.zeros(()))
+    return lax.while_loop(lambda carry: carry[0] < stop, one, (first, proposal, nothing))[2]
+
+
+def refitted(key: Array, density: Density, proposal: Proposal) -> tuple[Proposal, float]:
+    """The best proposal that pilot draws lead to, and the fraction of its draws that are effective."""
+    found = _rounds(key, density, proposal, np.int32(0), np.int32(_PILOT_ROUNDS), np.True_)
+    return jax.device_get(found.best), float(found.efficiency)
+
+
+def by_importance(key: Array, reduced: Reduced, proposal: Proposal, tolerance: float) -> Estimate:
     """Pilot draws refit the proposal and set the number of fresh draws, so the choice does not bias the estimate."""
-    efficiency, proposal = refitted(rng, reduced, proposal)
-    wanted = 1.3 * (1 / efficiency - 1) / tolerance**2 if efficiency > _LEAST_EFFICIENCY / 2 else 0
-    rounds = int(np.clip(wanted // _PILOT + 1, 2, _MOST_DRAWS // _PILOT))
-    logs = np.concatenate([_log_weights(reduced, proposal, proposal.draw(rng, _PILOT)) for _ in range(rounds)])
-    return from_weights(logs)
+    with Workers() as workers:
+        # On a worker too, so that it shares its compiled program with the other rounds.
+        best, fraction = workers.map(lambda _: refitted(key, reduced, proposal), 1)[0]
+        wanted = _MARGIN * (1 / fraction - 1) / tolerance**2 if fraction > _LEAST_EFFICIENCY / 2 else 0
+        count = int(np.clip(wanted // _ROUND + 1, 2, _MOST_ROUNDS))
+        ends = np.linspace(0, count, 1 + min(count, len(workers.devices))).astype(np.int32)
+
+        def shard(k: int) -> np.ndarray:
+            return np.asarray(_rounds(key, reduced, best, *ends[k : k + 2], np.False_).logs)[ends[k] : ends[k + 1]]
+
+        return from_weights(np.concatenate(workers.map(shard, len(ends) - 1)).ravel())
 
 
 def from_weights(logs: np.ndarray) -> Estimate:
     """The mean of importance weights, from their logs, and whether to trust it."""
-    efficiency, tail = _efficiency(logs), _tail_index(logs)
-    if efficiency > _LEAST_EFFICIENCY and tail < _HEAVIEST_TAIL:
+    fraction, tail = efficiency(logs), _tail_index(logs)
+    if fraction > _LEAST_EFFICIENCY and tail < _HEAVIEST_TAIL:
         return Estimate(*log_mean(logs), "importance")
     reason = (
-        f"The importance weights are too uneven to trust: {efficiency:.1%} of the draws are effective, and their tail "
+        f"The importance weights are too uneven to trust: {fraction:.1%} of the draws are effective, and their tail "
         f"index is {tail:.2f}. Use method='bridge' or 'smc'."
     )
     return Estimate(*log_mean(logs), "importance", (reason,))
@@ -114,8 +155,8 @@ def from_weights(logs: np.ndarray) -> Estimate:
 
 def held_to_mode(rng: np.random.Generator, reduced: Reduced, mode: Mode, found: Estimate) -> Estimate:
     """``found``, with a reason if a known mode holds more than that. Draws about it can only find too little."""
-    proposal = Proposal.of_root(mode.position, mode.root)
-    least, se = log_mean(_log_weights(reduced, proposal, proposal.draw(rng, _PILOT)))
+    proposal = Proposal.at(mode)
+    least, se = log_mean(_log_weights(reduced, proposal, proposal.draw(rng, _ROUND)))
     if not least - found.log_evidence > _CLEARLY * (se + found.se):
         return found
     reason = f"It misses a mode that alone has a log evidence of {least:.2f}. Narrow the prior, or reparameterise."
@@ -128,7 +169,7 @@ def by_bridge(rng: np.random.Generator, reduced: Reduced, draws: Float[np.ndarra
     The error of that half comes from the spread between chains, or between long stretches of them.
     """
     chains, length, size = draws.shape
-    cuts = -(-64 // chains)
+    cuts = -(-_STRETCHES // chains)
     stretches = draws[:, : length // cuts * cuts].reshape(chains * cuts, length // cuts, size)
     fitting, held_out = np.array_split(stretches, 2)
     proposal, count = Proposal.fit(fitting.reshape(-1, size)), math.prod(held_out.shape[:2])

@@ -17,6 +17,7 @@ import numpy as np
 from jax import lax
 
 from jbayes._backend import jit
+from jbayes._core.precision import tracing
 from jbayes._core.records import record
 from jbayes._core.special import LOG_2PI
 from jbayes._solve.multistart import search_from
@@ -98,7 +99,7 @@ class Marginal:
         return jax.tree.map(lambda *leaves: np.stack(leaves), *jax.device_get(found))
 
     def log_densities(self, vectors: Float[np.ndarray, "n shared"]) -> np.ndarray:
-        return self.slopes(vectors)[0]
+        return lax.map(lambda at: self._integrate(at).log_density, vectors) if tracing() else self.slopes(vectors)[0]
 
     def mode_from(self, start: Float[np.ndarray, " shared"]) -> Mode:
         return jax.device_get(_mode_from(self, start))

@@ -28,8 +28,10 @@ if TYPE_CHECKING:
     from jaxtyping import Array, Float
 
 # Densities are evaluated this many at a time, so that any number of them shares one compiled program. A solver is too
-# slow to run on so many spare ones.
-_CHUNK = 2048
+# slow to run on so many spare ones, so it gets few.
+_CHUNK, _FEW = 2048, 64
+# The working memory of such a chunk, and of one pass of a compiled loop.
+_CHUNK_BYTES, _LOOP_BYTES = 1 << 26, 1 << 24
 # A solver passes over its state about so many times.
 _SOLVER_STEPS = 1000
 NOT_FINITE = (
@@ -72,6 +74,12 @@ class Reduced:
     @property
     def item_bytes(self) -> int:
         return 4 * evaluate.working_bytes(self.target)
+
+    @property
+    def batch_size(self) -> int:
+        """How many evaluations a compiled loop makes at once: a power of 2 that keeps its memory bounded."""
+        fitting = int(np.clip(_LOOP_BYTES // self.item_bytes, 1, _FEW if self.solved else _CHUNK // 2))
+        return 1 << (fitting.bit_length() - 1)
 
     @property
     def work(self) -> int:
@@ -148,8 +156,11 @@ _mode_from = jit(lambda reduced, start: find_mode(lambda x: reduced.log_density(
 
 
 def in_chunks(function: Any, reduced: Reduced, arrays: Any, most: int = _CHUNK) -> Any:
+    """``function(entry, reduced)`` for each entry along the leading axis of the arrays."""
+    if tracing():
+        return lax.map(lambda entry: function(entry, reduced), arrays, batch_size=reduced.batch_size)
     count = len(jax.tree.leaves(arrays)[0])
-    size = int(np.clip((1 << 26) // reduced.item_bytes, 64, 64 if reduced.solved else most))
+    size = int(np.clip(_CHUNK_BYTES // reduced.item_bytes, _FEW, _FEW if reduced.solved else most))
 
     def chunk(start: int) -> Any:
         rows = np.minimum(np.arange(start, start + size), count - 1)

@@ -1,7 +1,8 @@
-"""Tempered sequential Monte Carlo, from the prior to the posterior.
+"""Tempered sequential Monte Carlo (Del Moral, Doucet and Jasra, 2006), from the prior to the posterior.
 
 A pilot population chooses the temperatures and tunes the kernel at each. Independent populations then follow that fixed
-path. Each gives an unbiased estimate of the evidence, so their spread is an honest error.
+path. Each gives an unbiased estimate of the evidence, so their spread is an honest error. The pilot and the others
+share one compiled loop over the temperatures.
 """
 
 from __future__ import annotations
@@ -21,23 +22,30 @@ from numpyro.distributions import Unit, constraints
 from jbayes import mcmc
 from jbayes._backend import Workers, jit
 from jbayes._core import variates
-from jbayes._core.precision import float_dtype
 from jbayes.errors import ModelError
-from jbayes.evidence._estimate import Estimate, log_mean
+from jbayes.evidence._estimate import Estimate, defined, efficiency, log_mean
 from jbayes.evidence._reduced import Reduced
 from jbayes.evidence._reference import draw_reference, log_reference
 from jbayes.mcmc import Targets, gradient_fault, states_of, stepwise
 from jbayes.models import Program, Target, Values, Visitor, flat, with_own_pseudo_priors
-from jbayes.planner import usable
 
 if TYPE_CHECKING:
     from jaxtyping import Array
 
 # No variable or input can have these names.
 _VECTOR, _POWER, _LEAF = "\0vector", "\0power", "\0leaf "
-_PARTICLES, _POPULATIONS, _MOST_POPULATIONS, _MOST_STAGES = 512, 24, 96, 500
-# Each step of temperature keeps this share of the particles effective.
-_EFFICIENCY = 0.7
+# So many populations are run first, and that many in all if their error is above the tolerance.
+_PARTICLES, _POPULATIONS, _MOST_POPULATIONS = 512, 24, 96
+# Each step of temperature keeps this fraction of the particles effective. A proper posterior needs far fewer steps.
+_EFFICIENCY, _MOST_STAGES = 0.7, 500
+# A step is sought by so many bisections of its log, from this least one up.
+_BISECTIONS, _LEAST_LOG_STEP = 24, -700.0
+# The pilot's rounds of moves, in which its tuning catches up: at the first temperature, at each other, and at the end.
+_FIRST_ROUNDS, _ROUNDS, _LAST_ROUNDS = 7, 2, 12
+# The adaptation is always told that warm-up is this far along: past its start, where it holds some moves back.
+_PROGRESS = 0.4
+# The tunings of one compiled run take at most this much memory. A longer path is cut into several runs.
+_PATH_BYTES = 1 << 24
 # Up to this many states, trying each costs no more than a walk among them.
 _FEW_STATES = 8
 # HMC serves beyond this many dimensions.
@@ -77,7 +85,7 @@ def _logs(reduced: Reduced, point: Values) -> tuple[Array, Array]:
     """The log reference density, and what the target adds to it."""
     vector, states = point.get(_VECTOR, jnp.zeros(0)), {name: point[name] for name in reduced.discrete}
     reference = log_reference(reduced, vector, states)
-    return reference, usable(reduced.log_density(vector, states) - reference)
+    return reference, defined(reduced.log_density(vector, states) - reference)
 
 
 def _tempered(reduced: Reduced, power: Any) -> Target:
@@ -91,9 +99,9 @@ def _kernel(reduced: Reduced) -> tuple[mcmc.Kernel, int]:
     variables, blocks, moves = reduced.graph.variables, {}, 3
     if reduced.size:
         given = reduced.given({name: np.zeros(variables[name].shape, int) for name in reduced.discrete})
-        flows = reduced.size > _FEW_DIMENSIONS and not (gradient_fault(given) or stepwise(given))
-        blocks[_VECTOR] = mcmc.hmc(max_steps=32) if flows else mcmc.independence()
-        moves = 3 if flows else min(4 + 3 * reduced.size, 200)
+        uses_hmc = reduced.size > _FEW_DIMENSIONS and not (gradient_fault(given) or stepwise(given))
+        blocks[_VECTOR] = mcmc.hmc(max_steps=32) if uses_hmc else mcmc.independence()
+        moves = 3 if uses_hmc else min(4 + 3 * reduced.size, 200)
     for name in reduced.discrete:
         if reduced.graph.terms[name].log_prob.size < variables[name].size and not _is_few(variables[name]):
             raise ModelError(f"The entries of {name} are tied together, so tempering cannot move them. Sum {name} out.")
@@ -104,9 +112,19 @@ def _kernel(reduced: Reduced) -> tuple[mcmc.Kernel, int]:
 class _Population(NamedTuple):
     """The particles lie along the last axis. ``gains`` is each one's log density less its log reference density."""
 
+    key: Array
     points: Values
     gains: Array
+    power: Array
     log_evidence: Array
+
+
+class _Path(NamedTuple):
+    """The power and the frozen tuning of each stage, of which the first ``length`` count."""
+
+    powers: Any
+    tunings: Any
+    length: Any
 
 
 def _gains(reduced: Reduced, points: Values) -> Array:
@@ -114,115 +132,139 @@ def _gains(reduced: Reduced, points: Values) -> Array:
 
 
 @jit
-def _begin(key: Array, reduced: Reduced) -> _Population:
-    vectors, states = jax.vmap(draw_reference, (0, None), -1)(variates.split(key, _PARTICLES), reduced)
+def _begin(key: Array, index: Array, reduced: Reduced) -> _Population:
+    first, rest = variates.split(variates.fold_in(key, index))
+    vectors, states = jax.vmap(draw_reference, (0, None), -1)(variates.split(first, _PARTICLES), reduced)
     points = {**({_VECTOR: vectors} if reduced.size else {}), **states}
-    return _Population(points, _gains(reduced, points), jnp.zeros((), float_dtype()))
+    return _Population(rest, points, _gains(reduced, points), jnp.zeros(()), jnp.zeros(()))
 
 
 @jit
-def _first_tuning(kernel: mcmc.Kernel, reduced: Reduced, population: _Population) -> Any:
+def _first_tuning(kernel: mcmc.Kernel, reduced: Reduced, population: _Population) -> tuple[Any, _Path]:
+    """The tuning to start from, and an empty path with as much room as memory allows."""
     target = _tempered(reduced, jnp.asarray(1e-12))
     point = jax.tree.map(lambda leaf: leaf[..., jnp.argmax(population.gains)], population.points)
-    tuning = kernel.adaptation.init(target, kernel.init(target, point), _PARTICLES)
-    return jax.tree.map(lambda leaf: lax.convert_element_type(leaf, leaf.dtype), tuning)
+    tuning = jax.tree.map(jnp.asarray, kernel.adaptation.init(target, kernel.init(target, point), _PARTICLES))
+    size = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(tuning))
+    room = int(np.clip(_PATH_BYTES // max(size, 1), 1, _MOST_STAGES))
+    tunings = jax.tree.map(lambda leaf: jnp.zeros((room, *leaf.shape), leaf.dtype), tuning)
+    return tuning, _Path(jnp.zeros(room), tunings, jnp.int32(room))
 
 
-@jit
+def _next_power(population: _Population) -> Array:
+    """The highest that keeps enough of the particles effective, among those that have any weight."""
+    alive, rest = population.gains > -jnp.inf, jnp.log1p(-population.power)
+
+    def is_gentle(log_step: Array) -> Array:
+        return efficiency(jnp.where(alive, jnp.exp(log_step) * population.gains, -jnp.inf)) > _EFFICIENCY * alive.mean()
+
+    def bisect(_: Array, ends: Array) -> Array:
+        return ends.at[jnp.where(is_gentle(ends.mean()), 0, 1)].set(ends.mean())
+
+    log_step = lax.fori_loop(0, _BISECTIONS, bisect, jnp.array([_LEAST_LOG_STEP, rest]))[0]
+    return jnp.where(is_gentle(rest), 1, population.power + jnp.exp(log_step))
+
+
 def _advance(
-    key: Array,
-    kernel: Any,
-    reduced: Reduced,
-    population: _Population,
-    tuning: Any,
-    powers: Any,
-    moves: Any,
-    adapts: Any,
-) -> tuple[Any, ...]:
-    """Reweight from one power to the next, resample and move.
-
-    It gives the next key, the population, the tuning to go on with, and that tuning frozen.
-    """
-    key, next_key = variates.split(variates.fold_in(key, 2**31 - 1))
-    targets, adaptation = Targets(_tempered(reduced, powers[1])), kernel.adaptation
-    logs = jnp.where(population.gains > -jnp.inf, (powers[1] - powers[0]) * population.gains, -jnp.inf)
+    kernel: Any, reduced: Reduced, population: _Population, tuning: Any, power: Array, moves: Array, adapts: Array
+) -> tuple[_Population, Any, Any]:
+    """Reweight to this power, resample systematically, and move. It also gives the next tuning, and that frozen."""
+    key, next_key = variates.split(population.key)
+    targets, adaptation = Targets(_tempered(reduced, power)), kernel.adaptation
+    logs = jnp.where(population.gains > -jnp.inf, (power - population.power) * population.gains, -jnp.inf)
     total = logsumexp(logs)
     marks = (jnp.arange(_PARTICLES) + variates.uniform(variates.fold_in(key, 0))) / _PARTICLES
     running = jnp.cumsum(jnp.exp(logs - total))
     chosen = jnp.minimum(jnp.searchsorted(running, marks * running[-1]), _PARTICLES - 1)
     states = targets.map(kernel.init, jax.tree.map(lambda leaf: leaf[..., chosen], population.points))
 
+    @jax.jit
     def step(index: Array, states: Any, tuning: Any) -> tuple[Any, Any, Any]:
         new, info = kernel.step_all(variates.fold_in(key, index + 1), targets, states, tuning)
-        adapted, statistics = adaptation.update(tuning, new, jax.tree.map(lambda x: 1.0 * x, info), jnp.asarray(0.4))
+        adapted, statistics = adaptation.update(
+            tuning, new, jax.tree.map(lambda x: 1.0 * x, info), jnp.array(_PROGRESS)
+        )
         return new, jax.tree.map(lambda a, b: jnp.where(adapts, a, b), adapted, tuning), statistics
 
     def move(index: Array, carry: tuple[Any, Any, Any]) -> tuple[Any, Any, Any]:
         states, tuning, statistics = step(index, *carry[:2])
         return states, tuning, jax.tree.map(jnp.add, carry[2], statistics)
 
-    zeros = jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, leaf.dtype), jax.eval_shape(step, 0, states, tuning)[2])
-    states, tuning, statistics = lax.fori_loop(0, moves, move, (states, tuning, zeros))
-    points = targets.map(kernel.values, states)
-    population = _Population(points, _gains(reduced, points), population.log_evidence + total - np.log(_PARTICLES))
-    both = lax.map(lambda last: adaptation.retune(tuning, statistics, last), jnp.array([False, True]))
-    return next_key, population, *(jax.tree.map(lambda leaf, k=k: leaf[k], both) for k in (0, 1))
+    zeros = jax.tree.map(jnp.zeros_like, step.eval_shape(moves, states, tuning)[2])
+    states, tuning, statistics = lax.fori_loop(np.int32(0), moves, move, (states, tuning, zeros))
+    points, log_evidence = targets.map(kernel.values, states), population.log_evidence + total - np.log(_PARTICLES)
+
+    def retune(last: Array, both: tuple[Any, Any]) -> tuple[Any, Any]:
+        return both[1], adaptation.retune(tuning, statistics, last == 1)
+
+    tunings = lax.fori_loop(0, 2 * adapts, retune, (tuning, tuning))
+    return _Population(next_key, points, _gains(reduced, points), power, log_evidence), *tunings
 
 
-def _next_power(gains: np.ndarray, power: float) -> float:
-    gains = gains[np.isfinite(gains)]
-    low, high = -700.0, np.log(1 - power)
+@jit
+def _temper(
+    kernel: Any, reduced: Reduced, population: _Population, tuning: Any, path: _Path, adapts: Array, moves: Array
+) -> tuple[_Population, Any, _Path]:
+    """Follow the path. A pilot, which ``adapts``, writes it instead, until it is full or at the posterior.
 
-    def is_gentle(log_step: float) -> bool:
-        weights = np.exp(np.exp(log_step) * (gains - gains.max()))
-        return bool(weights.mean() ** 2 > _EFFICIENCY * np.mean(weights**2))
+    A pilot stops too once no particle has any weight. One that starts at the posterior makes one long stage there.
+    """
 
-    if is_gentle(high):
-        return 1.0
-    for _ in range(24):
-        low, high = (middle, high) if is_gentle(middle := (low + high) / 2) else (low, middle)
-    return power + float(np.exp(low))
+    def unfinished(carry: tuple[Any, ...]) -> Array:
+        index, population, *_ = carry
+        goes_on = (population.gains > -jnp.inf).any() & ((population.power < 1) | (index == 0))
+        return (index < path.length) & (goes_on | ~adapts)
+
+    def stage(carry: tuple[Any, ...]) -> tuple[Any, ...]:
+        index, population, tuning, stages = carry
+        planned = jax.tree.map(lambda leaf: leaf[index], stages)
+        power, tuning = lax.cond(adapts, lambda: (_next_power(population), tuning), lambda: planned)
+        rounds = jnp.where(population.power == 0, _FIRST_ROUNDS, jnp.where(population.power < 1, _ROUNDS, _LAST_ROUNDS))
+
+        def one_round(_: Array, carry: tuple[Any, ...]) -> tuple[Any, ...]:
+            return _advance(kernel, reduced, *carry[:2], power, moves, adapts)
+
+        population, tuning, frozen = lax.fori_loop(
+            0, jnp.where(adapts, rounds, 1), one_round, (population, tuning, tuning)
+        )
+        return index + 1, population, tuning, jax.tree.map(lambda a, b: a.at[index].set(b), stages, (power, frozen))
+
+    length, population, tuning, stages = lax.while_loop(unfinished, stage, (np.int32(0), population, tuning, path[:2]))
+    return population, tuning, _Path(*stages, length)
 
 
 def by_tempering(key: Array, reduced: Reduced, tolerance: float) -> Estimate:
     """``reduced`` must keep its prior."""
     reduced = dataclasses.replace(reduced, target=with_own_pseudo_priors(reduced.target))
-    (kernel, moves), real = _kernel(reduced), float_dtype().type
-    path: list[Any] = []
+    kernel, moves = _kernel(reduced)
+    temper = functools.partial(_temper, kernel, reduced, moves=np.int32(moves))
+    paths: list[_Path] = []
     faults: list[str] = []
 
-    def advance(key: Array, population: _Population, tuning: Any, powers: tuple[float, float], adapts: bool) -> Any:
-        return _advance(key, kernel, reduced, population, tuning, tuple(map(real, powers)), moves, adapts)
-
-    def pilot(_: int) -> str | None:
-        own, power = variates.fold_in(key, 0), 0.0
-        population = _begin(own, reduced)
-        tuning = _first_tuning(kernel, reduced, population)
-        while power < 1:
-            if len(path) == _MOST_STAGES or not np.isfinite(population.gains).any():
-                return "Tempering did not reach the posterior. The prior may be too vague, or the posterior improper."
-            powers = power, _next_power(np.asarray(population.gains), power)
-            # Further rounds at one temperature let the tuning catch up, most of all at first.
-            for step in [powers] + [powers[1:] * 2] * (1 if path else 6):
-                own, population, tuning, frozen = advance(own, population, tuning, step, True)
-            path.append((powers, jax.device_get(frozen)))
-            power = powers[1]
-        before = np.asarray(population.gains)
-        for _ in range(12):
-            own, population, tuning, _ = advance(own, population, tuning, (1.0, 1.0), True)
-        if abs(np.mean(population.gains) - before.mean()) > 0.5 + before.std() / 2:
+    def pilot(_: int) -> bool:
+        population = _begin(key, np.uint32(0), reduced)
+        tuning, empty = jax.device_get(_first_tuning(kernel, reduced, population))
+        while float(population.power) < 1:
+            room = empty._replace(length=np.int32(min(empty.length, _MOST_STAGES - sum(p.length for p in paths))))
+            population, tuning, path = temper(population, jax.device_get(tuning), room, np.True_)
+            paths.append(jax.device_get(path))
+            if not paths[-1].length:
+                return False
+        before, after = np.asarray(population.gains), temper(population, jax.device_get(tuning), empty, np.True_)
+        if abs(np.asarray(after[0].gains).mean() - before.mean()) > 0.5 + before.std() / 2:
             faults.append("The particles still drift at the posterior, which may be improper.")
-        return None
+        return True
 
     def follow(first: int, index: int) -> Array:
-        own = variates.fold_in(key, 1 + first + index)
-        population = _begin(own, reduced)
-        for powers, tuning in path:
-            own, population = advance(own, population, tuning, powers, False)[:2]
+        population = _begin(key, np.uint32(1 + first + index), reduced)
+        for path in paths:
+            population = temper(population, jax.tree.map(lambda leaf: leaf[0], path.tunings), path, np.False_)[0]
         return population.log_evidence
 
     with Workers() as workers:
-        if fault := workers.map(pilot, 1)[0]:
+        # On a worker too, so that it shares its compiled programs with the other populations.
+        if not workers.map(pilot, 1)[0]:
+            fault = "Tempering did not reach the posterior. The prior may be too vague, or the posterior improper."
             return Estimate(np.float64(np.nan), np.float64(np.nan), "smc", (fault,))
         logs = np.array(workers.map(functools.partial(follow, 0), _POPULATIONS))
         if not log_mean(logs)[1] < tolerance:

@@ -11,7 +11,7 @@ import jbayes as jb
 from bench import plain_models
 from jbayes._core import variates
 from jbayes.errors import ConvergenceWarning, DataError, ModelError
-from jbayes.evidence import _modes, _smc
+from jbayes.evidence import _importance, _modes, _smc
 from jbayes.evidence._reduced import _mode_from, reduce
 
 KEY = jax.random.key(0)
@@ -158,6 +158,21 @@ def test_an_angle_whose_mode_is_on_the_seam():
 
 
 @pytest.mark.slow
+def test_a_path_of_temperatures_that_is_cut_for_memory_gives_the_same_estimate(monkeypatch):
+    def cut(*arguments):
+        tuning, path = whole(*arguments)
+        return tuning, path._replace(length=np.int32(2))
+
+    target, whole = many_modes()[0], _smc._first_tuning
+    expected = jb.evidence.compute(KEY, target, method="smc", tolerance=1)
+    monkeypatch.setattr(_smc, "_first_tuning", cut)
+    assert jb.evidence.compute(KEY, target, method="smc", tolerance=1).log_evidence == expected.log_evidence
+    monkeypatch.setattr(_smc, "_MOST_STAGES", 3)
+    with pytest.warns(ConvergenceWarning, match="did not reach the posterior"):
+        assert np.isnan(jb.evidence.compute(KEY, target, method="smc").log_evidence)
+
+
+@pytest.mark.slow
 def test_a_bare_log_density_with_two_modes():
     def log_density(v):
         return jnp.logaddexp(-8 * jnp.sum((v["x"] - 1.5) ** 2), -2 * jnp.sum((v["x"] + 2) ** 2) - 2)
@@ -229,8 +244,9 @@ def test_lowers_for_cuda(lowers_for_cuda):
     def everything(key, y):
         reduced, key = reduce(target.condition(y=y)), variates.as_key(key)
         mode = _mode_from(reduced, _modes._candidates(key, reduced, 1, True)[0])
-        kernel, population = jb.mcmc.independence(), _smc._begin(key, reduced)
-        tuning = _smc._first_tuning(kernel, reduced, population)
-        return mode, _smc._advance(key, kernel, reduced, population, tuning, (0.0, 0.5), 2, True)[1:]
+        weights = _importance._rounds(key, reduced, _importance.Proposal(mode.position, mode.root), 0, 2, np.True_)
+        kernel, population = jb.mcmc.independence(), _smc._begin(key, 0, reduced)
+        tuning, path = _smc._first_tuning(kernel, reduced, population)
+        return weights, _smc._temper(kernel, reduced, population, tuning, path, np.True_, np.int32(2))[0].log_evidence
 
     lowers_for_cuda(everything, jax.random.PRNGKey(0), np.arange(5))
