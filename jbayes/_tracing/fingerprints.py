@@ -23,11 +23,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import numpyro
-from jax.extend.core import Literal, jaxpr_as_fun
+from jax.extend.core import JaxprEqn, jaxpr_as_fun
 
 from jbayes._core.conversions import explaining_conversions, require_true_conversions
 from jbayes._core.inputs import is_tracer
-from jbayes._tracing.jaxprs import equations, opened, subjaxprs
+from jbayes._tracing.jaxprs import equations, interpret, opened, subjaxprs
 
 _LIBRARIES = tuple(
     str(Path(file).parent / "_")[:-1] for file in (jax.__file__, numpyro.__file__, Path(__file__).parent)
@@ -155,20 +155,19 @@ class _Reader:
 
     def _program(self, program: Any) -> str:
         jaxpr, effects = opened(program), []
-        known = {var: f"{place}{_type(var)}" for place, var in enumerate([*jaxpr.invars, *jaxpr.constvars])}
-        known.update(zip(jaxpr.constvars, map(self._constant, getattr(program, "consts", ())), strict=False))
 
-        def read(atom: Any) -> str:
-            return _type(atom) + self._constant(atom.val) if isinstance(atom, Literal) else known[atom]
-
-        for equation in jaxpr.eqns:
+        def rule(equation: JaxprEqn, operands: list[str]) -> list[str]:
             if "callback" in equation.params:
                 self.unseen.append(_callback(equation.params["callback"], ()))
             options = [(name, self.describe(value)) for name, value in sorted(equation.params.items())]
-            own = _hashed((equation.primitive.name, options, [read(atom) for atom in equation.invars]))
-            known.update((var, f"{own}{place}{_type(var)}") for place, var in enumerate(equation.outvars))
-            effects += [own] * bool(equation.effects)
-        return _hashed(([known[var] for var in jaxpr.invars], [read(atom) for atom in jaxpr.outvars], effects))
+            own = _hashed((equation.primitive.name, options, operands))
+            effects.extend([own] * bool(equation.effects))
+            return [f"{own}{place}{_type(var.aval)}" for place, var in enumerate(equation.outvars)]
+
+        unknown = [*jaxpr.constvars[len(getattr(program, "consts", ())) :], *jaxpr.invars]
+        inputs = [f"{place}{_type(var.aval)}" for place, var in enumerate(unknown)]
+        results = interpret(program, inputs, rule, lambda value, aval: _type(aval) + self._constant(value))
+        return _hashed((inputs, results, effects))
 
     def _constant(self, value: Any) -> str:
         if is_tracer(value):
@@ -184,8 +183,8 @@ class _Reader:
         return f"{array.dtype}{array.shape}{content}"
 
 
-def _type(atom: Any) -> str:
-    return f" {getattr(atom.aval, 'dtype', '')}{getattr(atom.aval, 'shape', '')}"
+def _type(aval: Any) -> str:
+    return f" {getattr(aval, 'dtype', '')}{getattr(aval, 'shape', '')}"
 
 
 def _callback(value: Any, within: tuple[Same, ...]) -> Hashable:

@@ -64,6 +64,7 @@ def interpret(
 
     The rule is called once for each equation of the top level, in order. It enters an inner program by calling this
     again. Values may be of any kind: ``constant(value, aval)`` makes one from a literal or a constant of the program.
+    An open jaxpr takes its constants as its first inputs.
 
     >>> def rule(equation, operands):
     ...     return [jnp.cos(*operands)] if equation.primitive.name == "sin" else bind(equation, operands)
@@ -71,9 +72,9 @@ def interpret(
     2.0
     """
     jaxpr = opened(program)
-    constants = zip(jaxpr.constvars, getattr(program, "consts", ()), strict=True)
-    values = {variable: constant(value, variable.aval) for variable, value in constants}
-    values.update(zip(jaxpr.invars, inputs, strict=True))
+    constants = zip(getattr(program, "consts", ()), jaxpr.constvars, strict=False)
+    given = [*(constant(value, variable.aval) for value, variable in constants), *inputs]
+    values = dict(zip([*jaxpr.constvars, *jaxpr.invars], given, strict=True))
 
     def read(atom: Any) -> V:
         return constant(atom.val, atom.aval) if isinstance(atom, Literal) else values[atom]

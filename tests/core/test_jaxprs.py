@@ -6,6 +6,7 @@ import numpy as np
 from jax import lax
 
 from jbayes._tracing import jaxprs
+from jbayes._tracing.summands import summands
 
 WEIGHTS = np.arange(3.0, dtype=np.float32)
 
@@ -42,3 +43,13 @@ def test_facts_pass_through_calls_loops_and_branches():
 
     found = jaxprs.propagate(PROGRAM, list(map(frozenset, "abcd")), rule)
     assert found == list(map(frozenset, ["ac", "ab", "abd", "d"]))
+
+
+def test_summands_add_up_and_keep_the_entries_of_each_sum_apart():
+    def total(x):
+        inner = jax.jit(lambda y: jnp.sum(y * WEIGHTS) / 4 - 2.0)(x)
+        return 3 * (inner - jnp.sum(jnp.exp(x))) + jnp.sum(WEIGHTS > 0) + jnp.max(x)
+
+    x = np.array([0.5, -1.0, 2.0], np.float32)
+    expected = [*(0.75 * x * WEIGHTS), -6, *(-3 * np.exp(x)), 2, 2]
+    np.testing.assert_allclose(jax.jit(lambda x: summands(total, x))(x), expected, rtol=1e-6)

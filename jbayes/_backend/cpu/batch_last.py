@@ -21,15 +21,7 @@ from jbayes._tracing import jaxprs
 
 T = TypeVar("T")
 
-# Primitives that only call another program, and the parameter that holds it.
-CALLS = {
-    "jit": "jaxpr",
-    "closed_call": "call_jaxpr",
-    "custom_jvp_call": "call_jaxpr",
-    "custom_vjp_call": "call_jaxpr",
-    "checkpoint": "jaxpr",
-    "remat2": "jaxpr",
-}
+# Operations that work entry by entry, so that their operands need only be brought to one shape.
 _ELEMENTWISE = frozenset(
     """abs add add_any and atan2 clamp convert_element_type div eq exp ge gt integer_pow is_finite le lt max min mul ne
     neg not or rem rsqrt select_n shift_left shift_right_arithmetic shift_right_logical sqrt square sub xor""".split()  # noqa: SIM905
