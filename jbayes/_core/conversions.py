@@ -11,6 +11,7 @@ import contextlib
 import copy
 import functools
 import gc
+import operator
 import re
 import sys
 import types
@@ -50,12 +51,12 @@ def fresh(value: T) -> T:
 
 def fresh_leaves(tree: Any, always: bool = True) -> Any:
     """A pytree with new views of its arrays. Unless ``always``, it stays itself if JAX can remember none of them."""
-    # JAX would sort a dict's keys.
-    keyed = type(tree) is dict
-    leaves = jax.tree.leaves(list(tree.values()) if keyed else tree)
-    if not any(isinstance(leaf, np.ndarray) and (always or weakref.getweakrefcount(leaf)) for leaf in leaves):
-        return tree
-    return {key: fresh_leaves(part, always) for key, part in tree.items()} if keyed else jax.tree.map(fresh, tree)
+    if type(tree) is dict:
+        # JAX would sort the keys, and fail on those of mixed types.
+        parts = {key: fresh_leaves(part, always) for key, part in tree.items()}
+        return tree if all(map(operator.is_, parts.values(), tree.values())) else parts
+    arrays = (leaf for leaf in jax.tree.leaves(tree) if isinstance(leaf, np.ndarray))
+    return jax.tree.map(fresh, tree) if any(always or weakref.getweakrefcount(own) for own in arrays) else tree
 
 
 def on_fresh_views(function: T) -> T:
@@ -130,7 +131,7 @@ class _Copier:
         named = {name: space[name] for name in names if name in space and _is_users(space.get("__name__", ""))}
         held = {place: cell.cell_contents for place, cell in enumerate(cells) if cell != types.CellType()}
         defaults = {name: getattr(function, name) for name in ("__defaults__", "__kwdefaults__")}
-        named, held, changed = (self._changes(parts, depth, names) for parts in (named, held, defaults))  # type: ignore[arg-type]
+        named, held, changed = (self._changes(parts, depth, names) for parts in (named, held, defaults))
         if not (named or held or changed):
             return function
         closure = tuple(types.CellType(held[place]) if place in held else cell for place, cell in enumerate(cells))

@@ -13,7 +13,7 @@ import pytest
 from scipy import stats
 
 import jbayes as jb
-from jbayes._core.conversions import on_fresh_views
+from jbayes._core.conversions import fresh_leaves, on_fresh_views
 from jbayes.errors import ModelError
 
 pytestmark = pytest.mark.quick
@@ -159,3 +159,11 @@ def test_nothing_of_the_users_is_changed_or_copied_in_vain():
     assert found.base is x
     assert table["x"] is x
     assert calls == [1]
+
+
+def test_a_dict_keeps_its_order_and_keys_of_any_type():
+    given = {"b": np.ones(2), ("a", "c"): {1: np.ones(2), "z": None}}
+    assert fresh_leaves(given, always=False) is given
+    found = fresh_leaves(given)
+    assert list(found) == list(given)
+    assert found["a", "c"][1].base is given["a", "c"][1]
