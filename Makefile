@@ -11,7 +11,7 @@ demo: .venv/ready
 		"body_mass_g ~ flipper_length_mm + species + sex" \
 		--crosscheck
 
-# The tests mostly compile, and XLA's older code generator halves that. Workers must not compete for BLAS threads.
+# The tests mostly compile, and XLA's older code generator at least halves that. The workers already fill the cores.
 test test-all validate faults: export XLA_FLAGS += --xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1
 test test-all validate faults: export OPENBLAS_NUM_THREADS = 1
 test: .venv/ready

@@ -4,6 +4,7 @@ import contextlib
 import gc
 import json
 import os
+import tempfile
 from pathlib import Path
 
 import jax
@@ -29,10 +30,30 @@ def pytest_addoption(parser):
     parser.addoption("--optimized", action="store_true", help="compile every test's programs as a user's are compiled")
 
 
+def _configure_jax(**options):
+    """In this process, and in those that it starts."""
+    for name, value in options.items():
+        jax.config.update(name, value)
+        os.environ[name.upper()] = str(value)
+
+
 def _optimize(on):
     """LLVM's optimiser takes three quarters of the time to compile, and most tests run a program only briefly."""
-    jax.config.update("jax_disable_most_optimizations", not on)
-    os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = str(int(not on))  # For subprocesses and notebooks.
+    _configure_jax(jax_disable_most_optimizations=not on)
+
+
+def pytest_configure(config):
+    _optimize(config.option.optimized)
+    if not config.option.optimized:
+        # A Python traceback on each operation serves only profilers, and adds a tenth to the time to compile.
+        _configure_jax(jax_traceback_in_locations_limit=0)
+    # Tracing makes many small objects, and few of them are garbage in cycles.
+    gc.set_threshold(50_000)
+    # Workers, subprocesses and notebooks share their programs through a folder that lasts for this run alone.
+    if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
+        folder = tempfile.TemporaryDirectory(prefix="jbayes-programs-")
+        config.add_cleanup(folder.cleanup)
+        _configure_jax(jax_compilation_cache_dir=folder.name, jax_persistent_cache_min_compile_time_secs=0)
 
 
 def pytest_runtest_setup(item):
@@ -40,9 +61,8 @@ def pytest_runtest_setup(item):
 
 
 def pytest_collection_finish():
-    """Tracing makes many small objects, and each full collection would visit every imported module again."""
+    """Each full collection would otherwise visit every imported module again."""
     gc.freeze()
-    gc.set_threshold(50_000)
 
 
 def pytest_ignore_collect(collection_path, config):
@@ -84,7 +104,7 @@ def published(reference_dir):
 
 @pytest.fixture
 def compilations():
-    """A list that grows by one whenever XLA compiles."""
+    """A list that grows by one whenever JAX asks for a program, even if the folder of compiled programs has it."""
     return _compilations
 
 

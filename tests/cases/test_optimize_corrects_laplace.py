@@ -92,6 +92,7 @@ def test_a_positive_effect_and_a_slope_in_each_group():
     assert_optimum(jb.evidence.optimize(KEY, model.condition(x=x, y=y), "sd"), log_evidence)
 
 
+@pytest.mark.optimized
 def test_crossed_effects():
     """Five items cross 80 subjects. Given the items the subjects are independent, and the oracle draws the items."""
     rng = np.random.default_rng(0)

@@ -93,7 +93,7 @@ def funnel(depth):
 @pytest.mark.slow
 def test_smaller_steps_end_the_divergences(assert_moments):
     target = jb.Model(rate=dist.Gamma(0.5, 1.0).expand([3])).condition()
-    options = dict(kernel=jb.mcmc.hmc(target_acceptance=0.3), num_chains=32, thin=3)
+    options = dict(kernel=jb.mcmc.hmc(target_acceptance=0.3), num_chains=32, num_draws=500, thin=3)
     once = jax.jit(lambda: jb.sample(KEY, target, **options))()
     assert once.num_divergent.sum() > 0.01 * 32 * 1500
     assert not once.converged

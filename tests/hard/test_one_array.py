@@ -37,7 +37,8 @@ def _computed(y, unit):
 
 
 def _sampled(y, unit):
-    return jb.sample(KEY, GAUSSIAN.condition(y=y, unit=unit))["mean"].mean() / unit
+    """The posterior sd is about 9, so these draws have an error of 0.04."""
+    return jb.sample(KEY, GAUSSIAN.condition(y=y, unit=unit), num_chains=128, num_draws=500)["mean"].mean() / unit
 
 
 def _direction(y):

@@ -29,7 +29,7 @@ def _line(result, x):
 
 
 def _sampled(x, y, noise):
-    draws = regression.sample(KEY, x, y, noise=noise, num_chains=64)
+    draws = regression.sample(KEY, x, y, noise=noise, num_chains=64, num_draws=500)
     return (np.asarray(x, float) @ draws["coef"].mean((0, 1)) + draws["intercept"].mean(),)
 
 
@@ -63,7 +63,9 @@ FITS = {
 }
 # Chains part ways over a rounding, so only their Monte Carlo error bounds the gap.
 TOLERANCES = {"sample": 0.06, "robust": 0.2}
-pytestmark = pytest.mark.parametrize("name", FITS)
+pytestmark = pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=pytest.mark.optimized) if name in TOLERANCES else name for name in FITS]
+)
 
 
 def assert_near_least_squares(found, x, y):

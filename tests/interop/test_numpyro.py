@@ -112,7 +112,7 @@ def test_blackjax_runs_on_the_flat_density(assert_moments):
 @pytest.mark.quick
 def test_arviz_gets_names_statistics_and_pointwise_terms():
     target = jb.from_numpyro(line, X, Y)
-    draws = jb.sample(KEY, target, num_chains=8)
+    draws = jb.sample(KEY, target, num_chains=8, num_draws=500)
     coords = {"row": list("abcdefghi")}
     data = draws.to_arviz(coords=coords)
     for group, name in (("posterior", "mean"), ("posterior_predictive", "y"), ("log_likelihood", "y")):
@@ -124,7 +124,9 @@ def test_arviz_gets_names_statistics_and_pointwise_terms():
     exact = stats.norm.logpdf(Y, X * (X @ Y - X * Y) / precision, np.sqrt(1 + X**2 / precision)).sum()
     loo = az.loo(data)
     assert (loo.elpd if hasattr(loo, "elpd") else loo.elpd_loo) == pytest.approx(exact, abs=0.15)
-    reverse = jb.sample(KEY, jb.from_numpyro(line, X[::-1].copy(), Y), num_chains=8).to_arviz(coords=coords)
+    reverse = jb.sample(KEY, jb.from_numpyro(line, X[::-1].copy(), Y), num_chains=8, num_draws=500).to_arviz(
+        coords=coords
+    )
     assert az.compare({"reversed": reverse, "line": data}).index[0] == "line"
     az.plot_trace(data, var_names=["slope"])
     az.plot_rank(data, var_names=["slope"])

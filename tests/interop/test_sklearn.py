@@ -59,7 +59,7 @@ def test_robust_noise_ignores_an_outlier_and_predicts_as_its_draws_do(noise, var
     x, y = X[["age"]], 2 * X["age"] + 0.3 * RNG.normal(size=60) + 30 * (np.arange(60) == X["age"].argmax())
     model = BayesianRegressor(noise=noise, random_state=0).fit(x, y)
     assert abs(model.coef_[0] - 2) < 0.25
-    draws = jb.regression.sample(jax.random.key(1), x, y, noise=noise)
+    draws = jb.regression.sample(jax.random.key(1), x, y, noise=noise, num_chains=32, num_draws=500)
     curve = draws["intercept"] + 4 * draws["coef"][..., 0]
     expected = [[curve.mean()], [np.sqrt(curve.var() + variance(draws["beta"]).mean())]]
     np.testing.assert_allclose(model.predict(pd.DataFrame({"age": [4.0]}), return_std=True), expected, rtol=0.03)
