@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 @record
 class Dense(Precision):
-    """Q = LLᵀ, where L is ``factor``, lower triangular with a positive diagonal. Several vectors are given as rows."""
+    """Q = LLᵀ, where L is ``factor``, lower triangular. ``logdet`` needs its diagonal positive. Vectors are rows."""
 
     factor: Float[Array, "d d"]
 
@@ -58,12 +58,15 @@ class Dense(Precision):
         return 2 * jnp.log(jnp.diagonal(self.factor)).sum()
 
     def sample(self, noise: Float[Array, "*n d"]) -> Float[Array, "*n d"]:
-        """L⁻ᵀ noise."""
-        return solve_triangular(self.factor, noise.T, lower=True, trans="T").T
+        return self.unwhiten(noise)
 
     def whiten(self, shift: Float[Array, "*n d"]) -> Float[Array, "*n d"]:
         """L⁻¹b, whose squared length is bᵀQ⁻¹b."""
         return solve_triangular(self.factor, shift.T, lower=True).T
+
+    def unwhiten(self, white: Float[Array, "*n d"]) -> Float[Array, "*n d"]:
+        """L⁻ᵀz, the other half of a solve."""
+        return solve_triangular(self.factor, white.T, lower=True, trans="T").T
 
     def inverse_root(self) -> Float[Array, "d d"]:
         """W = L⁻¹, so that Q⁻¹ = WᵀW."""
@@ -95,7 +98,7 @@ class Dense(Precision):
         """Update x ~ N(0, Q⁻¹) on y ~ N(rows x, I): the precision, the mean, and min over x of |y - rows x|² + xᵀQx."""
         q, root = _positive_qr(jnp.concatenate([rows, self.root]))
         posterior = Dense.of_root(root)
-        mean = posterior.sample(y @ q[: len(rows)])
+        mean = posterior.unwhiten(y @ q[: len(rows)])
         return posterior, mean, jnp.sum((y - rows @ mean) ** 2) + self.quadratic(mean)
 
 

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import jax.numpy as jnp
 
 from jbayes._linalg.dense import Dense
+from jbayes._linalg.rows import triangular_root
 
 if TYPE_CHECKING:
     from jaxtyping import Array, Float
@@ -35,6 +36,13 @@ def terms_by_spectrum(eigenvalues: Array, projection: Array, residual: Array, ra
         return Terms(functools.reduce(jnp.add, map(jnp.log, growths)), sum(misfits, residual))
     growth = 1 + jnp.multiply.outer(eigenvalues, ratio)
     return Terms(jnp.log(growth).sum(0), residual + squares @ (1 / growth))
+
+
+def terms_by_qr(rows: Float[Array, "n m"], y: Float[Array, " n"], ratios: Float[Array, " m"]) -> Terms:
+    """With a ratio for each column, from a QR factorisation of [[Φ√t, y], [I, 0]], which always has a derivative."""
+    stacked = jnp.concatenate([jnp.column_stack([rows * jnp.sqrt(ratios), y]), jnp.eye(len(ratios), len(ratios) + 1)])
+    diagonal = jnp.diagonal(triangular_root(stacked)) ** 2
+    return Terms(jnp.log(diagonal[:-1]).sum(), diagonal[-1])
 
 
 class Solution(NamedTuple):

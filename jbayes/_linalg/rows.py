@@ -2,45 +2,45 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
 from jbayes._backend.cpu.lapack import in_small_batches
-from jbayes._core.records import record
 
 if TYPE_CHECKING:
     from jaxtyping import Array, Float
 
 
-@record
-class RowSummary:
+class RowSummary(NamedTuple):
     """The total weight, the weighted mean, and a root R of the scatter: RᵀR = Σₙ wₙ(xₙ - mean)(xₙ - mean)ᵀ.
 
-    A root keeps twice the digits of the scatter itself.
+    A root keeps twice the digits of the scatter itself. It may have any number of rows.
     """
 
     weight: Float[Array, ""]
     mean: Float[Array, " m"]
-    root: Float[Array, "m m"]
+    root: Float[Array, "n m"]
+
+    def rows(self, centered: bool) -> Float[Array, "k m"]:
+        """A root of the scatter about the mean, or else about 0, which takes one more row."""
+        return self.root if centered else jnp.concatenate([self.root, jnp.sqrt(self.weight) * self.mean[None]])
 
 
-def center_rows(
-    rows: Float[Array, "n m"], weights: Float[Array, " n"] | None
-) -> tuple[Float[Array, ""], Float[Array, " m"], Float[Array, "n m"]]:
-    """The total weight, the weighted mean, and the rows √wₙ(xₙ - mean). A constant column becomes exactly 0."""
+def center_rows(rows: Float[Array, "n m"], weights: Float[Array, " n"] | None) -> RowSummary:
+    """The summary whose root is the rows √wₙ(xₙ - mean). A constant column becomes exactly 0."""
     if len(rows) == 0:
-        return jnp.zeros((), rows.dtype), jnp.zeros(rows.shape[1:], rows.dtype), rows
+        return RowSummary(jnp.zeros((), rows.dtype), jnp.zeros(rows.shape[1:], rows.dtype), rows)
     if weights is None:
         shifted = rows - rows[0]
         offset = shifted.mean(0)
-        return jnp.asarray(len(rows), rows.dtype), rows[0] + offset, shifted - offset
+        return RowSummary(jnp.asarray(len(rows), rows.dtype), rows[0] + offset, shifted - offset)
     total = weights.sum()
     origin = rows[jnp.argmax(weights)]
     shifted = rows - origin
     offset = (weights[:, None] * shifted).sum(0) / jnp.where(total > 0, total, 1)
-    return total, origin + offset, safe_sqrt(weights)[:, None] * (shifted - offset)
+    return RowSummary(total, origin + offset, safe_sqrt(weights)[:, None] * (shifted - offset))
 
 
 def safe_sqrt(value: Array) -> Array:
@@ -68,11 +68,6 @@ def _compressed_tangent(primals: tuple[Array], tangents: tuple[Array]) -> tuple[
     """The triangular factor has no derivative at deficient rank. Qᵀ d(rows) gives RᵀR the right one."""
     q, root = jnp.linalg.qr(_tall(*primals))
     return root, q.T @ _tall(*tangents)
-
-
-def summarize_rows(rows: Float[Array, "n m"], weights: Float[Array, " n"] | None = None) -> RowSummary:
-    weight, mean, centered = center_rows(rows, weights)
-    return RowSummary(weight, mean, triangular_root(centered))
 
 
 def merge_summaries(weights: Float[Array, " part"], means: Float[Array, "part m"], *roots: Array) -> RowSummary:

@@ -28,7 +28,7 @@ def eliminate(
         return Elimination(*_unrolled(matrix, shift, noise))
     precision = Dense.of(matrix, symmetrize=False)
     white = precision.whiten(shift)
-    return Elimination(precision.sample(white + noise), precision.pivots, white @ white)
+    return Elimination(precision.unwhiten(white + noise), precision.pivots, white @ white)
 
 
 @custom_vmap

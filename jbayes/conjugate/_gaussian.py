@@ -75,21 +75,23 @@ class NormalGamma(Conjugate):
         return jnp.where(precision > 0, given + self._gamma()._log_density(precision), -jnp.inf)
 
 
-class _ScalarPair(Conjugate):
+class GaussianPair(Conjugate):
+    """A pair for Gaussian observations, which are numbers unless it has a dimension d."""
+
     def _observations(self, x: ArrayLike) -> list[Operand]:
-        return [observed("x", x)]
+        return [observed("x", x, tuple(self._sizes()), self._sizes())]
 
     def _statistics(self, weights: Array, x: Array) -> Scatter:
-        return scatter(weights, x[:, None])
+        return scatter(weights, x[:, None] if x.ndim == 1 else x)
 
     def _kind(self) -> str:
-        return "Gaussian data"
+        return f"Gaussian vectors, d = {sizes['d']}" if (sizes := self._sizes()) else "Gaussian data"
 
     def _predictive(self) -> Any:
         raise NotImplementedError
 
     @entry_point
-    def predictive(self) -> Gaussian | Student:
+    def predictive(self) -> Any:
         """The distribution of a new observation: Gaussian if the precision is known, and Student-t if it is not."""
         return apply(type(self)._predictive, self)
 
@@ -98,7 +100,7 @@ def _log_likelihood(mean: Array, precision: Array, statistics: Scatter) -> Array
     return noise_log_likelihood(precision, statistics.count, (statistics._rows_about(mean) ** 2).sum())
 
 
-class GaussianMean(_ScalarPair, Gaussian):
+class GaussianMean(GaussianPair, Gaussian):
     """μ ~ N(location, 1 / precision) and x ~ N(μ, 1 / noise_precision), with the noise known.
 
     Data: ``update(x)``. The posterior precision is precision + n noise_precision.
@@ -133,7 +135,7 @@ class GaussianMean(_ScalarPair, Gaussian):
         return Gaussian._of(location=self.location, precision=1 / (1 / self.precision + 1 / self.noise_precision))
 
 
-class GaussianPrecision(_ScalarPair, Gamma):
+class GaussianPrecision(GaussianPair, Gamma):
     """τ ~ Gamma(shape, rate) and x ~ N(location, 1 / τ), with the mean known.
 
     Data: ``update(x)``. The posterior is Gamma(shape + n / 2, rate + Σ(x - location)² / 2).
@@ -162,7 +164,7 @@ class GaussianPrecision(_ScalarPair, Gamma):
         return Student._of(location=self.location, scale=jnp.sqrt(self.rate / self.shape), dof=2 * self.shape)
 
 
-class GaussianGamma(_ScalarPair, NormalGamma):
+class GaussianGamma(GaussianPair, NormalGamma):
     """τ ~ Gamma(shape, rate), μ | τ ~ N(location, 1 / (count τ)) and x ~ N(μ, 1 / τ).
 
     ``count`` is how many observations the prior mean is worth. The variables are ``"mean"`` and ``"precision"``.

@@ -14,13 +14,11 @@ from jbayes._core.precision import entry_point
 from jbayes._core.special import log_rising
 from jbayes._linalg import Dense
 from jbayes._linalg.rows import safe_sqrt
-from jbayes.conjugate._batched import Operand, apply, operand
-from jbayes.conjugate._gaussian import as_location, pool
+from jbayes.conjugate._batched import operand
+from jbayes.conjugate._gaussian import GaussianPair, as_location, pool
 from jbayes.conjugate._matrices import as_root
 from jbayes.conjugate._multivariate_distributions import MultivariateGaussian, MultivariateStudent, Wishart
-from jbayes.conjugate._observations import observed
-from jbayes.conjugate._pair import Conjugate
-from jbayes.conjugate._statistics import Scatter, scatter
+from jbayes.conjugate._statistics import Scatter
 
 if TYPE_CHECKING:
     from jaxtyping import Array, ArrayLike, Float
@@ -60,26 +58,7 @@ def _student(prior: Any, variance: Array | float) -> MultivariateStudent:
     return MultivariateStudent._of(location=prior.location, root=root, dof=dof)
 
 
-class _VectorPair(Conjugate):
-    def _observations(self, x: ArrayLike) -> list[Operand]:
-        return [observed("x", x, ("d",), self._sizes())]
-
-    def _statistics(self, weights: Array, x: Array) -> Scatter:
-        return scatter(weights, x)
-
-    def _kind(self) -> str:
-        return f"Gaussian vectors, d = {self._sizes()['d']}"
-
-    def _predictive(self) -> MultivariateGaussian:
-        raise NotImplementedError
-
-    @entry_point
-    def predictive(self) -> MultivariateGaussian:
-        """The distribution of a new observation: Gaussian if the precision is known, and Student-t if it is not."""
-        return apply(type(self)._predictive, self)
-
-
-class MultivariateGaussianMean(_VectorPair, MultivariateGaussian):
+class MultivariateGaussianMean(GaussianPair, MultivariateGaussian):
     """μ ~ N(location, precision⁻¹) and x ~ N(μ, noise_precision⁻¹), with the noise known.
 
     Data: ``update(x)``, shaped (d,) or (..., n, d). The posterior precision is precision + n noise_precision.
@@ -124,7 +103,7 @@ class MultivariateGaussianMean(_VectorPair, MultivariateGaussian):
         return MultivariateGaussian._of(location=self.location, root=Dense.of_covariance_rows(rows).root)
 
 
-class MultivariateGaussianPrecision(_VectorPair, Wishart):
+class MultivariateGaussianPrecision(GaussianPair, Wishart):
     """Λ ~ Wishart(dof, scatter⁻¹) and x ~ N(location, Λ⁻¹), with the mean known.
 
     Data: ``update(x)``, shaped (d,) or (..., n, d). It adds n to ``dof`` and Σ(x - location)(x - location)ᵀ to
@@ -160,7 +139,7 @@ class MultivariateGaussianPrecision(_VectorPair, Wishart):
         return _student(self, 1.0)
 
 
-class GaussianWishart(_VectorPair):
+class GaussianWishart(GaussianPair):
     """Λ ~ Wishart(dof, scatter⁻¹), μ | Λ ~ N(location, (count Λ)⁻¹) and x ~ N(μ, Λ⁻¹).
 
     ``count`` is how many observations the prior mean is worth. The variables are ``"mean"`` and ``"precision"``.

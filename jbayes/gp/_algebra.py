@@ -66,7 +66,7 @@ def log_evidence(covariance: Float[Array, "n n"], y: Float[Array, " n"], interce
 @log_evidence.defjvp
 def _tangent(intercept: bool, primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, Array]:
     found = solve(*primals, intercept)
-    a, b = Dense(found.factor).sample(jnp.stack([found.white, found.ones]))
+    a, b = Dense(found.factor).unwhiten(jnp.stack([found.white, found.ones]))
     slope = (a * a[:, None] + b * b[:, None] - _folded_inverse(found.factor)) / 2
     return found.log_evidence, jnp.sum(slope * tangents[0]) - a @ tangents[1]
 

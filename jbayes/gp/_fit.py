@@ -11,7 +11,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.scipy.linalg import solve_triangular
 
 from jbayes._core import variates
 from jbayes._core.inputs import as_count, as_float, require, require_finite, warn
@@ -19,6 +18,7 @@ from jbayes._core.lazy import in_scope, remembered
 from jbayes._core.memory import require_memory
 from jbayes._core.precision import array_module, entry_point, tracing
 from jbayes._core.records import format_table, record, static
+from jbayes._linalg import Dense, Spectral
 from jbayes._linalg.rows import safe_sqrt
 from jbayes._solve.multistart import search_from
 from jbayes._solve.optimize import LBFGS, as_optimizer, without_derivative
@@ -153,8 +153,8 @@ def _predict(fit: Fit, rows: Array) -> tuple[Array, Array]:
 @functools.partial(jax.jit, static_argnums=3)
 def _curves(key: Array, fit: Fit, rows: Array, count: int) -> Array:
     mean, white, rest = _algebra.conditional(fit._solved, fit.kernel._between(fit._x, rows, True))
-    variances, axes = jnp.linalg.eigh(fit.kernel._between(rows, rows, True) - white.T @ white + rest * rest[:, None])
-    return mean + (variates.normal(key, (count, len(rows))) * jnp.sqrt(jnp.maximum(variances, 0))) @ axes.T
+    covariance = fit.kernel._between(rows, rows, True) - white.T @ white + rest * rest[:, None]
+    return mean + Spectral.of_covariance(covariance).sample(variates.normal(key, (count, len(rows))))
 
 
 @entry_point
@@ -264,7 +264,7 @@ def _finish(kernel: Kernel, noise: Array, x: Array, y: Array, intercept: bool) -
 
     def fails(jitter: Array) -> Array:
         """A pivot that is mere rounding is as bad as a negative one."""
-        pivots = jnp.diagonal(lax.linalg.cholesky(fixed + jitter * eye, symmetrize_input=False)) ** 2
+        pivots = Dense.of(fixed + jitter * eye, symmetrize=False).pivots
         return ~(pivots.min() > 4 * least) & (jitter < 1e6 * least)
 
     jitter = lax.cond(
@@ -273,7 +273,7 @@ def _finish(kernel: Kernel, noise: Array, x: Array, y: Array, intercept: bool) -
         lambda: lax.while_loop(fails, lambda jitter: jnp.maximum(10 * jitter, 10 * least), jnp.zeros_like(least)),
     )
     solved = _algebra.solve(matrix + jitter * eye, y, intercept)
-    residuals = noise * solve_triangular(solved.factor, solved.white, lower=True, trans="T")
+    residuals = noise * Dense(solved.factor).unwhiten(solved.white)
     return solved, solved.log_evidence, jitter, residuals
 
 

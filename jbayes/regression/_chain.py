@@ -12,10 +12,10 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
-from jax.scipy.linalg import cho_solve, solve_triangular
 
 from jbayes._core import variates
 from jbayes._core.records import record, static
+from jbayes._linalg import Dense
 from jbayes._linalg.ridge import Terms
 from jbayes._linalg.rows import center_rows
 from jbayes._solve.metropolis import Schedule, explore, mean_over
@@ -67,19 +67,19 @@ class _Columns(NamedTuple):
 class _Solved(NamedTuple):
     """The posterior at one draw. The weights are ``sds`` times variables whose prior variance is the noise's.
 
-    Those variables have this ``mean``, and the precision βLLᵀ, where L is ``factor``.
+    Those variables have this ``mean``, and β times this ``precision``.
     """
 
     log_density: Array
     sds: Float[Array, " m"]
     mean: Float[Array, " m"]
-    factor: Float[Array, "m m"]
+    precision: Dense
     misfit: Array
     noise_variance: Array
 
     def root(self) -> Float[Array, "m m"]:
         """R, where the weights have the covariance RRᵀ/β."""
-        return solve_triangular(self.factor, jnp.diag(self.sds), lower=True).T
+        return self.precision.whiten(jnp.diag(self.sds))
 
 
 @record
@@ -116,10 +116,10 @@ class Chained(PlugIn):
         sds = jnp.sqrt(ratios)
         gram = sds[:, None] * columns.gram * sds
         # Rounding in the Gram matrix may not make it indefinite.
-        factor = jnp.linalg.cholesky(gram + jnp.diag(1 + 4 * size * limits.eps * jnp.diagonal(gram)))
-        mean = cho_solve((factor, True), sds * (columns.targets @ columns.rows))
+        matrix = Dense.of(gram + jnp.diag(1 + 4 * size * limits.eps * jnp.diagonal(gram)))
+        mean = matrix.solve(sds * (columns.targets @ columns.rows))
         misfit = columns.residual + jnp.sum((columns.targets - columns.rows @ (sds * mean)) ** 2) + mean @ mean
-        terms = Terms(2 * jnp.log(jnp.diagonal(factor)).sum(), misfit + limits.tiny / limits.eps)
+        terms = Terms(matrix.logdet(), misfit + limits.tiny / limits.eps)
         precision = _evidence.noise_precision(design, terms, ratios[0], alpha, beta)
         log_density = _evidence.log_evidence(design, terms, precision) + log_prior(log_signal, self.knows_alpha)
         # Where the rows do not see the columns, only the prior bounds the weights, and the hyper-g prior has no mean.
@@ -128,7 +128,7 @@ class Chained(PlugIn):
         total = (columns.residual + columns.targets @ columns.targets) / design.weight + limits.tiny
         log_density -= 2 * unseen * jnp.log1p(jnp.exp(log_signal) * self.given.noise_variance / total)
         variance = noise_variance(terms.misfit, design.dof) if alpha is None and beta is None else 1 / precision
-        return _Solved(log_density, sds, mean, factor, terms.misfit, variance)
+        return _Solved(log_density, sds, mean, matrix, terms.misfit, variance)
 
     def explore(self, design: Design, coef: Array) -> tuple[Spread, Hyperparameters]:
         """The spread of the coefficients, and the draws that it comes from."""
@@ -183,7 +183,7 @@ class Chained(PlugIn):
         counts, noise = np.bincount(groups), variates.normal(keys[0], solved.mean.shape)
         gammas = variates.gamma(keys[1], jnp.append(counts / 2 + _TAIL, design.dof / 2))
         precision = 1 / solved.noise_variance if self.knows_beta else 2 * gammas[-1] / solved.misfit
-        white = solved.mean * jnp.sqrt(precision) + solve_triangular(solved.factor, noise, lower=True, trans="T")
+        white = solved.mean * jnp.sqrt(precision) + solved.precision.sample(noise)
         auxiliary = variates.gamma(keys[2], _CONCENTRATION + _TAIL, local.shape) / (1 + 1 / local)
         return (auxiliary + local * counts * group_means(groups, white**2) / 2) / gammas[:-1]
 

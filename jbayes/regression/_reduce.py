@@ -20,7 +20,7 @@ from jbayes._backend import common_batch, map_indices, map_problems, shard_size
 from jbayes._core.memory import require_memory
 from jbayes._core.precision import tracing
 from jbayes._linalg import gram
-from jbayes._linalg.rows import RowSummary, center_rows, merge_summaries, summarize_rows
+from jbayes._linalg.rows import RowSummary, center_rows, merge_summaries, triangular_root
 from jbayes.regression import _spectrum
 from jbayes.regression._problem import Problem
 from jbayes.regression._spectrum import Design, Factors, Response
@@ -35,10 +35,8 @@ def reduce(problem: Problem, intercept: bool, standardize: bool) -> tuple[Design
     """The design, with the batch axes of x and the weights only, and the response, with all of them."""
     options, arguments = (bool(intercept), bool(standardize)), problem.arguments
     rows, columns = problem.design.shape[-2:]
-    designs, count = (
-        math.prod(common_batch(x=arguments["x"][1], weights=arguments["weights"][1])),
-        math.prod(problem.batch),
-    )
+    designs = math.prod(common_batch(x=arguments["x"][1], weights=arguments["weights"][1]))
+    count = math.prod(problem.batch)
     require_memory(
         problem.y.dtype.itemsize * (designs * columns * min(rows, columns) + 4 * count * columns),
         f"The fits of {count:,} problem(s) with {columns:,} columns",
@@ -149,7 +147,8 @@ def _summarize(summarize: Callable[..., Any], problem: Problem) -> Any:
 
 @jax.jit
 def _block_root(x: Array, y: Array, weights: Array | None) -> RowSummary:
-    return summarize_rows(jnp.column_stack([x, y]), weights)
+    summary = center_rows(jnp.column_stack([x, y]), weights)
+    return summary._replace(root=triangular_root(summary.root))
 
 
 @jax.jit(static_argnums=(2, 3))

@@ -12,10 +12,9 @@ from typing import TYPE_CHECKING, Any
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.scipy.linalg import cho_solve
 
-from jbayes._linalg.ridge import Terms
-from jbayes._linalg.rows import triangular_root
+from jbayes._linalg import Dense
+from jbayes._linalg.ridge import Terms, terms_by_qr
 from jbayes._linalg.sweep import leverages, reweigh
 from jbayes._solve.optimize import LBFGS, minimize
 from jbayes.basis import Sum
@@ -54,13 +53,6 @@ def _terms(basis: Any) -> list[Any]:
     return [*_terms(basis.left), *_terms(basis.right)] if isinstance(basis, Sum) else [basis]
 
 
-def stacked_terms(rows: Float[Array, "n m"], y: Float[Array, " n"], ratios: Float[Array, " m"]) -> Terms:
-    """The terms of the evidence, from a QR factorisation of [[Φ√t, y], [I, 0]], which always has a derivative."""
-    stacked = jnp.concatenate([jnp.column_stack([rows * jnp.sqrt(ratios), y]), jnp.eye(len(ratios), len(ratios) + 1)])
-    diagonal = jnp.diagonal(triangular_root(stacked)) ** 2
-    return Terms(jnp.log(diagonal[:-1]).sum(), diagonal[-1])
-
-
 def group_means(groups: Groups, values: Float[Array, " m"]) -> Float[Array, " g"]:
     index = np.array(groups, int)
     return jnp.zeros(len(set(groups))).at[index].add(values) / np.bincount(index)
@@ -92,7 +84,7 @@ def relevance(
         first = jnp.where(size > 0, group_means(groups, gains) / size, 1)
 
         def log_evidence(logs: Array) -> Array:
-            log_det, misfit = stacked_terms(rows, response.projection, (first * jnp.exp(logs))[index])
+            log_det, misfit = terms_by_qr(rows, response.projection, (first * jnp.exp(logs))[index])
             terms = Terms(log_det, misfit + response.residual)
             return _evidence.log_evidence(design, terms, design.dof / terms.misfit if beta is None else beta)
 
@@ -124,8 +116,7 @@ def _one_at_a_time(
     eps, size = jnp.finfo(rows.dtype).eps, len(ratios)
     if size == 0:
         return ratios, jnp.ones((), bool)
-    factor = jnp.linalg.cholesky(rows.T @ rows + jnp.diag(1 / ratios))
-    inverse = cho_solve((factor, True), jnp.eye(size))
+    inverse = Dense.of(rows.T @ rows + jnp.diag(1 / ratios)).solve(jnp.eye(size))
     mean = inverse @ (response.projection @ rows)
     misfit = jnp.sum((response.projection - rows @ mean) ** 2) + jnp.sum(mean**2 / ratios)
     tableau = jnp.block([[-inverse, mean[:, None]], [mean[None], misfit[None, None]]])

@@ -21,9 +21,6 @@ from jbayes.regression._problem import column_scales
 if TYPE_CHECKING:
     from jaxtyping import Array, Bool, Float
 
-    # The total weight, the column means, and rows whose scatter is that of the data about those means.
-    Centered = tuple[Float[Array, ""], Float[Array, " m"], Float[Array, "n m"]]
-
 
 @record
 class Design:
@@ -74,13 +71,7 @@ def over_eigenvalues(values: Array, eigenvalues: Array) -> Array:
     return jnp.where(eigenvalues > 0, values / jnp.where(eigenvalues > 0, eigenvalues, 1), 0)
 
 
-def _restore_mean(centered: Centered, intercept: bool) -> Array:
-    """Without an intercept the mean counts, and one more row puts it back into the scatter."""
-    weight, mean, rows = centered
-    return rows if intercept else jnp.concatenate([rows, jnp.sqrt(weight) * mean[None]])
-
-
-def scaled_rows(centered: Centered, intercept: bool, standardize: bool) -> tuple[Array, Array]:
+def scaled_rows(centered: RowSummary, intercept: bool, standardize: bool) -> tuple[Array, Array]:
     """Φ, and the column scales."""
     weight, mean, rows = centered
     # In units of its largest entry, no column's squares overflow or underflow.
@@ -89,12 +80,12 @@ def scaled_rows(centered: Centered, intercept: bool, standardize: bool) -> tuple
     scale, varies = column_scales(mean / unit, jnp.sum((rows / unit) ** 2, axis=0) / weight, standardize)
     scale = scale * unit if standardize else scale
     rows = rows - lax.stop_gradient(jnp.where(varies, 0, rows))
-    return _restore_mean((weight, mean, rows), intercept) / scale, scale
+    return RowSummary(weight, mean, rows).rows(intercept) / scale, scale
 
 
-def target_rows(centered: Centered, intercept: bool) -> Array:
+def target_rows(centered: RowSummary, intercept: bool) -> Array:
     """The y that goes with Φ, from the centred y as one column."""
-    return _restore_mean(centered, intercept)[:, 0]
+    return centered.rows(intercept)[:, 0]
 
 
 def _can_square(size: Array, values: Array) -> Array:
@@ -112,7 +103,7 @@ class Factors:
     saturated: Bool[Array, ""]
 
 
-def decompose(centered: Centered, num_rows: Any, intercept: bool, standardize: bool) -> Factors:
+def decompose(centered: RowSummary, num_rows: Any, intercept: bool, standardize: bool) -> Factors:
     """The singular value decomposition of Φ, which keeps its digits however ill-conditioned Φ is."""
     weight, mean, _ = centered
     rows, scale = scaled_rows(centered, intercept, standardize)
@@ -134,7 +125,7 @@ def decompose(centered: Centered, num_rows: Any, intercept: bool, standardize: b
     return Factors(design, jnp.where(real, left, 0), real.sum() >= num_rows - intercept)
 
 
-def project(factors: Factors, centered: Centered) -> Response:
+def project(factors: Factors, centered: RowSummary) -> Response:
     """The response of one y. Its residual is formed row by row, never as a difference of sums of squares."""
     weight, mean, _ = centered
     y = target_rows(centered, factors.design.intercept)
@@ -154,14 +145,14 @@ def from_root(
 
     Each merge has rounded the root anew, which gives dependent columns an eigenvalue, and an exact fit a residual.
     """
-    weight, mean, root = summary.weight, summary.mean, summary.root
+    weight, mean, root = summary
     rounding = num_merges * (4 * jnp.finfo(root.dtype).eps) ** 2
-    factors = decompose((weight, mean[:-1], root[:, :-1]), num_rows, intercept, standardize)
+    factors = decompose(RowSummary(weight, mean[:-1], root[:, :-1]), num_rows, intercept, standardize)
     eigenvalues, squares = factors.design.eigenvalues, factors.design.rotation**2
     lost = eigenvalues <= rounding * (squares @ eigenvalues) @ squares
     design = dataclasses.replace(factors.design, eigenvalues=jnp.where(lost, 0, eigenvalues))
     factors = Factors(design, jnp.where(lost, 0, factors.left), factors.saturated & ~(lost & (eigenvalues > 0)).any())
-    response = project(factors, (weight, mean[-1:], root[:, -1:]))
+    response = project(factors, RowSummary(weight, mean[-1:], root[:, -1:]))
     exact = response.residual <= rounding * response.total
     return design, dataclasses.replace(response, residual=jnp.where(exact, 0, response.residual))
 

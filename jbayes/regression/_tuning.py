@@ -12,12 +12,13 @@ import numpy as np
 from jax import lax
 from jax.flatten_util import ravel_pytree
 
+from jbayes._linalg.ridge import terms_by_qr
 from jbayes._linalg.rows import center_rows
 from jbayes.basis import Basis
 from jbayes.errors import DataError
 from jbayes.models import suggest
 from jbayes.regression import _evidence
-from jbayes.regression._relevance import Groups, find_peak, group_means, stacked_terms
+from jbayes.regression._relevance import Groups, find_peak, group_means
 from jbayes.regression._spectrum import Design, scaled_rows, target_rows
 
 if TYPE_CHECKING:
@@ -121,7 +122,7 @@ def tune_basis(
 
     def log_evidence(changes: dict[int, Array], logs: Array) -> Array:
         ratios = first * jnp.exp(logs) if alpha is None or beta is None else jnp.full_like(logs, beta / alpha)
-        terms = stacked_terms(rows_at(changes), targets, ratios[np.array(groups)])
+        terms = terms_by_qr(rows_at(changes), targets, ratios[np.array(groups)])
         found = _evidence.log_evidence(design, terms, _evidence.noise_precision(design, terms, ratios[0], alpha, beta))
         faded = jnp.maximum(least - log_heights(changes), 0) if may_hide else jnp.zeros(())
         return found - _FADING_COST * jnp.sum(faded**2)

@@ -10,7 +10,7 @@ from scipy import linalg, stats
 
 from jbayes._linalg import Canonical, Dense, Diagonal, Grouped, Spectral
 from jbayes._linalg.grouped import Rows, Vector, compress, zero_gaussian
-from jbayes._linalg.ridge import solve_preconditioned, terms_by_spectrum
+from jbayes._linalg.ridge import solve_preconditioned, terms_by_qr, terms_by_spectrum
 from jbayes._linalg.spectral import diagonalize
 from jbayes._linalg.unrolled import eliminate
 
@@ -148,11 +148,12 @@ def test_spectral_variances_and_two_matrices_made_diagonal():
 
 
 @pytest.mark.parametrize("count", [5, ROWS], ids=["wide", "tall"])
-def test_both_routes_to_the_ridge_terms(count):
+def test_each_route_to_the_ridge_terms(count):
     rows, y = DESIGN[:count], Y[:count]
     left, singular, right = np.linalg.svd(rows, full_matrices=False)
     spectrum = singular**2, y @ left, np.sum((y - left @ (y @ left)) ** 2)
     covariance = np.eye(count) + 3 * rows @ rows.T
     expected = np.linalg.slogdet(covariance)[1], y @ np.linalg.solve(covariance, y)
     np.testing.assert_allclose(jax.jit(terms_by_spectrum)(*spectrum, 3.0), expected)
+    np.testing.assert_allclose(jax.jit(terms_by_qr)(rows, y, np.full(SIZE, 3.0)), expected)
     np.testing.assert_allclose(jax.jit(solve_preconditioned)(rows, y, right.T, 2 * singular**2, 3.0).terms, expected)

@@ -7,7 +7,6 @@ derivative. Derivatives come from the textbook formulas, through ``with_slope``.
 from __future__ import annotations
 
 import dataclasses
-import functools
 from typing import TYPE_CHECKING, Any
 
 import jax.numpy as jnp
@@ -17,7 +16,7 @@ from jbayes._backend import in_small_batches
 from jbayes._core.inputs import as_float, describe_indices, warn
 from jbayes._core.lazy import in_scope
 from jbayes._core.precision import float_dtype, tracing
-from jbayes._linalg.rows import center_rows, safe_sqrt
+from jbayes._linalg.rows import RowSummary, center_rows, safe_sqrt
 from jbayes.errors import DataError, FitWarning
 from jbayes.regression._fit import Fit
 from jbayes.regression._posterior import Conditional
@@ -65,17 +64,17 @@ def rounding(design: Design, eps: float) -> Array:
     return 64 * eps * (spread + jnp.linalg.norm(design.offset / design.scale))
 
 
-def centered_like(design: Design, rows: Float[Array, "n m"], weights: Float[Array, " n"]) -> tuple[Array, Array, Array]:
+def centered_like(design: Design, rows: Float[Array, "n m"], weights: Float[Array, " n"]) -> RowSummary:
     """:func:`center_rows` if there is an intercept, and otherwise the same about 0."""
     if design.intercept:
         return center_rows(rows, weights)
-    return weights.sum(), jnp.zeros_like(rows[0]), safe_sqrt(weights)[:, None] * rows
+    return RowSummary(weights.sum(), jnp.zeros_like(rows[0]), safe_sqrt(weights)[:, None] * rows)
 
 
 def factorize_again(design: Design, x: Float[Array, "n m"], weights: Float[Array, " n"]) -> Factors:
     """The decomposition of these rows under the fit's column scales, with one left vector entry for each row."""
     weight, mean, rows = centered_like(design, x, weights)
-    solve = in_small_batches(functools.partial(_decompose, intercept=design.intercept))
+    solve = in_small_batches(lambda *arrays: decompose(RowSummary(*arrays[:3]), arrays[3], design.intercept, False))
     factors = solve(weight, mean / design.scale, rows / design.scale, jnp.sum(weights > 0))
     left = factors.left[: len(x)]
     if design.intercept:
@@ -83,10 +82,6 @@ def factorize_again(design: Design, x: Float[Array, "n m"], weights: Float[Array
         unit = jnp.sqrt(weights / weight)
         left -= unit[:, None] * (unit @ left)
     return Factors(dataclasses.replace(factors.design, offset=mean, scale=design.scale), left, factors.saturated)
-
-
-def _decompose(weight: Array, mean: Array, rows: Array, num_rows: Array, intercept: bool) -> Factors:
-    return decompose((weight, mean, rows), num_rows, intercept, False)
 
 
 def tolerance(eps: float) -> float:

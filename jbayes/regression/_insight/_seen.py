@@ -48,9 +48,7 @@ def add_rows(seen: Seen, x: Array, y: Array, weights: Array | None) -> tuple[See
     rows = jnp.column_stack([x, y])
     origin = rows[0 if weights is None else jnp.argmax(weights)]
     count = jnp.asarray(len(y) if weights is None else jnp.sum(weights > 0), y.dtype)
-    merged = merge_seen(
-        seen, Seen(origin, RowSummary(*center_rows(rows - origin, weights)), count, jnp.zeros_like(count))
-    )
+    merged = merge_seen(seen, Seen(origin, center_rows(rows - origin, weights), count, jnp.zeros_like(count)))
     return merged, jnp.isfinite(seen.summary.root).all() & ~jnp.isfinite(merged.summary.root).all()
 
 
@@ -78,7 +76,7 @@ def spectrum(seen: Seen, intercept: bool, standardize: bool, has_prior: bool) ->
     def solve(*arrays: Array) -> tuple[Design, Response]:
         return from_root(RowSummary(*arrays[:3]), arrays[3], arrays[4], intercept, standardize)
 
-    return in_small_batches(solve)(*jax.tree.leaves(_summary(seen, has_prior)), seen.num_rows, seen.num_merges)
+    return in_small_batches(solve)(*_summary(seen, has_prior), seen.num_rows, seen.num_merges)
 
 
 def fit_differentiably(
@@ -87,7 +85,7 @@ def fit_differentiably(
     """The fit to stand-in rows, in pairs about the mean, that have the weight and the scatter of the real ones."""
     summary = _summary(seen, has_prior)
     design, response = from_root(summary, seen.num_rows, seen.num_merges, intercept, standardize)
-    weight, root = summary.weight, summary.root
-    rows = summary.mean + jnp.sqrt(len(root) / weight) * jnp.concatenate([root, -root])
+    weight, mean, root = summary
+    rows = mean + jnp.sqrt(len(root) / weight) * jnp.concatenate([root, -root])
     data = rows[:, :-1], rows[:, -1], jnp.full(len(rows), weight / len(rows))
     return solve_differentiably(design, response, alpha, beta, *data, optimizer, standardize)

@@ -14,6 +14,7 @@ import numpy as np
 from jbayes._core.inputs import as_float
 from jbayes._core.memory import require_memory
 from jbayes._core.precision import tracing
+from jbayes._tracing.jaxprs import equations
 from jbayes._tracing.keyed import keyed
 from jbayes.errors import DataError, ModelError
 from jbayes.results import Prediction
@@ -106,11 +107,8 @@ def _predict_each(estimator: Callable[..., Any], axes: Axes, settings: Array | N
 
 def _largest_array(program: Any) -> int:
     """The size of the largest array that a jaxpr makes, at any depth."""
-    if isinstance(program, tuple | list):
-        return max(map(_largest_array, program), default=0)
-    steps = getattr(program, "eqns", ())
-    own = [math.prod(getattr(value.aval, "shape", ())) for step in steps for value in step.outvars]
-    return max([0, *own, *(_largest_array(list(step.params.values())) for step in steps)])
+    results = (value.aval for equation in equations(program) for value in equation.outvars)
+    return max((math.prod(getattr(result, "shape", ())) for result in results), default=0)
 
 
 class Estimator:

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jbayes._linalg.rows import RowSummary, center_rows
+from jbayes._linalg.rows import RowSummary
 from jbayes.regression._point._tools import nonzero
 from jbayes.regression._problem import column_scales
 
@@ -49,11 +49,6 @@ class Frame(NamedTuple):
     valid: Bool[Array, ""]
 
 
-def centered(rows: Float[Array, "n m"], weights: Float[Array, " n"] | None) -> RowSummary:
-    """A summary whose root is all the centred rows: exact, and differentiable at any rank."""
-    return RowSummary(*center_rows(rows, weights))
-
-
 def frame_of(columns: RowSummary, intercept: bool, standardize: bool) -> Frame:
     variance = (columns.root**2).sum(0) / columns.weight
     scale, varies = column_scales(columns.mean, variance, standardize)
@@ -67,7 +62,7 @@ def frame_of(columns: RowSummary, intercept: bool, standardize: bool) -> Frame:
 
 def working_rows(columns: RowSummary, frame: Frame, intercept: bool) -> Float[Array, "k m"]:
     """A root of the weighted Gram matrix of the frame's columns, with columns of norm 1 or 0."""
-    root = columns.root if intercept else jnp.vstack([columns.root, jnp.sqrt(columns.weight) * columns.mean])
+    root = columns.rows(intercept)
     return jnp.where(frame.used & frame.valid, root * (lax.rsqrt(lax.stop_gradient(frame.weight)) / frame.unit), 0)
 
 

@@ -11,11 +11,11 @@ import jax.numpy as jnp
 from jax import lax
 
 from jbayes._backend import in_small_batches
+from jbayes._linalg.rows import center_rows
 from jbayes.regression._point._frame import (
     Frame,
     Options,
     Solution,
-    centered,
     finished,
     follow_path,
     frame_of,
@@ -134,7 +134,7 @@ def solve_gaussian_noise(
     options: Options,
 ) -> tuple[Solution, Float[Array, " path"]]:
     """The path and its penalties."""
-    columns, response, intercept = centered(x, weights), centered(y[:, None], weights), options.intercept
+    columns, response, intercept = center_rows(x, weights), center_rows(y[:, None], weights), options.intercept
     frame, level = frame_of(columns, intercept, options.standardize), frame_of(response, intercept, True)
     rows, target = working_rows(columns, frame, intercept), working_target(response, level, intercept)
 

@@ -9,11 +9,11 @@ import jax.numpy as jnp
 from jax import lax
 
 from jbayes._backend import in_small_batches
+from jbayes._linalg.rows import center_rows
 from jbayes.regression._point._frame import (
     Frame,
     Options,
     Solution,
-    centered,
     finished,
     follow_path,
     frame_of,
@@ -108,7 +108,7 @@ def solve_lad(
     x: Float[Array, "n m"], y: Float[Array, " n"], weights: Float[Array, " n"] | None, intercept: bool
 ) -> tuple[Solution, Bool[Array, " m"]]:
     """The solution, and the columns that were left out as dependent."""
-    columns = lax.stop_gradient(centered(x, weights))
+    columns = lax.stop_gradient(center_rows(x, weights))
     frame = frame_of(columns, intercept, True)
     rank = (len(y) if weights is None else jnp.count_nonzero(weights)) - intercept
     keep, _ = independent_columns(working_rows(columns, frame, intercept), rounding_sizes(frame), rank)
@@ -149,7 +149,7 @@ def solve_laplace_noise(
     options: Options,
 ) -> tuple[Solution, Float[Array, " path"]]:
     """The path and its penalties."""
-    frame = frame_of(centered(x, weights), options.intercept, options.standardize)
+    frame = frame_of(center_rows(x, weights), options.intercept, options.standardize)
     data, sparse = _prepare(x, y, weights, frame, options.intercept), options.prior == "laplace"
     stretch = jnp.where(frame.used & data.valid, frame.scale / frame.unit, 1)
     if penalty is None:

@@ -11,9 +11,9 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import jax.numpy as jnp
 from jax import lax
-from jax.scipy.linalg import solve_triangular
 
 from jbayes._backend import in_small_batches
+from jbayes._linalg import Dense
 from jbayes._linalg.rows import triangular_root
 from jbayes.regression._point._tools import epsilon, nonzero
 
@@ -94,9 +94,10 @@ def _direction(root: Array, residual: Array, penalty: Array, signs: Array) -> tu
     triangle = jnp.where(small[:, None] | ~used, jnp.eye(len(slots), dtype=root.dtype), triangle)
     # With no penalty any null direction is flat, and the signs pick the one in which a coefficient reaches zero.
     push = jnp.where(dependent & ~(penalty > 0).any(), signs, penalty * signs)
-    pull = solve_triangular(triangle, push[slots], trans=1)
+    gram = Dense.of_root(triangle)
+    pull = gram.whiten(push[slots])
     right = jnp.where(dependent, first * jnp.where(pull > 0, -1, 1), jnp.where(used, projected - pull, 0))
-    return jnp.zeros_like(signs).at[slots].set(solve_triangular(triangle, right), unique_indices=True), dependent
+    return jnp.zeros_like(signs).at[slots].set(gram.unwhiten(right), unique_indices=True), dependent
 
 
 class _State(NamedTuple):

@@ -8,18 +8,18 @@ import jax.numpy as jnp
 from jax import lax
 
 from jbayes._core import compensated
-from jbayes._linalg.rows import safe_sqrt
+from jbayes._core.slopes import with_slope
+from jbayes._linalg.rows import center_rows, safe_sqrt
 from jbayes.regression._point._frame import (
     Frame,
     Solution,
-    centered,
     finished,
     frame_of,
     rounding_sizes,
     working_rows,
     working_target,
 )
-from jbayes.regression._point._tools import epsilon, implicit, independent_columns, nonzero, solve_gram, with_derivative
+from jbayes.regression._point._tools import epsilon, implicit, independent_columns, nonzero, solve_gram
 
 if TYPE_CHECKING:
     from jaxtyping import Array, Bool, Float
@@ -93,7 +93,7 @@ def solve_least_squares(
     x: Float[Array, "n m"], y: Float[Array, " n"], weights: Float[Array, " n"] | None, intercept: bool
 ) -> tuple[Solution, Bool[Array, " m"], Errors]:
     """The solution, the columns that were left out as dependent, and the errors: cov b = (XᵀWX)⁻¹ RSS / dof."""
-    columns, response = centered(x, weights), centered(y[:, None], weights)
+    columns, response = center_rows(x, weights), center_rows(y[:, None], weights)
     frame, level = frame_of(columns, intercept, True), frame_of(response, intercept, True)
     repeats = jnp.ones_like(y) if weights is None else weights
     rows, target = working_rows(columns, frame, intercept), working_target(response, level, intercept) * level.unit
@@ -115,9 +115,9 @@ def solve_least_squares(
         return solve_gram(triangle, value)
 
     working = implicit(lambda b: gram(b) - target @ rows, refined.coef * frame.unit, solve)
-    coef = with_derivative(refined.coef, working / frame.unit)
-    offset = with_derivative(refined.intercept, level.center[0] - frame.center @ coef)
-    squares = repeats @ with_derivative(refined.residual, y - level.center - (x - frame.center) @ coef) ** 2
+    coef = with_slope(refined.coef, working / frame.unit)
+    offset = with_slope(refined.intercept, level.center[0] - frame.center @ coef)
+    squares = repeats @ with_slope(refined.residual, y - level.center - (x - frame.center) @ coef) ** 2
     optimality = jnp.abs(refined.slope).max() / nonzero(size * sizes.max())
     settled = refined.change <= epsilon(y) ** 0.5 * sizes.max()
     solution = finished(Solution(coef, offset, squares / 2, optimality, settled, frame.valid & level.valid))

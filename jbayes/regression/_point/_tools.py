@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import jax.numpy as jnp
 from jax import lax
-from jax.scipy.linalg import solve_triangular
 
 from jbayes._backend import in_small_batches
+from jbayes._linalg import Dense
 from jbayes._linalg.rows import triangular_root
 
 if TYPE_CHECKING:
@@ -46,20 +46,15 @@ def implicit(equations: Callable[[T], T], solution: T, solve: Callable[[T], T]) 
     return lax.custom_root(equations, lax.stop_gradient(solution), lambda _, value: value, tangent)
 
 
-def with_derivative(value: Array, formula: Array) -> Array:
-    """``value``, with the derivatives of ``formula``, which is the same number computed less accurately."""
-    return lax.stop_gradient(value) + (formula - lax.stop_gradient(formula))
-
-
 @in_small_batches
 def solve_gram(triangle: Float[Array, "m m"], right: Array) -> Array:
     """(TᵀT)⁻¹ right, for an upper triangular T."""
-    return solve_triangular(triangle, solve_triangular(triangle, right, trans=1))
+    return Dense.of_root(triangle).solve(right.T).T
 
 
 @in_small_batches
 def invert_triangle(triangle: Float[Array, "m m"]) -> Float[Array, "m m"]:
-    return solve_triangular(triangle, jnp.eye(len(triangle), dtype=triangle.dtype))
+    return Dense.of_root(triangle).inverse_root().T
 
 
 def masked_triangle(rows: Float[Array, "n m"], keep: Bool[Array, " m"]) -> Float[Array, "m m"]:
