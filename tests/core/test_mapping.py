@@ -7,9 +7,12 @@ import sys
 import jax
 import jax.numpy as jnp
 import numpy as np
+import numpyro.distributions as dist
 import pytest
 from jax import lax
+from scipy import stats
 
+import jbayes as jb
 from jbayes._backend import device_mesh, map_indices, map_problems, map_slices, result_bytes
 from jbayes._core.precision import precision_scope
 
@@ -67,6 +70,11 @@ def on_eight_devices():
         np.testing.assert_array_equal(halvings, np.ceil(np.log2(starts)))
         assert np.all(words == [0, 5])
         np.testing.assert_array_equal(device[:13], np.arange(13) // 2)
+    # A model's program is traced outside the mesh, and evaluated on it.
+    y, means = rng.normal(size=5000), rng.normal(size=101)
+    target = jb.Model(m=dist.Normal(), y=lambda m: dist.Normal(m, 1.0)).condition(y=y)
+    expected = stats.norm.logpdf(means) + stats.norm.logpdf(y, means[:, None]).sum(1)
+    np.testing.assert_allclose(target.log_density({"m": means}), expected, rtol=1e-12)
     assert map_indices(lambda _: device_mesh() is None, 8).all()
 
 

@@ -97,7 +97,7 @@ def test_few_data_sets_leave_no_bias_and_errors_are_honest(options):
 
 
 @pytest.mark.slow
-def test_a_loop_and_small_pieces_give_the_same_numbers(monkeypatch):
+def test_a_loop_and_small_shards_give_the_same_numbers(monkeypatch):
     def scikit(x, y, x_test, penalty):
         return Ridge(penalty, fit_intercept=False).fit(powers(x), y).predict(powers(x_test))
 
