@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import threading
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import numpy as np
@@ -13,8 +13,6 @@ import numpy as np
 from jbayes._backend.compiling import VECTOR_WIDTH
 from jbayes._backend.workers import Workers, worker_devices
 from jbayes._core.platform import on_cpu
-
-T = TypeVar("T")
 
 # A shard should stay in a CPU's cache, whereas an accelerator wants as much as it can hold.
 _CPU_SHARD_BYTES = 4 << 20
@@ -43,7 +41,7 @@ def shard_size(count: int, item_bytes: int, least: int = 1, budget: float = math
     return size if size < _LEAST_ROUNDED or size >= count else -(-size // VECTOR_WIDTH) * VECTOR_WIDTH
 
 
-def map_slices(task: Callable[[slice], T], count: int, size: int, *, equal: bool = False, alone: bool = False) -> T:
+def map_slices(task: Callable[[slice], Any], count: int, size: int, *, equal: bool = False, alone: bool = False) -> Any:
     """``task(rows)`` for each slice of ``size`` out of ``count`` rows, joined in NumPy arrays.
 
     Each array of a result leads with the slice's rows. With ``equal``, the last slice steps back to be as long as the
@@ -71,7 +69,7 @@ def map_slices(task: Callable[[slice], T], count: int, size: int, *, equal: bool
     return joined[0]
 
 
-def map_indices(task: Callable[[int], T], count: int) -> T:
+def map_indices(task: Callable[[int], Any], count: int) -> Any:
     """``task(index)`` for each index below ``count``, stacked. A worker takes the next index when it is free."""
     return map_slices(lambda rows: jax.tree.map(lambda leaf: np.asarray(leaf)[None], task(rows.start)), count, 1)
 

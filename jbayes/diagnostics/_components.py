@@ -135,7 +135,7 @@ class Components:
         sums = map_indices(lambda part: sum(float(np.array_split(flat, parts)[part].sum()) for flat in floats), parts)
         return math.isfinite(sum(sums.tolist()))
 
-    def map(self, function: Callable[[Array], T], chosen: Sequence[int] | None = None) -> T:
+    def map(self, function: Callable[[Any], T], chosen: Sequence[int] | None = None) -> T:
         """``function`` of (component, chain, draw) shards of one shape, joined. ``chosen`` selects components."""
         if tracing():
             return function(self.take(0, self.count))

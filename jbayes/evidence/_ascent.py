@@ -92,7 +92,7 @@ def screened(objective: Objective, points: np.ndarray, count: int) -> np.ndarray
     if objective.reduced.size > MODEST:
         return points[:count]
     size = objective.reduced.item_bytes
-    heights = map_problems(_height, item_bytes=size, x=(points, (len(points),)), objective=(objective, ()))
+    heights: Any = map_problems(_height, item_bytes=size, x=(points, (len(points),)), objective=(objective, ()))
     return select_starts(points, heights, count - count // 4, total=count)
 
 

@@ -6,7 +6,7 @@ from scipy import special
 from jbayes._core import elementary
 from jbayes._core.precision import precision_scope
 
-pytestmark = pytest.mark.quick
+pytestmark = [pytest.mark.quick, pytest.mark.optimized]
 RNG = np.random.default_rng(0)
 NEAR_ZERO = RNG.choice([-1, 1], 5000) * 10 ** RNG.uniform(-300, 0, 5000)
 EDGES = np.array([0.0, -0.0, 1.0, -1.0, -2.0, np.inf, -np.inf, np.nan, 2.3e-308, 1.7e308, 0.5**0.5, 2**0.5])
