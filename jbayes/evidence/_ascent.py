@@ -96,7 +96,7 @@ def screened(objective: Objective, points: np.ndarray, count: int) -> np.ndarray
     return select_starts(points, heights, count - count // 4, total=count)
 
 
-def _from_start(whitening: tuple[Array, Array], objective: Objective, optimizer: Any) -> Array:
+def _from_start(whitening: tuple[Array, Array], objective: Objective, optimizer: Any) -> Any:
     start, root = whitening
     tolerance = jnp.finfo(start.dtype).eps ** (0.2 if objective.solved else 0.4)
     white = minimize(lambda u: -objective(start + root @ u), 0 * start, optimizer, tolerance, _MAX_STEPS)[0]

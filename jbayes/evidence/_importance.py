@@ -12,7 +12,7 @@ import scipy.linalg
 from jax import lax
 from scipy.special import expit
 
-from jbayes._backend import Workers, jit
+from jbayes._backend import jit, map_slices, worker_devices
 from jbayes._core import variates
 from jbayes._core.precision import array_module, float_dtype, tracing
 from jbayes._solve.newton import Mode
@@ -128,17 +128,15 @@ def refitted(key: Array, density: Density, proposal: Proposal) -> tuple[Proposal
 
 def by_importance(key: Array, reduced: Reduced, proposal: Proposal, tolerance: float) -> Estimate:
     """Pilot draws refit the proposal and set the number of fresh draws, so the choice does not bias the estimate."""
-    with Workers() as workers:
-        # On a worker too, so that it shares its compiled program with the other rounds.
-        best, fraction = workers.map(lambda _: refitted(key, reduced, proposal), 1)[0]
-        wanted = _MARGIN * (1 / fraction - 1) / tolerance**2 if fraction > _LEAST_EFFICIENCY / 2 else 0
-        count = int(np.clip(wanted // _ROUND + 1, 2, _MOST_ROUNDS))
-        ends = np.linspace(0, count, 1 + min(count, len(workers.devices))).astype(np.int32)
+    best, fraction = refitted(key, reduced, proposal)
+    wanted = _MARGIN * (1 / fraction - 1) / tolerance**2 if fraction > _LEAST_EFFICIENCY / 2 else 0
+    count = int(np.clip(wanted // _ROUND + 1, 2, _MOST_ROUNDS))
 
-        def shard(k: int) -> np.ndarray:
-            return np.asarray(_rounds(key, reduced, best, *ends[k : k + 2], np.False_).logs)[ends[k] : ends[k + 1]]
+    def logs_of(rounds: slice) -> np.ndarray:
+        first, stop = np.int32(rounds.start), np.int32(rounds.stop)
+        return np.asarray(_rounds(key, reduced, best, first, stop, np.False_).logs)[rounds]
 
-        return from_weights(np.concatenate(workers.map(shard, len(ends) - 1)).ravel())
+    return from_weights(map_slices(logs_of, count, -(-count // len(worker_devices()))).ravel())
 
 
 def from_weights(logs: np.ndarray) -> Estimate:

@@ -20,7 +20,7 @@ from jax.scipy.special import logsumexp
 from numpyro.distributions import Unit, constraints
 
 from jbayes import mcmc
-from jbayes._backend import Workers, jit
+from jbayes._backend import jit, map_indices
 from jbayes._core import variates
 from jbayes.errors import ModelError
 from jbayes.evidence._estimate import Estimate, defined, efficiency, log_mean
@@ -241,7 +241,7 @@ def by_tempering(key: Array, reduced: Reduced, tolerance: float) -> Estimate:
     paths: list[_Path] = []
     faults: list[str] = []
 
-    def pilot(_: int) -> bool:
+    def pilot() -> bool:
         population = _begin(key, np.uint32(0), reduced)
         tuning, empty = jax.device_get(_first_tuning(kernel, reduced, population))
         while float(population.power) < 1:
@@ -261,15 +261,13 @@ def by_tempering(key: Array, reduced: Reduced, tolerance: float) -> Estimate:
             population = temper(population, jax.tree.map(lambda leaf: leaf[0], path.tunings), path, np.False_)[0]
         return population.log_evidence
 
-    with Workers() as workers:
-        # On a worker too, so that it shares its compiled programs with the other populations.
-        if not workers.map(pilot, 1)[0]:
-            fault = "Tempering did not reach the posterior. The prior may be too vague, or the posterior improper."
-            return Estimate(np.float64(np.nan), np.float64(np.nan), "smc", (fault,))
-        logs = np.array(workers.map(functools.partial(follow, 0), _POPULATIONS))
-        if not log_mean(logs)[1] < tolerance:
-            more = workers.map(functools.partial(follow, _POPULATIONS), _MOST_POPULATIONS - _POPULATIONS)
-            logs = np.r_[logs, more]
+    if not pilot():
+        fault = "Tempering did not reach the posterior. The prior may be too vague, or the posterior improper."
+        return Estimate(np.float64(np.nan), np.float64(np.nan), "smc", (fault,))
+    logs = map_indices(functools.partial(follow, 0), _POPULATIONS)
+    if not log_mean(logs)[1] < tolerance:
+        more = map_indices(functools.partial(follow, _POPULATIONS), _MOST_POPULATIONS - _POPULATIONS)
+        logs = np.r_[logs, more]
     logs = np.nan_to_num(logs, nan=-np.inf, neginf=-np.inf)
     spread = logs.std() if np.isfinite(logs).all() else np.inf
     if not spread < _WIDEST_SPREAD:
