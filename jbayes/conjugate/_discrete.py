@@ -139,17 +139,17 @@ class Polya(Distribution):
         )
 
     def _draw(self, key: Array, count: int) -> Array:
-        """Each category takes a binomial share of the trials that the earlier ones left."""
+        """Each category takes a binomial part of the trials that the earlier ones left."""
         size = len(self.concentration)
         keys = variates.split(key, size + 1)
         logs = variates.log_gamma(keys[-1], self.concentration[:, None], (size, count))
-        chances = jnp.minimum(jnp.exp(logs - lax.cumlogsumexp(logs, reverse=True)), 1)
+        probabilities = jnp.minimum(jnp.exp(logs - lax.cumlogsumexp(logs, reverse=True)), 1)
 
         def take(left: Array, category: tuple[Array, Array]) -> tuple[Array, Array]:
             taken = variates.binomial(category[0], left, category[1])
             return left - taken, taken
 
-        last, counts = lax.scan(take, jnp.full(count, self.trials), (keys[: size - 1], chances[:-1]))
+        last, counts = lax.scan(take, jnp.full(count, self.trials), (keys[: size - 1], probabilities[:-1]))
         return jnp.concatenate([counts, last[None]]).T
 
     def _log_density(self, value: Array) -> Array:

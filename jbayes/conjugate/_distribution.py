@@ -80,8 +80,8 @@ class Distribution(Batched):
     @entry_point
     def quantile(self, probability: ArrayLike) -> Any:
         """The smallest value that each entry, taken alone, stays at or below with this probability."""
-        chance = as_probability("probability", probability)
-        return self._apply(type(self)._quantile, Operand("probability", chance), work=100 * self._entries())
+        level = as_probability("probability", probability)
+        return self._apply(type(self)._quantile, Operand("probability", level), work=100 * self._entries())
 
     @entry_point
     def interval(self, level: ArrayLike = 0.95) -> Any:

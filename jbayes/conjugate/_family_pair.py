@@ -18,6 +18,7 @@ from jbayes._core.records import format_table
 from jbayes._linalg.rows import safe_sqrt
 from jbayes.conjugate._batched import Operand, nan_unless, report
 from jbayes.conjugate._distribution import Distribution
+from jbayes.conjugate._natural_form import NaturalForm
 from jbayes.conjugate._observations import Rule, finite, observed
 from jbayes.conjugate._pair import Conjugate
 from jbayes.conjugate._quadrature import Grid, grid_size, make_grid
@@ -30,15 +31,13 @@ if TYPE_CHECKING:
 
     from jaxtyping import Array, ArrayLike, Float
 
-    from jbayes.conjugate._family import ExponentialFamily
-
 
 class _Integrated(Distribution):
     """A distribution that rests on the integral of exp(η · total - count A(η))."""
 
     total: Float[Array, "*batch k"]
     count: Float[Array, " *batch"]
-    family: ExponentialFamily
+    family: NaturalForm
 
     def _grid(self, first: int | None = None) -> Grid:
         return make_grid(self.family, self.total, self.count, first)
@@ -81,10 +80,10 @@ class FamilyPrior(Conjugate, _Integrated):
 
     _variables: ClassVar[dict[str, tuple[str, ...]]] = {"natural": ("k",)}
 
-    def __init__(self, family: ExponentialFamily, total: Array, count: Array) -> None:
+    def __init__(self, family: NaturalForm, total: Array, count: Array) -> None:
         self._store(family=family, total=total, count=count, _first_total=total, _first_count=count)
 
-    def _kind(self) -> ExponentialFamily:
+    def _kind(self) -> NaturalForm:
         return self.family
 
     def _restart(self) -> Self:
@@ -96,8 +95,7 @@ class FamilyPrior(Conjugate, _Integrated):
 
     def _rules(self, *data: Any) -> list[Rule]:
         x, shape = data[0], self.family.event_shape
-        statistic, log_base = jax.vmap(self.family._terms)(x.reshape(-1, *shape))
-        possible = jnp.isfinite(statistic).all(1) & jnp.isfinite(log_base)
+        possible = jax.vmap(self.family._is_possible)(x.reshape(-1, *shape))
         holds = jnp.broadcast_to(possible.reshape(x.shape[: x.ndim - len(shape)] + (1,) * len(shape)), x.shape)
         return [finite("x", x), Rule("x", x, holds, "it is outside the support, as T(x) or log h(x) is not finite.")]
 
@@ -150,7 +148,7 @@ class FamilyPrior(Conjugate, _Integrated):
             )
         family = self.family
         try:
-            mode = family.natural(self.total / self.count)
+            mode = family._natural(family._vector("mean", self.total / self.count).array, True)
         except DataError:
             raise DataError("The distribution is improper: total / count is not a possible mean of T(x).") from None
         return from_log_density(
@@ -165,7 +163,7 @@ class FamilyPrior(Conjugate, _Integrated):
 class _Kernel:
     """Unlike closures, two of these for one family are equal, so that their targets share compiled programs."""
 
-    family: ExponentialFamily
+    family: NaturalForm
 
     def __call__(self, values: dict[str, Array], total: Array, count: Array) -> Array:
         return self.family._kernel(values["natural"], total, count)
@@ -196,8 +194,8 @@ class FamilyPredictive(_Integrated):
     def _moments(self) -> tuple[Array, Array]:
         """E[T] = E[∇A] and Var[T] = E[∇²A] + Var[∇A]."""
         points, mass, _ = self._grid().integrate()
-        means = jax.vmap(jax.grad(self.family._normalizer))(points)
-        variances = jax.vmap(jax.hessian(self.family._normalizer))(points).diagonal(0, 1, 2)
+        means = jax.vmap(self.family._mean)(points)
+        variances = jax.vmap(self.family._information)(points).diagonal(0, 1, 2)
         mean = mass @ means
         # Weighting by the root first keeps the squares finite at nodes far out.
         terms = mass[:, None] * variances + (safe_sqrt(mass)[:, None] * (means - mean)) ** 2
@@ -228,4 +226,4 @@ class FamilyPredictive(_Integrated):
         statistic, log_base = self.family._terms(value)
         totals, counts = jnp.stack([self.total, self.total + statistic]), jnp.stack([self.count, self.count + 1])
         before, after = jax.vmap(self._log_integral)(totals, counts)
-        return jnp.where(jnp.isfinite(statistic).all() & jnp.isfinite(log_base), log_base + after - before, -jnp.inf)
+        return jnp.where(self.family._is_possible(value), log_base + after - before, -jnp.inf)

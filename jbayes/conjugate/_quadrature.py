@@ -18,12 +18,11 @@ from jax import lax
 from jbayes._core import variates
 from jbayes._solve.quadrature import trapezoid
 from jbayes._solve.roots import find_root
+from jbayes.conjugate._natural_form import NaturalForm
 from jbayes.errors import ModelError
 
 if TYPE_CHECKING:
     from jaxtyping import Array, Float
-
-    from jbayes.conjugate._family import ExponentialFamily
 
 # For each dimension: the nodes along an axis, and the largest t.
 _GRIDS = {1: (1025, 8.0), 2: (193, 6.0), 3: (65, 4.5)}
@@ -44,7 +43,7 @@ def grid_size(dimension: int) -> int:
 class Grid(NamedTuple):
     """A map from t to η for one problem. Coordinate ``order[j]`` of η depends on t[0], ..., t[j]."""
 
-    family: ExponentialFamily
+    family: NaturalForm
     total: Float[Array, " k"]
     weight: Array
     order: tuple[int, ...]
@@ -105,8 +104,8 @@ class Grid(NamedTuple):
 
         def cdf(t: Array) -> Array:
             travelled = jnp.clip(t - start, 0, period)
-            waves = spectrum * (jnp.exp(1j * frequencies * travelled) - 1) / (1j * frequencies)
-            return (travelled + 2 * waves.real.sum()) / period
+            harmonics = spectrum * (jnp.exp(1j * frequencies * travelled) - 1) / (1j * frequencies)
+            return (travelled + 2 * harmonics.real.sum()) / period
 
         def density(t: Array) -> Array:
             return (1 + 2 * (spectrum * jnp.exp(1j * frequencies * (t - start))).real.sum()) / period
@@ -147,14 +146,14 @@ def _fold(free: Array, width: Array, lower: float, upper: float) -> tuple[Array,
     return value, log_slope
 
 
-def make_grid(family: ExponentialFamily, total: Array, count: Array, first: int | None = None) -> Grid:
+def make_grid(family: NaturalForm, total: Array, count: Array, first: int | None = None) -> Grid:
     """Bounded coordinates lead, after ``first``, as the grid cannot lean along a coordinate that meets its bound."""
     grid_size(len(total))
     unbounded = np.isinf(family.lower) & np.isinf(family.upper)
     order = tuple(sorted(range(len(total)), key=lambda index: (index != first, unbounded[index])))
     # The integral does not depend on where the nodes are, so no derivative need pass through their places.
     mode = family._solve(lax.stop_gradient(total / count))
-    information = lax.stop_gradient(count) * jax.hessian(family._normalizer)(mode)
+    information = lax.stop_gradient(count) * family._information(mode)
     scale = jnp.diag(information) ** -0.5
     covariance = jnp.linalg.inv(information * jnp.outer(scale, scale)) * jnp.outer(scale, scale)
     return Grid(family, total, count, order, mode, jnp.linalg.cholesky(covariance[np.ix_(order, order)]))

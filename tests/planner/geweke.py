@@ -52,7 +52,7 @@ def geweke(prior, leaves, make_kernel, retune=_with_proposals):
 
         states = jax.lax.scan(step, Targets(target).map(prepared.init, start), jax.random.split(key, _STEPS))[0]
         last = prepared.values(target, jax.tree.map(lambda x: x[..., -1], states))
-        return features(target, values), features(target, last)
+        return jax.vmap(features, (None, 0))(target, jax.tree.map(lambda *both: jnp.stack(both), values, last))
 
     @jit
     def run(drawn):
@@ -63,7 +63,8 @@ def geweke(prior, leaves, make_kernel, retune=_with_proposals):
         return jax.vmap(replicate, (0, 0, None))(jax.random.split(jax.random.key(2), _REPLICATES), rest, tuning)
 
     with jax.enable_x64():
-        before, after = jax.tree.map(lambda x: np.asarray(x, float).reshape(_REPLICATES, -1), run(drawn))
+        both = jax.tree.map(lambda x: np.asarray(x, float).reshape(_REPLICATES, 2, -1), run(drawn))
+    before, after = ({name: x[:, side] for name, x in both.items()} for side in (0, 1))
     moved = min(np.mean((before[name] != after[name]).any(1)) for name in first.latent)
     return _least_p(before, after), moved
 

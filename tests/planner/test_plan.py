@@ -7,6 +7,8 @@ from scipy import stats
 
 import jbayes as jb
 from jbayes.errors import ConvergenceWarning, ModelError
+from jbayes.mcmc import Targets
+from jbayes.models import dispersed_starts, observe
 from tests.planner.zoo import ZOO, prior_of, target_of
 
 KEY = jax.random.key(0)
@@ -91,6 +93,25 @@ def test_parameters_that_float32_would_round_pass_the_guard(prior, child):
 
 
 @pytest.mark.slow
+def test_each_matrix_of_a_multivariate_normal_is_conjugate_and_passes_the_guard():
+    root, seen, groups = np.array([[1.0, 0.0], [0.4, 0.7]]), np.arange(30) % 4 > 0, np.arange(30) % 3
+    model = jb.Model(
+        tau=dist.Gamma(2.0, 1.0),
+        matrices=dist.Wishart(np.array([3.0, 4.0, 5.0]), root @ root.T),
+        v=dist.InverseGamma(2.0, 1.0),
+        log_s=dist.Normal(),
+        a=lambda tau, matrices: dist.MultivariateNormal(1.0, precision_matrix=tau * matrices[groups]).mask(seen),
+        b=lambda v, log_s: dist.MultivariateNormal(0.0, scale_tril=jnp.sqrt(v) * jnp.exp(log_s) * root),
+    )
+    assert [block.update for block in jb.plan(model.condition(a=X, b=X)).blocks] == [
+        "exact Gamma draw of tau",
+        "exact Wishart draw",
+        "exact Gamma draw of v^-1",
+        "Metropolis on sufficient statistics",
+    ]
+
+
+@pytest.mark.slow
 def test_replacing_a_block():
     target = target_of(ZOO["regression"][0])
     found = updates(target, replace={"b": jb.mcmc.random_walk()})
@@ -122,16 +143,25 @@ def test_new_data_compile_nothing(no_compilation):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ZOO)
+@pytest.mark.usefixtures("as_on_a_gpu")
 def test_lowers_for_cuda(name):
-    def run(key, target):
-        return jax.tree.leaves(jb.sample(key, target, num_chains=4, num_warmup=20, num_draws=2)._stored)
+    """The starts, and all that a run asks of the plan. The runner is the same for each, and test_updates lowers it."""
 
-    target = target_of(ZOO[name][0])
-    leaves, structure = jax.tree.flatten(target)
-    function = jax.jit(lambda key, *leaves: run(key, structure.unflatten(leaves)))
+    def step(key, target):
+        kernel, targets, starts = jb.plan(target).prepare(target), Targets(target), dispersed_starts(key, target, 4)[0]
+        states = targets.map(kernel.init, jax.tree.map(lambda x: jnp.moveaxis(x, 0, -1), starts))
+        adaptation = kernel.adaptation
+        tuning = adaptation.init(target, jax.tree.map(lambda x: x[..., 0], states), 4)
+        states, info = kernel.step_all(key, targets, states, tuning)
+        return states, info, adaptation.retune(*adaptation.update(tuning, states, info, jnp.zeros(())), jnp.array(True))
+
+    prior, leaves = prior_of(ZOO[name][0])
+    variables = {leaf: prior.variables[leaf] for leaf in leaves}
+    target = observe(prior, {leaf: np.ones(v.shape, int if v.discrete else float) for leaf, v in variables.items()})
     with jax.enable_x64():
-        module = jax.export.export(function, platforms=["cuda"])(jax.random.PRNGKey(0), *leaves).mlir_module()
+        module = jax.jit(step).trace(KEY, target).lower(lowering_platforms=("cuda",)).as_text()
     assert "callback" not in module
+    assert "lapack_" not in module
 
 
 @pytest.mark.slow

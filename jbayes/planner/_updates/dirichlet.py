@@ -3,22 +3,20 @@
 from __future__ import annotations
 
 import dataclasses
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
 import numpyro.distributions as dist
 
+from jbayes._core import variates
 from jbayes.conjugate import Family, dirichlet_evidence
 from jbayes.mcmc import Info, Targets, accept_finite
 from jbayes.models import Values
-from jbayes.models.distributions import draw
-from jbayes.planner._analysis.conjugacy import prior_family, require_plain_prior
 from jbayes.planner._analysis.indexing import Owners
 from jbayes.planner._analysis.nodes import Point
-from jbayes.planner._updates.base import ExactDraw, each_chain
-from jbayes.planner._updates.draft import Draft
-from jbayes.planner._updates.natural_parameters import NaturalUpdate, Statistics, Tabled
+from jbayes.planner._updates.base import each_chain
+from jbayes.planner._updates.natural_parameters import ConjugateDraw, Statistics, Tabled
 from jbayes.planner._updates.scale_mixtures import kept
 
 if TYPE_CHECKING:
@@ -39,21 +37,10 @@ class _Counts(Tabled):
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class DirichletDraw(NaturalUpdate, ExactDraw):
+class DirichletDraw(ConjugateDraw):
     """p ~ Dirichlet(concentration + counts). A Beta distribution is that of hits and misses."""
 
-    family: Family
-
-    @classmethod
-    def derive(cls, draft: Draft, name: str) -> Self:
-        graph, family = draft.graph, prior_family(draft.graph, name)
-        assert family is not None
-        terms = require_plain_prior(graph, name), *graph.children(name)
-        return cls(name, tuple(_Counts(graph, name, term, family) for term in terms), family)
-
-    @property
-    def description(self) -> str:
-        return f"exact {self.family} draw"
+    contribution = _Counts
 
     @property
     def reason(self) -> str:
@@ -61,9 +48,11 @@ class DirichletDraw(NaturalUpdate, ExactDraw):
 
     def step_all(self, key: Array, targets: Targets, states: Values, tuning: None) -> tuple[Values, Info]:
         old, sums = states[self.name], each_chain(self.statistics, targets, states)
-        counts = [jnp.moveaxis(sums[key].reshape(old.shape), -1, 0) for key in sorted(sums)]
-        conditional = (dist.Beta if self.family is Family.BETA else dist.Dirichlet)(*counts, validate_args=False)
-        new = jnp.moveaxis(draw(key, conditional, counts[0].shape), 0, -1)
+        counts = [sums[side].reshape(old.shape) for side in range(len(sums))]
+        if self.family is Family.BETA:
+            new = variates.beta(key, counts[0], counts[1], old.shape)
+        else:
+            new = jnp.moveaxis(variates.dirichlet(key, jnp.moveaxis(counts[0], -1, 0)), 0, -1)
         return accept_finite({self.name: old}, {self.name: new})
 
     def _rows(self, hits: Array, misses: Any = None) -> Float[Array, "vector category"]:

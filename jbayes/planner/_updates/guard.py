@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
@@ -11,13 +11,15 @@ import numpy as np
 
 from jbayes._backend import jit
 from jbayes._core.precision import float_dtype, tracing
+from jbayes.mcmc import choose
 from jbayes.models import USUAL_COUNT, Target, Values, central_starts, run_at, working_bytes
+from jbayes.planner._analysis.graph import graph_of
 from jbayes.planner._analysis.nodes import Point
 from jbayes.planner._updates.base import Update, summarized
 from jbayes.planner._updates.draft import Draft
 
 if TYPE_CHECKING:
-    from jaxtyping import Array
+    from jaxtyping import Array, Float
 
 # A wrong conditional is wrong almost everywhere, so a few points find it.
 _POINTS = 4
@@ -27,25 +29,31 @@ _SMALL_BYTES = 1 << 20
 _TOLERANCE_POWER = 0.6
 
 
-def discrepancy(update: Update, target: Target, old: Values, new: Values) -> Array:
-    """The error in the log ratio of a block's ``new`` values to the ``old``, relative to the terms that change."""
-    point = Point({**target.data, **old})
-    new = update.reachable(point, new)
-    before, after = (run_at(target, values).log_probs for values in (old, {**old, **new}))
-    changes = [(after[name] - log, jnp.abs(after[name]) + jnp.abs(log)) for name, log in before.items()]
-    expected = sum(change.sum() for change, _ in changes)
-    size = sum(jnp.where(change != 0, size, 0).sum() for change, size in changes)
-    error = jnp.abs(update.log_ratio(point, new) - expected) / (1 + size)
+def _discrepancies_at(updates: list[Update], target: Target, old: Values, new: Values) -> Float[Array, " update"]:
+    """The error in the log ratio of each block's ``new`` values to the ``old``, relative to the terms that change."""
+    inputs = {**target.data, **old}
+    moves = [update.reachable(Point(inputs), {name: new[name] for name in update.names}) for update in updates]
+    found = jnp.stack([update.log_ratio(Point(inputs), move) for update, move in zip(updates, moves, strict=True)])
+
+    def visit(before: Values, step: tuple[Array, Values]) -> tuple[Values, tuple[Any, Any]]:
+        after = {name: log.astype(float) for name, log in run_at(target, step[1]).log_probs.items()}
+        before = choose(step[0] == 0, after, before)
+        changes = [(after[name] - log, jnp.abs(after[name]) + jnp.abs(log)) for name, log in before.items()]
+        return before, (sum(c.sum() for c, _ in changes), sum(jnp.where(c != 0, s, 0).sum() for c, s in changes))
+
+    # One copy of the model serves the old values and then each block's, so a term that stays the same cancels exactly.
+    values = jax.tree.map(lambda *leaves: jnp.stack(leaves), dict(old), *({**old, **move} for move in moves))
+    blank = {name: jnp.zeros(term.log_prob.shape) for name, term in graph_of(target).terms.items()}
+    expected, size = (sums[1:] for sums in jax.lax.scan(visit, blank, (jnp.arange(1 + len(moves)), values))[1])
+    error = jnp.abs(found - expected) / (1 + size)
     return jnp.where(jnp.isfinite(expected), jnp.where(jnp.isnan(error), jnp.inf, error), 0)
 
 
 # It runs once, so it is not worth optimising.
 @jit(compiler_options={"xla_backend_optimization_level": 0})
 def _discrepancies(updates: list[Update], target: Target, points: Values) -> Array:
-    def one(old: Values, new: Values) -> Array:
-        return jnp.stack([discrepancy(update, target, old, {n: new[n] for n in update.names}) for update in updates])
-
-    return jax.lax.map(lambda pair: one(*pair), (points, jax.tree.map(lambda leaf: leaf[::-1], points))).max(0)
+    pairs = points, jax.tree.map(lambda leaf: leaf[::-1], points)
+    return jax.lax.map(lambda pair: _discrepancies_at(updates, target, *pair), pairs).max(0)
 
 
 def failures(target: Target, updates: Sequence[Update]) -> list[Update]:

@@ -6,7 +6,7 @@ import abc
 import dataclasses
 import functools
 from collections.abc import Callable, Hashable, Iterable
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import jax
 import jax.numpy as jnp
@@ -14,11 +14,12 @@ import jax.numpy as jnp
 from jbayes.conjugate import Family
 from jbayes.mcmc import Schedule
 from jbayes.models import Target, Values
-from jbayes.planner._analysis.conjugacy import prove_conjugate
+from jbayes.planner._analysis.conjugacy import prior_family, prove_conjugate, require_plain_prior
 from jbayes.planner._analysis.graph import Graph, Term
 from jbayes.planner._analysis.indexing import Owners, owners
-from jbayes.planner._analysis.nodes import Point
-from jbayes.planner._updates.base import Update
+from jbayes.planner._analysis.nodes import Point, Unproved
+from jbayes.planner._updates.base import ExactDraw, Update
+from jbayes.planner._updates.draft import Draft
 
 if TYPE_CHECKING:
     pass
@@ -121,3 +122,23 @@ class NaturalUpdate(Update):
 
     def schedule(self, target: Target) -> Schedule:
         return Schedule(num_warmup=100, work=sum(part.work for part in self.contributions) or 1)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class ConjugateDraw(NaturalUpdate, ExactDraw):
+    """The draw of a variable whose children are all kernels of its prior's ``family``."""
+
+    family: Family
+    contribution: ClassVar[type[Tabled]]
+
+    @classmethod
+    def derive(cls, draft: Draft, name: str) -> Self:
+        graph = draft.graph
+        if (family := prior_family(graph, name)) is None:
+            raise Unproved(f"{graph.terms[name]} is not conjugate")
+        terms = require_plain_prior(graph, name), *graph.children(name)
+        return cls(name, tuple(cls.contribution(graph, name, term, family) for term in terms), family)
+
+    @property
+    def description(self) -> str:
+        return f"exact {self.family} draw"

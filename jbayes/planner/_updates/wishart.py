@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
@@ -13,12 +13,10 @@ from jbayes._core import variates
 from jbayes.conjugate import Family, Wishart
 from jbayes.mcmc import Info, Targets, accept_finite
 from jbayes.models import Values
-from jbayes.planner._analysis.conjugacy import prior_family, require_plain_prior
 from jbayes.planner._analysis.indexing import Owners
 from jbayes.planner._analysis.nodes import Point
-from jbayes.planner._updates.base import ExactDraw, each_chain
-from jbayes.planner._updates.draft import Draft
-from jbayes.planner._updates.natural_parameters import NaturalUpdate, Statistics, Tabled
+from jbayes.planner._updates.base import each_chain
+from jbayes.planner._updates.natural_parameters import ConjugateDraw, Statistics, Tabled
 from jbayes.planner._updates.scale_mixtures import kept
 
 if TYPE_CHECKING:
@@ -39,21 +37,10 @@ class _Scatter(Tabled):
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class WishartDraw(NaturalUpdate, ExactDraw):
+class WishartDraw(ConjugateDraw):
     """Λ ~ Wishart(dof, scatter⁻¹), where Λ is each matrix of the variable, or its inverse."""
 
-    family: Family
-
-    @classmethod
-    def derive(cls, draft: Draft, name: str) -> Self:
-        graph, family = draft.graph, prior_family(draft.graph, name)
-        assert family is not None
-        terms = require_plain_prior(graph, name), *graph.children(name)
-        return cls(name, tuple(_Scatter(graph, name, term, family) for term in terms), family)
-
-    @property
-    def description(self) -> str:
-        return f"exact {self.family} draw"
+    contribution = _Scatter
 
     @property
     def reason(self) -> str:
@@ -64,17 +51,14 @@ class WishartDraw(NaturalUpdate, ExactDraw):
         """From the variable to Λ, or back."""
         return matrices if self.family is Family.WISHART else jnp.linalg.inv(matrices)
 
-    def _value(self, precisions: Float[Array, "n d d"]) -> Array:
-        matrices = self._convert(precisions)
-        return ((matrices + matrices.mT) / 2).reshape(self.shape)
-
     def step_all(self, key: Array, targets: Targets, states: Values, tuning: None) -> tuple[Values, Info]:
         def one(key: Array, dof: Array, scatter: Array) -> Array:
             return Wishart._of(dof=dof, root=jnp.linalg.cholesky(scatter).T)._draw(key, 1)[0]
 
         def draw(point: Point, key: Array) -> Array:
             sums = self.statistics(point)
-            return self._value(jax.vmap(one)(variates.split(key, len(sums["dof"])), sums["dof"], sums["scatter"]))
+            drawn = jax.vmap(one)(variates.split(key, len(sums["dof"])), sums["dof"], sums["scatter"])
+            return _symmetrized(self._convert(drawn)).reshape(self.shape)
 
         old = states[self.name]
         new = each_chain(draw, targets, states, variates.split(key, old.shape[-1]))
@@ -96,10 +80,14 @@ class WishartDraw(NaturalUpdate, ExactDraw):
         sums = self.statistics(point)
         covariance = sums["scatter"] / sums["dof"][:, None, None]
         matrices = jnp.linalg.inv(covariance) if self.family is Family.WISHART else covariance
-        return {self.name: ((matrices + matrices.mT) / 2).reshape(self.shape)}
+        return {self.name: _symmetrized(matrices).reshape(self.shape)}
 
     def excess(self, point: Point) -> Array:
         sums = self.statistics(point)
         half = sums["dof"] / 2
         log_normalizer = multigammaln(half, self.shape[-1]) - half * jnp.linalg.slogdet(sums["scatter"] / 2)[1]
         return log_normalizer.sum() - self._log_kernel(sums, point.inputs)
+
+
+def _symmetrized(matrices: Float[Array, "n d d"]) -> Float[Array, "n d d"]:
+    return (matrices + matrices.mT) / 2
