@@ -1,1 +1,1 @@
-"""Newton's method, multistart, quadrature and the optax loop."""
+"""Newton's method for modes and for roots, multistart, quadrature, the optax loop, and a short Metropolis chain."""

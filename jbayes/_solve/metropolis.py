@@ -12,9 +12,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.scipy.linalg import solve_triangular
 
 from jbayes._core import variates
+from jbayes._linalg import Dense
 
 if TYPE_CHECKING:
     from jaxtyping import Array, Float
@@ -23,8 +23,8 @@ if TYPE_CHECKING:
 _WINDOW = 32
 # A Bactrian step is ±_HUMP plus noise. It is most efficient at this length in sds, and is then accepted this often.
 _HUMP, _LENGTH, _ACCEPTANCE = 0.95, 2.3, 0.3
-# The share of steps that are as long as the prior is wide, so that the chain can reach another mode.
-_LEAPS = 0.1
+# The fraction of steps that are as long as the prior is wide, so that the chain can reach another mode.
+_LONG_STEPS = 0.1
 # Up to this many operations in one factorisation, a thorough chain takes a few seconds.
 _CHEAP = 2**24
 
@@ -63,8 +63,8 @@ def explore(
             rest = gibbs(keys[0], point, rest)
             value = log_density(point, rest)
         noise, (sign, kind, threshold) = variates.normal(keys[1], (size,)), variates.uniform(keys[2], (3, size))
-        steps, leaps = jnp.where(sign < 0.5, -_HUMP, _HUMP) + (1 - _HUMP**2) ** 0.5 * noise, kind < _LEAPS
-        moves = jnp.where(leaps, jnp.diag(widths * noise), axes * steps).T
+        steps, long = jnp.where(sign < 0.5, -_HUMP, _HUMP) + (1 - _HUMP**2) ** 0.5 * noise, kind < _LONG_STEPS
+        moves = jnp.where(long, jnp.diag(widths * noise), axes * steps).T
 
         def step(carry: tuple[Array, Array], given: tuple[Array, Array]) -> tuple[tuple[Array, Array], Array]:
             (point, value), (move, threshold) = carry, given
@@ -75,15 +75,15 @@ def explore(
         (point, value), accepted = lax.scan(step, (point, value), (moves, threshold))
         # The gain starts high, since a step may have to shrink by many orders of magnitude, as for a period.
         gain = jnp.where(count < schedule.warmup * _WINDOW, 4 * lax.rsqrt(1 + count.astype(start.dtype)), 0)
-        axes *= jnp.exp(jnp.where(leaps, 0, gain * (accepted.astype(start.dtype) - _ACCEPTANCE)))
+        axes *= jnp.exp(jnp.where(long, 0, gain * (accepted.astype(start.dtype) - _ACCEPTANCE)))
         return (point, rest, value, axes), (point, rest)
 
     def window(state: tuple[Any, ...], index: Array) -> tuple[tuple[Any, ...], Any]:
         (*state_after, axes), draws = lax.scan(sweep, state, index * _WINDOW + jnp.arange(_WINDOW))
-        white = _LENGTH * solve_triangular(axes, (draws[0] - draws[0].mean(0)).T, lower=True)
+        white = _LENGTH * Dense(axes).whiten(draws[0] - draws[0].mean(0))
         # The present axes count for a few draws in each dimension, which keeps the estimate of full rank.
-        pooled = (white @ white.T + 4 * size * jnp.eye(size, dtype=start.dtype)) / (_WINDOW + 4 * size)
-        axes = jnp.where((index > 0) & (index < schedule.warmup - 1), axes @ jnp.linalg.cholesky(pooled), axes)
+        pooled = (white.T @ white + 4 * size * jnp.eye(size, dtype=start.dtype)) / (_WINDOW + 4 * size)
+        axes = jnp.where((index > 0) & (index < schedule.warmup - 1), axes @ Dense.of(pooled).factor, axes)
         return (*state_after, axes), jax.tree.map(lambda leaf: leaf[:: schedule.thin], draws)
 
     first = start, rest, log_density(start, rest), jnp.diag(widths / 4)

@@ -34,7 +34,7 @@ def without_derivative(value: Any, message: str) -> Any:
 
 
 @without_derivative.defjvp
-def _refuse(message: str, primals: Any, tangents: Any) -> Any:
+def _raise(message: str, primals: Any, tangents: Any) -> Any:
     raise ModelError(message)
 
 
@@ -45,7 +45,8 @@ def minimize(
 
     An optimiser with a line search has already found the next value and gradient, and stops once it gains nothing.
     """
-    optimizer = optax.with_extra_args_support(optimizer)
+    # The loss is differentiated here and in the line search, and ``jit`` lets them share one trace.
+    loss, optimizer = jax.jit(loss), optax.with_extra_args_support(optimizer)
     first = optimizer.init(start)
     searches = optax.tree_utils.tree_get(first, "grad") is not None
 

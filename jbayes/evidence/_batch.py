@@ -25,6 +25,7 @@ from jbayes.sampling import digest
 if TYPE_CHECKING:
     from jaxtyping import Array
 
+# A warning gives the reasons of so many data sets.
 _EXPLAINED = 3
 
 

@@ -203,5 +203,5 @@ class Corrector:
         if isinstance(density, Marginal):
             density, error = density.settled(center)
         found = cubature(self.key, density, modes) if modes else single_point(density, center)
-        estimate = found.estimate._replace(se=found.estimate.se + error)
-        return _State(position, density, modes, found._replace(estimate=estimate)) if estimate.se < 1 else None
+        error += found.estimate.se
+        return _State(position, density, modes, found.with_error(error)) if error < 1 else None

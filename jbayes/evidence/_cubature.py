@@ -16,7 +16,7 @@ from jbayes._solve.quadrature import hermite_rule
 from jbayes.evidence._estimate import Estimate, defined
 from jbayes.evidence._importance import Proposal, from_weights, refitted
 from jbayes.evidence._marginal import ORDERS, SETTLED, UNSETTLED
-from jbayes.evidence._modes import Density, log_partition
+from jbayes.evidence._modes import Density, about_mode, log_part
 
 if TYPE_CHECKING:
     from jaxtyping import Array, Float
@@ -37,47 +37,47 @@ class Cubature(NamedTuple):
     slopes: tuple[np.ndarray, Any]
     estimate: Estimate
 
+    def with_error(self, se: Any) -> Cubature:
+        return self._replace(estimate=self.estimate._replace(se=np.float64(se)))
+
 
 def cubature(key: Array, density: Density, modes: Sequence[Mode]) -> Cubature:
     count, found = int(np.clip(_WORK // density.work, _FEWEST, _MOST)) // len(modes), None
     orders = [order for order in ORDERS if order**density.size <= count]
     for order in orders if len(orders) > 2 else ():
-        nodes, log_weights = hermite_rule(order, density.size)
-        points = [mode.position + nodes @ mode.root.T for mode in modes]
-        last, found = found, _at(density, modes, points, [log_weights + np.linalg.slogdet(m.root)[1] for m in modes])
+        rules = [about_mode(modes, index, *hermite_rule(order, density.size)) for index in range(len(modes))]
+        last, found = found, _joined(density, rules)
         if last is not None:
             error = abs(found.estimate.log_evidence - last.estimate.log_evidence)
             # The coarsest two can agree by chance.
             if error < SETTLED / 10 and order > ORDERS[1]:
-                return found._replace(estimate=found.estimate._replace(se=error))
+                return found.with_error(error)
             if UNSETTLED * error < _ROUGH and order == orders[-1]:
-                return found._replace(estimate=found.estimate._replace(se=UNSETTLED * error))
+                return found.with_error(UNSETTLED * error)
     proposals = [Proposal.at(mode) for mode in modes]
     if len(modes) == 1 and count > 2 * _FEWEST:
         proposals[0], efficiency = refitted(key, density, proposals[0])
         count = min(count, max(_ENOUGH, int((1 / max(efficiency, 0.01) - 1) / _ROUGH**2)))
-    rng = variates.host_generator(key)
-    points = [proposal.draw(rng, count) for proposal in proposals]
-    log_weights = [-q.log_density(x) - math.log(count) for q, x in zip(proposals, points, strict=True)]
-    found = _at(density, modes, points, log_weights)
+    rng, rules = variates.host_generator(key), []
+    for index, proposal in enumerate(proposals):
+        points = proposal.draw(rng, count)
+        rules.append((points, log_part(modes, index, points) - proposal.log_density(points) - math.log(count)))
+    found = _joined(density, rules)
     logs = (defined(found.slopes[0]) + found.log_weights).reshape(len(modes), count)
     return found._replace(estimate=from_weights(logsumexp(logs, axis=0) + math.log(count)))
 
 
 def single_point(density: Density, point: Float[np.ndarray, " 0"]) -> Cubature:
     """The integral over no dimensions."""
-    slopes = density.slopes(point[None])
-    return Cubature(point[None], np.zeros(1), slopes, Estimate(slopes[0][0], np.float64(0), "quadrature"))
+    return _joined(density, [(point[None], np.zeros(1))]).with_error(0)
 
 
-def _at(density: Density, modes: Sequence[Mode], parts: list[np.ndarray], logs: list[np.ndarray]) -> Cubature:
-    """The points about each mode integrate its part of the density."""
-    log_weights = np.concatenate([logs[k] + log_partition(modes, part)[k] for k, part in enumerate(parts)])
-    points = np.concatenate(parts).astype(modes[0].position.dtype)
+def _joined(density: Density, rules: list[tuple[np.ndarray, np.ndarray]]) -> Cubature:
+    """The sum of several rules, each of points and log weights. Its error is not yet known."""
+    points, log_weights = map(np.concatenate, zip(*rules, strict=True))
     slopes = density.slopes(points)
-    return Cubature(
-        points, log_weights, slopes, Estimate(logsumexp(defined(slopes[0]) + log_weights), np.nan, "quadrature")
-    )
+    total = logsumexp(defined(slopes[0]) + log_weights)
+    return Cubature(points, log_weights, slopes, Estimate(total, np.nan, "quadrature"))
 
 
 def moments(log_weights: np.ndarray, slopes: tuple[np.ndarray, Any]) -> tuple[Any, np.ndarray, np.ndarray]:

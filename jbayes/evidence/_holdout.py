@@ -35,7 +35,7 @@ class PredictiveCheck:
 
     @property
     def coverage(self) -> float:
-        """The share of the rows that lay in their central interval of mass ``level``."""
+        """The fraction of the rows that lay in their central interval of mass ``level``."""
         return float(self.covered.mean())
 
     @property
@@ -45,8 +45,8 @@ class PredictiveCheck:
     @property
     def calibrated(self) -> bool:
         """False if the intervals missed far more often than they claim to."""
-        chance = bdtr(int(self.covered.sum()), len(self.rows), self.level)
-        return bool(chance > _IMPLAUSIBLE or 1 - self.coverage < _EXCESS * (1 - self.level))
+        p_value = bdtr(int(self.covered.sum()), len(self.rows), self.level)
+        return bool(p_value > _IMPLAUSIBLE or 1 - self.coverage < _EXCESS * (1 - self.level))
 
     def __repr__(self) -> str:
         rows = [

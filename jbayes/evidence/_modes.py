@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 # Modes are sought with full effort in up to this many dimensions.
 MODEST = 40
 # Some candidates are the best of 16 draws, so a basin with 1/1000 of the prior holds several. Large models get fewer.
-_MOST_CANDIDATES, _FEWEST_CANDIDATES = 1024, 256
+_MOST_CANDIDATES, _FEWEST_CANDIDATES, _CANDIDATE_BYTES = 1024, 256, 1 << 24
 # A mode that is this many nats below the best in mass does not count.
 _NEGLIGIBLE = 12.0
 # Searches that end within so many sds of each other have found one mode. One that stalls that far away is elsewhere.
@@ -68,7 +68,7 @@ def smoothness_fault(reduced: Reduced) -> str | None:
 
 def candidates(key: Array, reduced: Reduced, search: bool = True) -> Float[np.ndarray, "candidate size"]:
     """Dispersed starts, which are wider in a ``search`` for modes, and draws from the prior, by turns."""
-    count = int(np.clip((1 << 24) // reduced.work, _FEWEST_CANDIDATES, _MOST_CANDIDATES))
+    count = int(np.clip(_CANDIDATE_BYTES // reduced.work, _FEWEST_CANDIDATES, _MOST_CANDIDATES))
     return np.asarray(_candidates(key, reduced, count // 2, search))
 
 
@@ -136,5 +136,13 @@ def log_claim(peak: Any, square: Any, xp: Any = np) -> Any:
     return peak - 8 * xp.log1p(square / 16)
 
 
-def log_partition(modes: Sequence[Mode], points: Float[np.ndarray, "n size"]) -> Float[np.ndarray, "mode n"]:
-    return log_softmax([log_claim(mode.log_density, square_distance(mode, points)) for mode in modes], axis=0)
+def log_part(modes: Sequence[Mode], index: int, points: Float[np.ndarray, "n size"]) -> Float[np.ndarray, " n"]:
+    """The log of the part of the density at each point that belongs to this mode."""
+    return log_softmax([log_claim(mode.log_density, square_distance(mode, points)) for mode in modes], axis=0)[index]
+
+
+def about_mode(modes: Sequence[Mode], index: int, nodes: np.ndarray, log_weights: np.ndarray) -> tuple[Any, Any]:
+    """The points and log weights that integrate this mode's part of the density, from a rule in its sds."""
+    mode = modes[index]
+    points = (mode.position + nodes @ mode.root.T).astype(mode.position.dtype)
+    return points, log_weights + np.linalg.slogdet(mode.root)[1] + log_part(modes, index, points)

@@ -124,13 +124,11 @@ def _optimum(
     (target, names), keys = _freed(target, over), list(variates.split(key, 3))
     target, leaves = without_leaves(target, names)
     # Only the shapes of the held values matter until a start is known.
-    reduced = reduce(
-        target, {name: np.zeros(target.variables[name].shape) for name in names}, () if hyperprior else names
-    )
+    blanks = {name: np.zeros(target.variables[name].shape) for name in names}
+    reduced = reduce(target, blanks, () if hyperprior else names)
     # Wide starts are of use only where the evidence is cheap enough to screen them by.
-    drawn, finite = jax.device_get(
-        dispersed_starts(keys[0], target, num_candidates(reduced, count), reduced.size <= MODEST)
-    )
+    wide = reduced.size <= MODEST
+    drawn, finite = jax.device_get(dispersed_starts(keys[0], target, num_candidates(reduced, count), wide))
     if not finite.any():
         raise ModelError("No start with a finite density was found. Check the data and the model's parameters.")
     drawn = {name: value[np.resize(np.flatnonzero(finite), len(finite))] for name, value in drawn.items()}

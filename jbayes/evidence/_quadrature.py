@@ -12,7 +12,7 @@ from scipy.special import logsumexp
 from jbayes._solve.newton import Mode
 from jbayes._solve.quadrature import trapezoid
 from jbayes.evidence._estimate import Estimate, defined
-from jbayes.evidence._modes import log_partition
+from jbayes.evidence._modes import about_mode
 from jbayes.evidence._reduced import Reduced
 from jbayes.mcmc import states_of
 
@@ -43,11 +43,9 @@ def _about(reduced: Reduced, modes: Sequence[Mode], index: int, nodes: int) -> t
     reach = _short_reach(reduced, mode) if reduced.solved else _REACH[size]
     axis, step = np.linspace(-reach, reach, nodes, retstep=True)
     t = np.stack(np.meshgrid(*[axis] * size, indexing="ij"), -1).reshape(-1, size)
-    points = (mode.position + 2 * np.sinh(t) @ mode.root.T).astype(mode.position.dtype)
+    points, log_weights = about_mode(modes, index, 2 * np.sinh(t), np.log(2 * np.cosh(t)).sum(1))
     densities = reduced.log_densities(points)
-    logs = defined(densities) + log_partition(modes, points)[index]
-    logs += np.log(2 * np.cosh(t)).sum(1) + np.linalg.slogdet(mode.root)[1]
-    rule = trapezoid(logs.reshape([nodes] * size), step)
+    rule = trapezoid((defined(densities) + log_weights).reshape([nodes] * size), step)
     # What lies next to where the density is undefined stands, like the rim, for what may lie beyond.
     edge = ndimage.binary_dilation(~(densities < np.inf).reshape(rule.mass.shape))
     return rule.log_integral, rule.error + 100 * (rule.rim + rule.mass[edge].sum())

@@ -139,9 +139,8 @@ class Reduced:
 
 
 def _slope(vector: Array, reduced: Reduced) -> tuple[Array, dict[str, Array]]:
-    return jax.value_and_grad(lambda held: dataclasses.replace(reduced, held=held).log_density(vector, {}))(
-        reduced.held
-    )
+    slope = jax.value_and_grad(lambda held: dataclasses.replace(reduced, held=held).log_density(vector, {}))
+    return slope(reduced.held)
 
 
 def _log_density(point: tuple[Array, Values], reduced: Reduced) -> Array:

@@ -31,6 +31,7 @@ from jbayes.models.distributions import (
 if TYPE_CHECKING:
     from jaxtyping import Array, Float
 
+# The Student-t is so many times as wide as the starts are, and has tails too heavy for a variance.
 _SPREAD, _DOF = 4.0, 2.0
 
 
@@ -44,7 +45,7 @@ def _from_prior(variable: Variable, distribution: Any) -> bool:
     return drawable and not (variable.improper or variable.censored or _is_uniform(variable))
 
 
-def _frame(reduced: Reduced, name: str, distribution: Any) -> tuple[Any, Any]:
+def _placement(reduced: Reduced, name: str, distribution: Any) -> tuple[Any, Any]:
     """The centre and scale of the Student-t, on the unconstrained scale."""
     if reduced.graph.variables[name].unconstrained_size is None:
         raise ModelError(f"{name} has no proper prior, which the evidence of such a variable needs. Give it one.")
@@ -67,7 +68,7 @@ def draw_reference(key: Array, reduced: Reduced) -> tuple[Float[Array, " size"],
             return draw(keys[name], distribution, shape)
         if _is_uniform(target.variables[name]):
             return draw_standard(keys[name], distribution, shape)
-        (center, scale), u = _frame(reduced, name, distribution), bijection(distribution).inverse_shape(shape)
+        (center, scale), u = _placement(reduced, name, distribution), bijection(distribution).inverse_shape(shape)
         # The quantile function of Student's t with 2 degrees of freedom.
         p = 2 * variates.uniform(keys[name], u) - 1
         free[name] = center + scale * p * jnp.sqrt(2 / (1 - p * p))
@@ -113,7 +114,7 @@ def log_reference(reduced: Reduced, vector: Float[Array, " size"], states: Value
             shape = free.shape[: free.ndim - transform.domain.event_dim]
             terms.append(jnp.broadcast_to(transform.log_abs_det_jacobian(free, value), shape))
         else:
-            center, scale = _frame(reduced, name, distribution)
+            center, scale = _placement(reduced, name, distribution)
             terms.append(student_log_density((free - center) / scale, jnp.asarray(_DOF)) - jnp.log(scale))
         return value
 

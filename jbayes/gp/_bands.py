@@ -19,7 +19,7 @@ from jbayes._core.records import record, static
 from jbayes._solve.metropolis import Schedule, explore, mean_over
 from jbayes.gp import _algebra
 from jbayes.gp._kernels import Kernel, parts
-from jbayes.gp._search import NOISE, Slot, covariance_of, noise_floor, spread_of, with_values
+from jbayes.gp._search import NOISE, Slot, covariance_of, curve_given, noise_floor, spread_of, with_values
 
 if TYPE_CHECKING:
     from jaxtyping import Array, Float
@@ -104,10 +104,7 @@ def curve_scales(
     def moments(draw: tuple[dict[Slot, Array], Array]) -> Array:
         own = with_values(kernel, draw[0])
         solved = _algebra.solve(covariance_of(own, x, draw[1]), y, intercept)
-        mean, white, rest = _algebra.conditional(solved, own._between(x, rows, True))
-        error, prior = mean - center, own._between(rows, rows, pairs)
-        if pairs:
-            return prior - white.T @ white + rest * rest[:, None] + error * error[:, None]
-        return jnp.maximum(prior - jnp.sum(white**2, 0) + rest**2, 0) + error**2
+        mean, within = curve_given(own, solved, x, rows, pairs)
+        return within + (jnp.outer(mean - center, mean - center) if pairs else (mean - center) ** 2)
 
     return mean_over(moments, (explored.values, explored.noise_variances)) * (1 - 2 / explored.dof)

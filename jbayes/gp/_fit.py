@@ -26,7 +26,7 @@ from jbayes.errors import ConvergenceWarning, DataError, FitWarning
 from jbayes.gp import _algebra
 from jbayes.gp._bands import Explored, Learned, curve_scales, explore_hyperparameters
 from jbayes.gp._kernels import Kernel, as_inputs, for_inputs, map_parts, parts, rbf
-from jbayes.gp._search import Found, covariance_of, free_slots, search
+from jbayes.gp._search import Found, covariance_of, curve_given, free_slots, search
 from jbayes.models import suggest
 from jbayes.regression import draw_curves, labels_of, new_design
 from jbayes.results import (
@@ -146,14 +146,13 @@ def _spans(count: int) -> list[slice]:
 
 @jax.jit
 def _predict(fit: Fit, rows: Array) -> tuple[Array, Array]:
-    mean, white, rest = _algebra.conditional(fit._solved, fit.kernel._between(fit._x, rows, True))
-    return mean, safe_sqrt(jnp.maximum(fit.kernel._between(rows, rows, False) - jnp.sum(white**2, 0) + rest**2, 0))
+    mean, variance = curve_given(fit.kernel, fit._solved, fit._x, rows, False)
+    return mean, safe_sqrt(variance)
 
 
 @functools.partial(jax.jit, static_argnums=3)
 def _curves(key: Array, fit: Fit, rows: Array, count: int) -> Array:
-    mean, white, rest = _algebra.conditional(fit._solved, fit.kernel._between(fit._x, rows, True))
-    covariance = fit.kernel._between(rows, rows, True) - white.T @ white + rest * rest[:, None]
+    mean, covariance = curve_given(fit.kernel, fit._solved, fit._x, rows, True)
     return mean + Spectral.of_covariance(covariance).sample(variates.normal(key, (count, len(rows))))
 
 
@@ -209,16 +208,16 @@ def fit(
         best = jax.tree.map(lambda leaf: leaf[heights.argmax()], found)
     else:
         best = Found(kernel, noise, None, np.True_, np.False_)
-    solved, value, jitter, residuals = _finish(best.kernel, best.noise_variance, rows, targets, intercept)
+    solved, jitter, residuals = _finish(best.kernel, best.noise_variance, rows, targets, intercept)
     result = Fit(
         best.kernel,
         best.noise_variance,
         solved.intercept,
-        value,
+        solved.log_evidence,
         best.converged & ~best.noiseless,
         ~best.noiseless,
         jitter,
-        heights if slots else value[None],
+        heights if slots else solved.log_evidence[None],
         rows if tracing() else rows.copy(),
         solved,
         fingerprint(targets, array_module().ones_like(targets)),
@@ -256,8 +255,8 @@ def _learn_parts(kernel: Kernel, x: Array) -> Kernel:
 
 
 @functools.partial(jax.jit, static_argnums=4)
-def _finish(kernel: Kernel, noise: Array, x: Array, y: Array, intercept: bool) -> tuple[Any, Array, Array, Array]:
-    """The solution with the least jitter that it needs, its evidence, that jitter, and the residuals."""
+def _finish(kernel: Kernel, noise: Array, x: Array, y: Array, intercept: bool) -> tuple[Any, Array, Array]:
+    """The solution with the least jitter that it needs, that jitter, and the residuals."""
     matrix, eye = covariance_of(kernel, x, noise), jnp.eye(len(y), dtype=y.dtype)
     fixed = lax.stop_gradient(matrix)
     least = 8 * jnp.finfo(y.dtype).eps * len(y) ** 0.5 * jnp.diagonal(fixed).max()
@@ -273,8 +272,7 @@ def _finish(kernel: Kernel, noise: Array, x: Array, y: Array, intercept: bool) -
         lambda: lax.while_loop(fails, lambda jitter: jnp.maximum(10 * jitter, 10 * least), jnp.zeros_like(least)),
     )
     solved = _algebra.solve(matrix + jitter * eye, y, intercept)
-    residuals = noise * Dense(solved.factor).unwhiten(solved.white)
-    return solved, solved.log_evidence, jitter, residuals
+    return solved, jitter, noise * Dense(solved.factor).unwhiten(solved.white)
 
 
 def _report(fit: Fit, residuals: np.ndarray) -> None:

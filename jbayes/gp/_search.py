@@ -11,12 +11,13 @@ import jax.numpy as jnp
 from jax.flatten_util import ravel_pytree
 
 from jbayes._solve.optimize import minimize
-from jbayes.gp._algebra import log_evidence
+from jbayes.gp._algebra import Solved, conditional, log_evidence
 from jbayes.gp._kernels import Kernel, map_parts, parts
 
 if TYPE_CHECKING:
     from jaxtyping import Array, Float
 
+# L-BFGS needs dozens of steps, and a first-order optimiser hundreds.
 _MAX_STEPS = 3000
 # A parameter's number in its kernel, and its name. The noise has no kernel.
 Slot = tuple[int, str]
@@ -40,6 +41,14 @@ def free_slots(kernel: Kernel, noise_variance: Any, tune: tuple[str, ...]) -> tu
 
 def covariance_of(kernel: Kernel, x: Array, noise_variance: Array) -> Float[Array, "n n"]:
     return kernel._between(x, x, True) + noise_variance * jnp.eye(len(x), dtype=x.dtype)
+
+
+def curve_given(kernel: Kernel, solved: Solved, x: Array, rows: Array, pairs: bool) -> tuple[Array, Array]:
+    """The curve's posterior mean at the ``rows``, and its variance there or its covariance for all ``pairs``."""
+    (mean, white, rest), prior = conditional(solved, kernel._between(x, rows, True)), kernel._between(rows, rows, pairs)
+    if pairs:
+        return mean, prior - white.T @ white + rest * rest[:, None]
+    return mean, jnp.maximum(prior - jnp.sum(white**2, 0) + rest**2, 0)
 
 
 def with_values(kernel: Kernel, values: dict[Slot, Any]) -> Kernel:

@@ -28,7 +28,7 @@ if TYPE_CHECKING:
     from jaxtyping import Array, Float
 
 Groups = tuple[int, ...]
-MAX_STEPS = 10_000
+_MAX_STEPS = 10_000
 # A group whose columns add less than this to the variance of y, in units of the noise, has α = ∞.
 _PRUNED = 1e-5
 
@@ -61,7 +61,7 @@ def group_means(groups: Groups, values: Float[Array, " m"]) -> Float[Array, " g"
 def find_peak(function: Callable[[Any], Array], start: Array, optimizer: Any, dof: Array) -> tuple[Array, Array]:
     """The nearest peak of a log evidence, and whether it was reached."""
     eps = jnp.finfo(start.dtype).eps
-    point, slope, _ = minimize(lambda u: -function(u), start, optimizer or LBFGS, eps**0.45, MAX_STEPS)
+    point, slope, _ = minimize(lambda u: -function(u), start, optimizer or LBFGS, eps**0.45, _MAX_STEPS)
     return point, slope <= eps**0.25 * jnp.sqrt(dof + 100)
 
 

@@ -45,8 +45,10 @@ def test_the_exact_evidence_and_its_curvature(optimizer):
     )
     np.testing.assert_allclose([result.values["alpha"], result.values["beta"]], np.exp(logs), rtol=1e-4)
     assert result.log_evidence == pytest.approx(height, abs=1e-8)
-    bends = [(2 * height - log_evidence(logs + step) - log_evidence(logs - step)) / 1e-6 for step in 1e-3 * np.eye(2)]
-    np.testing.assert_allclose(np.diag(result.curvature), bends, rtol=1e-3)
+    diagonal = [
+        (2 * height - log_evidence(logs + step) - log_evidence(logs - step)) / 1e-6 for step in 1e-3 * np.eye(2)
+    ]
+    np.testing.assert_allclose(np.diag(result.curvature), diagonal, rtol=1e-3)
 
 
 @pytest.mark.slow

@@ -13,11 +13,11 @@ from jbayes._core.inputs import as_count, as_float, describe_indices, require, w
 from jbayes._core.memory import require_memory
 from jbayes._core.precision import array_module, entry_point, tracing
 from jbayes.errors import ConvergenceWarning, DataError, FitWarning
-from jbayes.regression._point._frame import Options, Solution
 from jbayes.regression._point._gaussian_noise import solve_gaussian_noise
 from jbayes.regression._point._laplace_noise import solve_lad, solve_laplace_noise
 from jbayes.regression._point._least_squares import solve_least_squares
 from jbayes.regression._point._results import LadEstimate, LeastSquaresEstimate, MapEstimate
+from jbayes.regression._point._scaling import Options, Solution
 from jbayes.regression._point._shortcut import attempt_lasso
 from jbayes.regression._problem import Problem, as_problem, input_names
 

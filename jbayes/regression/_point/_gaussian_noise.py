@@ -12,19 +12,19 @@ from jax import lax
 
 from jbayes._backend import in_small_batches
 from jbayes._linalg.rows import center_rows
-from jbayes.regression._point._frame import (
-    Frame,
+from jbayes.regression._point._lasso import active_slots, largest_eigenvalue, solve_lasso
+from jbayes.regression._point._scaling import (
     Options,
+    Scaling,
     Solution,
     finished,
     follow_path,
-    frame_of,
     penalty_grid,
     rounding_sizes,
+    scaling_of,
     working_rows,
     working_target,
 )
-from jbayes.regression._point._lasso import active_slots, largest_eigenvalue, solve_lasso
 from jbayes.regression._point._tools import epsilon, implicit, masked_triangle, nonzero, reduce_rows, solve_gram
 
 if TYPE_CHECKING:
@@ -100,19 +100,19 @@ class Squares(NamedTuple):
 
 
 def solve_path(
-    frame: Frame, level: Frame, squares: Squares, penalty: Array | None, options: Options
+    scaling: Scaling, level: Scaling, squares: Squares, penalty: Array | None, options: Options
 ) -> tuple[Solution, Array]:
     """Carry the penalties to working coordinates, solve, check the optimality conditions, and carry the answer back."""
-    weight, unit, sparse = lax.stop_gradient(frame.weight), level.unit[0], options.prior == "laplace"
-    stretch = jnp.where(frame.used & frame.valid, frame.scale / frame.unit, 1)
+    weight, unit, sparse = lax.stop_gradient(scaling.weight), level.unit[0], options.prior == "laplace"
+    stretch = jnp.where(scaling.used & scaling.valid, scaling.scale / scaling.unit, 1)
     # The working objective is the caller's divided by weight × unit².
     factor = weight * unit if sparse else weight
     if penalty is None:
-        top = jnp.abs(squares.cross / stretch).max() if sparse else jnp.mean(frame.used / stretch**2)
+        top = jnp.abs(squares.cross / stretch).max() if sparse else jnp.mean(scaling.used / stretch**2)
         penalty = penalty_grid(top * factor, options)
     strength = penalty[:, None] / factor
     coef, done = squares.solve(stretch, strength[:, 0])
-    coef = jnp.where(frame.used, coef, 0)
+    coef = jnp.where(scaling.used, coef, 0)
 
     misfit, downhill = squares.measure(coef)
     cost = strength * (stretch * jnp.abs(coef) if sparse else (stretch * coef) ** 2 / 2)
@@ -121,9 +121,9 @@ def solve_path(
     violation = jnp.abs(slope) - jnp.where(sparse & (coef == 0), strength * stretch, 0)
     optimality = jnp.maximum(violation.max(1), 0) / (1 + jnp.abs(coef).max(1))
 
-    coef = coef * (unit / frame.unit)
-    valid = frame.valid & level.valid & (penalty >= 0).all()
-    return finished(Solution(coef, level.center - coef @ frame.center, objective, optimality, done, valid)), penalty
+    coef = coef * (unit / scaling.unit)
+    valid = scaling.valid & level.valid & (penalty >= 0).all()
+    return finished(Solution(coef, level.center - coef @ scaling.center, objective, optimality, done, valid)), penalty
 
 
 def solve_gaussian_noise(
@@ -135,13 +135,13 @@ def solve_gaussian_noise(
 ) -> tuple[Solution, Float[Array, " path"]]:
     """The path and its penalties."""
     columns, response, intercept = center_rows(x, weights), center_rows(y[:, None], weights), options.intercept
-    frame, level = frame_of(columns, intercept, options.standardize), frame_of(response, intercept, True)
-    rows, target = working_rows(columns, frame, intercept), working_target(response, level, intercept)
+    scaling, level = scaling_of(columns, intercept, options.standardize), scaling_of(response, intercept, True)
+    rows, target = working_rows(columns, scaling, intercept), working_target(response, level, intercept)
 
     def measure(coef: Array) -> tuple[Array, Array]:
         residual = target - coef @ rows.T
         return (residual**2).sum(1), residual @ rows
 
-    sizes = lax.stop_gradient(rounding_sizes(frame))
+    sizes = lax.stop_gradient(rounding_sizes(scaling))
     solve = functools.partial(_lasso if options.prior == "laplace" else functools.partial(_ridge, sizes), rows, target)
-    return solve_path(frame, level, Squares(solve, measure, target @ rows), penalty, options)
+    return solve_path(scaling, level, Squares(solve, measure, target @ rows), penalty, options)

@@ -10,15 +10,15 @@ from jax import lax
 
 from jbayes._backend import in_small_batches
 from jbayes._linalg.rows import center_rows
-from jbayes.regression._point._frame import (
-    Frame,
+from jbayes.regression._point._scaling import (
     Options,
+    Scaling,
     Solution,
     finished,
     follow_path,
-    frame_of,
     penalty_grid,
     rounding_sizes,
+    scaling_of,
     working_rows,
 )
 from jbayes.regression._point._simplex import Point, Program, origin, solve_program
@@ -29,7 +29,7 @@ if TYPE_CHECKING:
 
 
 class _Data(NamedTuple):
-    """The frame's columns after one of ones, (y - level) / unit, and the weights. With no intercept, the ones are 0."""
+    """The working columns after one of ones, (y - level) / unit, and the weights. With no intercept, the ones are 0."""
 
     rows: Float[Array, "n m+1"]
     target: Float[Array, " n"]
@@ -45,16 +45,16 @@ def _median(y: Array, weights: Array) -> Array:
     return y[order[jnp.argmax(2 * below >= below[-1])]]
 
 
-def _prepare(x: Array, y: Array, weights: Array | None, frame: Frame, intercept: bool) -> _Data:
+def _prepare(x: Array, y: Array, weights: Array | None, scaling: Scaling, intercept: bool) -> _Data:
     """y's level is its median and its unit a geometric mean, so that a wild outlier costs the other rows no digits."""
-    valid = frame.valid & jnp.isfinite(y).all()
+    valid = scaling.valid & jnp.isfinite(y).all()
     weights = jnp.where(valid, jnp.ones_like(y) if weights is None else weights, 0)
     counts = weights > 0
     level = _median(*lax.stop_gradient((y, weights))) if intercept else jnp.zeros((), y.dtype)
     target = jnp.where(counts, y - level, 0)
-    share = jnp.where(target != 0, weights, 0)
-    unit = lax.stop_gradient(jnp.exp(share @ jnp.log(nonzero(jnp.abs(target))) / nonzero(share.sum())))
-    columns = jnp.where(frame.used, (x - lax.stop_gradient(frame.center)) / frame.unit, 0)
+    counted = jnp.where(target != 0, weights, 0)
+    unit = lax.stop_gradient(jnp.exp(counted @ jnp.log(nonzero(jnp.abs(target))) / nonzero(counted.sum())))
+    columns = jnp.where(scaling.used, (x - lax.stop_gradient(scaling.center)) / scaling.unit, 0)
     rows = jnp.where(counts[:, None], jnp.column_stack([jnp.full_like(y, intercept), columns]), 0)
     return _Data(rows, target / unit, weights, level, unit, valid)
 
@@ -97,10 +97,12 @@ def _differentiable(program: Program, point: Point) -> Array:
     return implicit(equations, (point.coef, -solve(lax.stop_gradient(equations(start)))[1]), solve)[0]
 
 
-def _in_caller_units(data: _Data, frame: Frame, coef: Array, cost: Array, optimality: Array, done: Array) -> Solution:
+def _in_caller_units(
+    data: _Data, scaling: Scaling, coef: Array, cost: Array, optimality: Array, done: Array
+) -> Solution:
     objective = (jnp.abs(data.target - coef @ data.rows.T) @ data.weights + cost) * data.unit
-    slopes = coef[..., 1:] * (data.unit / frame.unit)
-    offset = data.level + data.unit * coef[..., 0] - slopes @ lax.stop_gradient(frame.center)
+    slopes = coef[..., 1:] * (data.unit / scaling.unit)
+    offset = data.level + data.unit * coef[..., 0] - slopes @ lax.stop_gradient(scaling.center)
     return finished(Solution(slopes, offset, objective, optimality, done, data.valid))
 
 
@@ -109,16 +111,16 @@ def solve_lad(
 ) -> tuple[Solution, Bool[Array, " m"]]:
     """The solution, and the columns that were left out as dependent."""
     columns = lax.stop_gradient(center_rows(x, weights))
-    frame = frame_of(columns, intercept, True)
+    scaling = scaling_of(columns, intercept, True)
     rank = (len(y) if weights is None else jnp.count_nonzero(weights)) - intercept
-    keep, _ = independent_columns(working_rows(columns, frame, intercept), rounding_sizes(frame), rank)
-    data = _prepare(x, y, weights, frame._replace(used=keep), intercept)
+    keep, _ = independent_columns(working_rows(columns, scaling, intercept), rounding_sizes(scaling), rank)
+    data = _prepare(x, y, weights, scaling._replace(used=keep), intercept)
     held = ~(jnp.append(intercept, keep) & data.valid)
     program = _program(data.rows, data, jnp.zeros(len(held), y.dtype), True)
     fixed = lax.stop_gradient(program)
     point, coef, optimality, done = solve_program(fixed, origin(fixed.target, held))
     coef = _differentiable(program, point._replace(coef=coef))
-    solution = _in_caller_units(data, frame, coef, jnp.zeros((), y.dtype), optimality, done)
+    solution = _in_caller_units(data, scaling, coef, jnp.zeros((), y.dtype), optimality, done)
     return solution, ~keep & solution.valid
 
 
@@ -149,9 +151,9 @@ def solve_laplace_noise(
     options: Options,
 ) -> tuple[Solution, Float[Array, " path"]]:
     """The path and its penalties."""
-    frame = frame_of(center_rows(x, weights), options.intercept, options.standardize)
-    data, sparse = _prepare(x, y, weights, frame, options.intercept), options.prior == "laplace"
-    stretch = jnp.where(frame.used & data.valid, frame.scale / frame.unit, 1)
+    scaling = scaling_of(center_rows(x, weights), options.intercept, options.standardize)
+    data, sparse = _prepare(x, y, weights, scaling, options.intercept), options.prior == "laplace"
+    stretch = jnp.where(scaling.used & data.valid, scaling.scale / scaling.unit, 1)
     if penalty is None:
         penalty = penalty_grid(_top_penalty(data, stretch, sparse, options.intercept), options)
     allowed = (penalty >= 0) & (penalty < jnp.inf)
@@ -175,6 +177,6 @@ def solve_laplace_noise(
         return _differentiable(_program(data.rows, data, strength * shape, sparse), point)
 
     points, optimality, done = follow_path(step, origin(jnp.pad(fixed.target, (0, len(prior))), held), strength)
-    coef = jnp.where(jnp.append(options.intercept, frame.used), jax.vmap(at)(strength, points), 0)
+    coef = jnp.where(jnp.append(options.intercept, scaling.used), jax.vmap(at)(strength, points), 0)
     cost = strength * ((jnp.abs(coef) if sparse else coef**2 / 2) @ shape)
-    return _in_caller_units(data, frame, coef, cost, optimality, done), penalty
+    return _in_caller_units(data, scaling, coef, cost, optimality, done), penalty

@@ -45,7 +45,7 @@ class Descent(NamedTuple):
 def descend(
     downhill: Callable[[Array], Array], penalty: Array, start: Array, curvature: Array, more: Callable[[Descent], Array]
 ) -> Descent:
-    """Accelerated proximal gradient steps (FISTA, with restarts), for as long as ``more`` asks."""
+    """Accelerated proximal gradient steps (FISTA: Beck and Teboulle, 2009) with restarts, while ``more`` asks."""
     rate = 1 / (1.2 * curvature)
 
     def step(state: Descent) -> Descent:
@@ -91,10 +91,9 @@ def _direction(root: Array, residual: Array, penalty: Array, signs: Array) -> tu
     small = jnp.abs(jnp.diag(triangle)) < 16 * epsilon(root)
     first = used & small & (jnp.cumsum(small) == 1)
     dependent = first.any()
-    triangle = jnp.where(small[:, None] | ~used, jnp.eye(len(slots), dtype=root.dtype), triangle)
+    gram = Dense.of_root(jnp.where(small[:, None] | ~used, jnp.eye(len(slots), dtype=root.dtype), triangle))
     # With no penalty any null direction is flat, and the signs pick the one in which a coefficient reaches zero.
     push = jnp.where(dependent & ~(penalty > 0).any(), signs, penalty * signs)
-    gram = Dense.of_root(triangle)
     pull = gram.whiten(push[slots])
     right = jnp.where(dependent, first * jnp.where(pull > 0, -1, 1), jnp.where(used, projected - pull, 0))
     return jnp.zeros_like(signs).at[slots].set(gram.unwhiten(right), unique_indices=True), dependent

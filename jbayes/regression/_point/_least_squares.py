@@ -10,12 +10,12 @@ from jax import lax
 from jbayes._core import compensated
 from jbayes._core.slopes import with_slope
 from jbayes._linalg.rows import center_rows, safe_sqrt
-from jbayes.regression._point._frame import (
-    Frame,
+from jbayes.regression._point._scaling import (
+    Scaling,
     Solution,
     finished,
-    frame_of,
     rounding_sizes,
+    scaling_of,
     working_rows,
     working_target,
 )
@@ -24,6 +24,7 @@ from jbayes.regression._point._tools import epsilon, implicit, independent_colum
 if TYPE_CHECKING:
     from jaxtyping import Array, Bool, Float
 
+# A round that helps gains a bit at the least, and nearly always several digits.
 _MOST_REFINEMENTS = 20
 
 
@@ -58,7 +59,7 @@ class _Refined(NamedTuple):
 
 def _refine(
     data: tuple[Array, Array, Array | None],
-    frame: Frame,
+    scaling: Scaling,
     triangle: Array,
     start: _Refined,
     size: Array,
@@ -69,13 +70,13 @@ def _refine(
 
     def step(state: _Refined) -> _Refined:
         residual, products, total = _residuals(*data, state.coef, state.intercept)
-        slope = jnp.where(frame.used, (products - frame.center * total) / frame.weight / frame.unit, 0)
+        slope = jnp.where(scaling.used, (products - scaling.center * total) / scaling.weight / scaling.unit, 0)
         working = solve_gram(triangle, slope)
-        move, lift = working / frame.unit, total / frame.weight * intercept
+        move, lift = working / scaling.unit, total / scaling.weight * intercept
         return _Refined(
             state.coef + move,
-            state.intercept + (lift - frame.center @ move),
-            residual - lift - (x - frame.center) @ move,
+            state.intercept + (lift - scaling.center @ move),
+            residual - lift - (x - scaling.center) @ move,
             slope,
             jnp.abs(working).max() / nonzero(size),
             state.change,
@@ -94,18 +95,18 @@ def solve_least_squares(
 ) -> tuple[Solution, Bool[Array, " m"], Errors]:
     """The solution, the columns that were left out as dependent, and the errors: cov b = (XᵀWX)⁻¹ RSS / dof."""
     columns, response = center_rows(x, weights), center_rows(y[:, None], weights)
-    frame, level = frame_of(columns, intercept, True), frame_of(response, intercept, True)
+    scaling, level = scaling_of(columns, intercept, True), scaling_of(response, intercept, True)
     repeats = jnp.ones_like(y) if weights is None else weights
-    rows, target = working_rows(columns, frame, intercept), working_target(response, level, intercept) * level.unit
-    sizes = lax.stop_gradient(rounding_sizes(frame))
+    rows, target = working_rows(columns, scaling, intercept), working_target(response, level, intercept) * level.unit
+    sizes = lax.stop_gradient(rounding_sizes(scaling))
     keep, triangle = independent_columns(lax.stop_gradient(rows), sizes, jnp.count_nonzero(repeats) - intercept)
     rows = jnp.where(keep, rows, 0)
 
     first = solve_gram(triangle, lax.stop_gradient(target @ rows))
     size = lax.stop_gradient(jnp.abs(first).max() + jnp.linalg.norm(target))
-    coef, far = first / frame.unit, jnp.full((), jnp.inf, y.dtype)
-    start = _Refined(coef, level.center[0] - frame.center @ coef, y, first, far, far, jnp.int32(0))
-    data, fixed, start = lax.stop_gradient(((x, y, weights), frame._replace(used=keep), start))
+    coef, far = first / scaling.unit, jnp.full((), jnp.inf, y.dtype)
+    start = _Refined(coef, level.center[0] - scaling.center @ coef, y, first, far, far, jnp.int32(0))
+    data, fixed, start = lax.stop_gradient(((x, y, weights), scaling._replace(used=keep), start))
     refined = _refine(data, fixed, triangle, start, size, intercept)
 
     def gram(value: Array) -> Array:
@@ -114,21 +115,21 @@ def solve_least_squares(
     def solve(value: Array) -> Array:
         return solve_gram(triangle, value)
 
-    working = implicit(lambda b: gram(b) - target @ rows, refined.coef * frame.unit, solve)
-    coef = with_slope(refined.coef, working / frame.unit)
-    offset = with_slope(refined.intercept, level.center[0] - frame.center @ coef)
-    squares = repeats @ with_slope(refined.residual, y - level.center - (x - frame.center) @ coef) ** 2
+    working = implicit(lambda b: gram(b) - target @ rows, refined.coef * scaling.unit, solve)
+    coef = with_slope(refined.coef, working / scaling.unit)
+    offset = with_slope(refined.intercept, level.center[0] - scaling.center @ coef)
+    squares = repeats @ with_slope(refined.residual, y - level.center - (x - scaling.center) @ coef) ** 2
     optimality = jnp.abs(refined.slope).max() / nonzero(size * sizes.max())
     settled = refined.change <= epsilon(y) ** 0.5 * sizes.max()
-    solution = finished(Solution(coef, offset, squares / 2, optimality, settled, frame.valid & level.valid))
+    solution = finished(Solution(coef, offset, squares / 2, optimality, settled, scaling.valid & level.valid))
 
     # The inverse is applied to the identity and to the centre, whose quadratic form cancels if taken from the matrix.
-    right = jnp.where(keep[:, None], jnp.column_stack([jnp.diag(1 / frame.unit), frame.center / frame.unit]), 0)
+    right = jnp.where(keep[:, None], jnp.column_stack([jnp.diag(1 / scaling.unit), scaling.center / scaling.unit]), 0)
     inverse = implicit(lambda value: gram(value) - right, solve(lax.stop_gradient(right)), solve) / fixed.weight
-    lever = intercept / frame.weight + right[:, -1] @ inverse[:, -1]
-    dof = frame.weight - keep.sum() - intercept
+    lever = intercept / scaling.weight + right[:, -1] @ inverse[:, -1]
+    dof = scaling.weight - keep.sum() - intercept
     exact = jnp.sqrt(squares) <= epsilon(y) * jnp.sqrt(repeats @ (jnp.abs(y) + jnp.abs(x) @ jnp.abs(coef)) ** 2)
-    errors = _errors(inverse[:, :-1] / frame.unit[:, None], lever, squares, frame.weight, dof, keep, solution.valid)
+    errors = _errors(inverse[:, :-1] / scaling.unit[:, None], lever, squares, scaling.weight, dof, keep, solution.valid)
     return solution, ~keep & solution.valid, Errors(*errors, dof, exact & solution.valid)
 
 

@@ -16,9 +16,9 @@ from jbayes._backend import prefers_numpy
 from jbayes._core.precision import to_numpy
 from jbayes._linalg.gram import Scatter
 from jbayes._linalg.rows import RowSummary
-from jbayes.regression._point._frame import Options, Solution, follow_path, frame_of
 from jbayes.regression._point._gaussian_noise import Squares, solve_path
 from jbayes.regression._point._lasso import Descent, descend, largest_eigenvalue
+from jbayes.regression._point._scaling import Options, Solution, follow_path, scaling_of
 from jbayes.regression._point._tools import epsilon
 from jbayes.regression._reduce import scatter_in_blocks
 
@@ -29,6 +29,7 @@ if TYPE_CHECKING:
 
 # With fewer columns, factorisations cost too little to be worth avoiding.
 _LEAST_WIDTH = 64
+# A problem that needs more gradient steps is ill-conditioned.
 _MOST_STEPS = 500
 
 
@@ -66,17 +67,13 @@ def _in_place(problem: Problem) -> Scatter | None:
 @jax.jit(static_argnums=2)
 def _solve(scatter: Scatter, penalty: Array | None, options: Options) -> tuple[Solution, Array]:
     weight, mean, restored = scatter.weight, scatter.mean[:-1], not options.intercept
-    y_mean, xx, xy, yy = (
-        scatter.mean[-1],
-        scatter.products[:-1, :-1],
-        scatter.products[-1, :-1],
-        scatter.products[-1, -1],
-    )
-    # A frame reads only the norms of a root's columns.
+    y_mean, products = scatter.mean[-1], scatter.products
+    xx, xy, yy = products[:-1, :-1], products[-1, :-1], products[-1, -1]
+    # A scaling reads only the norms of a root's columns.
     norms = jnp.sqrt(jnp.diag(xx))
-    frame = frame_of(RowSummary(weight, mean, norms[None]), options.intercept, options.standardize)
-    level = frame_of(RowSummary(weight, y_mean[None], jnp.sqrt(yy)[None, None]), options.intercept, True)
-    inverse, rounding = frame.used / frame.unit, 4 * epsilon(mean)
+    scaling = scaling_of(RowSummary(weight, mean, norms[None]), options.intercept, options.standardize)
+    level = scaling_of(RowSummary(weight, y_mean[None], jnp.sqrt(yy)[None, None]), options.intercept, True)
+    inverse, rounding = scaling.used / scaling.unit, 4 * epsilon(mean)
     gram = (xx / weight + restored * jnp.outer(mean, mean)) * jnp.outer(inverse, inverse)
     cross = (xy / weight + restored * y_mean * mean) * inverse / level.unit
     curvature = largest_eigenvalue(lambda coef: gram @ coef, cross)
@@ -100,4 +97,4 @@ def _solve(scatter: Scatter, penalty: Array | None, options: Options) -> tuple[S
         downhill = cross - coef @ gram
         return 1 - (coef * (cross + downhill)).sum(1), downhill
 
-    return solve_path(frame, level, Squares(solve, measure, cross), penalty, options)
+    return solve_path(scaling, level, Squares(solve, measure, cross), penalty, options)

@@ -5,7 +5,7 @@ no other's. A basis row is *held* at zero residual, or is free. The gradient alo
 multiplier u, and the point is optimal when |u| ≤ c for the held rows and u = 0 for the free ones.
 
 A step lets go of a row that breaks this, and goes to the exact minimum along a line, passing as many kinks as pay
-(Barrodale and Roberts). With no quadratic term the line is an edge, and the answer is a vertex. With one, the line is
+(Barrodale and Roberts, 1973). With no quadratic term the line is an edge, and the answer is a vertex. With one, it is
 the Newton step over the free rows.
 """
 
@@ -99,7 +99,7 @@ def _excess(program: Program, point: Point, multiplier: Array) -> Array:
     return jnp.abs(multiplier) - jnp.where(point.held, program.cost[point.basis], 0)
 
 
-def _newton(curvature: Array, edges: Array, free: Array, slope: Array) -> Array:
+def _to_minimum(curvature: Array, edges: Array, free: Array, slope: Array) -> Array:
     """How far to go along each free edge E to the minimum of the quadratic: (EᵀHE)⁻¹ slope."""
     # The line search sets the length, so only the shape of H matters. An intercept has no curvature of its own; while
     # no row ties it down, it gets very little, so that it moves first.
@@ -141,21 +141,21 @@ def _step(program: Program, state: _State) -> _State:
     held &= slots != slot
 
     if curvature is None:
-        direction, bend = sign * edges[:, slot], jnp.zeros((), coef.dtype)
+        direction, line_curvature = sign * edges[:, slot], jnp.zeros((), coef.dtype)
         # Stopping just short of a level slope keeps rounding from carrying the step along a flat stretch.
         descent = jnp.maximum(beyond[slot] - noise[slot] / 2, noise[slot] / 2)
     else:
         slope = jnp.where(slots == slot, sign * beyond, multiplier)
-        steps = _newton(curvature, edges, ~held, slope)
+        steps = _to_minimum(curvature, edges, ~held, slope)
         steps /= nonzero(jnp.abs(steps).max())
         direction = edges @ steps
-        bend, descent = curvature @ direction**2, steps @ slope
+        line_curvature, descent = curvature @ direction**2, steps @ slope
 
     rate = rows @ direction
     real = jnp.abs(rate) > 16 * epsilon(rows) * jnp.linalg.norm(rows, axis=1) * jnp.linalg.norm(direction)
     rate = jnp.where(real & (side != 0), rate, 0)
     kinks = jnp.where((side * rate > 0) & (cost > 0), jnp.maximum(side * residual, 0) / jnp.abs(rate), jnp.inf)
-    length = _first_crossing(kinks, 2 * cost * jnp.abs(rate), bend, descent)
+    length = _first_crossing(kinks, 2 * cost * jnp.abs(rate), line_curvature, descent)
     found = length < jnp.inf
     length = jnp.where(found, length, 0)
     row = jnp.argmax(jnp.where(kinks == length, jnp.abs(rate), 0))

@@ -35,7 +35,7 @@ class Solution(NamedTuple):
     valid: Bool[Array, ""]
 
 
-class Frame(NamedTuple):
+class Scaling(NamedTuple):
     """The columns (x - center) / unit have a weighted mean square of 1, where they are ``used``.
 
     A column is not used if the intercept accounts for it, or if it is 0. The prior is on ``scale`` × coefficient.
@@ -49,7 +49,7 @@ class Frame(NamedTuple):
     valid: Bool[Array, ""]
 
 
-def frame_of(columns: RowSummary, intercept: bool, standardize: bool) -> Frame:
+def scaling_of(columns: RowSummary, intercept: bool, standardize: bool) -> Scaling:
     variance = (columns.root**2).sum(0) / columns.weight
     scale, varies = column_scales(columns.mean, variance, standardize)
     square = lax.stop_gradient(variance if intercept else variance + columns.mean**2)
@@ -57,23 +57,25 @@ def frame_of(columns: RowSummary, intercept: bool, standardize: bool) -> Frame:
     underflows = (variance == 0) & (columns.root != 0).any(0)
     valid = (jnp.isfinite(square) & ~underflows).all() & (columns.weight > 0)
     center = columns.mean if intercept else jnp.zeros_like(square)
-    return Frame(columns.weight, center, jnp.sqrt(jnp.where(used, square, 1)), scale, used, valid)
+    return Scaling(columns.weight, center, jnp.sqrt(jnp.where(used, square, 1)), scale, used, valid)
 
 
-def working_rows(columns: RowSummary, frame: Frame, intercept: bool) -> Float[Array, "k m"]:
-    """A root of the weighted Gram matrix of the frame's columns, with columns of norm 1 or 0."""
+def working_rows(columns: RowSummary, scaling: Scaling, intercept: bool) -> Float[Array, "k m"]:
+    """A root of the weighted Gram matrix of the working columns, with columns of norm 1 or 0."""
     root = columns.rows(intercept)
-    return jnp.where(frame.used & frame.valid, root * (lax.rsqrt(lax.stop_gradient(frame.weight)) / frame.unit), 0)
+    return jnp.where(
+        scaling.used & scaling.valid, root * (lax.rsqrt(lax.stop_gradient(scaling.weight)) / scaling.unit), 0
+    )
 
 
-def working_target(response: RowSummary, level: Frame, intercept: bool) -> Float[Array, " k"]:
+def working_target(response: RowSummary, level: Scaling, intercept: bool) -> Float[Array, " k"]:
     """The y that goes with :func:`working_rows`. A constant y is not masked, because the fit still depends on it."""
     return working_rows(response, level._replace(used=jnp.ones(1, bool)), intercept)[:, 0]
 
 
-def rounding_sizes(frame: Frame) -> Float[Array, " m"]:
+def rounding_sizes(scaling: Scaling) -> Float[Array, " m"]:
     """The size of each working column before it was centred, which is what its rounding error is relative to."""
-    return jnp.where(frame.used & frame.valid, jnp.hypot(1, frame.center / frame.unit), 1)
+    return jnp.where(scaling.used & scaling.valid, jnp.hypot(1, scaling.center / scaling.unit), 1)
 
 
 def penalty_grid(top: Array, options: Options) -> Float[Array, " path"]:
