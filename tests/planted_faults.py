@@ -56,10 +56,10 @@ FAULTS = {
         "if term.name != name][:1]",
         f"{UPDATES}[rates]",
     ),
-    "one key for all pieces of chains": (
+    "one key for all shards of chains": (
         "sampling/_programs.py",
-        "fold_in(key, index)",
-        "fold_in(key, 0 * index)",
+        "numbers[0]), numbers[1])",
+        "numbers[0]), 0 * numbers[1])",
         "sampling/test_sample.py::test_any_number_of_chains",
     ),
     "one key for all blocks of a sweep": (

@@ -1,19 +1,24 @@
 """Compiling a function, and running it over a batch, on any cores, devices and hosts."""
 
 from jbayes._backend.compiling import jit, jit_loop, prefers_batch_last, prefers_numpy, vmap_last
+from jbayes._backend.cpu.blocks import in_blocks
 from jbayes._backend.cpu.lapack import in_small_batches
 from jbayes._backend.hosts import Hosts
 from jbayes._backend.mapping import Shape, common_batch, map_problems, result_bytes
 from jbayes._backend.mesh import device_mesh
+from jbayes._backend.shards import Program, Shards, resident_shards
 from jbayes._backend.slices import map_indices, map_slices, shard_bytes, shard_size
 from jbayes._backend.workers import Workers, worker_devices
 
 __all__ = [
     "Hosts",
+    "Program",
     "Shape",
+    "Shards",
     "Workers",
     "common_batch",
     "device_mesh",
+    "in_blocks",
     "in_small_batches",
     "jit",
     "jit_loop",
@@ -22,6 +27,7 @@ __all__ = [
     "map_slices",
     "prefers_batch_last",
     "prefers_numpy",
+    "resident_shards",
     "result_bytes",
     "shard_bytes",
     "shard_size",

@@ -10,12 +10,12 @@ from typing import Any
 import jax
 import numpy as np
 
-from jbayes._backend.workers import Workers, worker_devices
+from jbayes._backend.workers import Workers
 from jbayes._core import archive
 from jbayes.errors import DataError
 
 _LARGEST_MESSAGE = 1 << 24
-# Results are exchanged after each lane has had this many tasks.
+# Results are exchanged after each worker has had this many tasks.
 _TASKS_PER_EXCHANGE = 8
 
 
@@ -54,13 +54,18 @@ class Hosts:
                 "each, or pass distributed=False to let each do its own."
             )
 
-    def deal(self, task: Callable[[int], Any], count: int, receive: Callable[[int, Any], None]) -> None:
-        """Call ``receive(i, task(i))`` in every process for each ``i``, with each task run once, on some lane."""
-        with Workers() as workers:
+    def deal(
+        self, task: Callable[[int], Any], count: int, receive: Callable[[int, Any], None], alone: bool = False
+    ) -> None:
+        """Call ``receive(i, task(i))`` in every process for each ``i``, with each task run once, by some worker.
+
+        A task that runs ``alone`` has all of its host's devices to itself.
+        """
+        with Workers(alone) as workers:
             if self.count == 1:
                 workers.map(lambda index: receive(index, task(index)), count)
                 return
-            step = _TASKS_PER_EXCHANGE * self.count * max(self.gather(len(worker_devices())))
+            step = _TASKS_PER_EXCHANGE * self.count * max(self.gather(len(workers.devices)))
             for start in range(0, count, step):
                 own = range(start + self.rank, min(start + step, count), self.count)
                 results = workers.map(lambda number: (own[number], task(own[number])), len(own))  # noqa: B023

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import threading
 from collections.abc import Callable
@@ -16,7 +17,7 @@ from jbayes._core.precision import float_dtype, precision_scope
 
 T = TypeVar("T")
 
-# The ``device`` of a worker thread. The other lanes are busy, so whatever it starts stays on its own.
+# The ``device`` of a worker thread. The other workers are busy, so whatever it starts stays on its own.
 _worker = threading.local()
 
 
@@ -35,7 +36,7 @@ def _cores() -> int:
 
 
 class Workers:
-    """Threads that run pieces in the creating thread's precision. Piece ``i`` always meets the same device.
+    """Threads that run tasks in the creating thread's precision. Task ``i`` always meets the same device.
 
     With ``alone``, the creating thread runs them all.
     """
@@ -56,15 +57,18 @@ class Workers:
 
     def map(self, task: Callable[[int], T], count: int) -> list[T]:
         """``[task(0), ..., task(count - 1)]``, each finished."""
+        several = len(set(self.devices)) > 1
 
         def run(index: int) -> T:
-            with precision_scope(self._dtype), jax.default_device(self.device(index)):
+            # JAX traces a function anew under another default device, so none is set where there is no choice.
+            placed = jax.default_device(self.device(index)) if several else contextlib.nullcontext()
+            with precision_scope(self._dtype), placed:
                 return jax.block_until_ready(task(index))
 
-        def in_lane(index: int) -> T:
+        def in_worker(index: int) -> T:
             _worker.device = self.device(index)
             return run(index)
 
         if count == 1 or len(self.devices) == 1:
             return [run(index) for index in range(count)]
-        return list(self._pool.map(in_lane, range(count)))
+        return list(self._pool.map(in_worker, range(count)))

@@ -16,7 +16,7 @@ import numpy as np
 
 from jbayes.errors import JbayesError, StorageError
 
-VERSION = 2
+VERSION = 3
 # What a file is called until it is whole.
 UNFINISHED = ".unfinished"
 

@@ -14,7 +14,7 @@ from jbayes.cli._entries import EVIDENCE_TOLERANCE, Fitted, Options, Run, noting
 from jbayes.interop.formula import Design, Designs
 from jbayes.models import Batch, by_size
 from jbayes.regression import as_problem, batch_of_regressions
-from jbayes.sampling import diverged, sample
+from jbayes.sampling import sample, too_divergent
 
 # The draws of each group, which pin a mean down to a sixtieth of its sd if they are independent.
 _DRAWS = 4000
@@ -117,11 +117,12 @@ class _Bucket:
             runs = sample(key, formula.batch(groups), num_draws=_DRAWS // 4, progress=False)
         if runs.interrupted:
             raise KeyboardInterrupt
+        diverged = too_divergent(runs.num_divergent, runs._steps)
         for row, k in enumerate(groups):
             draws, verdict = {name: runs[name][row] for name in runs}, diagnostics.Convergence(True)
             if not runs.converged[row]:
-                other = "HMC diverged." if diverged(runs)[row] else "The chains may hold only part of the posterior."
+                other = "HMC diverged." if diverged[row] else "The chains may hold only part of the posterior."
                 verdict = diagnostics.Convergence(False, diagnostics.check(draws).reasons or (other,))
-            if diverged(runs)[row]:
+            if diverged[row]:
                 self.notes[k].append("HMC diverged, so the draws may miss a narrow part of the posterior.")
             yield None, Run(draws, verdict, "MCMC")

@@ -24,7 +24,7 @@ from jbayes.errors import ModelError
 from jbayes.mcmc import Targets
 from jbayes.models import Target, Traced, evaluate, from_numpyro, unconstrained
 from jbayes.planner import ready, require_latent
-from jbayes.sampling import Lengths, Settings, default_starts, digest, warm_up
+from jbayes.sampling import Carry, Lengths, affordable_chains, default_starts, digest, step, warm_up
 
 if TYPE_CHECKING:
     from jaxtyping import Array
@@ -160,7 +160,7 @@ def _tuning_key(keys: Array) -> Array:
 
 
 def _count_tuners(kernel: mcmc.Kernel, target: Target, num_chains: int) -> int:
-    return max(num_chains, min(Settings().shape(target, kernel.schedule(target))[0], _MOST_TUNING_CHAINS))
+    return max(num_chains, min(affordable_chains(target, kernel.schedule(target)), _MOST_TUNING_CHAINS))
 
 
 def _tuned(key: Array, kernel: mcmc.Kernel, target: Target, starts: Any, num_chains: int) -> tuple[Any, Any]:
@@ -206,11 +206,12 @@ def _advance(state: _State, target: Target, retunes: bool) -> _State:
     kernel, states, tuning = lax.cond(state.stale, refresh, lambda: (state.kernel, state.states, state.tuning))
     pairs = jax.vmap(jax.random.split)(keys.ravel())
 
-    def step(states: Any, key: Array) -> tuple[Any, Any]:
-        states, info = kernel.step_all(key, targets, states, tuning)
-        return states, [jnp.broadcast_to(jnp.asarray(x, float), keys.size) for x in (info.accepted, info.divergent)]
+    def one_step(carry: Carry, number: Array) -> tuple[Carry, Any]:
+        carry, info = step(kernel, target, carry, number)
+        return carry, [jnp.broadcast_to(x, keys.size) for x in (info.accepted, info.divergent)]
 
-    states, (accepted, divergent) = lax.scan(step, states, variates.split(variates.as_key(pairs[0, 1]), state.thin))
+    carry = Carry(jax.random.key_data(variates.as_key(pairs[0, 1])), states, tuning)
+    carry, (accepted, divergent) = lax.scan(one_step, carry, jnp.arange(state.thin))
     following = pairs[:, 0].reshape(keys.shape)
     state = dataclasses.replace(
         state,
@@ -220,7 +221,7 @@ def _advance(state: _State, target: Target, retunes: bool) -> _State:
         diverging=divergent.any(0).reshape(keys.shape),
         stale=jnp.zeros((), bool),
         kernel=kernel,
-        states=states,
+        states=carry.states,
         tuning=tuning,
     )
     return _observed(state, target)

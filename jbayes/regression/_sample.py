@@ -18,7 +18,7 @@ from jbayes.models import Target
 from jbayes.regression._hierarchy import Noise, Prior, hierarchy
 from jbayes.regression._problem import as_problem
 from jbayes.regression._spectral_gibbs import SpectralGibbs
-from jbayes.sampling import Draws, Settings, run_chains
+from jbayes.sampling import Draws, Settings, sample_with, superchain_of
 
 if TYPE_CHECKING:
     from jaxtyping import Array, ArrayLike
@@ -98,7 +98,7 @@ def sample(
 
     >>> draws = jb.regression.sample(jax.random.key(0), np.arange(6), [1.1, 2.9, 5.2, 6.8, 9.1, 10.9])
     >>> draws["coef"].shape, round(float(np.median(draws["coef"])), 1)
-    ((128, 500, 1), 2.0)
+    ((16, 250, 1), 2.0)
     """
     sizes = num_chains, num_warmup, num_draws, thin, min_ess, max_draws
     settings = Settings(*sizes, keep, max_memory, checkpoint, distributed, progress)
@@ -107,13 +107,13 @@ def sample(
     if (noise, prior) != ("gaussian", "gaussian"):
         return sampling.sample(key, found.target, **vars(settings), dtype=dtype)
 
-    def starter(key: Array, count: int, superchains: np.ndarray | None) -> dict[str, Any]:
-        groups = np.arange(count) if superchains is None else superchains
+    def disperse(key: Array, _: Target, count: int, superchains: np.ndarray | None) -> dict[str, Any]:
+        groups = superchain_of(count, superchains)
         starts = _scatter(key, found.target.starts, int(groups[-1]) + 1)
         return {name: (value if tracing() else np.asarray(value))[groups] for name, value in starts.items()}
 
     kernel = SpectralGibbs(found.design, found.response, found.alpha, found.beta)
-    return run_chains(key, found.target, kernel, starter, settings, nested=True)
+    return sample_with(key, found.target, kernel, settings, disperse=disperse)
 
 
 @functools.partial(jax.jit, static_argnums=2)

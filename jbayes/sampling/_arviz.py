@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 import numpy as np
@@ -16,15 +16,12 @@ from jbayes._core.precision import precision_scope
 from jbayes.errors import DataError
 from jbayes.models import Target, member_of, suggest
 
-if TYPE_CHECKING:
-    from jbayes.sampling._draws import Draws
-
 # The groups with a number for each draw and observation are thinned to about this many numbers each.
 _MOST_POINTWISE = 1 << 26
 
 
 def to_arviz(
-    draws: Draws, key: Any, dims: Mapping[str, Sequence[str]], coords: Mapping[str, Any], pointwise: bool
+    draws: Any, key: Any, dims: Mapping[str, Sequence[str]], coords: Mapping[str, Any], pointwise: bool
 ) -> Any:
     arviz, (groups, hidden) = optional("arviz", "arviz", "to_arviz"), _groups(draws, key, pointwise)
     import xarray
@@ -94,7 +91,7 @@ def _blanked(array: Any, flags: np.ndarray) -> np.ndarray:
     return np.where(np.expand_dims(flags, tuple(range(flags.ndim, np.ndim(array)))), np.nan, array)
 
 
-def _groups(draws: Draws, key: Any, pointwise: bool) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
+def _groups(draws: Any, key: Any, pointwise: bool) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
     """The arrays of each group with the numbers of their draws, and the masked points."""
     if not draws._stored:
         raise DataError("No draws were kept, so there is nothing for ArviZ. Name some variables in keep=.")

@@ -17,7 +17,7 @@ from jbayes._backend.hosts import Hosts
 from jbayes._core import archive
 from jbayes.errors import StorageError
 from jbayes.models import join
-from jbayes.sampling._runner import Run
+from jbayes.sampling._chains import Chains
 
 _KIND, _CALL = "checkpoint", "call"
 
@@ -81,10 +81,12 @@ class Checkpoint:
         for name in self._names(pattern)[: -but_last or None]:
             self._path(name).unlink(missing_ok=True)
 
-    def save(self, run: Run, stage: str, first: int) -> None:
+    def save(self, run: Chains, stage: str, first: int) -> None:
         """Write a run's state, and its draws from ``first`` on. Of warm-up, the last two states are kept."""
-        self.write(f"{stage}-{int(run.drawn > 0)}-{run.done:010}", run.snapshot(first))
-        self.remove(f"{stage}-0-*", but_last=2)
+        snapshot = run.snapshot(first)
+        if not run.hosts.rank:
+            self.write(f"{stage}-{int(run.drawn > 0)}-{run.done:010}", snapshot)
+            self.remove(f"{stage}-0-*", but_last=2)
 
     def _snapshots(self, stage: str) -> Iterator[dict[str, Any]]:
         """In order, those that leave no gap in the draws."""
@@ -94,26 +96,30 @@ class Checkpoint:
                 drawn = snapshot["stop"]
                 yield snapshot
 
-    def restore(self, run: Run, stage: str) -> None:
+    def restore(self, run: Chains, stage: str) -> None:
         for snapshot in self._snapshots(stage):
             run.restore(snapshot)
 
     def draws(self) -> dict[str, np.ndarray]:
-        """The draws so far: of the last attempt that has any, or of each finished wave of a batch."""
+        """The draws so far: of each finished group of a batch, or of one target's last stage that has any.
+
+        Before format version 3 a group was a "wave", one target's draws had no axis of data sets, and stages named
+        "more" held only the draws that they added.
+        """
         if (call := self.read(_CALL)) is None:
             raise StorageError(f"{self.folder} is a folder that holds no checkpoint.")
         if count := call["layout"].get("data sets"):
-            waves = [self.read(name) for name in self._names("wave??????")]
-            parts = {
-                name: [(wave["index"], wave["draws"][name]) for wave in waves]
-                for name in (waves or [{"draws": ()}])[0]["draws"]
-            }
+            groups = [self.read(name) for name in self._names("group??????") + self._names("wave??????")]
+            names = groups[0]["draws"] if groups else ()
+            parts = {name: [(group["index"], group["draws"][name]) for group in groups] for name in names}
             return {name: join(count, own, np.zeros(count, bool)) for name, own in parts.items()}
         blocks: list[dict[str, np.ndarray]] = []
-        for stage in sorted({name.split("-")[0] for name in self._names("*-1-*") if not name.startswith("search")}):
+        only = 0 if "shards" in call["layout"] else ...
+        for stage in sorted({name.split("-")[0] for name in self._names("*-1-*") if "search" not in name}):
             own, drawn = [], 0
             for snapshot in (snapshot for snapshot in self._snapshots(stage) if snapshot["stop"] > drawn):
-                own.append({name: x[:, drawn - snapshot["first"] :] for name, x in snapshot["record"]["draws"].items()})
+                new = drawn - snapshot["first"]
+                own.append({name: x[only][:, new:] for name, x in snapshot["record"]["draws"].items()})
                 drawn = snapshot["stop"]
-            blocks = own if own and stage.startswith("attempt") else blocks + own
+            blocks = own if own and not stage.startswith("more") else blocks + own
         return {name: np.concatenate([block[name] for block in blocks], 1) for name in (blocks or [{}])[0]}

@@ -12,15 +12,19 @@ import jax
 import numpy as np
 
 from jbayes import diagnostics
+from jbayes._core.inputs import as_count, warn
+from jbayes._core.precision import precision_scope, to_numpy, tracing
 from jbayes._core.records import format_table, record, static
-from jbayes.diagnostics import COLUMNS, Running, row_labels
-from jbayes.errors import DataError
-from jbayes.mcmc import Kernel
+from jbayes.diagnostics import COLUMNS, Running, explained, row_labels
+from jbayes.errors import ConvergenceWarning, DataError
 from jbayes.models import Batch, Target, member_of, position_of, suggest, trimmed
 from jbayes.sampling._arviz import to_arviz
-from jbayes.sampling._modes import MISSED, UNSEARCHED
+from jbayes.sampling._job import Earlier, Job, ResumeState, extension
 from jbayes.sampling._programs import Totals
-from jbayes.sampling._verdict import angles, verdict
+from jbayes.sampling._results import Results
+from jbayes.sampling._runner import run
+from jbayes.sampling._settings import Settings
+from jbayes.sampling._verdict import MISSED, UNSEARCHED, angles, verdict, warn_of_rounding
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -28,27 +32,7 @@ if TYPE_CHECKING:
 
 # A larger derived quantity, such as a mean for every row, is summarised only on request.
 _SMALL_DERIVED = 20
-
-
-@record
-class Sequel:
-    """How the chains go on. ``key`` holds a key's two words, and a ``kernel`` of None is the plan.
-
-    ``num_warmup`` and ``thin`` are None for the kernel's own, and are multiplied by ``factor``. For a batch, that and
-    whether the ``shortcut`` served are per data set. ``carries`` are the states of pieces of ``size`` chains before
-    the step ``next_step``. They and the kernel are not saved.
-    """
-
-    key: Any
-    factor: Any
-    shortcut: Any
-    num_warmup: int | None = static()
-    thin: int | None = static()
-    dtype: str = static()
-    kernel: Kernel | None = None
-    carries: list[Any] | None = None
-    size: int = static(default=0)
-    next_step: int = static(default=0)
+_STARTLESS = "No start with a finite density was found or given. jb.sample(key, batch[{}]) names the cause."
 
 
 @record
@@ -70,7 +54,7 @@ class Draws(Mapping[str, Any]):
     num_divergent: Int[Array, "*batch chain"]
     _steps: Int[Array, "*batch chain"]
     superchains: Any
-    _sequel: Sequel | None
+    _sequel: ResumeState | None
     # Those that can be looked up, those that a summary shows by default, and the angles.
     _names: tuple[str, ...] = static()
     _shown: tuple[str, ...] = static()
@@ -144,12 +128,22 @@ class Draws(Mapping[str, Any]):
             for field in ("_stored", "_running"):
                 own[field] = {name: trimmed(target, name, value) for name, value in own[field].items()}
         one = dataclasses.replace(self, **own, target=target, convergence=convergence, _sequel=None, labels=None)
-        if convergence or target is None:
-            return one
-        if found := verdict(one):
-            # Where the draws themselves show no fault, the search for other modes did.
+        return one if convergence or target is None else one._explained()
+
+    @property
+    def _totals(self) -> Totals:
+        accepted = np.nan_to_num(self.acceptance_rate) * self._steps
+        return Totals(self._steps, accepted, self.num_undefined, self.num_divergent)
+
+    def _explained(self, searched: bool = False) -> Draws:
+        """The draws of one target that the runner did not pass, with the reasons.
+
+        If they show no fault themselves, the search for other modes did, unless they are known to be ``searched``.
+        """
+        found = verdict(self.target, self._stored, self._running, self.superchains, self._totals)
+        if found and not searched:
             found = diagnostics.Convergence(False, (UNSEARCHED if self.interrupted else MISSED,))
-        return dataclasses.replace(one, convergence=found)
+        return dataclasses.replace(self, convergence=found)
 
     def extend(
         self,
@@ -167,12 +161,23 @@ class Draws(Mapping[str, Any]):
 
         >>> target = jb.Model(p=dist.Beta(1.0, 1.0), y=lambda p: dist.Binomial(8, p)).condition(y=6)
         >>> jb.sample(jax.random.key(0), target).extend(100)["p"].shape
-        (128, 600)
+        (16, 350)
         """
-        from jbayes.sampling._extend import extend
-
-        options = dict(max_memory=max_memory, checkpoint=checkpoint, distributed=distributed, progress=progress)
-        return extend(self, num_draws, options)
+        state, num_draws = self._sequel, as_count("num_draws", num_draws, 1)
+        if state is None or tracing():
+            raise DataError(
+                "Only the draws of an eager call of jb.sample can be extended, whole, and outside any trace."
+            )
+        if self.target is None:
+            raise DataError("Loaded draws need their model to be extended. Use jb.load(path, target=target).")
+        if self._running:
+            raise DataError(f"The draws of {min(self._running)} were not kept, so the run cannot be extended.")
+        options: Any = dict(max_memory=max_memory, checkpoint=checkpoint, distributed=distributed, progress=progress)
+        settings = Settings(num_warmup=state.num_warmup, thin=state.thin, keep=tuple(self._stored), **options)
+        arrays = self._stored, self._totals, np.asarray(self.converged)
+        earlier = Earlier(*(arrays if self.batched else jax.tree.map(lambda array: array[None], arrays)), state)
+        with precision_scope(state.dtype):
+            return to_numpy(draws_of(extension(self.target, settings, self.superchains, earlier, num_draws)))
 
     def summary(self, *names: str) -> pd.DataFrame:
         """A table of estimates, Monte Carlo errors, ESS and R-hat, with a row for each component of these variables.
@@ -245,7 +250,51 @@ def counts(totals: Totals) -> dict[str, Any]:
     return dict(acceptance_rate=rate, num_undefined=whole.undefined, num_divergent=whole.divergent, _steps=whole.steps)
 
 
-def totals_of(draws: Draws) -> Totals:
-    return Totals(
-        draws._steps, np.nan_to_num(draws.acceptance_rate) * draws._steps, draws.num_undefined, draws.num_divergent
+def draws_of(job: Job) -> Draws:
+    """Run a job, and give its results their verdict."""
+    results, state, interrupted = run(job)
+    arrays = results["draws"], {name: Running(**own) for name, own in results["running"].items()}, results["totals"]
+    stored, running, totals = jax.tree.map(lambda array: array[0], arrays) if job.lone else arrays
+    if job.lone:
+        stored = {name: array[:, : results["drawn"][0]] for name, array in stored.items()}
+    converged = bool(results["converged"][0]) if job.lone else results["converged"]
+    draws = Draws(
+        {name: stored[name] for name in results["draws"]},
+        running,
+        convergence=diagnostics.Convergence(converged),
+        superchains=job.superchains,
+        _sequel=state,
+        interrupted=interrupted,
+        **counts(Totals(*np.moveaxis(totals, -2, 0))) | naming(job.target, stored),
     )
+    if not job.lone:
+        reasons = explained(converged | (results["drawn"] == 0), lambda k: draws.at(k).convergence.reasons).reasons
+        draws = dataclasses.replace(draws, convergence=diagnostics.Convergence(converged, reasons))
+    elif not converged:
+        draws = draws._explained(searched=interrupted and results["searched"][0])
+    if not job.quiet:
+        _warn(job, draws, results)
+    return draws
+
+
+def _warn(job: Job, draws: Draws, results: Results) -> None:
+    sentences, wanted = ["The run was interrupted, and these are its draws so far."] * draws.interrupted, job.rule.ess
+    short = (results["ess"] < wanted) & bool(job.settings.min_ess) & results["finished"]
+    if isinstance(batch := job.target, Batch):
+        if not job.earlier:
+            batch._warn_of_faults({int(k): _STARTLESS.format(k) for k in np.flatnonzero(results["startless"])})
+        if (failed := ~draws.converged & (results["drawn"] > 0)).any():
+            sentences += [f"The chains of {batch._describe(failed)} have not converged.", *draws.convergence.reasons]
+        if (short := short & draws.converged).any():
+            sentences += [f"In {batch._describe(short)}, ESS is below min_ess={wanted:g}. Raise num_draws."]
+    else:
+        if short[0]:
+            count, ess = results["drawn"][0], results["ess"][0]
+            remedy = "Memory holds no more: raise thin" if count >= job.affordable_draws else "Raise max_draws or thin"
+            sentences += [f"ESS is {ess:,.0f} after {count:,} draws, below min_ess={wanted:g}. {remedy}."]
+        if not draws.converged:
+            sentences += ["The chains have not converged.", *draws.convergence.reasons]
+    if sentences:
+        warn(" ".join(sentences), ConvergenceWarning)
+    if not job.earlier and (not job.lone or job.kernel._sees(job.target) is job.target):  # type: ignore[arg-type]
+        warn_of_rounding(job.target, {name: x[0] if job.lone else x for name, x in results["last"].items()})

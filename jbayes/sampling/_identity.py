@@ -13,13 +13,14 @@ import numpyro
 from jax.extend.core import ClosedJaxpr, Literal
 
 from jbayes._core.precision import float_dtype
+from jbayes._tracing.jaxprs import equations
 from jbayes.mcmc import Kernel
 from jbayes.models import Target, probe
 from jbayes.sampling._programs import Lengths, run_traced
 from jbayes.sampling._settings import Settings
 
 # Raise this when the stages of a run, or the layout of a kernel's state, change. An older run then cannot go on.
-_RECIPE = 6
+_RECIPE = 7
 
 
 def identity(
@@ -63,14 +64,13 @@ def _program(target: Target, kernel: Kernel) -> list[Any]:
 
 
 def _parts(program: Any) -> Iterator[tuple[bool, str]]:
-    if isinstance(program, ClosedJaxpr):
-        yield from map(_constant, program.consts)
-    for equation in program.eqns if hasattr(program, "eqns") else ():
+    yield from map(_constant, program.consts)
+    for equation in equations(program):
         plain = sorted((name, value) for name, value in equation.params.items() if type(value) in (int, float))
         yield True, f"{equation.primitive.name}{[pair for pair in plain if not pair[0].endswith('consts')]}"
         yield from (_constant(operand.val) for operand in equation.invars if isinstance(operand, Literal))
         for inner in jax.tree.leaves(equation.params):
-            yield from _parts(inner)
+            yield from map(_constant, inner.consts if isinstance(inner, ClosedJaxpr) else ())
 
 
 def _constant(value: Any) -> tuple[bool, str]:

@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection
 from typing import Any
 
 import jax
 import numpy as np
 
 from jbayes.diagnostics import POWERS, block_of, num_blocks
-from jbayes.models import Values, Variable
+from jbayes.models import Target, Values
 
 # From a variable's name, a shape and a dtype: an array for its draws.
 Room = Callable[[str, tuple[int, ...], Any], np.ndarray]
+# Some data sets, and some chains of each.
+Tile = tuple[slice, slice]
+EVERYTHING: Tile = slice(None), slice(None)
 
 
 def new_room(_: str, shape: tuple[int, ...], dtype: Any) -> np.ndarray:
@@ -25,79 +28,76 @@ def rows_of(whole: np.ndarray, rows: np.ndarray, shape: tuple[int, ...]) -> np.n
     return view if view.shape == shape and (np.diff(rows) == 1).all() else np.zeros(shape, whole.dtype)
 
 
+def allocate(
+    target: Target, names: Collection[str], *axes: int, dtype: Any = None, room: Room = new_room
+) -> dict[str, np.ndarray]:
+    """An array for each of these variables, with ``axes`` before its own."""
+    variables = target.variables
+    kinds = {name: jax.dtypes.canonicalize_dtype(int if variables[name].discrete else float) for name in names}
+    return {name: room(name, (*axes, *variables[name].shape), dtype or kind) for name, kind in kinds.items()}
+
+
 class Record:
-    """Arrays that lead with (chain,) or (data set, chain).
+    """Arrays that lead with (data set, chain), for a ``shape`` that also counts the draws of each chain.
 
     ``draws`` holds the variables to ``keep``. For the other latent ones, ``sums`` holds the sums of powers of the
     distance from ``origins``, each chain's first draw, by block of draws. ``last`` holds the latest latent values.
     """
 
     def __init__(
-        self,
-        variables: Mapping[str, Variable],
-        keep: Collection[str],
-        leading: tuple[int, ...],
-        num_draws: int,
-        room: Room = new_room,
+        self, target: Target, keep: Collection[str], shape: tuple[int, int, int], room: Room = new_room
     ) -> None:
-        self.leading, self.num_draws, self.blocks = leading, num_draws, num_blocks(leading[-1], num_draws)
-        latent = [name for name, variable in variables.items() if variable.role == "latent"]
-        self.derived = tuple(name for name in keep if name not in latent)
-
-        def allocate(names: Collection[str], *axes: int, dtype: Any = None, room: Room = new_room) -> dict[str, Any]:
-            kinds = {name: jax.dtypes.canonicalize_dtype(int if variables[name].discrete else float) for name in names}
-            return {n: room(n, (*leading, *axes, *variables[n].shape), dtype or kind) for n, kind in kinds.items()}
-
-        dropped = [name for name in latent if name not in keep]
-        self.draws, self.last, self.origins = allocate(keep, num_draws, room=room), allocate(latent), allocate(dropped)
-        self.sums = allocate(dropped, self.blocks, POWERS, dtype=np.float64)
+        self.num_sets, self.num_chains, self.num_draws = shape
+        self.blocks = num_blocks(self.num_chains, self.num_draws)
+        self.derived = tuple(name for name in keep if name not in target.latent)
+        dropped = [name for name in target.latent if name not in keep]
+        self.draws = allocate(target, keep, *shape, room=room)
+        self.last, self.origins = (allocate(target, names, *shape[:2]) for names in (target.latent, dropped))
+        self.sums = allocate(target, dropped, *shape[:2], self.blocks, POWERS, dtype=np.float64)
 
     @property
-    def row_bytes(self) -> int:
-        """The size of one draw of all chains, as it leaves the device."""
-        derived = (self.draws[name].nbytes // self.num_draws for name in self.derived)
-        return sum(array.nbytes for array in self.last.values()) + sum(derived)
+    def draw_bytes(self) -> int:
+        """The size of one draw of one chain, as it leaves the device."""
+        derived = (self.draws[name][0, 0, :1] for name in self.derived)
+        return sum(array.nbytes for array in (*(last[0, :1] for last in self.last.values()), *derived))
 
     @property
     def first(self) -> dict[str, np.ndarray]:
         """The latent values of each chain's first draw."""
-        stored = {name: array[self._at(slice(None), 0)] for name, array in self.draws.items() if name in self.last}
-        return stored | self.origins
+        return {name: array[:, :, 0] for name, array in self.draws.items() if name in self.last} | self.origins
 
-    @property
-    def ends(self) -> dict[str, np.ndarray]:
-        """The latent values of each chain's first and last draw, along the axis of draws."""
-        return {name: np.stack([first, self.last[name]], len(self.leading)) for name, first in self.first.items()}
+    def latent_draws(self) -> dict[str, np.ndarray]:
+        """The draws of the latent variables. If any was not kept, only each chain's first and last."""
+        if self.sums:
+            return {name: np.stack([first, self.last[name]], 2) for name, first in self.first.items()}
+        return {name: self.draws[name] for name in self.last}
 
-    def _at(self, items: slice, *index: Any) -> tuple[Any, ...]:
-        return (items, *[slice(None)] * (len(self.leading) - 1), *index)
-
-    def take(self, items: slice, first: int, count: int, buffers: Values) -> None:
-        """Store ``count`` rows of a piece's buffers as the draws from ``first`` on. Spare items are dropped."""
-        real = slice(len(range(self.leading[0])[items]))
+    def take(self, tile: Tile, first: int, count: int, buffers: Values) -> None:
+        """Store ``count`` rows of a shard's buffers as the draws from ``first`` on. Its spare chains are dropped."""
+        sets, chains = len(range(self.num_sets)[tile[0]]), len(range(self.num_chains)[tile[1]])
         for name, buffer in buffers.items():
-            rows = np.asarray(buffer) if len(self.leading) == 1 else np.moveaxis(np.asarray(buffer), -1, 0)
+            rows = np.moveaxis(np.asarray(buffer), -1, 0)[:sets, :chains]
             if name in self.draws:
-                self.draws[name][self._at(items, slice(first, first + count))] = rows[self._at(real, slice(count))]
+                self.draws[name][*tile, first : first + count] = rows[:, :, :count]
             if name in self.last:
-                self.last[name][items] = rows[self._at(real, count - 1)]
+                self.last[name][tile] = rows[:, :, count - 1]
             if name in self.sums and not first:
-                self.origins[name][items] = rows[self._at(real, 0)]
+                self.origins[name][tile] = rows[:, :, 0]
             # One draw at a time, so that the rounding does not depend on how the run was cut into chunks.
             for row in range(count) if name in self.sums else ():
                 block = block_of(first + row, self.blocks, self.num_draws)
                 with np.errstate(all="ignore"):
-                    power = distance = np.subtract(rows[self._at(real, row)], self.origins[name][items], dtype=float)
+                    power = distance = np.subtract(rows[:, :, row], self.origins[name][tile], dtype=float)
                     for order in range(POWERS):
-                        self.sums[name][self._at(items, block, order)] += power
+                        self.sums[name][*tile, block, order] += power
                         power = power * distance
 
-    def views(self, items: slice, first: int, stop: int) -> dict[str, dict[str, np.ndarray]]:
+    def views(self, tile: Tile, first: int, stop: int) -> dict[str, dict[str, np.ndarray]]:
         """All that the draws from ``first`` to ``stop`` have changed, for reading or writing."""
         if first == stop:
             return {}
         others = {"last": self.last, "origins": self.origins, "sums": self.sums}
         return {
-            "draws": {name: array[self._at(items, slice(first, stop))] for name, array in self.draws.items()},
-            **{kind: {name: array[items] for name, array in arrays.items()} for kind, arrays in others.items()},
+            "draws": {name: array[*tile, first:stop] for name, array in self.draws.items()},
+            **{kind: {name: array[tile] for name, array in arrays.items()} for kind, arrays in others.items()},
         }

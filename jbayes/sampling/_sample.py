@@ -3,19 +3,23 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
 
+import jax
+
 from jbayes import mcmc
-from jbayes._core.precision import entry_point, float_dtype
-from jbayes.errors import ModelError
-from jbayes.models import Batch, Target, Values, member_of
-from jbayes.planner import plan, ready, require_latent
-from jbayes.sampling._batch import sample_batch
-from jbayes.sampling._draws import Draws
-from jbayes.sampling._run import run_chains
-from jbayes.sampling._settings import Settings
-from jbayes.sampling._starts import chains_in, starter_for
+from jbayes._core import variates
+from jbayes._core.precision import entry_point, tracing
+from jbayes.errors import DataError, ModelError
+from jbayes.models import Batch, Target, Values, member_of, observe
+from jbayes.planner import kernels_for, ready, require_latent
+from jbayes.sampling._draws import Draws, counts, draws_of, naming
+from jbayes.sampling._job import Job
+from jbayes.sampling._programs import run_traced
+from jbayes.sampling._settings import MANY_DRAWS, Settings, affordable_chains
+from jbayes.sampling._starts import chains_in, default_starts, given_starts, starts_of_batch, superchains_for
+from jbayes.sampling._verdict import verdict
 
 if TYPE_CHECKING:
     from jaxtyping import Array
@@ -43,20 +47,20 @@ def sample(
 ) -> Draws:
     """Draw from the posterior with many chains on all cores and devices, and warn if they have not converged.
 
-    Chains move to any mode that a search finds beside theirs, and take smaller steps if they diverge. If you set
-    neither ``num_warmup`` nor ``thin``, chains that have not converged go on with 4 times as much of both, and then
-    with 16 times if that is likely to do. In a batch, each data set is tuned, judged and lengthened on its own. Ctrl-C
-    ends the run with what was drawn.
+    The run goes on until it has converged with an effective sample size (ESS) of 1,000, or 400 for each data set of a
+    batch. What you set is obeyed. Chains move to any mode that a search finds beside theirs, and take smaller steps if
+    they diverge. In a batch, each data set is tuned, judged and lengthened on its own. Ctrl-C ends the run with what
+    was drawn.
 
     Args:
         key: A JAX random key. The same key and settings give the same draws on the same hardware.
         target: From ``model.condition``, ``jb.from_numpyro`` or ``jb.from_log_density``; or a batch.
         kernel: From ``jb.mcmc``. By default ``jb.plan(target)``.
-        num_chains: By default as many as ``init`` has starts, or as suit the device and the size of the model;
-            4 for each data set of a batch.
+        num_chains: By default as many as ``init`` has starts, or 16; 8 for a costly model, and 4 for each data set of a
+            batch.
         num_warmup: Steps that tune the kernel and are thrown away. By default as many as suit the kernel.
-        num_draws: Draws kept from each chain. By default 500, and 250 in a batch.
-        thin: Steps for each kept draw. By default as many as suit the kernel.
+        num_draws: Draws kept from each chain. By default 4,000 in all, or 1,000 in a batch, but at least 250.
+        thin: Steps for each kept draw. By default as many as suit the kernel, doubled until the run is long enough.
         min_ess: Keep more draws until every component's bulk and tail ESS reach this.
         max_draws: The most draws of each chain that ``min_ess`` may keep. By default 100 times ``num_draws``.
         init: A value for each latent variable, for all chains or with a leading axis of chains. It is used as it is.
@@ -72,7 +76,7 @@ def sample(
     >>> model = jb.Model(p=dist.Beta(1.0, 1.0), y=lambda p: dist.Binomial(8, p))
     >>> draws = jb.sample(jax.random.key(0), model.condition(y=6))
     >>> draws["p"].shape, draws.converged, round(float(draws["p"].mean()), 1)
-    ((128, 500), True, 0.7)
+    ((16, 250), True, 0.7)
     """
     require_latent(member_of(target), "sample")
     if kernel is not None and not isinstance(kernel, mcmc.Kernel):
@@ -81,13 +85,70 @@ def sample(
         num_chains = chains_in(target, init)
     sizes = num_chains, num_warmup, num_draws, thin, min_ess, max_draws
     settings = Settings(*sizes, keep, max_memory, checkpoint, distributed, progress)
-    kernel = ready(kernel, target)
-    if isinstance(target, Batch):
-        return sample_batch(key, target, kernel, init, settings)
-    return run_chains(key, target, kernel, starter_for(target, init), settings, nested=init is None)
+    return sample_with(key, target, ready(kernel, target), settings, init)
 
 
 def sample_quietly(key: Array, target: Target) -> Draws:
-    """The default run as a step of other work: on this host, with no progress bar and no warning."""
-    settings, kernel = Settings(distributed=False, progress=False), plan(target, dtype=float_dtype())
-    return run_chains(key, target, kernel, starter_for(target, None), settings, nested=True, quiet=True)
+    """A large run as a step of other work: on this host, with no progress bar and no warning."""
+    kernel = ready(None, target)
+    count = affordable_chains(target, kernel.schedule(target))
+    settings = Settings(num_chains=count, num_draws=MANY_DRAWS, distributed=False, progress=False)
+    return sample_with(key, target, kernel, settings, quiet=True)
+
+
+def sample_with(
+    key: Array,
+    target: Target | Batch,
+    kernel: mcmc.Kernel,
+    settings: Settings,
+    init: Values | None = None,
+    *,
+    disperse: Callable[[Array, Target, int, Any], Values] = default_starts,
+    quiet: bool = False,
+) -> Draws:
+    """:func:`sample` with checked arguments. ``disperse`` may take the place of :func:`default_starts`."""
+    member, num_sets = member_of(target), len(target) if isinstance(target, Batch) else None
+    planned = kernel if num_sets is None else kernels_for(kernel, member)[1]
+    count, num_draws = settings.shape(member, planned.schedule(member), num_sets is not None)
+    settings.require_room(member, count, num_draws, num_sets)
+    superchains = superchains_for(count) if init is None else None
+    start_key, key = _split(variates.as_key(key))
+
+    starts: Any
+    if isinstance(target, Batch):
+        starts = None if init is None else starts_of_batch(target, init, count)
+    elif settings.min_ess and not {*target.latent} <= {*settings.kept(target)}:
+        raise DataError("min_ess needs the draws of every latent variable. Leave keep out, or set num_draws instead.")
+    else:
+        own = disperse(start_key, target, count, superchains) if init is None else given_starts(target, init, count)
+        starts = {name: value[None] for name, value in own.items()}
+    job = Job(key, target, kernel, settings, count, num_draws, superchains, starts, init is None, quiet=quiet)
+    return _traced(job) if tracing() else draws_of(job)
+
+
+@jax.jit
+def _split(key: Array) -> tuple[Array, ...]:
+    """As one program, where an eager split would compile each of its operations."""
+    return tuple(variates.split(key))
+
+
+def _traced(job: Job) -> Draws:
+    """Under the caller's trace no host can step in, so the runner's programs make one attempt as one shard."""
+
+    def one(key: Array, target: Target, kernel: mcmc.Kernel, starts: Values | None) -> Any:
+        if starts is None:
+            start_key, key = variates.split(key)
+            starts = default_starts(start_key, target, job.num_chains, job.superchains)
+        lengths = job.settings.lengths(kernel.schedule(target), job.num_draws)
+        values, totals = run_traced(key, kernel.prepare(target), kernel._sees(target), starts, lengths)
+        return dict(values), totals, verdict(target, values, {}, job.superchains, totals)
+
+    if isinstance(job.target, Batch):
+        bucket, keys = job.target._only_bucket(), variates.split(job.key, len(job.target))
+        kernel = kernels_for(job.kernel, bucket.member(0))[1]
+        each = jax.vmap(lambda key, own, starts: one(key, observe(bucket.shared, own), kernel, starts))
+        values, totals, convergence = each(keys, bucket.each, job.starts)
+    else:
+        values, totals, convergence = one(job.key, job.target, job.kernel, jax.tree.map(lambda x: x[0], job.starts))
+    fields = counts(totals) | naming(job.target, values)
+    return Draws(values, {}, convergence=convergence, superchains=job.superchains, _sequel=None, **fields)

@@ -1,8 +1,9 @@
 """The types of this package that a file may hold, under names that never change."""
 
-from jbayes.sampling._draws import Draws, Sequel
+from jbayes.sampling._draws import Draws
+from jbayes.sampling._job import ResumeState
 
 SAVED_TYPES: dict[str, type] = {
     "Draws": Draws,
-    "Draws.Sequel": Sequel,
+    "Draws.Sequel": ResumeState,
 }

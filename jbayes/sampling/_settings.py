@@ -12,7 +12,6 @@ from typing import Any
 from jbayes._backend.workers import worker_devices
 from jbayes._core.inputs import as_count
 from jbayes._core.memory import require_memory, working_limit
-from jbayes._core.platform import on_cpu
 from jbayes._core.precision import float_dtype, tracing
 from jbayes.diagnostics import POWERS, num_blocks
 from jbayes.errors import DataError, MemoryLimitError
@@ -20,13 +19,17 @@ from jbayes.mcmc import Schedule
 from jbayes.models import Target, suggest, working_bytes
 from jbayes.sampling._programs import Lengths
 
-_DRAWS, _FEWEST_CHAINS = 500, 8
-# For each data set of a batch: the chains, the draws of each, and the draws for each effective one that is asked for.
-_BATCH_CHAINS, _BATCH_DRAWS, _DRAWS_PER_ESS = 4, 250, 2.5
-# The most chains, and the most numbers that one step of all of them works through, for a CPU and for an accelerator.
-_CPU, _ACCELERATOR = (128, 1 << 19), (1024, 1 << 27)
-# The default draws hold no more numbers than this, unless the fewest chains need more.
-_MOST_KEPT = 1 << 26
+# R-hat ≤ 1.01 takes about 100 effective draws in each chain, so with more chains a run would go far past its ESS.
+# A costly model gets as few as 8, since every chain has its own warm-up to pay for, and a data set of a batch gets 4.
+_CHAINS, _FEWEST_CHAINS, _BATCH_CHAINS = 16, 8, 4
+# The draws of all chains, for one target and for each data set of a batch; and the fewest of each chain.
+_ALL_DRAWS, _ALL_BATCH_DRAWS, _FEWEST_DRAWS = 4000, 1000, 250
+# A batch's draws cannot grow, so it starts with this many for each effective one that min_ess asks for.
+_DRAWS_PER_ESS = 2.5
+# A run that is large from the start has up to this many chains, of this many draws.
+_MANY_CHAINS, MANY_DRAWS = 128, 500
+# The most numbers that one step of all default chains works through, and the most that their draws hold.
+_MOST_WORK, _MOST_KEPT = 1 << 19, 1 << 26
 # Steps are numbered with 32 bits.
 _MAX_STEPS = 2**31 - 1
 # A step makes a few arrays of the size of its input, and a chain's state is worth a few draws.
@@ -72,10 +75,6 @@ class Settings:
             if getattr(self, name) is not None:
                 raise DataError(f"{name} needs the host between steps, so it cannot be traced. Leave it out.")
 
-    @property
-    def may_lengthen(self) -> bool:
-        return self.num_warmup is None and self.thin is None
-
     def kept(self, target: Target) -> tuple[str, ...]:
         """The variables whose draws are stored. Sums of powers say nothing of an angle, so angles always are."""
         if self.keep is None:
@@ -86,20 +85,27 @@ class Settings:
                 raise DataError(f"keep names {name!r}, which has no draws. {suggest(str(name), known)}")
         return tuple(name for name in known if name in self.keep or target.variables[name].circular)
 
-    def shape(self, target: Target, schedule: Schedule, num_sets: int | None = None) -> tuple[int, int]:
-        """The numbers of chains and of draws, for one target or for each of the ``num_sets`` data sets of a batch."""
-        if num_sets is None:
-            chains, draws = self.num_chains or _default_chains(target, schedule), _DRAWS
-        else:
+    def shape(self, target: Target, schedule: Schedule, batched: bool = False) -> tuple[int, int]:
+        """The numbers of chains and of first draws, for one target or for each data set of a batch."""
+        if batched:
             chains = self.num_chains or _BATCH_CHAINS
-            draws = max(_BATCH_DRAWS, math.ceil(_DRAWS_PER_ESS * (self.min_ess or 0) / chains))
-        return chains, self.num_draws or min(draws, self.max_draws or draws)
+            draws = max(_ALL_BATCH_DRAWS, _DRAWS_PER_ESS * (self.min_ess or 0)) / chains
+        elif tracing():
+            # A traced run cannot go on, so it is large from the start.
+            chains, draws = self.num_chains or affordable_chains(target, schedule), MANY_DRAWS
+        else:
+            # Short chains are too few draws unless there are many.
+            most = _CHAINS if (self.num_draws or self.max_draws or _FEWEST_DRAWS) >= _FEWEST_DRAWS else _MANY_CHAINS
+            chains = self.num_chains or min(affordable_chains(target, schedule), most)
+            draws = _ALL_DRAWS / chains
+        count = max(_FEWEST_DRAWS, math.ceil(draws))
+        return chains, self.num_draws or min(count, self.max_draws or count)
 
-    def lengths(self, schedule: Schedule, num_draws: int, factor: int = 1, first_step: int = 0) -> Lengths:
-        """With ``factor`` times the warm-up and the thinning."""
-        num_warmup = schedule.num_warmup if self.num_warmup is None else self.num_warmup
-        lengths = Lengths(factor * num_warmup, num_draws, factor * (self.thin or schedule.thin))
-        if (total := first_step + lengths.total) > _MAX_STEPS:
+    def lengths(self, schedule: Schedule, num_draws: int, warmup: int = 1, thin: int = 1, taken: int = 0) -> Lengths:
+        """With so many times the ``warmup`` and the ``thin``. Chains that have ``taken`` steps need no warm-up."""
+        num_warmup = 0 if taken else schedule.num_warmup if self.num_warmup is None else self.num_warmup
+        lengths = Lengths(warmup * num_warmup, num_draws, thin * (self.thin or schedule.thin))
+        if (total := taken + lengths.total) > _MAX_STEPS:
             raise DataError(f"A chain may take {_MAX_STEPS:,} steps, not {total:,}. Use more chains instead.")
         return lengths
 
@@ -125,7 +131,7 @@ class Settings:
         )
 
     def budget(self, least: int, what: str) -> float:
-        """The bytes that work in progress may take, of which each lane needs ``least`` for ``what``."""
+        """The bytes that work in progress may take, of which each worker needs ``least`` for ``what``."""
         budget = self.max_memory or working_limit()
         if (needed := least * len(worker_devices())) > budget:
             raise MemoryLimitError(
@@ -140,10 +146,9 @@ def step_bytes(target: Target, schedule: Schedule) -> int:
     return _ARRAYS_IN_A_STEP * (schedule.work * float_dtype().itemsize if schedule.work else working_bytes(target))
 
 
-def _default_chains(target: Target, schedule: Schedule) -> int:
-    """A power of two. Every chain has its own warm-up to pay for, so a costly model gets few."""
+def affordable_chains(target: Target, schedule: Schedule) -> int:
+    """How many chains cost little more than a few do: a power of two, from 8 to 128."""
     size = sum(target.variables[name].size for name in target.latent)
     work = schedule.work or working_bytes(target) // float_dtype().itemsize
-    most, budget = _CPU if on_cpu() else (limit * len(worker_devices()) for limit in _ACCELERATOR)
-    affordable = min(most, budget // max(work, 1), _MOST_KEPT // (_DRAWS * max(size, 1)))
+    affordable = min(_MANY_CHAINS, _MOST_WORK // max(work, 1), _MOST_KEPT // (MANY_DRAWS * max(size, 1)))
     return 1 << (max(affordable, _FEWEST_CHAINS).bit_length() - 1)

@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jbayes._core import variates
 from jbayes._core.inputs import describe_indices, require_finite
 from jbayes._core.precision import array_module, to_numpy, tracing
 from jbayes.errors import DataError, InitializationError
@@ -21,8 +19,8 @@ from jbayes.sampling._record import Record
 if TYPE_CHECKING:
     from jaxtyping import Array
 
-# Any further scouts share these starts, which are drawn on one core.
-_MOST_SCOUT_STARTS = 256
+# Fewer chains than this are judged one by one. More form superchains, of this many chains where there are enough.
+_FEWEST_NESTED, _SUPERCHAIN, _MOST_SUPERCHAINS = 128, 256, 64
 
 
 def superchains_for(num_chains: int) -> np.ndarray | None:
@@ -30,9 +28,14 @@ def superchains_for(num_chains: int) -> np.ndarray | None:
 
     More superchains find more modes, but nested R-hat then needs an ESS of about 100 for each in order to pass.
     """
-    if num_chains < 128:
+    if num_chains < _FEWEST_NESTED:
         return None
-    return np.arange(num_chains) * int(np.clip(num_chains // 256, USUAL_COUNT, 64)) // num_chains
+    return np.arange(num_chains) * int(np.clip(num_chains // _SUPERCHAIN, USUAL_COUNT, _MOST_SUPERCHAINS)) // num_chains
+
+
+def superchain_of(num_chains: int, superchains: np.ndarray | None) -> np.ndarray:
+    """Which start each chain has."""
+    return np.arange(num_chains) if superchains is None else superchains
 
 
 def restarts(record: Record) -> dict[str, np.ndarray]:
@@ -41,9 +44,9 @@ def restarts(record: Record) -> dict[str, np.ndarray]:
     Few chains that cross between modes now and then can end in one by chance, and would then seem to converge. So each
     takes its first draw if that is the farther from the first chain's last.
     """
-    leading, first, last = record.leading, record.first, record.last
+    leading, first, last = (record.num_sets, record.num_chains), record.first, record.last
     if leading[-1] >= FEW_CHAINS:
-        return last
+        return {name: value.copy() for name, value in last.items()}
     early, late = (
         np.concatenate([own[name].reshape(*leading, -1) for name in last], -1, dtype=float) for own in (first, last)
     )
@@ -58,12 +61,6 @@ def restarts(record: Record) -> dict[str, np.ndarray]:
     }
 
 
-def starter_for(target: Target, init: Values | None) -> Callable[[Array, int, np.ndarray | None], dict[str, Any]]:
-    if init is None:
-        return lambda key, count, superchains: default_starts(key, target, count, superchains)
-    return lambda key, count, superchains: given_starts(target, init, count)
-
-
 def spread_starts(key: Array, target: Target, count: int, search: Any = False) -> tuple[dict[str, Array], Array]:
     """Dispersed starts, and whether any has a finite density. Those that have none borrow another's."""
     xp, (values, found) = array_module(), dispersed_starts(key, target, count, search)
@@ -76,7 +73,7 @@ def spread_starts(key: Array, target: Target, count: int, search: Any = False) -
 
 def default_starts(key: Array, target: Target, num_chains: int, superchains: np.ndarray | None) -> dict[str, Any]:
     """Dispersed starts, one for each superchain if there are any."""
-    groups = np.arange(num_chains) if superchains is None else superchains
+    groups = superchain_of(num_chains, superchains)
     values, found = spread_starts(key, target, int(groups[-1]) + 1)
     if not tracing() and not found:
         raise InitializationError(
@@ -84,15 +81,6 @@ def default_starts(key: Array, target: Target, num_chains: int, superchains: np.
             "Check the data and that distribution's parameters, or pass init=."
         )
     return {name: value[groups] for name, value in values.items()}
-
-
-def scout_starts(key: Array, target: Target, num_chains: int, superchains: np.ndarray | None) -> dict[str, Any]:
-    """Starts for a search for modes, drawn in lots of the size that :func:`default_starts` has compiled."""
-    size = num_chains if superchains is None else int(superchains[-1]) + 1
-    keys = variates.split(key, -(-min(num_chains, _MOST_SCOUT_STARTS) // size))
-    lots = [spread_starts(own, target, size, True)[0] for own in keys]
-    rows = np.arange(num_chains) % (size * len(lots))
-    return {name: np.concatenate([lot[name] for lot in lots])[rows] for name in lots[0]}
 
 
 def given_starts(target: Target, init: Values, num_chains: int) -> dict[str, Any]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 import numpy as np
@@ -14,14 +14,18 @@ from jbayes import diagnostics
 from jbayes._core.inputs import warn
 from jbayes._core.precision import float_dtype, tracing
 from jbayes.diagnostics import Running, check_each, from_sums
-from jbayes.errors import ConvergenceWarning, PrecisionWarning
+from jbayes.errors import PrecisionWarning
 from jbayes.models import Batch, Target
 from jbayes.planner import graph_of
+from jbayes.sampling._programs import Totals
 from jbayes.sampling._record import Record
+from jbayes.sampling._stopping import FAILED_WARMUP
 
-if TYPE_CHECKING:
-    from jbayes.sampling._draws import Draws
-
+MISSED = (
+    "A search from other starts found a mode that the chains never visit and that may hold a share of the mass, so the "
+    "draws describe only a part of the posterior. Start chains in each mode with init=, or rule all but one out."
+)
+UNSEARCHED = "The run was interrupted before the search for other modes had ended."
 # The highest diagonal that can vary in a matrix with this support. The entries above it are fixed or mirrored.
 _FREE_DIAGONAL = {
     type(constraints.corr_cholesky): -1,
@@ -55,40 +59,25 @@ def angles(target: Target, names: Any) -> tuple[str, ...]:
 
 
 def running_figures(record: Record, drawn: int, superchains: Any) -> dict[str, Running]:
-    axis, lengths = len(record.leading) - 1, (record.num_draws, drawn)
-    return {
-        name: from_sums(record.origins[name], sums, axis, lengths, superchains) for name, sums in record.sums.items()
-    }
-
-
-def judge(
-    target: Target, stored: Mapping[str, Any], running: Mapping[str, Running], superchains: Any
-) -> diagnostics.Convergence:
-    free, summed = free_entries(target, stored), free_entries(target, running)
-    found = diagnostics.Convergence(True)
-    if free or not summed:
-        found = diagnostics.check(free, superchains, circular=angles(target, free))
-    if not (reasons := [reason for name, figures in summed.items() for reason in figures.reasons(name)]):
-        return found
-    shortfall = max(found._shortfall or 1, *(figures.shortfall().max() for figures in summed.values()))
-    return diagnostics.Convergence(False, (*found.reasons, *reasons), float(shortfall))
+    lengths = record.num_draws, drawn
+    return {name: from_sums(record.origins[name], sums, 1, lengths, superchains) for name, sums in record.sums.items()}
 
 
 def judge_each(
-    member: Target, stored: Mapping[str, Any], running: Mapping[str, Running], superchains: Any, min_ess: float | None
-) -> tuple[np.ndarray, np.ndarray]:
-    """For each data set: whether it has converged, and how many times longer it must run to do so with ``min_ess``."""
+    member: Target, stored: Mapping[str, Any], running: Mapping[str, Running], superchains: Any, exactly: bool
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """For each data set: whether R-hat and ESS pass, how many times longer it must run if not, and its least ESS."""
     free, count = free_entries(member, stored), len(jax.tree.leaves((stored, running))[0])
-    converged, shortfall = np.ones(count, bool), np.ones(count)
+    mixed, shortfall, ess = np.ones(count, bool), np.ones(count), np.full(count, np.inf)
     if free:
-        converged, needed, ess = check_each(free, superchains, angles(member, free), exactly=bool(min_ess))
-        # A fault that length does not measure, such as a frozen chain, still earns a longer run.
-        shortfall = np.fmax(np.where(converged, 1, np.where(needed > 1, needed, 4)), (min_ess or 0) / ess)
+        mixed, needed, ess = check_each(free, superchains, angles(member, free), exactly=exactly)
+        # Length does not measure a fault such as a frozen chain, and going on would not mend it.
+        shortfall = np.where(mixed, 1, np.where(needed > 1, needed, FAILED_WARMUP))
     for figures in free_entries(member, running).values():
-        converged = converged & (figures.shortfall().reshape(count, -1).max(1) <= 1)
-        both = np.maximum(figures.shortfall(), figures.shortfall(min_ess or 0))
-        shortfall = np.maximum(shortfall, both.reshape(count, -1).max(1))
-    return converged, shortfall
+        needed = figures.shortfall().reshape(count, -1).max(1)
+        mixed, shortfall = mixed & (needed <= 1), np.maximum(shortfall, needed)
+        ess = np.fmin(ess, np.fmin.reduce(figures.ess_bulk.reshape(count, -1), 1))
+    return mixed, shortfall, np.fmax(ess, 1)
 
 
 def too_divergent(divergent: Any, steps: Any) -> Any:
@@ -96,22 +85,22 @@ def too_divergent(divergent: Any, steps: Any) -> Any:
     return divergent.sum(-1) > _MOST_DIVERGENT * steps.sum(-1)
 
 
-def diverged(draws: Draws) -> Any:
-    return too_divergent(draws.num_divergent, draws._steps)
-
-
-def verdict(draws: Draws) -> diagnostics.Convergence:
-    """What the draws of one target and their divergences show."""
-    found = judge(draws.target, draws._stored, draws._running, draws.superchains)
+def verdict(
+    target: Target, stored: Mapping[str, Any], running: Mapping[str, Running], superchains: Any, totals: Totals
+) -> diagnostics.Convergence:
+    """What the draws of one target and their divergences show, with the reasons."""
+    free, summed = free_entries(target, stored), free_entries(target, running)
+    found, diverged = diagnostics.Convergence(True), too_divergent(totals.divergent, totals.steps)
+    if free or not summed:
+        found = diagnostics.check(free, superchains, circular=angles(target, free))
     if tracing():
-        return diagnostics.Convergence(found.converged & ~diverged(draws))
-    if not diverged(draws):
-        return found
-    reason = (
-        f"HMC diverged in {draws.num_divergent.sum() / draws._steps.sum():.1%} of its steps, so the draws may miss a "
-        f"narrow part of the posterior. {_divergence_advice(draws.target)}"
-    )
-    return diagnostics.Convergence(False, (reason, *found.reasons), found._shortfall)
+        return diagnostics.Convergence(found.converged & ~diverged)
+    reasons = (*found.reasons, *(reason for name, figures in summed.items() for reason in figures.reasons(name)))
+    if diverged:
+        share = totals.divergent.sum() / totals.steps.sum()
+        narrow = f"HMC diverged in {share:.1%} of its steps, so the draws may miss a narrow part of the posterior."
+        reasons = (f"{narrow} {_divergence_advice(target)}", *reasons)
+    return diagnostics.Convergence(bool(found) and not reasons, reasons)
 
 
 def _divergence_advice(target: Target) -> str:
@@ -128,19 +117,6 @@ def _divergence_advice(target: Target) -> str:
         "Its curvature varies too much for one step size. Give tighter priors to scales and to whatever the data say "
         "little about, and plot the draws in pairs to find a funnel, a sharp bend or a wall."
     )
-
-
-def warn_of_faults(draws: Draws) -> None:
-    sentences = []
-    if isinstance(batch := draws.target, Batch):
-        if (failed := ~draws.converged & (draws._steps[:, 0] > 0)).any():
-            sentences += [f"The chains of {batch._describe(failed)} have not converged.", *draws.convergence.reasons]
-    elif not draws.converged:
-        sentences += ["The chains have not converged.", *draws.convergence.reasons]
-    if draws.interrupted:
-        sentences.insert(0, "The run was interrupted, and these are its draws so far.")
-    if sentences:
-        warn(" ".join(sentences), ConvergenceWarning)
 
 
 def warn_of_rounding(target: Target | Batch, last: Mapping[str, np.ndarray]) -> None:

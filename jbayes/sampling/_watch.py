@@ -13,8 +13,8 @@ from typing import Any
 from tqdm.auto import tqdm
 
 from jbayes._backend.hosts import Hosts
+from jbayes.sampling._chains import Chains
 from jbayes.sampling._checkpoint import Checkpoint
-from jbayes.sampling._runner import Run
 from jbayes.sampling._settings import Settings
 
 # Between two saves lie at least: these seconds, so many times the last save's time, and this share of the time so far.
@@ -22,14 +22,23 @@ _LEAST_SECONDS, _TIMES_A_SAVE, _SHARE_OF_RUN = 1.0, 20, 0.02
 
 
 class Watch:
-    """``pressed`` says that this process got a Ctrl-C, and ``stopped`` that a run has ended early, on every host."""
+    """``pressed`` says that this process got a Ctrl-C, and ``stopped`` that a run has ended early, on every host.
 
-    def __init__(self, settings: Settings, unit: str) -> None:
+    Progress is counted in the ``num_sets`` data sets of a batch, or else in steps.
+    """
+
+    def __init__(self, settings: Settings, num_sets: int | None) -> None:
+        self._by_steps, unit = num_sets is None, "step" if num_sets is None else "data set"
         self.hosts, self.pressed, self.stopped = Hosts.of(settings.distributed), False, False
         self.checkpoint = None if settings.checkpoint is None else Checkpoint(settings.checkpoint)
         shown = (sys.stderr.isatty() if settings.progress is None else settings.progress) and not self.hosts.rank
-        self.bar = tqdm(total=0, unit=unit, desc="Sampling", disable=not shown, delay=settings.progress is None)
+        self.bar = tqdm(
+            total=num_sets or 0, unit=unit, desc="Sampling", disable=not shown, delay=settings.progress is None
+        )
         self._began = time.monotonic()
+
+    def count_finished(self, num_sets: int) -> None:
+        self.bar.update(0 if self._by_steps else num_sets)
 
     def agree(self, identity: Callable[[], dict[str, str]], **layout: Any) -> dict[str, Any]:
         """Check that the other hosts and the checkpoint are of this call, and return the layout that all will use."""
@@ -58,15 +67,16 @@ class Watch:
                 self.pressed = True
                 raise
 
-    def drive(self, run: Run, stage: str, whole: bool = True) -> None:
-        """Take ``run`` to its end, or until Ctrl-C. One that is not the ``whole`` job shows nothing and saves less."""
+    def drive(self, run: Chains, stage: str) -> None:
+        """Take ``run`` to its end, or until Ctrl-C. A batch saves its groups' results, and so not each run's end."""
+        whole = self._by_steps
         if self.checkpoint:
             self.checkpoint.restore(run, stage)
             run.hosts.require_same({"what the checkpoint folder holds, which all must see": run.done})
         if whole:
             self.bar.total += run.lengths.total
             self.bar.update(run.done)
-        saved, due_at, stop = run.drawn, time.monotonic() + _LEAST_SECONDS, False
+        saved, due_at, stop = run.drawn if run.done else 0, time.monotonic() + _LEAST_SECONDS, False
 
         def signals() -> tuple[bool, bool]:
             return self.pressed, self.checkpoint is not None and time.monotonic() > due_at
@@ -78,7 +88,7 @@ class Watch:
             if stop or due or (whole and run.done == run.lengths.total):
                 began = time.monotonic()
                 run.share()
-                if self.checkpoint and not run.hosts.rank:
+                if self.checkpoint:
                     self.checkpoint.save(run, stage, saved)
                 saved, now = run.drawn, time.monotonic()
                 due_at = now + max(_LEAST_SECONDS, _TIMES_A_SAVE * (now - began), _SHARE_OF_RUN * (now - self._began))

@@ -147,10 +147,10 @@ def test_only_a_log_concave_posterior_is_spared_the_search(likelihood, proved):
 
 
 def test_the_neck_of_a_funnel_is_no_mode_and_a_spike_is():
-    """Scouts in 100 dimensions, each e⁻³ times as wide as the chains' and so 300 nats higher at equal mass."""
+    """Short chains in 100 dimensions, each e⁻³ times as wide as the chains' and so 300 nats higher at equal mass."""
 
     def places(height, sd, mean):
-        return _modes.Places(np.full((1, 100), mean), np.full((1, 100), sd**2), np.array([height]), {})
+        return _modes.Locations(np.full((1, 100), mean), np.full((1, 100), sd**2), np.array([height]), {})
 
     chains = places(0.0, 1.0, 0.0)
     assert _modes.found_elsewhere(places(300.0, np.exp(-3), 10.0), chains).all()

@@ -14,7 +14,7 @@ import numpy as np
 import numpyro.distributions as dist
 
 import jbayes as jb
-from jbayes.sampling import _checkpoint, _runner, _watch, _waves
+from jbayes.sampling import _chains, _checkpoint, _layout, _record, _watch
 
 # A Student-t prior is not log-concave, so the runs include the search for modes.
 MODEL = jb.Model(m=lambda: dist.StudentT(30.0, 0.0, 2.0), y=lambda m: dist.Normal(m, 1.0))
@@ -30,9 +30,9 @@ def run(name, key=0, y=Y, model=MODEL, **options):
 
 
 def save_after_every_chunk(patch):
-    patch(_runner, "_CHUNK_SECONDS", 1e-9)
-    patch(_runner, "_FEWEST_STEPS", 160)
-    patch(_waves, "_PIECES", 1)
+    patch(_chains, "_CHUNK_SECONDS", 1e-9)
+    patch(_chains, "_FEWEST_STEPS", 160)
+    patch(_layout, "_SHARDS_PER_GROUP", 1)
     for name in ("_LEAST_SECONDS", "_TIMES_A_SAVE", "_SHARE_OF_RUN"):
         patch(_watch, name, 0)
 
@@ -57,14 +57,14 @@ if __name__ == "__main__":
     if "KILL" in os.environ:
         where, count = os.environ["KILL"].split()
         owner, *counts = {
-            "advance": [_runner.Run],
+            "advance": [_chains.Chains],
             "replace": [pathlib.Path],
             "fsync": [os],
-            "remove": [_checkpoint.Checkpoint, lambda _, pattern: pattern.endswith("rung*")],
+            "remove": [_checkpoint.Checkpoint, lambda _, pattern: pattern.endswith("run*")],
         }[where]
         setattr(owner, where, signal_at(owner, where, int(count), signal.SIGKILL, *counts))
-    chunks, chunk = [], _runner.Run._chunk
-    _runner.Run._chunk = lambda *arguments: (chunks.append(1), chunk(*arguments))[1]
+    chunks, take = [], _record.Record.take
+    _record.Record.take = lambda *arguments: (chunks.append(1), take(*arguments))[1]
     names, out, *folder = sys.argv[1:]
     results = {}
     for name in names.split(","):

@@ -22,7 +22,7 @@ def test_min_ess_keeps_more_draws_of_the_same_chains():
 @pytest.mark.slow
 def test_min_ess_stops_at_the_cap_and_says_so():
     with pytest.warns(ConvergenceWarning, match="after 700 draws, below min_ess.*max_draws"):
-        assert jb.sample(KEY, TARGET, min_ess=1e7, max_draws=700)["x"].shape == (128, 700)
+        assert jb.sample(KEY, TARGET, min_ess=1e7, max_draws=700)["x"].shape == (16, 700)
 
 
 @pytest.mark.slow
@@ -31,6 +31,51 @@ def test_slow_chains_go_on_unless_the_lengths_are_given(assert_moments):
     with pytest.warns(ConvergenceWarning):
         jb.sample(KEY, TARGET, thin=1, num_draws=60, **options)
     assert_moments(jb.sample(KEY, TARGET, num_draws=60, **options)["x"], 1, 2)
+
+
+@pytest.mark.parametrize("step", [0.2, 0.7, 2.0])
+def test_a_default_run_stops_soon_after_it_has_enough_effective_draws(step, assert_moments):
+    """The autocorrelation times of these walks span a factor of 60."""
+    draws = jb.sample(KEY, TARGET, kernel=jb.mcmc.random_walk(step, adapt=False))
+    assert draws["x"].shape == (16, 250)
+    assert 1000 <= arviz.ess(draws["x"]) < 4000
+    assert arviz.rhat(draws["x"]) <= 1.01
+    assert_moments(draws["x"], 1, 2)
+
+
+def test_a_run_that_falls_short_keeps_its_draws():
+    """It is an unbroken run of the same chains, thinned."""
+    options = dict(kernel=jb.mcmc.random_walk(2.0, adapt=False), num_warmup=100)
+    draws = jb.sample(KEY, TARGET, **options)
+    steps = int(draws._steps[0])
+    assert steps >= 4 * 250
+    unbroken = jb.sample(KEY, TARGET, num_draws=steps, thin=1, **options)["x"]
+    np.testing.assert_array_equal(draws["x"], unbroken[:, steps // 250 - 1 :: steps // 250])
+    grown = jb.sample(KEY, TARGET, thin=1, **options)["x"]
+    assert arviz.ess(grown) >= 1000
+    np.testing.assert_array_equal(grown[:, :steps], unbroken[:, : grown.shape[1]])
+
+
+def test_each_data_set_of_a_batch_goes_on_only_as_long_as_it_needs():
+    model = jb.Model(x=lambda sd: dist.Normal(0.0, sd))
+    batch, options = model.condition_each(sd=[1.0, 3.0, 1.0]), dict(kernel=jb.mcmc.random_walk(2.4, adapt=False))
+    draws = jb.sample(KEY, batch, num_warmup=100, **options)
+    steps = draws._steps[:, 0].astype(int)
+    assert steps[1] > max(steps[0], steps[2])
+    unbroken = jb.sample(KEY, batch, num_warmup=100, num_draws=int(steps[1]), thin=1, **options)["x"]
+    for own, whole, count in zip(draws["x"], unbroken, steps, strict=True):
+        assert arviz.ess(own) >= 400
+        np.testing.assert_array_equal(own, whole[:, count // 250 - 1 : count : count // 250])
+
+
+@pytest.mark.parametrize(
+    ("options", "shape"),
+    [(dict(num_chains=4), (4, 1000)), (dict(num_draws=301), (16, 301)), (dict(num_draws=40), (128, 40))],
+)
+def test_given_sizes_are_obeyed_however_long_the_run_goes_on(options, shape):
+    draws = jb.sample(KEY, TARGET, kernel=jb.mcmc.random_walk(2.0, adapt=False), **options)
+    assert draws["x"].shape == shape
+    assert draws._steps[0] > shape[1]
 
 
 @pytest.mark.slow

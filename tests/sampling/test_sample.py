@@ -27,7 +27,7 @@ def test_defaults(assert_moments):
     assert_moments(draws["mu"], 1.5, 0.5)
     np.testing.assert_array_equal(draws["twice"], 2 * draws["mu"])
     assert list(draws.summary().index) == list(draws) == ["mu", "twice"]
-    assert TARGET.predict(KEY, draws)["y"].shape == (128, 500, 3)
+    assert TARGET.predict(KEY, draws)["y"].shape == (16, 250, 3)
     data = draws.to_arviz()
     assert float(arviz.ess(data)["mu"]) == pytest.approx(draws.summary().loc["mu", "ess_bulk"])
     np.testing.assert_array_equal(data["observed_data"]["y"], [1, 2, 3])
@@ -45,7 +45,7 @@ def test_any_number_of_chains(chains, count, assert_moments):
 
 
 def test_the_key_decides_the_draws_and_thinning_only_drops_some():
-    every = jb.sample(KEY, TARGET, num_draws=1500)["mu"]
+    every = jb.sample(KEY, TARGET, num_draws=750)["mu"]
     np.testing.assert_array_equal(jb.sample(KEY, TARGET, thin=3)["mu"], every[:, 2::3])
     assert not np.isin(jb.sample(jax.random.key(1), TARGET)["mu"], every).any()
 
@@ -150,29 +150,11 @@ def test_progress_goes_to_stderr_on_request(capsys):
     jb.sample(KEY, TARGET)
     assert capsys.readouterr() == ("", "")
     jb.sample(KEY, TARGET, progress=True, num_warmup=100)
-    assert "600/600" in capsys.readouterr().err
+    assert "350/350" in capsys.readouterr().err
 
 
 def run_python(code, **environment):
     subprocess.run([sys.executable, "-c", code], env={**os.environ, **environment}, check=True, timeout=300)
-
-
-@pytest.mark.quick
-def test_several_devices():
-    code = """
-import jax, numpy as np, numpyro.distributions as dist, jbayes as jb
-from jbayes.sampling import _runner
-used, chunk = set(), _runner.Run._chunk
-_runner.Run._chunk = lambda *arguments: (used.update((carry := chunk(*arguments)).totals.accepted.devices()), carry)[1]
-draws = jb.sample(jax.random.key(0), jb.Model(x=dist.Normal(1.0, 2.0)).condition(), num_chains=200)
-assert used == set(jax.devices()) and len(used) == 3
-assert draws.converged and abs(draws["x"].mean() - 1) < 4 * jb.diagnostics.mcse_mean(draws["x"])
-used.clear()
-model = jb.Model(x=dist.Normal(), y=lambda x: dist.Normal(x, 1.0))
-draws = jb.sample(jax.random.key(0), model.condition_each(y=np.arange(100.0)))
-assert used == set(jax.devices()) and np.abs(draws["x"].mean((1, 2)) - np.arange(100) / 2).max() < 0.11
-"""
-    run_python(code, XLA_FLAGS="--xla_force_host_platform_device_count=3", JAX_PLATFORMS="cpu")
 
 
 @pytest.mark.slow

@@ -15,7 +15,7 @@ import pytest
 
 import jbayes as jb
 from jbayes.errors import ConvergenceWarning, StorageError
-from jbayes.sampling._runner import Run
+from jbayes.sampling._chains import Chains
 from tests.sampling import jobs
 
 
@@ -107,7 +107,7 @@ def test_a_checkpoint_of_another_call_is_refused(tmp_path, monkeypatch):
     for part, options in others.items():
         with pytest.raises(StorageError, match=f"differs in {part}"):
             jobs.run("single", checkpoint=tmp_path, **options)
-    monkeypatch.setattr(Run, "advance", None)
+    monkeypatch.setattr(Chains, "advance", None)
     same = jb.Model(m=lambda: dist.StudentT(30.0, 0.0, 2.0), y=lambda m: dist.Normal(m, 1.0))
     assert_same(jobs.run("single", checkpoint=tmp_path, model=same, max_memory=1000), draws)
 
@@ -139,7 +139,7 @@ def test_ctrl_c_keeps_what_was_drawn_and_the_run_can_be_extended(monkeypatch):
 
     def interrupted(name, count, counts=lambda run, _: run.lengths.num_warmup == 200):
         with monkeypatch.context() as patch:
-            patch.setattr(Run, "advance", jobs.signal_at(Run, "advance", count, signal.SIGINT, counts))
+            patch.setattr(Chains, "advance", jobs.signal_at(Chains, "advance", count, signal.SIGINT, counts))
             return jobs.run(name)
 
     with pytest.raises(KeyboardInterrupt):

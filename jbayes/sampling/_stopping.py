@@ -1,0 +1,141 @@
+"""The stopping rule: whether a data set has enough effective draws, and if not, what it does next.
+
+It counts draws and never seconds, so a key gives one result. Chains that fall short go on and keep their draws, unless
+warm-up itself failed.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from typing import NamedTuple
+
+from jbayes.mcmc import ACCEPTANCES
+
+# The effective draws that a default run of one target aims at. A data set of a batch needs only to converge.
+DEFAULT_ESS = 1000
+# Chains that need this many times their length have not been tuned, or have not reached the posterior.
+FAILED_WARMUP = 8
+# Each new warm-up is this many times as long as one that failed, up to this many times the first.
+_WARMUP_GROWTH, LONGEST_WARMUP = 4, 16
+# How many times its first length a run may reach, for one target and for each of the many data sets of a batch.
+LONGEST_RUN, LONGEST_BATCH_RUN = 256, 32
+# Among thousands of data sets, some fail a shortcut by chance. They fall short by less than this.
+_BY_CHANCE = 4
+# More draws aim this far beyond the estimate of those needed, which is noisy, and within these factors.
+_MARGIN, _GROWTH = 1.15, (1.15, 10)
+# How often chains may move: out of poor modes, to one that a search found, and once more.
+_MOST_MOVES = 3
+
+
+class Stage(NamedTuple):
+    """What data sets must have in common to step together. ``thin`` and ``warmup`` multiply the first lengths.
+
+    It is ``planned`` unless it runs a batch's shortcut. Of its ``num_draws``, ``kept`` are there already. If there are
+    ``steps_taken``, the chains go on from where they stood, with no warm-up.
+    """
+
+    planned: bool
+    thin: int
+    warmup: int
+    num_draws: int
+    kept: int = 0
+    steps_taken: int = 0
+
+
+class Attempt(NamedTuple):
+    """A data set's next stage; and how often it has been given smaller steps, been moved, and been run."""
+
+    stage: Stage
+    retries: int = 0
+    moves: int = 0
+    number: int = 0
+
+
+class Outcome(NamedTuple):
+    """What an attempt showed, after so many ``steps``. It is ``sound`` unless a shortcut proved unfit.
+
+    The chains have ``mixed`` if R-hat and ESS pass, and otherwise need about ``shortfall`` times their length. They may
+    have ``diverged``, have ``missed`` a mode, or be ``stuck`` in one of no mass.
+    """
+
+    steps: int
+    sound: bool
+    mixed: bool
+    shortfall: float
+    ess: float
+    diverged: bool
+    missed: bool
+    stuck: bool
+
+
+@dataclasses.dataclass(frozen=True)
+class StoppingRule:
+    """A data set stops once it has converged with this ``ess``. Until then it takes the remedies that it is allowed.
+
+    Its draws may grow to ``most_draws``, for ``min_ess`` alone or for any shortfall if they ``grow_to_converge``. Its
+    thinning and warm-up may grow by ``most_thin`` and ``most_warmup``. ``first`` is its first stage on the plan, and
+    with a ``final`` rule it takes no remedy but that.
+    """
+
+    first: Stage
+    ess: float = 0
+    most_draws: int = 0
+    grow_to_converge: bool = False
+    most_thin: int = 1
+    most_warmup: int = 1
+    may_retry: bool = False
+    may_move: bool = False
+    thin_for_ess: bool = False
+    final: bool = False
+
+    def next(self, attempt: Attempt, outcome: Outcome) -> Attempt | None:
+        """None if the data set has converged, or no remedy is likely to help."""
+        stage, attempt = attempt.stage, attempt._replace(number=attempt.number + 1)
+        if not outcome.sound:
+            return Attempt(self.first, attempt.retries, number=attempt.number)
+        needed = self.ess / outcome.ess if outcome.mixed else outcome.shortfall
+        if self.final or (outcome.mixed and needed <= 1 and not outcome.diverged and not outcome.missed):
+            return None
+        smaller = outcome.diverged and self.may_retry and attempt.retries + 1 < len(ACCEPTANCES)
+        anew = attempt._replace(stage=stage._replace(kept=0, steps_taken=0), retries=attempt.retries + smaller)
+
+        if (outcome.missed or outcome.stuck) and self.may_move and attempt.moves < _MOST_MOVES:
+            return anew._replace(moves=attempt.moves + 1)
+        if not stage.planned:
+            if stage.thin == 1 < self.most_thin and needed <= _BY_CHANCE and not outcome.missed:
+                return attempt._replace(stage=_twice_as_long(stage, outcome.steps))
+            return Attempt(self.first, number=attempt.number)
+        if not outcome.mixed and self._needs_longer_warmup(stage, needed):
+            thin = min(_WARMUP_GROWTH * stage.thin, self.most_thin)
+            return anew._replace(stage=anew.stage._replace(thin=thin, warmup=_WARMUP_GROWTH * stage.warmup))
+        if smaller:
+            return anew
+        if outcome.missed or (outcome.mixed and outcome.diverged and not self.most_draws):
+            return None
+        longer = self._more_draws(stage, outcome, needed) or self._more_steps(stage, outcome, needed)
+        return longer and attempt._replace(stage=longer)
+
+    def _needs_longer_warmup(self, stage: Stage, needed: float) -> bool:
+        """One longer warm-up is always tried, since the shortfall of untuned chains says little."""
+        hopeful = math.isfinite(needed) and (stage.warmup == 1 or stage.thin * needed <= self.most_thin)
+        return needed >= FAILED_WARMUP and hopeful and stage.warmup < self.most_warmup
+
+    def _more_draws(self, stage: Stage, outcome: Outcome, needed: float) -> Stage | None:
+        count = stage.num_draws
+        if not self.grow_to_converge:
+            needed = self.ess / outcome.ess
+        if count >= self.most_draws or needed <= 1 or (self.grow_to_converge and count * needed > self.most_draws):
+            return None
+        more = math.ceil(count * min(max(_MARGIN * needed, _GROWTH[0]), _GROWTH[1]))
+        return stage._replace(num_draws=min(more, self.most_draws), kept=count, steps_taken=outcome.steps)
+
+    def _more_steps(self, stage: Stage, outcome: Outcome, needed: float) -> Stage | None:
+        if needed <= 1 or stage.thin * max(needed, 2) > self.most_thin or (outcome.mixed and not self.thin_for_ess):
+            return None
+        return _twice_as_long(stage, outcome.steps)
+
+
+def _twice_as_long(stage: Stage, steps: int) -> Stage:
+    """The chains go on for as long again, and every second draw of the whole is kept. So the draws keep their shape."""
+    return stage._replace(thin=2 * stage.thin, kept=stage.num_draws // 2, steps_taken=steps)
