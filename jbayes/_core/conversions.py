@@ -71,7 +71,7 @@ class _Copier:
     """Copies only what leads to an array, and changes nothing of the user's."""
 
     def __init__(self) -> None:
-        self.copies: dict[int, tuple[Any, Any]] = {}
+        self.copies: dict[int, tuple[int, Any, Any]] = {}
 
     def copy(self, value: Any, depth: int, names: Collection[str] = ()) -> Any:
         """Of a module, only the attributes with these ``names`` are searched."""
@@ -83,11 +83,11 @@ class _Copier:
                 value, whole = types.ModuleType(value.__name__), vars(value) | changes
                 vars(value).update(whole)
             return value
-        if id(value) not in self.copies:
-            # What refers to itself meets the original.
-            self.copies[id(value)] = value, value
-            self.copies[id(value)] = value, self._copy(value, depth)
-        return self.copies[id(value)][1]
+        if id(value) not in self.copies or self.copies[id(value)][0] < depth:
+            # What refers to itself meets the original, which is also kept so that its id is not used again.
+            self.copies[id(value)] = depth, value, value
+            self.copies[id(value)] = depth, value, self._copy(value, depth)
+        return self.copies[id(value)][2]
 
     def _changes(self, parts: dict[Any, Any], depth: int, names: Collection[str] = ()) -> dict[Any, Any]:
         copies = {key: self.copy(part, depth - 1, names) for key, part in parts.items() if len(parts) <= _LONGEST}
@@ -97,6 +97,9 @@ class _Copier:
         kind = type(value)
         if isinstance(value, np.ndarray):
             return fresh(value)
+        if kind.__module__.startswith("pandas") and kind.__name__ in ("Series", "DataFrame"):
+            # Before version 3, pandas hands out the same array for a column each time.
+            return value.iloc[0:]
         if kind is types.FunctionType:
             return self._function(value, depth)
         if kind is _JITTED:

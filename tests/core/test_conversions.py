@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 import numpyro
 import numpyro.distributions as dist
+import pandas as pd
 import pytest
 from scipy import stats
 
@@ -106,6 +107,15 @@ def test_arguments_results_and_a_targets_own_data():
     fit = jb.regression.least_squares(x, Y)
     kept.append(held_in_float32(fit.coef))
     np.testing.assert_allclose(fit.predict(x), np.polyval(np.polyfit(x, Y, 1), x), rtol=1e-13)
+
+
+def test_a_column_of_a_data_frame():
+    frame = pd.DataFrame({"x": [1.1, 2.2, 3.3]})
+    series = frame["x"]
+    kept = held_in_float32(frame["x"].values), held_in_float32(series.values)
+    for times_x in (lambda m: m * frame["x"].values), (lambda m: m * series.values):
+        assert target_of(times_x).log_density({"m": 0.3}) == pytest.approx(EXACT, rel=1e-14)
+    assert kept
 
 
 def test_a_basis_of_a_function():
