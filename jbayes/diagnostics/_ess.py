@@ -63,16 +63,16 @@ def _autocorrelation_time(parts: Float[Array, "component part n"]) -> Float[Arra
     """On the host, the first few lags are summed directly, and only where they do not end the sum are all needed."""
     count, n = parts.shape[1:]
     means = parts.mean(-1)
-    if tracing() or n < 2 * _FIRST_LAGS:
+    if tracing():
         return _geyer(_autocovariance(parts), means, n)[0]
     # With zeros between the parts, one long product for each lag serves them all.
-    spaced = np.zeros((len(parts), count, n + _FIRST_LAGS), parts.dtype)
+    lags = min(n, _FIRST_LAGS)
+    spaced = np.zeros((len(parts), count, n + lags), parts.dtype)
     np.subtract(parts, means[..., None], out=spaced[..., :n])
     joined = spaced.reshape(len(parts), -1)
-    lagged = np.lib.stride_tricks.sliding_window_view(joined, joined.shape[1] - _FIRST_LAGS + 1, axis=1)
-    covariance = np.vecdot(lagged, lagged[:, :1]) / (count * n)
-    time, ended = _geyer(covariance, means, n)
-    if not ended.all():
+    lagged = np.lib.stride_tricks.sliding_window_view(joined, joined.shape[1] - lags + 1, axis=1)
+    time, ended = _geyer(np.vecdot(lagged, lagged[:, :1]) / (count * n), means, n)
+    if lags < n and not ended.all():
         time[~ended] = _geyer(_autocovariance(parts[~ended]), means[~ended], n)[0]
     return time
 

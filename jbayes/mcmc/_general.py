@@ -30,6 +30,9 @@ _MODEST, _FEW = 40, 5
 # Independence proposals alone are used if, on average, a chain has rejected no more than this many since it accepted
 # one. A step then makes about as many, up to the second figure.
 _MOST_REJECTIONS, _MOST_REPEATS = 2.5, 8
+# Fewer chains than this seldom meet the tails in which such proposals stick, and their R-hat passes only if draws are
+# nearly independent. So they allow only the second figure, and a step makes about one autocorrelation time of them.
+_MANY_CHAINS, _MOST_REJECTIONS_OF_FEW = 64, 1.0
 # At a lower acceptance rate they are not worth making beside HMC.
 _LEAST_RATE = 0.1
 # The few chains of a data set learn slowly, and their R-hat passes in many components only if draws are independent.
@@ -77,12 +80,16 @@ class State(NamedTuple):
 
 
 class Tuning(NamedTuple):
-    """A step is ``repeats`` steps of the independence sampler, after one of HMC if it ``uses_hmc``."""
+    """A step is ``repeats`` steps of the independence sampler, after one of HMC if it ``uses_hmc``.
+
+    ``window`` counts the steps since the last retuning.
+    """
 
     hmc: HmcTuning
     independence: IndependenceTuning
     uses_hmc: Array
     repeats: Array
+    window: Array
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -147,23 +154,26 @@ class _Choice(Adaptation):
 
     def init(self, target: Target, state: State, num_chains: int) -> Tuning:
         of_hmc, fit = (part.init(target, state.hmc, num_chains) for part in (self.hmc, self.independence))
-        return Tuning(of_hmc, fit, jnp.ones((), bool), jnp.zeros((), int))
+        return Tuning(of_hmc, fit, jnp.ones((), bool), jnp.zeros((), int), jnp.zeros(()))
 
     def update(self, tuning: Tuning, states: State, info: Info, progress: Array) -> tuple[Tuning, Any]:
         of_hmc, hmc_sums = self.hmc.update(tuning.hmc, states.hmc, states.hmc_info, progress)
         point = _independence.State(states.hmc.position, states.hmc.log_density, states.independent)
         moved = jnp.where(states.independent, states.accepted, info.accepted > 0)
         fit, sums = self.independence.update(tuning.independence, point, Info(1.0 * moved), progress)
-        return tuning._replace(hmc=choose(tuning.uses_hmc, of_hmc, tuning.hmc), independence=fit), (hmc_sums, sums)
+        of_hmc, chains = choose(tuning.uses_hmc, of_hmc, tuning.hmc), jnp.full((), float(len(moved)))
+        return tuning._replace(hmc=of_hmc, independence=fit, window=tuning.window + 1), (hmc_sums, sums, chains)
 
     def retune(self, tuning: Tuning, statistics: Any, last: Array) -> Tuning:
-        hmc_sums, sums = statistics
+        hmc_sums, sums, chain_steps = statistics
         of_hmc = choose(tuning.uses_hmc, self.hmc.retune(tuning.hmc, hmc_sums, last), tuning.hmc)
         fit = self.independence.retune(tuning.independence, sums, last)
         rejections, rate = sums.rejections / sums.proposed, sums.accepted / sums.proposed
+        few = chain_steps < _MANY_CHAINS * tuning.window
         # HMC can be taken up again only while there is warm-up left to tune it.
-        enough = (rejections < _MOST_REJECTIONS * jnp.where(last, 1, 0.5)) | (last & ~tuning.uses_hmc)
-        enough &= not self.both
-        repeats = jnp.where(last & enough, jnp.clip(jnp.ceil(jnp.nan_to_num(rejections)), 1, _MOST_REPEATS), 1)
+        most = jnp.where(few, _MOST_REJECTIONS_OF_FEW, _MOST_REJECTIONS * jnp.where(last, 1, 0.5))
+        enough = ((rejections < most) | (last & ~tuning.uses_hmc)) & (not self.both)
+        wanted = jnp.nan_to_num(jnp.where(few, 1 + 2 * rejections, rejections))
+        repeats = jnp.where(last & enough, jnp.clip(jnp.ceil(wanted), 1, _MOST_REPEATS), 1)
         useless = jnp.where(last, ~enough & ~(rate > _LEAST_RATE), fit.progress < FIRST_PROPOSAL)
-        return Tuning(of_hmc, fit, ~enough | useless, jnp.where(useless, 0, repeats.astype(int)))
+        return Tuning(of_hmc, fit, ~enough | useless, jnp.where(useless, 0, repeats.astype(int)), jnp.zeros(()))

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 _LOG_GAUSSIAN_LENGTH = math.log(2.5)
 # With fewer chains than this, the gradient beyond the best length is all noise, and the length would wander to its
 # limit. So it is pulled back by this much per √chain, which is well under the gradient where it is too short.
-_FEW_CHAINS, _PULL = 8, 0.125
+_FEW_CHAINS, _PULL = 16, 0.125
 # The gradient is divided by the root of its running mean square, which forgets at this rate, as in RMSProp.
 _DECAY = 0.8
 # The learning rate falls in a line, by the first to the second.
