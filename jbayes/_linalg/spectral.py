@@ -39,7 +39,7 @@ class Complement:
         """The variance of each row's product with a draw, shaped (p, *n)."""
         return 0 if self.is_empty else jnp.multiply.outer(jnp.sum(self._part(rows) ** 2, axis=1), self.variance)
 
-    def sample(self, noise: Float[Array, "*n m"]) -> Any:
+    def sample(self, noise: Any) -> Any:
         return 0 if self.is_empty else safe_sqrt(self.variance)[..., None] * self._part(noise)
 
 

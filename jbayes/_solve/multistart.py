@@ -67,7 +67,8 @@ def distinct(
     one's root of a covariance. Each block has ends of its own. One with fewer optima repeats its best, with no visits.
     """
     left, blocks = scores > -np.inf, np.indices(scores.shape[1:])
-    indices, visits = [], []
+    indices: list[np.ndarray] = []
+    visits: list[np.ndarray] = []
     while left.any() or not indices:
         best = np.where(left.any(0), np.where(left, scores, -np.inf).argmax(0), scores.argmax(0))
         white = np.linalg.solve(roots[best, *blocks], np.moveaxis(positions - positions[best, *blocks], 0, -1))

@@ -145,7 +145,7 @@ def _quick_pass(components: Components, superchains: Superchains | None, exactly
     """The least ESS of each data set that is shown to have converged without the whole examination, or else NaN."""
     chains, sharing = components.num_chains, 1 if superchains is None else superchains.members.shape[1]
     stride = components.num_draws // max(_THINNED_CHAIN, _THINNED_SUPERCHAIN // sharing, _THINNED_COMPONENT // chains)
-    ess = np.full(components.count, np.nan)
+    ess: Any = np.full(components.count, np.nan)
 
     def by_ranks(x: Array) -> np.ndarray:
         figures, ranked = exact_figures(x, None)
@@ -186,8 +186,8 @@ def check_each(
             converged[doubt], shortfall[doubt] = _converged(rest, findings.faults), _shortfall(findings)
             sizes, rough = (f.ess_bulk if bulk_goal else f.ess for f in (findings.figures, findings.screen.estimates))
             # A data set that has failed has only estimates of its doubtful components.
-            sizes = np.where(np.isnan(sizes), rough, sizes)
-            ess[doubt] = rest.by_set(np.where(findings.screen.varies, sizes, np.inf)).min(1)
+            known = np.where(np.isnan(sizes), rough, sizes)
+            ess[doubt] = rest.by_set(np.where(findings.screen.varies, known, np.inf)).min(1)
         return converged, shortfall, ess
 
     return in_groups(arrays, circular, judge)

@@ -15,7 +15,7 @@ from jax import lax
 
 from jbayes._backend import jit, map_problems
 from jbayes._core.inputs import label
-from jbayes._core.precision import float_dtype
+from jbayes._core.precision import float_dtype, tracing
 from jbayes._core.records import record, static
 from jbayes._solve.newton import Mode, find_mode, reverse_only
 from jbayes.evidence._estimate import Estimate

@@ -197,8 +197,8 @@ def _advance(
     def retune(last: Array, both: tuple[Any, Any]) -> tuple[Any, Any]:
         return both[1], adaptation.retune(tuning, statistics, last == 1)
 
-    tunings = lax.fori_loop(0, 2 * adapts, retune, (tuning, tuning))
-    return _Population(next_key, points, _gains(reduced, points), power, log_evidence), *tunings
+    adapted, frozen = lax.fori_loop(0, 2 * adapts, retune, (tuning, tuning))
+    return _Population(next_key, points, _gains(reduced, points), power, log_evidence), adapted, frozen
 
 
 @jit
@@ -222,7 +222,7 @@ def _temper(
         rounds = jnp.where(population.power == 0, _FIRST_ROUNDS, jnp.where(population.power < 1, _ROUNDS, _LAST_ROUNDS))
 
         def one_round(_: Array, carry: tuple[Any, ...]) -> tuple[Any, ...]:
-            return _advance(kernel, reduced, *carry[:2], power, moves, adapts)
+            return _advance(kernel, reduced, carry[0], carry[1], power, moves, adapts)
 
         population, tuning, frozen = lax.fori_loop(
             0, jnp.where(adapts, rounds, 1), one_round, (population, tuning, tuning)

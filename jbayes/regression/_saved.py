@@ -6,7 +6,7 @@ from jbayes.regression._fit import Fit
 from jbayes.regression._hyperpriors import Gamma
 from jbayes.regression._insight import Seen, Stream
 from jbayes.regression._integrate import IntegratedFit, _Hierarchy
-from jbayes.regression._point._results import LadEstimate, LeastSquaresEstimate, MapEstimate
+from jbayes.regression._point import LadEstimate, LeastSquaresEstimate, MapEstimate
 from jbayes.regression._posterior import Conditional, PlugIn
 from jbayes.regression._quadrature import Optimized, Traced
 from jbayes.regression._sampled import Sampled

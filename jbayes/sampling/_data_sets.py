@@ -111,7 +111,7 @@ class DataSets:
         filled = np.arange(count) % len(rows)
         mapped = jax.tree.map(lambda x: x[rows[filled]], self._each), jax.tree.map(lambda x: x[filled], own)
         arguments = dict(mapped=(mapped, (count,)), shared=((self.sampler.bucket.shared, common), ()))
-        return jax.tree.map(lambda x: x[: len(rows)], map_problems(_observing, function, static, **arguments))  # type: ignore[arg-type]
+        return jax.tree.map(lambda x: x[: len(rows)], map_problems(_observing, function, static, **arguments))
 
     def dispersed_starts(self, rows: np.ndarray, numbers: Any = 0) -> tuple[Values, np.ndarray]:
         """A start for each superchain, and whether any has a finite density. A search has ``numbers`` above 0."""

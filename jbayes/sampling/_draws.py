@@ -175,7 +175,8 @@ class Draws(Mapping[str, Any]):
         options: Any = dict(max_memory=max_memory, checkpoint=checkpoint, distributed=distributed, progress=progress)
         settings = Settings(num_warmup=state.num_warmup, thin=state.thin, keep=tuple(self._stored), **options)
         arrays = self._stored, self._totals, np.asarray(self.converged)
-        earlier = Earlier(*(arrays if self.batched else jax.tree.map(lambda array: array[None], arrays)), state)
+        draws, totals, converged = arrays if self.batched else jax.tree.map(lambda array: array[None], arrays)
+        earlier = Earlier(draws, totals, converged, state)
         with precision_scope(state.dtype):
             return to_numpy(draws_of(extension(self.target, settings, self.superchains, earlier, num_draws)))
 

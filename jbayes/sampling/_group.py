@@ -163,8 +163,8 @@ class Group:
             # Each is worth one draw. R-hat could only raise false alarms, in one data set of a hundred.
             mixed, shortfall, ess = sound, np.ones(len(rows)), np.full(len(rows), float(total))
         else:
-            exactly = bool(job.settings.min_ess)
-            mixed, shortfall, ess = judge_each(sets.member, record.draws, running, job.superchains, exactly)
+            effort: Any = dict(exactly=True) if job.settings.min_ess else dict(bulk_goal=job.rule.ess)
+            mixed, shortfall, ess = judge_each(sets.member, record.draws, running, job.superchains, **effort)
         diverged = too_divergent(results["totals"][rows, 3], results["totals"][rows, 0])
         passed, missed, lost = sound & mixed & ~diverged, np.zeros(len(rows), bool), np.zeros(len(rows), bool)
         if exact or not (passed.any() and sets.sampler.may_have_other_modes):

@@ -64,7 +64,7 @@ def search(
     keep = dict.fromkeys((*member.latent, *job.settings.kept(member)))
 
     def settle(among: np.ndarray, number: int, starts: Values, lengths: Lengths) -> Locations | None:
-        record = Record(member, keep, (np.count_nonzero(among), job.num_chains, _DRAWS))
+        record = Record(member, keep, (int(among.sum()), job.num_chains, _DRAWS))
         sets.run(planned, rows[among], streams[among] + number, starts, record, Span(lengths), kind="search")
         return None if sets.watch.stopped else locate(sets, rows[among], record)
 
@@ -93,7 +93,8 @@ def search(
 
 def _starts(sets: DataSets, rows: np.ndarray, numbers: np.ndarray) -> Values:
     """A start for each chain, drawn in lots of the size that the first starts have compiled."""
-    count, lots, made = sets.job.num_chains, [], 0
+    count, made = sets.job.num_chains, 0
+    lots: list[Values] = []
     while made < min(count, _MOST_STARTS):
         lots.append(sets.dispersed_starts(rows, numbers * STREAMS + len(lots))[0])
         made += next(iter(lots[0].values())).shape[1]
@@ -108,4 +109,4 @@ def _found(runs: Sequence[Locations], chains: Locations) -> Found:
     worthy = found & ~lost[..., count:]
     there = in_turn(short.last, np.where(worthy.any(-1, keepdims=True), worthy, found), count)
     moving = lost[..., :count] | (np.arange(count) >= count // 2)
-    return Found(found.any(-1), where(found.any(-1, keepdims=True) & moving, there, chains.last), there)
+    return Found(np.any(found, -1), where(found.any(-1, keepdims=True) & moving, there, chains.last), there)

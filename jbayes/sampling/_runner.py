@@ -46,7 +46,7 @@ def run(job: Job) -> Finished:
     if interrupted and not results["drawn"].any():
         raise KeyboardInterrupt
     each = (results[name][0] if job.lone else results[name] for name in ("factor", "shortcut", "retries"))
-    state = ResumeState(key, *each, *options, float_dtype().name, job.kernel)  # type: ignore[call-arg,arg-type]
+    state = ResumeState(key, *each, *options, float_dtype().name, job.kernel)  # type: ignore[call-arg]
     if job.lone:
         (carries, steps), size = group.resume, samplers[0].layout.chains_per_shard
         state = dataclasses.replace(state, kernel=samplers[0].kernel, carries=carries, size=size, next_step=steps)

@@ -64,13 +64,16 @@ def running_figures(record: Record, drawn: int, superchains: Any) -> dict[str, R
 
 
 def judge_each(
-    member: Target, stored: Mapping[str, Any], running: Mapping[str, Running], superchains: Any, exactly: bool
+    member: Target, stored: Mapping[str, Any], running: Mapping[str, Running], superchains: Any, **effort: Any
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """For each data set: whether R-hat and ESS pass, how many times longer it must run if not, and its least ESS."""
+    """For each data set: whether R-hat and ESS pass, how many times longer it must run if not, and its least ESS.
+
+    ``effort`` says how well that must be known, as in :func:`check_each`.
+    """
     free, count = free_entries(member, stored), len(jax.tree.leaves((stored, running))[0])
     mixed, shortfall, ess = np.ones(count, bool), np.ones(count), np.full(count, np.inf)
     if free:
-        mixed, needed, ess = check_each(free, superchains, angles(member, free), exactly=exactly)
+        mixed, needed, ess = check_each(free, superchains, angles(member, free), **effort)
         # Length does not measure a fault such as a frozen chain, and going on would not mend it.
         shortfall = np.where(mixed, 1, np.where(needed > 1, needed, FAILED_WARMUP))
     for figures in free_entries(member, running).values():

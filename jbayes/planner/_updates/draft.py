@@ -94,6 +94,6 @@ class Draft:
         chosen = [first]
         prove(self.graph, chosen)
         for name in others:
-            if name != first and self.attempt(name, prove, self.graph, [*chosen, name]):
+            if name != first and bool(self.attempt(name, prove, self.graph, [*chosen, name])):
                 chosen.append(name)
         return chosen

@@ -43,7 +43,7 @@ def _discrepancies_at(updates: list[Update], target: Target, old: Values, new: V
 
     # One copy of the model serves the old values and then each block's, so a term that stays the same cancels exactly.
     values = jax.tree.map(lambda *leaves: jnp.stack(leaves), dict(old), *({**old, **move} for move in moves))
-    blank = {name: jnp.zeros(term.log_prob.shape) for name, term in graph_of(target).terms.items()}
+    blank: Values = {name: jnp.zeros(term.log_prob.shape) for name, term in graph_of(target).terms.items()}
     expected, size = (sums[1:] for sums in jax.lax.scan(visit, blank, (jnp.arange(1 + len(moves)), values))[1])
     error = jnp.abs(found - expected) / (1 + size)
     return jnp.where(jnp.isfinite(expected), jnp.where(jnp.isnan(error), jnp.inf, error), 0)

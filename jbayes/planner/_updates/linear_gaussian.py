@@ -62,7 +62,7 @@ def _mixes_slowly(draft: Draft, system: System, name: str, own: Update | None) -
     """Whether a variable would, if it took turns with the system and had the update ``own``."""
     graph, layout, few = draft.graph, system.layout, draft.graph.dimension([name]) <= _FEW_ENTRIES
     if own is None:
-        return few or not (is_real(graph, name) and draft.attempt(name, _prove, graph, [name]))
+        return few or not (is_real(graph, name) and bool(draft.attempt(name, _prove, graph, [name])))
     if not isinstance(own, ScaleUpdate) or not few:
         return False
     priors = [f.term.name for f in system.factors if name in f.term.parents and f.term.name in layout.names]

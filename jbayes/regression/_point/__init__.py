@@ -1,5 +1,6 @@
 """Point estimates: least squares, least absolute deviations, and MAP estimates."""
 
 from jbayes.regression._point._estimators import lad, least_squares, map_estimate
+from jbayes.regression._point._results import LadEstimate, LeastSquaresEstimate, MapEstimate
 
-__all__ = ["lad", "least_squares", "map_estimate"]
+__all__ = ["LadEstimate", "LeastSquaresEstimate", "MapEstimate", "lad", "least_squares", "map_estimate"]
