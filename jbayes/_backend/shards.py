@@ -61,9 +61,11 @@ class OnThreads:
 
     def run(self, program: Program, states: Any, common: Any, own: Any, receive: Receive | None = None) -> Any:
         """The next states. The old ones are donated, and may be None."""
+        # Threads that each asked for it could each get one of their own, and compile it.
+        compiled = _compiled(program, None)
 
         def task(index: int) -> Any:
-            state, output = _compiled(program, None)(states and states[index], common, own[index])
+            state, output = compiled(states and states[index], common, own[index])
             if receive:
                 receive(index, output)
             return state

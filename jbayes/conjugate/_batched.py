@@ -42,7 +42,8 @@ class Batched:
         names = (*cls._axes, *cls._static)
 
         def flatten(node: Batched) -> tuple[list[Any], tuple[Hashable, ...]]:
-            return [vars(node)[name] for name in cls._axes], tuple(vars(node)[name] for name in cls._static)
+            # An entry point flattens its arguments, and the ``self`` of ``__init__`` has no fields yet.
+            return [vars(node).get(name) for name in cls._axes], tuple(map(vars(node).get, cls._static))
 
         def flatten_with_keys(node: Batched) -> tuple[list[Any], tuple[Hashable, ...]]:
             arrays, static = flatten(node)
