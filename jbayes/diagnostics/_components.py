@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import jax.numpy as jnp
@@ -92,41 +92,24 @@ class Components:
         parts = xp.split(values, self._starts[1:-1].tolist())
         return xp.concatenate([x.reshape(self.num_sets, len(x) // self.num_sets, *x.shape[1:]) for x in parts], axis=1)
 
-    def of_set(self, values: Any) -> Any:
-        """For each component, the entry of ``values`` for its data set."""
+    def throughout_set(self, flags: Any) -> Any:
+        """For each component, whether all those of its data set are flagged."""
         sizes = np.diff(self._starts) // self.num_sets
-        return values[np.concatenate([np.repeat(np.arange(self.num_sets), size) for size in sizes])]
-
-    def of_sets(self, chosen: np.ndarray) -> Components:
-        """Those of the flagged data sets."""
-        return Components({name: x[:, :, chosen] for name, x in self.arrays.items()}, (), int(chosen.sum()))
+        return self.by_set(flags).all(1)[np.concatenate([np.repeat(np.arange(self.num_sets), size) for size in sizes])]
 
     def thinned(self, stride: int) -> Components:
         return Components({name: x[:, ::stride] for name, x in self.arrays.items()}, (), self.num_sets)
 
-    def name(self, component: int) -> str:
-        which = int(np.searchsorted(self._starts, component, side="right")) - 1
-        name = list(self.arrays)[which]
-        return label(name, np.unravel_index(component - self._starts[which], self.arrays[name].shape[2:]))
-
     def names(self) -> list[str]:
         return [label(name, index) for name, array in self.arrays.items() for index in np.ndindex(array.shape[2:])]
 
-    def views(self, start: int, stop: int) -> Iterator[tuple[slice, Any]]:
-        """Each array's share of components ``start`` to ``stop``: its place among them, and a view of it."""
-        for flat, first in zip(self._flat, self._starts.tolist(), strict=False):
-            low, high = max(start, first), min(stop, first + flat.shape[2])
-            if low < high:
-                yield slice(low - start, high - start), flat[:, :, low - first : high - first].transpose(2, 0, 1)
-
     def take(self, start: int, stop: int) -> Any:
         """A copy of components ``start`` to ``stop`` as floats, shaped (component, chain, draw)."""
+        ranges = np.maximum(np.array([start, stop]) - self._starts[:-1, None], 0)
+        views = [x[:, :, low:high].transpose(2, 0, 1) for x, (low, high) in zip(self._flat, ranges, strict=True)]
         if tracing():
-            return jnp.concatenate([view.astype(float_dtype()) for _, view in self.views(start, stop)])
-        shard = np.empty((stop - start, self.num_chains, self.num_draws), float_dtype())
-        for place, view in self.views(start, stop):
-            shard[place] = view
-        return shard
+            return jnp.concatenate(views, dtype=float_dtype())
+        return np.concatenate(views, out=np.empty((stop - start, self.num_chains, self.num_draws), float_dtype()))
 
     def surely_finite(self) -> bool:
         """Whether the values have a finite sum, which is the quickest proof that each of them is finite."""

@@ -32,23 +32,16 @@ def has_ess(num_chains: int, num_draws: int) -> bool:
     return num_chains > 1 or num_draws >= SHORT_CHAIN
 
 
-def effective_sample_size(
-    series: Float[Array, "component chain half n"], variance: Any = None, batch_size: int = 1, independent: bool = False
-) -> Float[Array, " component"]:
-    """count / τ, at most count · log₁₀ count, with τ the autocorrelation time of the draws. A constant has ESS = count.
-
-    ``series`` holds the draws. Or it holds the means of batches of ``batch_size`` draws that have this ``variance``,
-    and then τ = batch_size · Var(series) / variance · τ(series). The last is 1 if the batches are ``independent``.
-    """
-    xp, flat = array_module(), series.reshape(len(series), -1)
-    time = 1 if independent else _autocorrelation_time(series.reshape(len(series), -1, series.shape[-1]))
-    if variance is None:
-        constant = flat.max(1) == flat.min(1)
-    else:
-        # Batch means are hardly ever antithetic, so a τ below 1 is noise.
-        time, constant = batch_size * moments(flat)[1] / variance * xp.fmax(time, 1), variance <= 0
-    count = batch_size * flat.shape[1]
+def _ess(count: int, time: Any, constant: Any) -> Float[Array, " component"]:
+    """count / τ, at most count · log₁₀ count, with τ the autocorrelation time. A constant has ESS = count."""
+    xp = array_module()
     return xp.where(constant, count, count / xp.maximum(time, 1 / math.log10(max(count, 2))))
+
+
+def ess_of_batches(means: Float[Array, "component ..."], variance: Any, batch_size: int) -> Float[Array, " component"]:
+    """From the means of independent batches of draws with this variance, by τ = batch_size · Var(means) / variance."""
+    flat = means.reshape(len(means), -1)
+    return _ess(batch_size * flat.shape[1], batch_size * moments(flat)[1] / variance, variance <= 0)
 
 
 def _autocovariance(parts: Float[Array, "component part n"]) -> Float[Array, "component n"]:
@@ -96,10 +89,11 @@ def _geyer(covariance: Any, means: Array, n: int) -> tuple[Any, Any]:
 
 def ess_of_halves(parts: Float[Array, "component chain half n"], short: bool) -> Float[Array, " component"]:
     """Each of ``short`` chains is one batch."""
-    if not short:
-        return effective_sample_size(parts)
-    variance = moments(parts.reshape(len(parts), -1))[1]
-    return effective_sample_size(parts.mean((2, 3), keepdims=True), variance, math.prod(parts.shape[2:]), True)
+    flat = parts.reshape(len(parts), -1)
+    if short:
+        return ess_of_batches(parts.mean((2, 3)), moments(flat)[1], math.prod(parts.shape[2:]))
+    time = _autocorrelation_time(parts.reshape(len(parts), -1, parts.shape[-1]))
+    return _ess(flat.shape[1], time, flat.max(1) == flat.min(1))
 
 
 def ess_of_draws(x: Float[Array, "component chain draw"], short: bool) -> Float[Array, " component"]:

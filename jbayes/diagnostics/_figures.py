@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING
 from jbayes._core.precision import array_module
 from jbayes._core.records import record
 from jbayes.diagnostics._ess import ess_of_halves, ess_of_tails, has_ess, is_short
-from jbayes.diagnostics._ranks import Ranked, rank
-from jbayes.diagnostics._rhat import Superchains, has_rhat, least_to_split, moments, potential_scale_reduction
+from jbayes.diagnostics._ranks import Ranked
+from jbayes.diagnostics._rhat import Superchains, has_rhat, potential_scale_reduction
 
 if TYPE_CHECKING:
     from jaxtyping import Array, Float
@@ -34,16 +34,17 @@ class Figures:
 
 def rank_based_rhats(ranked: Ranked, superchains: Superchains | None, drift: bool = True) -> list[Array]:
     """For location and for spread."""
-    scores = ranked.bulk, ranked.folded
-    return [potential_scale_reduction(*moments(z), z.shape[-1], superchains, drift) for z in scores]
+    return [potential_scale_reduction(*pair, ranked.bulk.shape[-1], superchains, drift) for pair in ranked.moments]
 
 
-def exact_figures(x: Float[Array, "component chain draw"], superchains: Superchains | None) -> tuple[Figures, Ranked]:
-    xp, (count, chains, draws), ranked = array_module(), x.shape, rank(x, least_to_split(superchains))
+def rank_based_figures(
+    x: Float[Array, "component chain draw"], ranked: Ranked, superchains: Superchains | None
+) -> Figures:
+    xp, (count, chains, draws) = array_module(), x.shape
     location = spread = bulk = tail = xp.full(count, xp.nan, x.dtype)
     if has_rhat(chains, draws, superchains):
         location, spread = rank_based_rhats(ranked, superchains)
     if has_ess(chains, draws):
         short = is_short(chains, draws)
         bulk, tail = ess_of_halves(ranked.bulk, short), ess_of_tails(x, ranked.ordered, short)
-    return Figures(location, spread, bulk, tail), ranked
+    return Figures(location, spread, bulk, tail)

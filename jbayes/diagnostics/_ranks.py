@@ -12,21 +12,29 @@ import scipy.special
 
 from jbayes._core.precision import array_module, tracing
 from jbayes._core.records import record
+from jbayes.diagnostics._rhat import moments
 
 if TYPE_CHECKING:
     from jaxtyping import Array, Float
 
 # Up to this many values, their positions fit in the last bits of the values and seldom change their order.
-_MOST_PACKED = 1 << 14
+_MOST_PACKED = 1 << 17
 
 
 @record
 class Ranked:
-    """The sorted draws, the normal scores of their :func:`halves`, and those of the distance from the median."""
+    """The sorted draws, the normal scores of their :func:`halves`, and those of the distance from the median.
+
+    ``moments`` has the means and variances of both kinds of scores, by half-chain. ``distances`` are sorted, and
+    ``nearest`` is the least of each chain.
+    """
 
     ordered: Float[Array, "component value"]
     bulk: Float[Array, "component chain half n"]
     folded: Float[Array, "component chain half n"]
+    moments: tuple[tuple[Array, Array], tuple[Array, Array]]
+    distances: Float[Array, "component value"]
+    nearest: Float[Array, "component chain"]
 
 
 def halves(x: Float[Array, "... draw"], least: int = 4) -> Float[Array, "... half n"]:
@@ -63,7 +71,7 @@ def _score_table(count: int) -> np.ndarray:
     return _score_of_rank(np.arange(2 * count + 1) / 2, count)
 
 
-def sorted_scores(ordered: Float[Array, "component value"]) -> Any:
+def _sorted_scores(ordered: Float[Array, "component value"]) -> Any:
     """The normal scores of values that are in order. Equal values share the mean of their ranks."""
     count = ordered.shape[1]
     if tracing():
@@ -128,10 +136,10 @@ def normal_scores(
     order, ordered = _argsort(x.reshape(len(x), -1))
     scores: Any
     if tracing():
-        scores = jnp.zeros(x.size, x.dtype).at[order.ravel()].set(sorted_scores(ordered).ravel(), unique_indices=True)
+        scores = jnp.zeros(x.size, x.dtype).at[order.ravel()].set(_sorted_scores(ordered).ravel(), unique_indices=True)
     else:
         scores = np.empty(x.size, x.dtype)
-        scores[order.ravel()] = sorted_scores(ordered).ravel()
+        scores[order.ravel()] = _sorted_scores(ordered).ravel()
     return scores.reshape(x.shape), ordered
 
 
@@ -140,5 +148,7 @@ def rank(x: Float[Array, "component chain draw"], least: int = 4) -> Ranked:
     bulk, ordered = normal_scores(parts)
     middle = ordered.shape[1] - 1
     median = (ordered[:, middle // 2] + ordered[:, -(-middle // 2)]) / 2
-    folded, _ = normal_scores(array_module().abs(parts - median[:, None, None, None]))
-    return Ranked(ordered if parts.size == x.size else sort(x), bulk, folded)
+    distance = array_module().abs(parts - median[:, None, None, None])
+    folded, distances = normal_scores(distance)
+    ordered = ordered if parts.size == x.size else sort(x)
+    return Ranked(ordered, bulk, folded, (moments(bulk), moments(folded)), distances, distance.min((2, 3)))

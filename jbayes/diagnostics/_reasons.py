@@ -3,56 +3,19 @@
 from __future__ import annotations
 
 import math
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
-from jbayes._core.records import record
+from jbayes.diagnostics._chain_tests import Suspects
 from jbayes.diagnostics._ess import MIN_ESS
-from jbayes.diagnostics._figures import Figures
+from jbayes.diagnostics._faults import Examination
 from jbayes.diagnostics._rhat import MAX_RHAT
-
-if TYPE_CHECKING:
-    from jaxtyping import Array, Bool
-
-    from jbayes.diagnostics._components import Components
-    from jbayes.diagnostics._screen import Screen, Suspects
-
-
-@record
-class Faults:
-    """Which components have each fault, and whether the chains are too short to be compared at all."""
-
-    not_finite: Bool[Array, " component"]
-    frozen: Bool[Array, " component"]
-    regions: Bool[Array, " component"]
-    stragglers: Bool[Array, " component"]
-    rhat: Bool[Array, " component"]
-    ess: Bool[Array, " component"]
-    too_short: bool
-
-
-class Findings(NamedTuple):
-    """The faults and what they rest on. ``exact`` tells which of the ``figures`` are rank-based, not estimated."""
-
-    components: Components
-    nested: bool
-    faults: Faults
-    screen: Screen
-    figures: Figures
-    exact: Bool[np.ndarray, " component"]
 
 
 def _count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
-
-
-def _worst(components: Components, flags: Any, badness: Any) -> tuple[int, str]:
-    """The flagged component with the most ``badness``, and its name with a count of the others."""
-    flagged = np.flatnonzero(flags)
-    worst = int(flagged[np.argmax(np.asarray(badness)[flagged])])
-    others = f" (and {_count(len(flagged) - 1, 'more component')})" if len(flagged) > 1 else ""
-    return worst, components.name(worst) + others
 
 
 def _chains(suspects: Suspects, component: int) -> str:
@@ -60,9 +23,8 @@ def _chains(suspects: Suspects, component: int) -> str:
     return f"Chain {suspects.first[component]}" + (f", like {_count(others, 'other')}," if others else "")
 
 
-def _not_finite(components: Components, flags: Any) -> str:
-    worst, name = _worst(components, flags, flags)
-    x = components.take(worst, worst + 1)[0]
+def _not_finite(run: Examination, worst: int, name: str) -> str:
+    x = run.components.take(worst, worst + 1)[0]
     chain, draw = np.argwhere(~np.isfinite(x))[0]
     return (
         f"{name} is not finite: it is {x[chain, draw]} in chain {chain} at draw {draw}. "
@@ -70,11 +32,11 @@ def _not_finite(components: Components, flags: Any) -> str:
     )
 
 
-def _frozen(components: Components, flags: Any, found: Screen) -> str:
-    worst, name = _worst(components, flags, found.frozen.count)
+def _frozen(run: Examination, worst: int, name: str) -> str:
+    found, count = run.findings.chains, run.components.num_chains
     remedy = "Check the start, and shrink the proposal or lengthen the warm-up."
     if found.move_rate[worst] == 0:
-        which = "Chain 0 is" if components.num_chains == 1 else f"Chains 0 to {components.num_chains - 1} are all"
+        which = "Chain 0 is" if count == 1 else f"Chains 0 to {count - 1} are all"
         return f"{which} frozen: {name} never moves. {remedy}"
     return (
         f"{_chains(found.frozen, worst)} is frozen: it never moves in {name}, "
@@ -82,67 +44,70 @@ def _frozen(components: Components, flags: Any, found: Screen) -> str:
     )
 
 
-def _regions(components: Components, flags: Any, found: Screen) -> str:
-    worst, name = _worst(components, flags, found.separation)
+def _regions(run: Examination, worst: int, name: str) -> str:
     return (
-        f"Chains sit in different regions of {name}: each has settled, yet {found.separation[worst]:.0%} of the "
-        "variance lies between them. If these are separate modes, the draws do not weigh them correctly: use a kernel "
-        "that crosses between them, or rule all but one out. Otherwise run longer chains."
+        f"Chains sit in different regions of {name}: each has settled, yet {run.findings.chains.separation[worst]:.0%} "
+        "of the variance lies between them. If these are separate modes, the draws do not weigh them correctly: use a "
+        "kernel that crosses between them, or rule all but one out. Otherwise run longer chains."
     )
 
 
-def _stragglers(components: Components, flags: Any, found: Screen) -> str:
-    worst, name = _worst(components, flags, found.stragglers.count)
+def _stragglers(run: Examination, worst: int, name: str) -> str:
     return (
-        f"{_chains(found.stragglers, worst)} never enters the central 80% of {name}. "
+        f"{_chains(run.findings.chains.stragglers, worst)} never enters the central 80% of {name}. "
         "Lengthen the warm-up; if it stays away, it has found another mode."
     )
 
 
-def _rhat(findings: Findings) -> str:
-    components, nested, faults, found, figures, exact = findings
-    worst, name = _worst(components, faults.rhat, figures.rhat)
+def _too_short(run: Examination, *_: Any) -> str:
+    return (
+        f"With {_count(run.components.num_chains, 'chain')} of {_count(run.components.num_draws, 'draw')}, convergence "
+        "cannot be judged. Take more draws, or pass superchains if groups of many chains share a start."
+    )
+
+
+def _rhat(run: Examination, worst: int, name: str) -> str:
+    figures = run.findings.figures
     value = float(figures.rhat[worst])
     # The shortest form that still shows the figure to be over the limit.
     digits = next((d for d in (2, 3, 4) if round(value, d) > MAX_RHAT), 5)
     aspect = "spread" if figures.rhat_spread[worst] > figures.rhat_location[worst] else "location"
-    if found.drift[worst] > max(0.01, (1 - 1 / value**2) / 2):
+    if run.findings.chains.drift[worst] > max(0.01, (1 - 1 / value**2) / 2):
         cause = "all chains are still drifting the same way. Lengthen the warm-up."
-    elif nested:
+    elif run.nested:
         cause = f"the superchains differ in {aspect}. Lengthen the warm-up, or give each superchain more draws."
     else:
-        subject = "the chains" if components.num_chains > 1 else "the two halves of the chain"
+        subject = "the chains" if run.components.num_chains > 1 else "the two halves of the chain"
         cause = f"{subject} differ in {aspect}. Run longer, or reparameterise the model."
-    kind = "Nested R-hat" if nested else "R-hat"
-    return f"{kind} is {'' if exact[worst] else 'about '}{value:.{digits}f} for {name}, above {MAX_RHAT}: {cause}"
+    return f"{'Nested R-hat' if run.nested else 'R-hat'} is {value:.{digits}f} for {name}, above {MAX_RHAT}: {cause}"
 
 
-def _ess(components: Components, flags: Any, figures: Figures, exact: Any) -> str:
-    worst, name = _worst(components, flags, -figures.ess)
+def _ess(run: Examination, worst: int, name: str) -> str:
+    figures = run.findings.figures
     value = float(figures.ess[worst])
     kind = "Tail" if figures.ess_tail[worst] < figures.ess_bulk[worst] else "Bulk"
-    # Batch means overstate a small ESS.
     return (
-        f"{kind} ESS is {'' if exact[worst] else 'at most about '}{math.floor(value)} for {name}, below {MIN_ESS}. "
+        f"{kind} ESS is {math.floor(value)} for {name}, below {MIN_ESS}. "
         f"Take at least {math.ceil(MIN_ESS / value)} times as many draws."
     )
 
 
-def explain(findings: Findings) -> tuple[str, ...]:
-    components, _, faults, found, figures, exact = findings
-    reasons = []
-    if faults.not_finite.any():
-        reasons.append(_not_finite(components, faults.not_finite))
-    for flags, describe in ((faults.frozen, _frozen), (faults.regions, _regions), (faults.stragglers, _stragglers)):
-        if flags.any():
-            reasons.append(describe(components, flags, found))
-    if faults.too_short:
-        reasons.append(
-            f"With {_count(components.num_chains, 'chain')} of {_count(components.num_draws, 'draw')}, convergence "
-            "cannot be judged. Take more draws, or pass superchains if groups of many chains share a start."
-        )
-    if faults.rhat.any():
-        reasons.append(_rhat(findings))
-    if faults.ess.any():
-        reasons.append(_ess(components, faults.ess, figures, exact))
+def explain(run: Examination) -> tuple[str, ...]:
+    faults, figures, chains = run.faults, run.findings.figures, run.findings.chains
+    # For each fault: the components that have it, how bad it is in each, and its sentence.
+    table: list[tuple[Any, Any, Callable[[Examination, int, str], str]]] = [
+        (faults.not_finite, faults.not_finite, _not_finite),
+        (faults.frozen, np.where(chains.move_rate == 0, np.inf, chains.frozen.count), _frozen),
+        (faults.regions, chains.separation, _regions),
+        (faults.stragglers, chains.stragglers.count, _stragglers),
+        (faults.too_short, faults.too_short, _too_short),
+        (faults.rhat, figures.rhat, _rhat),
+        (faults.ess, -figures.ess, _ess),
+    ]
+    reasons, names = [], run.components.names()
+    for flags, badness, describe in table:
+        if len(flagged := np.flatnonzero(flags)):
+            worst = int(flagged[badness[flagged].argmax()])
+            others = f" (and {_count(len(flagged) - 1, 'more component')})" if len(flagged) > 1 else ""
+            reasons.append(describe(run, worst, names[worst] + others))
     return tuple(reasons)

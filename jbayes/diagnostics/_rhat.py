@@ -1,7 +1,7 @@
 """R-hat from the means and variances of half-chains: split (Vehtari et al., 2021) or nested (Margossian et al., 2024).
 
-Those may be of normal scores, of the one-pass stand-ins for them, or of running sums. Like all formulas of this
-package, it compiles under a trace and also runs as it is on NumPy arrays, which spares a verdict any compilation.
+Those may be of normal scores or of running sums. Like all formulas of this package, it compiles under a trace and also
+runs as it is on NumPy arrays, which spares a verdict any compilation.
 """
 
 from __future__ import annotations
@@ -71,13 +71,6 @@ def moments(parts: Float[Array, "... n"]) -> tuple[Float[Array, "..."], Float[Ar
     mean = deviations.mean(-1)
     deviations -= mean[..., None]
     return parts[..., 0] + mean, xp.vecdot(deviations, deviations) / max(n - 1, 1)
-
-
-def moments_of_batches(means: Float[Array, "... batch"], squares: Array, n: int) -> tuple[Array, Array]:
-    """The same for ``n`` values, from the means of equal batches of them and of their squares."""
-    xp = array_module()
-    mean, square = (x.mean(-1) if x.shape[-1] > 1 else x[..., 0] for x in (means, squares))
-    return mean, xp.maximum(square - mean**2, 0) * (n / (n - 1)) if n > 1 else xp.zeros_like(mean)
 
 
 def potential_scale_reduction(

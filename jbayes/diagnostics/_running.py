@@ -12,8 +12,8 @@ import numpy as np
 
 from jbayes._core.inputs import label
 from jbayes._core.records import record
-from jbayes.diagnostics._ess import MIN_ESS, effective_sample_size
-from jbayes.diagnostics._rhat import as_superchains, moments_of_batches, potential_scale_reduction, rhat_shortfall
+from jbayes.diagnostics._ess import MIN_ESS, ess_of_batches
+from jbayes.diagnostics._rhat import as_superchains, potential_scale_reduction, rhat_shortfall
 
 if TYPE_CHECKING:
     from jaxtyping import Float
@@ -88,8 +88,9 @@ def from_sums(
 
             def figures(values: Any, squares: Any, total: Any) -> tuple[Any, Any]:
                 values, squares = (x[..., : 2 * half].reshape(len(x), chains, 2, half) for x in (values, squares))
-                ess = effective_sample_size(values, total, n // half, independent=True)
-                rhat = potential_scale_reduction(*moments_of_batches(values, squares, n), n, groups)
+                ess, means = ess_of_batches(values, total, n // half), values.mean(-1)
+                variances = np.maximum(squares.mean(-1) - means**2, 0) * (n / (n - 1))
+                rhat = potential_scale_reduction(means, variances, n, groups)
                 return np.where(total > 0, ess, np.inf), rhat
 
             (ess, location), (ess_of_squares, width) = figures(first, second, variance), figures(second, fourth, spread)

@@ -11,10 +11,10 @@ from jbayes._core.inputs import label, warn
 from jbayes._core.precision import entry_point, tracing
 from jbayes.diagnostics._components import Components, in_groups, is_batch, mean_direction
 from jbayes.diagnostics._ess import has_ess, is_short
-from jbayes.diagnostics._figures import exact_figures
+from jbayes.diagnostics._figures import rank_based_figures
 from jbayes.diagnostics._mcse import mcse_of_mean, mcse_of_sd, standardize
-from jbayes.diagnostics._ranks import quantile
-from jbayes.diagnostics._rhat import Superchains, as_superchains
+from jbayes.diagnostics._ranks import quantile, rank
+from jbayes.diagnostics._rhat import Superchains, as_superchains, least_to_split
 from jbayes.errors import ConvergenceWarning, DataError
 
 if TYPE_CHECKING:
@@ -26,7 +26,8 @@ COLUMNS = ["mean", "sd", "q5", "median", "q95", "mcse_mean", "mcse_sd", "ess_bul
 
 def _rows(x: Any, superchains: Superchains | None) -> tuple[np.ndarray, np.ndarray]:
     """A row of the table for each component, and whether its draws are finite."""
-    shape, (figures, ranked), (deviation, unit) = x.shape[1:], exact_figures(x, superchains), standardize(x)
+    shape, ranked = x.shape[1:], rank(x, least_to_split(superchains))
+    figures, (deviation, unit) = rank_based_figures(x, ranked, superchains), standardize(x)
     missing = np.full(len(x), np.nan)
     columns = [
         x.mean((1, 2)),

@@ -6,7 +6,7 @@ import scipy.stats
 
 import jbayes as jb
 from jbayes._core.precision import precision_scope
-from jbayes.diagnostics import _check, check, check_each
+from jbayes.diagnostics import _faults, check, check_each
 
 SHAPES = {
     "normal": lambda z: z,
@@ -78,15 +78,26 @@ def test_verdict_agrees_with_the_table_around_the_limits(ar1, name, chains, draw
     assert seen == {True, False}
 
 
-def test_clear_cases_are_neither_sorted_nor_compiled(ar1, monkeypatch, no_compilation):
+def test_long_chains_are_ranked_in_full_only_where_they_are_in_doubt(ar1, monkeypatch, no_compilation):
     jax.jit(lambda x: x + 1)(0.0)
-    monkeypatch.setattr(_check, "exact_figures", None)
+    shapes, rank = [], _faults.rank
+    monkeypatch.setattr(_faults, "rank", lambda x, least: shapes.append(x.shape) or rank(x, least))
     x = ar1(0, (256, 400, 3), 0.5)
     with no_compilation():
         assert check({"x": x, "y": np.exp(x)}, 16).converged
         assert check({"x": x.reshape(8, -1, 3)}).converged
+        assert max(chains * draws for _, chains, draws in shapes) < x[..., 0].size / 8
         x[:128, :, 1] += 1
-        assert_fails(check({"x": x}, 16), "Nested R-hat is about", "x[1]", "location")
+        rhat = jb.diagnostics.nested_rhat(x[..., 1], 16, drift=True)
+        assert_fails(check({"x": x}, 16), f"Nested R-hat is {rhat:.2f}", "x[1]", "location")
+    assert [shape for shape in shapes if shape[1:] == (256, 400)] == [(1, 256, 400)]
+
+
+@pytest.mark.parametrize(("shape", "time"), [((256, 512), 8), ((64, 4000), 60)])
+def test_thinning_hides_no_split_rhat_that_arviz_finds(ar1, shape, time):
+    """Every so many of these draws are independent, and those alone would pass."""
+    x = ar1(0, shape, (time - 1) / (time + 1))
+    assert_fails(check({"x": x}), f"R-hat is {float(az.rhat(x)):.2f}")
 
 
 @pytest.mark.parametrize("shape", [(4, 250), (4, 3000), (16, 1000), (128, 200), (8, 20_000)])

@@ -7,7 +7,7 @@ from jbayes.diagnostics._check import check_each
 from jbayes.diagnostics._ranks import rank
 
 
-@pytest.mark.parametrize("draws", [1, 2, 250, 5000])
+@pytest.mark.parametrize("draws", [1, 2, 250, 30_000, 40_000])
 def test_scores_are_those_of_average_ranks(draws):
     """Values that differ only in their last bits are the hard case for the quick sort."""
     z = np.random.default_rng(0).normal(size=(4, draws))
