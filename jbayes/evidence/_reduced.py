@@ -95,7 +95,7 @@ class Reduced:
 
     def given(self, states: Values) -> Target:
         """The target in which only the continuous variables that are left are latent."""
-        blanks = {name: value for integral in self.integrals for name, value in integral.blanks().items()}
+        blanks = {name: self.graph.blank(name) for name in self.integrated}
         return evaluate.observe(self.target, {**blanks, **self.held, **states})
 
     def locate(self, values: Values) -> tuple[Float[Array, " size"], dict[str, Array]]:

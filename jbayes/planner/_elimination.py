@@ -9,10 +9,8 @@ import contextlib
 import dataclasses
 import functools
 import math
-import weakref
 from collections.abc import Collection, Iterator, Sequence
 
-from jbayes._core.precision import tracing
 from jbayes.mcmc import states_of
 from jbayes.models import Target
 from jbayes.planner._analysis.graph import Graph, graph_of, is_discrete, is_real
@@ -21,13 +19,12 @@ from jbayes.planner._rules import blank_draft
 from jbayes.planner._updates.base import ExactDraw
 from jbayes.planner._updates.factors import Layout
 from jbayes.planner._updates.gamma import GammaDraw
-from jbayes.planner._updates.gaussian import Gaussian, System, layouts, prove_jointly_gaussian, require_affordable
+from jbayes.planner._updates.gaussian import Gaussian, System, layouts, one_layout
 from jbayes.planner._updates.guard import failures
 from jbayes.planner._updates.scale_mixtures import MIXTURES
 
 # Discrete variables that are all that is left are summed over, up to this many joint states.
 _MOST_STATES = 2**16
-_passed_guard: weakref.WeakSet[ExactDraw] = weakref.WeakSet()
 
 
 def count_states(graph: Graph, names: Collection[str]) -> float:
@@ -47,10 +44,7 @@ def eliminate(target: Target, names: tuple[str, ...], keep_prior: bool, may_sum:
     """
     while True:
         integrals = _best(graph_of(target), names, keep_prior, may_sum)
-        if tracing() or all(integral in _passed_guard for integral in integrals):
-            return integrals
         if not (failed := {name for update in failures(target, integrals) for name in update.names}):
-            _passed_guard.update(integrals)
             return integrals
         names = tuple(name for name in names if name not in failed)
 
@@ -118,11 +112,7 @@ def _with_gaussian(graph: Graph, first: str, free: Sequence[str]) -> list[ExactD
 
 def _one_layout(graph: Graph, names: list[str]) -> Layout:
     """Of crossed groupings, the largest stays sparse and the others become dense columns."""
-    prove_jointly_gaussian(graph, names)
-    first = layouts(graph, names)[0]
-    dense = {name: graph.variables[name].shape for name in names if name not in first.grouped}
-    require_affordable(graph, list(dense))
-    return Layout(dense, first.grouped, first.sizes)
+    return one_layout(graph, names, layouts(graph, names)[0].grouped)
 
 
 def _shared_scale(graph: Graph, gaussian: Gaussian, name: str) -> GammaDraw | None:

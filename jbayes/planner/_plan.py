@@ -6,14 +6,14 @@ import copyreg
 import dataclasses
 import textwrap
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from jbayes._core.precision import entry_point, float_dtype, tracing
 from jbayes.errors import ModelError
 from jbayes.mcmc import Adaptation, Gibbs, HmcMap, Info, Kernel, Schedule, Targets, VectorizedKernel, gibbs, keyed_moves
 from jbayes.models import Batch, Model, Target, Values, member_of, suggest
-from jbayes.planner._analysis.graph import graph_of, signature_of
+from jbayes.planner._analysis.graph import Signature, graph_of, signature_of
 from jbayes.planner._rules import derived, revised, shortcut_for
 from jbayes.planner._updates.base import Block, Update, summarized
 from jbayes.planner._updates.draft import Draft
@@ -23,10 +23,7 @@ if TYPE_CHECKING:
 
 # The sweep of each draft that has passed the guard, in and out of a batch.
 _sweeps: weakref.WeakKeyDictionary[Draft, dict[bool, tuple[Block, ...]]] = weakref.WeakKeyDictionary()
-
-
-class _OwnBlock(Block):
-    """A block that the caller gave."""
+_OWN = "your own kernel"
 
 
 @entry_point
@@ -52,8 +49,7 @@ def plan(target: Target | Batch, *, replace: Mapping[Any, Any] | None = None, dt
     found = _plan(member := member_of(target), replace, batched=True)
     if replace or not (first := shortcut_for(member, found.schedule(member))):
         return found
-    shortcut = f"Each data set {first.update}. Where {first.reason}, it gets:"
-    return Plan(found._sweep, dataclasses.replace(found._label, shortcut=shortcut))
+    return dataclasses.replace(found, _shortcut=f"Each data set {first.update}. Where {first.reason}, it gets:")
 
 
 def _plan(target: Target, replace: Mapping[Any, Any] | None, batched: bool) -> Plan:
@@ -64,9 +60,7 @@ def _plan(target: Target, replace: Mapping[Any, Any] | None, batched: bool) -> P
         blocks = revised(draft, target, batched)
         if not tracing():
             _sweeps.setdefault(draft, {})[batched] = blocks
-    blocks = (*blocks, *own)
-    label = _Label(tuple(_bare(block) for block in blocks), graph.signature, batched)
-    return label.with_kernels([block.kernel for block in blocks])
+    return Plan((*blocks, *own), graph.signature, batched)
 
 
 def ready(kernel: Kernel | None, target: Target | Batch) -> Kernel:
@@ -82,17 +76,17 @@ def ready(kernel: Kernel | None, target: Target | Batch) -> Kernel:
         blocks = tuple(block if block.kernel else again.get((block.names, block.update), block) for block in blocks)
     if any(block.kernel is None for block in blocks):
         raise ModelError("This pickled plan was made for another model. Call jb.plan on this target.")
-    return kernel._label.with_kernels([keyed_moves(block.kernel, member, batched, block.names) for block in blocks])
+    return kernel._with(keyed_moves(block.kernel, member, batched, block.names) for block in blocks)
 
 
 def kernels_for(kernel: Kernel, member: Target) -> tuple[Kernel | None, Kernel]:
     """For one bucket of a batch: the kernel to try first, if any, and the one that is sure to serve."""
     if not isinstance(kernel, Plan):
         return None, kernel
-    label = kernel._label
-    if label.signature != signature_of(member) and label.signature[0].model == member.program.model:
-        kernel = _plan(member, kernel._own, label.batched)
-    first = shortcut_for(member, kernel.schedule(member)) if label.shortcut else None
+    tries_shortcut = bool(kernel._shortcut)
+    if kernel._signature != signature_of(member) and kernel._signature.program.model == member.program.model:
+        kernel = _plan(member, kernel._own, kernel._batched)
+    first = shortcut_for(member, kernel.schedule(member)) if tries_shortcut else None
     return first.kernel if first else None, kernel
 
 
@@ -124,55 +118,44 @@ def _own_blocks(target: Target, replace: Mapping[Any, Any]) -> list[Block]:
     sweep: Any = gibbs(replace)
     for name in (name for names in sweep.names for name in names if name not in target.latent):
         raise ModelError(f"replace names {name!r}, which is not latent here. {suggest(name, target.latent)}")
-    return [_OwnBlock(*block, "your own kernel", "") for block in zip(sweep.names, sweep.kernels, strict=True)]
-
-
-def _bare(block: Block) -> Block:
-    return dataclasses.replace(block, kernel=None)  # type: ignore[arg-type]
-
-
-@dataclasses.dataclass(frozen=True)
-class _Label:
-    """A plan without its kernels: what it prints, and the targets that it serves."""
-
-    steps: tuple[Block, ...]
-    signature: Any
-    batched: bool
-    shortcut: str = ""
-
-    def with_kernels(self, kernels: Sequence[Any]) -> Plan:
-        names = tuple(step.names for step in self.steps)
-        return Plan(Gibbs(names, tuple(kernels), False) if len(kernels) > 1 else kernels[0], self)
+    return [Block(names, kernel, _OWN, "") for names, kernel in zip(sweep.names, sweep.kernels, strict=True)]
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Plan(VectorizedKernel):
-    """A sweep chosen by :func:`plan`. Print it, read its ``blocks``, or pass it to ``jb.sample`` as ``kernel=``."""
+    """A sweep chosen by :func:`plan`. Print it, read its ``blocks``, or pass it to ``jb.sample`` as ``kernel=``.
 
-    _sweep: Any
-    _label: _Label
+    ``blocks`` are the steps in order, each with its ``names``, ``kernel``, ``update`` and ``reason``.
+    """
+
+    blocks: tuple[Block, ...]
+    _signature: Signature
+    _batched: bool
+    _shortcut: str = ""
 
     @property
-    def blocks(self) -> tuple[Block, ...]:
-        """The steps in order, each with its ``names``, ``kernel``, ``update`` and ``reason``."""
-        steps = self._label.steps
-        kernels = self._sweep.kernels if len(steps) > 1 else [self._sweep]
-        return tuple(dataclasses.replace(step, kernel=kernel) for step, kernel in zip(steps, kernels, strict=True))
+    def _sweep(self) -> Kernel:
+        names, kernels = zip(*((block.names, block.kernel) for block in self.blocks), strict=True)
+        return Gibbs(names, kernels, random=False) if len(kernels) > 1 else kernels[0]
 
     @property
     def _own(self) -> dict[tuple[str, ...], Kernel]:
-        return {block.names: block.kernel for block in self.blocks if isinstance(block, _OwnBlock)}
+        return {block.names: block.kernel for block in self.blocks if block.update == _OWN}
+
+    def _with(self, kernels: Iterable[Any]) -> Plan:
+        blocks = (dataclasses.replace(block, kernel=new) for block, new in zip(self.blocks, kernels, strict=True))
+        return dataclasses.replace(self, blocks=tuple(blocks))
 
     def prepare(self, target: Target) -> Kernel:
         self._check(target)
         kernels = summarized([block.kernel for block in self.blocks], target)
-        return self._label.with_kernels([k if isinstance(k, Update) else k.prepare(target) for k in kernels])
+        return self._with(kernel if isinstance(kernel, Update) else kernel.prepare(target) for kernel in kernels)
 
     def _map_hmc(self, function: HmcMap, names: tuple[str, ...]) -> Kernel:
-        return Plan(self._sweep._map_hmc(function, names), self._label)
+        return self._with(block.kernel._map_hmc(function, block.names) for block in self.blocks)
 
     def _check(self, target: Target) -> None:
-        if signature_of(target) != self._label.signature:
+        if signature_of(target) != self._signature:
             raise ModelError(
                 "This plan was made for another model, for data of other shapes or types, or for another dtype. "
                 "Call jb.plan on this target."
@@ -196,19 +179,19 @@ class Plan(VectorizedKernel):
         return self._sweep.schedule(target)
 
     def __repr__(self) -> str:
-        lines = textwrap.wrap(self._label.shortcut, 104)
-        for step in self._label.steps:
-            lines.append(f"{', '.join(step.names)}: {step.update}")
-            lines += textwrap.wrap(step.reason, 100, initial_indent=" " * 4, subsequent_indent=" " * 4)
-        if static := self._label.signature[0].static_arrays:
+        lines = textwrap.wrap(self._shortcut, 104)
+        for block in self.blocks:
+            lines.append(f"{', '.join(block.names)}: {block.update}")
+            lines += textwrap.wrap(block.reason, 100, initial_indent=" " * 4, subsequent_indent=" " * 4)
+        if static := self._signature.program.static_arrays:
             lines.append(f"The model needs the values of {', '.join(static)}, so other values compile it again.")
         return "\n".join(lines)
 
 
 def _reduce(whole: Plan) -> tuple[Any, ...]:
     """A derived update holds JAX's primitives, which cannot be pickled. So :func:`ready` derives it again."""
-    bare = whole._label.with_kernels([None if isinstance(b.kernel, Update) else b.kernel for b in whole.blocks])
-    return Plan, (bare._sweep, bare._label)
+    bare = whole._with(None if isinstance(block.kernel, Update) else block.kernel for block in whole.blocks)
+    return Plan, (bare.blocks, bare._signature, bare._batched, bare._shortcut)
 
 
 copyreg.pickle(Plan, _reduce)

@@ -9,7 +9,7 @@ from jbayes.conjugate import Family
 from jbayes.mcmc import Schedule
 from jbayes.models import Target
 from jbayes.planner._analysis.conjugacy import has_prior_in
-from jbayes.planner._analysis.discrete import has_few_states, has_fixed_sum
+from jbayes.planner._analysis.discrete import has_few_states, has_fixed_sum, is_enumerable, is_separable
 from jbayes.planner._analysis.graph import Graph, is_discrete, is_positive, is_real
 from jbayes.planner._updates.base import Block
 from jbayes.planner._updates.dirichlet import DirichletDraw
@@ -36,10 +36,10 @@ RULES: list[Rule] = [
     Single(is_positive, ScaleMetropolis.derive),
     Single(is_real, ScaleMetropolis.derive),
     Single(has_fixed_sum, PairedWalk.derive),
-    Single(has_few_states, Enumeration.derive),
+    Single(is_enumerable, Enumeration.derive),
     Single(has_few_states, ForwardBackward.derive),
     Single(has_few_states, SingleSiteEnumeration.derive),
-    Single(is_discrete, IntegerWalk.derive),
+    Single(is_separable, IntegerWalk.derive),
     Single(is_discrete, SingleSiteWalk.derive),
     # Each of these then revises the sweep. One that drops a block says why, and the general block prints that.
     Revision(drop_what_does_not_pay),

@@ -61,9 +61,6 @@ class ParetoDraw(ExactDraw):
     def log_ratio(self, point, values):
         return self.count * jnp.log(point.inputs[self.prior.name] / values[self.prior.name])
 
-    def blanks(self):
-        return {self.prior.name: jnp.ones(())}
-
     def typical(self, point):
         return {self.prior.name: self._ends(point).mean()}
 

@@ -86,5 +86,14 @@ def has_few_states(graph: Graph, name: str) -> bool:
     return graph.variables[name].discrete and bool(discrete_facts(graph, name).few_states)
 
 
+def is_separable(graph: Graph, name: str) -> bool:
+    """Whether a variable is discrete, with entries that are independent given the rest."""
+    return graph.variables[name].discrete and not discrete_facts(graph, name).joining
+
+
+def is_enumerable(graph: Graph, name: str) -> bool:
+    return is_separable(graph, name) and has_few_states(graph, name)
+
+
 def has_fixed_sum(graph: Graph, name: str) -> bool:
     return graph.terms[name].kind in (dist.MultinomialProbs, dist.MultinomialLogits, dist.DirichletMultinomial)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Collection, Hashable, Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import jax
@@ -15,28 +15,23 @@ from numpyro.distributions import constraints
 
 from jbayes._core.inputs import is_tracer
 from jbayes._core.precision import float_dtype
-from jbayes.models import Target, Values, Variable, run_at
+from jbayes.conjugate import PAIRS
+from jbayes.models import Program, Target, Values, Variable, run_at
 from jbayes.models.distributions import base_support, log_prob, parameters, unwrap
 from jbayes.planner._analysis.nodes import Node, flatten
 
-# The parameters of each distribution that the planner knows, with the number of axes that one of them takes.
-_PARAMETERS: dict[type, dict[str, int]] = {
-    **{kind: {"loc": 0, "scale": 0} for kind in (dist.Normal, dist.LogNormal, dist.Laplace, dist.Cauchy)},
-    **{kind: {"scale": 0} for kind in (dist.HalfNormal, dist.HalfCauchy)},
-    **{kind: {"concentration": 0, "rate": 0} for kind in (dist.Gamma, dist.InverseGamma, dist.Chi2)},
-    **{kind: {"rate": 0} for kind in (dist.Exponential, dist.Poisson)},
-    **{kind: {"probs": 0} for kind in (dist.BernoulliProbs, dist.GeometricProbs)},
-    **{kind: {"probs": 1} for kind in (dist.CategoricalProbs, dist.MultinomialProbs)},
-    **{kind: {"logits": 0} for kind in (dist.BernoulliLogits, dist.BinomialLogits)},
-    dist.StudentT: {"df": 0, "loc": 0, "scale": 0},
-    dist.BinomialProbs: {"probs": 0, "total_count": 0},
-    dist.Beta: {"concentration1": 0, "concentration0": 0},
-    dist.Uniform: {"low": 0, "high": 0},
-    dist.Dirichlet: {"concentration": 1},
-    dist.MultivariateNormal: {"loc": 1, "scale_tril": 2, "precision_matrix": 2, "covariance_matrix": 2},
-    dist.Wishart: {"concentration": 0, "scale_tril": 2},
-    **({dist.InverseWishart: {"concentration": 0, "scale_tril": 2}} if hasattr(dist, "InverseWishart") else {}),
-}
+# The distributions whose parameters the planner reads: those of the conjugate pairs, and two that are log-concave.
+_KNOWN = {kind for pairs in PAIRS.values() for kind, _ in pairs} | {dist.BernoulliLogits, dist.BinomialLogits}
+
+
+@dataclasses.dataclass(frozen=True)
+class Signature:
+    """All that a graph depends on. ``types`` has the name, shape and type of each array of data."""
+
+    program: Program
+    constants: Any
+    types: tuple[tuple[str, tuple[int, ...], Any], ...]
+    dtype: Any
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -77,7 +72,7 @@ class Graph:
     variables: Mapping[str, Variable]
     latent: tuple[str, ...]
     terms: Mapping[str, Term]
-    signature: Hashable
+    signature: Signature
 
     def touching(self, names: Collection[str]) -> list[Term]:
         """The terms that change with these variables, their own included."""
@@ -93,6 +88,12 @@ class Graph:
     def largest_first(self, names: Collection[str]) -> list[str]:
         return sorted(names, key=lambda name: -self.variables[name].size)
 
+    def blank(self, name: str) -> Any:
+        """Some value in a variable's constant support: 0 if it is real."""
+        variable = self.variables[name]
+        support = self.terms[name].support if variable.support is None else variable.support
+        return support.feasible_like(jnp.zeros(variable.shape)).astype(int if variable.discrete else float)
+
 
 def is_real(graph: Graph, name: str) -> bool:
     return graph.variables[name].support is constraints.real
@@ -107,19 +108,19 @@ def is_discrete(graph: Graph, name: str) -> bool:
     return graph.variables[name].discrete
 
 
-def signature_of(target: Target) -> tuple[Any, ...]:
-    """All that a graph depends on."""
+def signature_of(target: Target) -> Signature:
     types = tuple((name, jax.typeof(leaf).shape, jax.typeof(leaf).dtype) for name, leaf in target.data.items())
-    return target.program, target.constants, types, float_dtype()
+    return Signature(target.program, target.constants, types, float_dtype())
 
 
 def graph_of(target: Target) -> Graph:
-    return _graph(*signature_of(target))
+    return _graph(signature_of(target))
 
 
 @functools.lru_cache(maxsize=256)
-def _graph(program: Any, constants: Any, types: tuple[Any, ...], dtype: Any) -> Graph:
-    data = {name: jax.ShapeDtypeStruct(shape, kind) for name, shape, kind in types}
+def _graph(signature: Signature) -> Graph:
+    program, constants, dtype = signature.program, signature.constants, signature.dtype
+    data = {name: jax.ShapeDtypeStruct(shape, kind) for name, shape, kind in signature.types}
     found: dict[str, Any] = {}
 
     def trace(inputs: Values) -> dict[str, Any]:
@@ -131,7 +132,7 @@ def _graph(program: Any, constants: Any, types: tuple[Any, ...], dtype: Any) -> 
             found[name] = type(base), None if any(map(is_tracer, parameters(support))) else support
             entries = total if base is distribution or value is None else log_prob(base, value)
             read = parameters(distribution)
-            if type(base) not in _PARAMETERS and value is not None:
+            if type(base) not in _KNOWN and value is not None:
                 # Whatever way a distribution holds its parameters, its density at a fixed value shows them.
                 read.append(log_prob(distribution, jnp.zeros_like(value)))
             arrays[name] = total, _arrays(distribution, value), entries, list(filter(is_tracer, read))
@@ -157,19 +158,21 @@ def _graph(program: Any, constants: Any, types: tuple[Any, ...], dtype: Any) -> 
         total, named, entries, read = nodes[name]
         parents = frozenset().union(*(node.depends for node in read))
         terms[name] = Term(name, kind, total, named, entries, parents, support)
-    return Graph(variables, latent, terms, (program, constants, types, dtype))
+    return Graph(variables, latent, terms, signature)
 
 
 def _arrays(distribution: Any, value: Any) -> dict[str, Any]:
     base = unwrap(distribution)
-    if type(base) not in _PARAMETERS or value is None:
+    if type(base) not in _KNOWN or value is None:
         return {}
     shape = jnp.broadcast_shapes(value.shape, distribution.shape())
     batch, arrays = shape[: len(shape) - base.event_dim], {"value": jnp.broadcast_to(value, shape)}
-    for role, axes in _PARAMETERS[type(base)].items():
-        # A multivariate normal holds the matrix that it was given, and would compute the other on request.
-        if not role.endswith("_matrix") or role in vars(base):
+    # A Chi2 is read as the Gamma that it is.
+    for role, constraint in (dist.Gamma if type(base) is dist.Chi2 else base).arg_constraints.items():
+        # A distribution holds the matrix that it was given, and would compute the others on request.
+        if not role.endswith("_matrix") or vars(base).get(role) is not None:
             array = jnp.asarray(getattr(base, role)).astype(float)
+            axes = 0 if constraints.is_dependent(constraint) else constraint.event_dim
             own = base.event_shape if role == "loc" else array.shape[array.ndim - axes :]
             arrays[role] = jnp.broadcast_to(array, batch + own)
     if "loc" in arrays:

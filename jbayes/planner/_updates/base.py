@@ -8,6 +8,7 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
+from jbayes._core.records import record, static
 from jbayes.mcmc import Kernel, Targets, VectorizedKernel
 from jbayes.models import Target, Values
 from jbayes.planner._analysis.nodes import Point
@@ -74,10 +75,6 @@ class ExactDraw(Update):
         return ()
 
     @abc.abstractmethod
-    def blanks(self) -> Values:
-        """Any values in the support."""
-
-    @abc.abstractmethod
     def typical(self, point: Point) -> Values:
         """Values of high conditional density, which do not depend on the block's own at ``point``."""
 
@@ -86,14 +83,14 @@ class ExactDraw(Update):
         """-log p(b | rest), plus the log densities that it replaces."""
 
 
-@dataclasses.dataclass(frozen=True)
+@record
 class Block:
     """One step of a plan: the variables that it updates, its kernel, what that does and why it was chosen."""
 
-    names: tuple[str, ...]
-    kernel: Kernel
-    update: str
-    reason: str
+    names: tuple[str, ...] = static()
+    kernel: Kernel = dataclasses.field()
+    update: str = static()
+    reason: str = static()
 
     @classmethod
     def of(cls, update: Update) -> Self:

@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 
 # These prefixes keep a marginal target's own data apart from the model's names.
 _SUMMARY, _PRECISION = "\0summary ", "\0precision "
+_LOCATIONS_AND_SCALES = {"loc", "scale", "scale_tril", "covariance_matrix", "precision_matrix"}
 
 
 class Hyperparameters:
@@ -41,10 +42,7 @@ def can_collapse(graph: Graph, system: System, name: str) -> bool:
     variable = graph.variables[name]
     if variable.support is None or not variable.unconstrained_size:
         return False
-    return all(factor.term.uses(name) <= {"loc", "scale", *_MATRICES} for factor in system.factors)
-
-
-_MATRICES = ("scale_tril", "covariance_matrix", "precision_matrix")
+    return all(factor.term.uses(name) <= _LOCATIONS_AND_SCALES for factor in system.factors)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -71,9 +71,6 @@ class DirichletDraw(ConjugateDraw):
     def replaces(self) -> tuple[str, ...]:
         return self.names
 
-    def blanks(self) -> Values:
-        return {self.name: jnp.full(self.shape, 0.5 if self.family is Family.BETA else 1 / self.shape[-1])}
-
     def typical(self, point: Point) -> Values:
         total = 1 + self._rows(*self.prior_and_likelihood(point)[1].values())
         mean = total / total.sum(-1, keepdims=True)

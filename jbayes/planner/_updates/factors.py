@@ -14,7 +14,7 @@ from jax.scipy.linalg import solve_triangular
 
 from jbayes._linalg import Canonical
 from jbayes._linalg.grouped import Rows, Vector, compress, zero_gaussian
-from jbayes.models import Values
+from jbayes.models import Values, Variable
 from jbayes.planner._analysis.affine import Linear, Offset, apply_linear, column_scale, linear_form, prove_affine
 from jbayes.planner._analysis.graph import Term
 from jbayes.planner._analysis.indexing import Owners, owners
@@ -43,11 +43,14 @@ def prove_gaussian(term: Term, names: Collection[str]) -> Offset:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Layout:
-    """The shapes of a block's variables: the dense ones, and the group effects, which are equally long."""
+    """A block's variables, among those of the model: the dense ones, and the group effects, which are equally long."""
 
-    dense: Mapping[str, tuple[int, ...]]
-    grouped: Mapping[str, tuple[int, ...]]
-    sizes: Mapping[str, int]
+    variables: Mapping[str, Variable]
+    dense: tuple[str, ...]
+    grouped: tuple[str, ...]
+
+    def size(self, name: str) -> int:
+        return self.variables[name].size
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -56,19 +59,19 @@ class Layout:
     @property
     def counts(self) -> tuple[int, int, int]:
         """D, k and G."""
-        groups = max((self.sizes[name] for name in self.grouped), default=0)
-        return sum(self.sizes[name] for name in self.dense), len(self.grouped), groups
+        groups = max((self.size(name) for name in self.grouped), default=0)
+        return sum(self.size(name) for name in self.dense), len(self.grouped), groups
 
     def vector(self, values: Values, fill: float = 0.0) -> Vector:
         """Values of one entry are repeated, and ``fill`` stands for those that are left out."""
-        flat = {n: jnp.broadcast_to(jnp.ravel(values.get(n, fill)), self.sizes[n]) for n in self.names}
+        flat = {n: jnp.broadcast_to(jnp.ravel(values.get(n, fill)), self.size(n)) for n in self.names}
         dense = jnp.concatenate([jnp.zeros(0), *(flat[name] for name in self.dense)])
         return Vector(dense, tuple(flat[name] for name in self.grouped))
 
     def values(self, vector: Vector) -> dict[str, Array]:
-        parts = jax.lax.split(vector.dense, [self.sizes[name] for name in self.dense]) if self.dense else []
-        shapes = {**self.dense, **self.grouped}
-        return {name: part.reshape(shapes[name]) for name, part in zip(shapes, [*parts, *vector.groups], strict=True)}
+        parts = jax.lax.split(vector.dense, [self.size(name) for name in self.dense]) if self.dense else []
+        flat = zip(self.names, [*parts, *vector.groups], strict=True)
+        return {name: part.reshape(self.variables[name].shape) for name, part in flat}
 
 
 class Summary(NamedTuple):
@@ -130,13 +133,13 @@ class Factor:
         return self._whiten(point, base, apply_linear(self.residual, name, self.forms[name], point, vector))
 
     def _picked(self, point: Point, base: Array, name: str) -> tuple[Array, Owners]:
-        size = self.layout.sizes[name]
+        size = self.layout.size(name)
         found = owners(self.residual, self.forms[name].route, name, size, point)
         return self._column(point, base, name, jnp.ones(size)), found
 
     def _rows(self, point: Point, base: Array, residual: Array) -> tuple[Rows, Owners | None]:
         def columns(name: str) -> Array:
-            size = self.layout.sizes[name]
+            size = self.layout.size(name)
             if name not in self.forms:
                 return jnp.zeros((size, residual.size))
             return jax.vmap(functools.partial(self._column, point, base, name))(jnp.eye(size))

@@ -30,7 +30,7 @@ from jbayes.planner._updates.potentials import (
     add_logs,
     at_states,
     floored,
-    largest,
+    over_states,
     pick,
     usable,
 )
@@ -100,10 +100,13 @@ def _members(groups: np.ndarray, entries: np.ndarray, count: int) -> np.ndarray:
     return rows
 
 
+def _top(logs: Float[Array, "state ..."]) -> Float[Array, "..."]:
+    return jnp.maximum(over_states(jnp.maximum, logs), jnp.finfo(logs.dtype).min)
+
+
 def _log_sum(logs: Float[Array, "state ..."]) -> Float[Array, "..."]:
-    top = jnp.maximum(largest(logs), jnp.finfo(logs.dtype).min)
-    weights = jnp.exp(logs - top)
-    return top + jnp.log(functools.reduce(jnp.add, list(weights)) if len(logs) <= FEW_STATES else weights.sum(0))
+    top = _top(logs)
+    return top + jnp.log(over_states(jnp.add, jnp.exp(logs - top)))
 
 
 def draw_paths(
@@ -122,8 +125,7 @@ def draw_paths(
         return tables[kind[0]][:, :, None] if shared else jnp.moveaxis(tables[kind], 0, 2)
 
     def forward(filtered: Array, step: tuple[Array, Array]) -> tuple[Array, Array]:
-        ahead = _log_sum(filtered[:, None] + link(step[0])) + step[1]
-        return ahead - jnp.maximum(largest(filtered), jnp.finfo(ahead.dtype).min), filtered
+        return _log_sum(filtered[:, None] + link(step[0])) + step[1] - _top(filtered), filtered
 
     def backward(after: Array, step: tuple[Array, Array, Array]) -> tuple[Array, Array]:
         kind, filtered, uniform = step
@@ -189,9 +191,6 @@ class ForwardBackward(DiscreteUpdate, ExactDraw):
 
     def schedule(self, target: Target) -> Schedule:
         return Schedule(num_warmup=200, work=max(self.potentials.work, self.links.work))
-
-    def blanks(self) -> Values:
-        return {self.name: jnp.full(self.facts.shape, self.links.states.start)}
 
     def typical(self, point: Point) -> Values:
         own, tables = (usable(logs)[..., None] for logs in self._weights(point))

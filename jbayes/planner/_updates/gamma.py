@@ -19,7 +19,7 @@ from jbayes.planner._analysis.conjugacy import prior_family
 from jbayes.planner._analysis.nodes import Point, Unproved
 from jbayes.planner._updates.base import ExactDraw
 from jbayes.planner._updates.draft import Draft
-from jbayes.planner._updates.scale_contributions import HalfCauchyPrior, contribution_of
+from jbayes.planner._updates.scale_contributions import GammaKernel, HalfCauchyPrior
 from jbayes.planner._updates.scales import ScaleUpdate, scaled_children
 
 if TYPE_CHECKING:
@@ -41,7 +41,7 @@ class GammaDraw(ScaleUpdate, ExactDraw):
         if prior.kind is dist.HalfCauchy:
             parts.append(HalfCauchyPrior(graph, name, prior))
         elif prior_family(graph, name) is Family.GAMMA:
-            parts.append(contribution_of(graph, name, prior, False, ()))
+            parts.append(GammaKernel(graph, name, prior, logged=False))
         elif not parts or prior.kind is not dist.ImproperUniform or prior.support not in _HALF_LINE:
             raise Unproved(f"{prior} is not conjugate" if parts else f"{name} has no child")
         if len(exponents := {part.exponent for part in parts}) != 1:
@@ -67,9 +67,6 @@ class GammaDraw(ScaleUpdate, ExactDraw):
     @property
     def replaces(self) -> tuple[str, ...]:
         return self.names
-
-    def blanks(self) -> Values:
-        return {self.name: jnp.ones(self.shape)}
 
     def _parameters(self, point: Point) -> tuple[Array, Array, Array, Array]:
         """The prior's shape and rate in x, and the children's count and exposure."""

@@ -70,12 +70,13 @@ def routes(graph: Graph, name: str) -> dict[str, Any] | None:
 
 
 def layouts(graph: Graph, names: Sequence[str]) -> list[Layout]:
-    """The dense variables together with each grouping in turn.
+    """Prove these variables jointly Gaussian, and lay out the dense ones together with each grouping in turn.
 
     Effects that one index picks, such as an intercept and a slope, share a grouping. Drawing the dense variables anew
     with each of several crossed groupings keeps the mixing from slowing with the number of groups (Papaspiliopoulos,
     Roberts and Zanella, 2020).
     """
+    prove_jointly_gaussian(graph, names)
     sizes = {name: graph.variables[name].size for name in names}
     groupings: list[tuple[list[str], dict[str, Any]]] = []
     for name in sorted(names, key=lambda name: -sizes[name]):
@@ -90,13 +91,17 @@ def layouts(graph: Graph, names: Sequence[str]) -> list[Layout]:
         else:
             if sizes[name] > _FEW_GROUPS or not groupings:
                 groupings.append(([name], own))
-    dense = [name for name in names if not any(name in members for members, _ in groupings)]
+    dense = tuple(name for name in names if not any(name in members for members, _ in groupings))
     require_affordable(graph, dense)
+    grouped = [tuple(name for name in names if name in members) for members, _ in groupings] or [()]
+    return [Layout(graph.variables, dense, members) for members in grouped]
 
-    def shapes(chosen: Sequence[str]) -> dict[str, tuple[int, ...]]:
-        return {name: graph.variables[name].shape for name in names if name in chosen}
 
-    return [Layout(shapes(dense), shapes(members), sizes) for members, _ in groupings or [([], {})]]
+def one_layout(graph: Graph, names: Sequence[str], grouped: tuple[str, ...] = ()) -> Layout:
+    """All the variables at once. Those that are not ``grouped`` are dense columns."""
+    dense = tuple(name for name in names if name not in grouped)
+    require_affordable(graph, dense)
+    return Layout(graph.variables, dense, grouped)
 
 
 class System:
@@ -182,7 +187,8 @@ class Gaussian(ExactDraw):
         change = layout.vector({name: values[name] - point.inputs[name] for name in layout.names})
         ratio = self.canonical(point.replace(others), {}).at(change) - self.canonical(point, {}).level
         for term in self.system.mixtures:
-            ratio += excess_over_gaussian(term, point.replace(values)) - excess_over_gaussian(term, point)
+            new, old = (excess_over_gaussian(term, *standardized(term, at)) for at in (point.replace(values), point))
+            ratio += new - old
         return ratio
 
     def schedule(self, target: Target) -> Schedule:
@@ -194,10 +200,6 @@ class Gaussian(ExactDraw):
     def is_integrable(self) -> bool:
         return not self.system.mixtures
 
-    def blanks(self) -> Values:
-        layout = self.system.layout
-        return {name: jnp.zeros(shape) for name, shape in {**layout.dense, **layout.grouped}.items()}
-
     def _solve(self, point: Point) -> tuple[Vector, Array]:
         return self.canonical(point, {})._replace(level=jnp.zeros(())).eliminate(differentiable=True)
 
@@ -205,4 +207,4 @@ class Gaussian(ExactDraw):
         return self.system.layout.values(self._solve(point)[0])
 
     def excess(self, point: Point) -> Array:
-        return self._solve(point)[1] + sum(self.system.layout.sizes[name] for name in self.names) * LOG_2PI / 2
+        return self._solve(point)[1] + sum(map(self.system.layout.size, self.names)) * LOG_2PI / 2

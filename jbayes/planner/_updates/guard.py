@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -27,6 +28,7 @@ _POINTS = 4
 _SMALL_BYTES = 1 << 20
 # The tolerance is this power of the machine epsilon, which leaves room for rounding in long sums.
 _TOLERANCE_POWER = 0.6
+_passed: weakref.WeakSet[Update] = weakref.WeakSet()
 
 
 def _discrepancies_at(updates: list[Update], target: Target, old: Values, new: Values) -> Float[Array, " update"]:
@@ -57,7 +59,11 @@ def _discrepancies(updates: list[Update], target: Target, points: Values) -> Arr
 
 
 def failures(target: Target, updates: Sequence[Update]) -> list[Update]:
-    """The updates that disagree with the joint density at a few dispersed points. Under a trace, nothing is checked."""
+    """The updates that disagree with the joint density at a few dispersed points. Under a trace, nothing is checked.
+
+    An update that has passed once is not checked again.
+    """
+    updates = [update for update in updates if update not in _passed]
     if tracing() or not updates:
         return []
     count = USUAL_COUNT if working_bytes(target) <= _SMALL_BYTES else _POINTS
@@ -66,7 +72,8 @@ def failures(target: Target, updates: Sequence[Update]) -> list[Update]:
     points = {name: np.asarray(value)[:_POINTS] for name, value in starts.items()}
     errors = np.asarray(_discrepancies(list(summarized(updates, target)), target, points))
     tolerance = np.finfo(float_dtype()).eps ** _TOLERANCE_POWER
-    return [update for update, error in zip(updates, errors, strict=True) if error > tolerance]
+    _passed.update(update for update, error in zip(updates, errors, strict=True) if not error > tolerance)
+    return [update for update in updates if update not in _passed]
 
 
 def drop_what_fails_the_guard(draft: Draft, target: Target) -> None:

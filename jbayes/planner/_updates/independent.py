@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from numpyro.distributions import constraints
 
 from jbayes._core import variates
 from jbayes._linalg import Canonical, Diagonal
@@ -18,14 +18,14 @@ from jbayes._linalg.spectral import diagonalize
 from jbayes._linalg.unrolled import eliminate
 from jbayes.mcmc import Info, Kernel, Schedule, Targets, VectorizedKernel, choose
 from jbayes.models import Target, Values
-from jbayes.planner._analysis.graph import Graph, is_positive
+from jbayes.planner._analysis.graph import Graph, is_positive, is_real
 from jbayes.planner._analysis.nodes import Point, Unproved
 from jbayes.planner._updates.base import Update
 from jbayes.planner._updates.draft import Draft
 from jbayes.planner._updates.envelope import Envelope, Marginal, envelope
 from jbayes.planner._updates.factors import Layout
 from jbayes.planner._updates.gamma import GammaDraw
-from jbayes.planner._updates.gaussian import Gaussian, System, prove_jointly_gaussian, require_affordable
+from jbayes.planner._updates.gaussian import Gaussian, System, one_layout, prove_jointly_gaussian
 
 if TYPE_CHECKING:
     from jaxtyping import Array, Float
@@ -147,18 +147,17 @@ class Independent(VectorizedKernel):
         return choose(found, values, dict(states)), Info(found, divergent=~found)
 
 
+@functools.lru_cache(maxsize=256)
 def semi_conjugate(graph: Graph) -> SemiConjugate:
     """Prove that a graph has this form."""
-    variables = {name: graph.variables[name] for name in graph.latent}
-    weights = {name: variable for name, variable in variables.items() if variable.support is constraints.real}
-    rest, sizes = [name for name in variables if name not in weights], {name: v.size for name, v in weights.items()}
-    if len(rest) != 1 or variables[rest[0]].size != 1 or not is_positive(graph, rest[0]):
+    weights = [name for name in graph.latent if is_real(graph, name)]
+    rest = [name for name in graph.latent if name not in weights]
+    if len(rest) != 1 or graph.variables[rest[0]].size != 1 or not is_positive(graph, rest[0]):
         raise Unproved("it has not just one scale")
-    if not 0 < sum(sizes.values()) <= _MOST_WEIGHTS:
+    if not 0 < graph.dimension(weights) <= _MOST_WEIGHTS:
         raise Unproved("it has no weights, or too many")
-    prove_jointly_gaussian(graph, list(weights))
-    require_affordable(graph, list(weights))
-    system = System(graph, Layout({name: variable.shape for name, variable in weights.items()}, {}, sizes))
+    prove_jointly_gaussian(graph, weights)
+    system = System(graph, one_layout(graph, weights))
     scale = GammaDraw.derive(Draft(graph, (), graph.latent, systems=(system,)), rest[0])
     if system.mixtures or not scale.is_integrable:
         raise Unproved("it is not conjugate")

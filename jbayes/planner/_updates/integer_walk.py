@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from typing import TYPE_CHECKING, ClassVar, Self
+from typing import TYPE_CHECKING, ClassVar
 
 import jax.numpy as jnp
 from jax import lax
@@ -22,10 +22,8 @@ from jbayes.mcmc import (
     walk_in_turn,
 )
 from jbayes.models import Target, Values
-from jbayes.planner._analysis.discrete import discrete_facts
-from jbayes.planner._analysis.nodes import Point, Unproved
+from jbayes.planner._analysis.nodes import Point
 from jbayes.planner._updates.base import each_chain
-from jbayes.planner._updates.draft import Draft
 from jbayes.planner._updates.potentials import DiscreteUpdate, add_logs, sum_by_entry
 
 if TYPE_CHECKING:
@@ -40,13 +38,6 @@ class IntegerWalk(DiscreteUpdate):
     """A random walk of all entries at once, each accepted on its own. No entry of a term may depend on two."""
 
     description = "integer walk"
-    single_site: ClassVar[bool] = False
-
-    @classmethod
-    def derive(cls, draft: Draft, name: str) -> Self:
-        if (facts := discrete_facts(draft.graph, name)).joining and not cls.single_site:
-            raise Unproved(f"the entries of {name} are not independent")
-        return cls(facts)
 
     @property
     def reason(self) -> str:
@@ -99,7 +90,6 @@ class SingleSiteWalk(IntegerWalk):
     """A random walk of one entry at a time."""
 
     description = "integer walk, entry by entry"
-    single_site = True
     fixed_sum: ClassVar[bool] = False
 
     def _logs(self, point: Point) -> Float[Array, ""]:

@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
+
 import numpyro.distributions as dist
 
 from jbayes.mcmc import independence
-from jbayes.planner._analysis.graph import Graph, is_real
+from jbayes.planner._analysis.graph import is_real
 from jbayes.planner._updates.base import Update
 from jbayes.planner._updates.collapsed import Collapsed, Hyperparameters, can_collapse
 from jbayes.planner._updates.draft import Draft
-from jbayes.planner._updates.factors import Layout
 from jbayes.planner._updates.gamma import GammaDraw
-from jbayes.planner._updates.gaussian import Gaussian, System, layouts, prove_jointly_gaussian
+from jbayes.planner._updates.gaussian import Gaussian, System, layouts
 from jbayes.planner._updates.scales import ScaleUpdate
 
 # Independence proposals serve up to this many collapsed numbers.
@@ -25,7 +26,7 @@ _FEW_WEIGHTS, _ROWS_PER_WEIGHT = 25, 4
 def linear_gaussian(draft: Draft, first: str) -> list[Update]:
     """The updates of the jointly Gaussian set that grows from one variable: one for each grouping of its effects."""
     graph = draft.graph
-    chosen = draft.grow(first, (name for name in graph.largest_first(draft.free) if is_real(graph, name)), _prove)
+    chosen = draft.grow(first, (name for name in graph.largest_first(draft.free) if is_real(graph, name)), layouts)
     systems = [System(graph, layout) for layout in layouts(graph, [name for name in draft.free if name in chosen])]
     draft.linear &= not draft.systems
     draft.systems += tuple(systems)
@@ -39,34 +40,31 @@ def linear_gaussian(draft: Draft, first: str) -> list[Update]:
     return list(map(update, systems))
 
 
-def _prove(graph: Graph, names: list[str]) -> list[Layout]:
-    prove_jointly_gaussian(graph, names)
-    return layouts(graph, names)
-
-
 def _to_collapse(draft: Draft, systems: list[System], free: list[str]) -> dict[System, list[str]]:
     """The variables that a Gibbs step would move slowly, each with the system whose unknowns hold it back."""
     graph, own = draft.graph, {name: draft.alone(name) for name in free if not draft.graph.variables[name].discrete}
+    whole = {name for system in systems for name in system.layout.names}
     found: dict[System, list[str]] = {system: [] for system in systems}
     for name in sorted(own, key=lambda name: (own[name] is not None, graph.dimension([name]))):
         system = max(systems, key=lambda system: _effects_scaled(system, name))
         touches = any(name in factor.term.parents for factor in system.factors)
         fits = graph.dimension([*found[system], name]) <= _MOST_COLLAPSED
-        if touches and fits and can_collapse(graph, system, name) and _mixes_slowly(draft, system, name, own[name]):
+        possible = touches and fits and can_collapse(graph, system, name)
+        if possible and _mixes_slowly(draft, system, whole, name, own[name]):
             found[system].append(name)
             draft.linear &= own[name] is not None
     return found
 
 
-def _mixes_slowly(draft: Draft, system: System, name: str, own: Update | None) -> bool:
-    """Whether a variable would, if it took turns with the system and had the update ``own``."""
+def _mixes_slowly(draft: Draft, system: System, whole: Collection[str], name: str, own: Update | None) -> bool:
+    """Whether a variable would, with the update ``own``, beside a system of the ``whole`` Gaussian set."""
     graph, layout, few = draft.graph, system.layout, draft.graph.dimension([name]) <= _FEW_ENTRIES
     if own is None:
-        return few or not (is_real(graph, name) and bool(draft.attempt(name, _prove, graph, [name])))
+        return few or not (is_real(graph, name) and bool(draft.attempt(name, layouts, graph, [name])))
     if not isinstance(own, ScaleUpdate) or not few:
         return False
     priors = [f.term.name for f in system.factors if name in f.term.parents and f.term.name in layout.names]
-    rows = sum(f.residual.size for f in system.factors if f.term.name not in layout.sizes)
+    rows = sum(f.residual.size for f in system.factors if f.term.name not in whole)
     if len(own.names) > 1 or rows < _ROWS_PER_WEIGHT * graph.dimension(layout.names):
         return True
     conjugate = graph.terms[name].kind in (dist.Gamma, dist.InverseGamma) and isinstance(own, GammaDraw)

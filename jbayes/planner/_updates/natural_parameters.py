@@ -6,7 +6,7 @@ import abc
 import dataclasses
 import functools
 from collections.abc import Callable, Hashable, Iterable
-from typing import TYPE_CHECKING, Any, ClassVar, Self
+from typing import Any, ClassVar, Self
 
 import jax
 import jax.numpy as jnp
@@ -20,9 +20,6 @@ from jbayes.planner._analysis.indexing import Owners, owners
 from jbayes.planner._analysis.nodes import Point, Unproved
 from jbayes.planner._updates.base import ExactDraw, Update
 from jbayes.planner._updates.draft import Draft
-
-if TYPE_CHECKING:
-    pass
 
 Statistics = dict[Hashable, Any]
 

@@ -37,48 +37,33 @@ class ScaleContribution(Contribution):
         return standardized(self.term, point)
 
 
-def contribution_of(graph: Graph, name: str, term: Term, logged: bool, factors: Sequence[Factor]) -> ScaleContribution:
-    """It uses the summary of any of the ``factors`` that holds the same term."""
-    tabled = _GammaKernel(graph, name, term, logged)
-    factor = next((factor for factor in factors if factor.term is term and factor.summarized), None)
-    return _Summarized(graph, name, factor, logged, tabled.exponent) if factor and tabled.uniform else tabled
+class GammaKernel(Tabled, ScaleContribution):
+    """If the term is one of the summarised ``factors`` of a Gaussian block, it is read from the same few rows."""
 
-
-class _GammaKernel(Tabled, ScaleContribution):
-    def __init__(self, graph: Graph, name: str, term: Term, logged: bool) -> None:
+    def __init__(self, graph: Graph, name: str, term: Term, logged: bool, factors: Sequence[Factor] = ()) -> None:
         super().__init__(graph, name, term, Family.GAMMA, logged)
         self.logged, self.uniform = logged, self.proof.power.route == EVERYWHERE
         self.exponent = self.proof.pair.power * self.proof.power.exponent
         self.mixed = term.kind in MIXTURES - {dist.Laplace}
+        self.factor = next((f for f in factors if f.term is term and f.summarized and self.uniform), None)
 
-    def statistics(self, point: Point, summary: None, precision: Any) -> Statistics:
+    @property
+    def source(self) -> Any:
+        return self.factor or self
+
+    @property
+    def work(self) -> int:
+        return self.factor.work if self.factor else super().work
+
+    def statistics(self, point: Point, summary: Summary | None, precision: Any) -> Statistics:
+        if self.factor and summary:
+            squares = sum(jnp.sum(rows.residual**2) for rows in self.factor.summary_rows(point, summary))
+            rate = self.factor.multiplier(self.at_one(point)) * squares / 2
+            return {0.0: jnp.reshape(self.exponent / 2 * summary.count, 1), self.exponent: jnp.reshape(rate, 1)}
         shape = self.proof.node.shape[: -2 if self.term.kind is dist.MultivariateNormal else None]
         parts, found = self.proof.statistics(self.at_one(point)), self.owners(point)
         a, b = (kept(self.term, point, jnp.broadcast_to(part, shape)).ravel() for part in parts)
         return {0.0: self.proof.power.exponent * found.sum(a), self.exponent: found.sum(precision * b)}
-
-
-class _Summarized(ScaleContribution):
-    """The scale of a term of a Gaussian block, from the few rows that summarise it."""
-
-    uniform = True
-
-    def __init__(self, graph: Graph, name: str, factor: Factor, logged: bool, exponent: float) -> None:
-        super().__init__(graph, name, factor.term)
-        self.factor, self.logged, self.exponent = factor, logged, exponent
-
-    @property
-    def source(self) -> Factor:
-        return self.factor
-
-    @property
-    def work(self) -> int:
-        return self.factor.work
-
-    def statistics(self, point: Point, summary: Summary, precision: Any) -> Statistics:
-        squares = sum(jnp.sum(rows.residual**2) for rows in self.factor.summary_rows(point, summary))
-        rate = self.factor.multiplier(self.at_one(point)) * squares / 2
-        return {0.0: jnp.reshape(self.exponent / 2 * summary.count, 1), self.exponent: jnp.reshape(rate, 1)}
 
 
 class HalfCauchyPrior(ScaleContribution):

@@ -44,7 +44,6 @@ def draw_precision(key: Array, term: Term, t: Float[Array, "n chain"], dof: Floa
     return jnp.where(variates.uniform(uniform_key, t.shape) * (ratio + 1) < ratio, 1 / ratio, ratio) / size
 
 
-def excess_over_gaussian(term: Term, point: Point) -> Array:
+def excess_over_gaussian(term: Term, t: Array, dof: Array) -> Array:
     """The term's log density less that of the Gaussian with ω = 1, up to a constant."""
-    t, dof = standardized(term, point)
     return jnp.sum(t * t / 2 - (jnp.abs(t) if term.kind is dist.Laplace else (dof + 1) / 2 * jnp.log1p(t * t / dof)))

@@ -18,8 +18,8 @@ from jbayes.planner._updates.base import each_chain
 from jbayes.planner._updates.draft import Draft
 from jbayes.planner._updates.interweaving import Interweaving
 from jbayes.planner._updates.natural_parameters import NaturalUpdate, Statistics
-from jbayes.planner._updates.scale_contributions import ScaleContribution, contribution_of
-from jbayes.planner._updates.scale_mixtures import draw_precision
+from jbayes.planner._updates.scale_contributions import GammaKernel, ScaleContribution
+from jbayes.planner._updates.scale_mixtures import draw_precision, excess_over_gaussian
 
 if TYPE_CHECKING:
     from jaxtyping import Array
@@ -32,7 +32,7 @@ def scaled_children(draft: Draft, name: str) -> list[ScaleContribution]:
         raise Unproved(f"{name} is no scale")
     factors = [factor for system in draft.systems for factor in system.factors]
     try:
-        return [contribution_of(graph, name, term, logged, factors) for term in graph.children(name)]
+        return [GammaKernel(graph, name, term, logged, factors) for term in graph.children(name)]
     except Unproved:
         for other in () if logged else (other for system in draft.systems for other in system.layout.names):
             with contextlib.suppress(Unproved):
@@ -105,8 +105,7 @@ class ScaleUpdate(NaturalUpdate):
         def log_density(point: Point) -> Array:
             log = self._log(point.inputs[self.name]).ravel()
             total = jnp.sum(log_kernel(sums, log) + self._log_prior(point))
-            for t, dof in (part.mixing(point) for part in self.contributions if part.mixed):
-                total += jnp.sum(t * t / 2 - (dof + 1) / 2 * jnp.log1p(t * t / dof))
+            total += sum(excess_over_gaussian(c.term, *c.mixing(point)) for c in self.contributions if c.mixed)
             return total + sum(part.log_jacobian(log) for part in self.interwoven)
 
         return log_density(point.replace(values)) - log_density(point)

@@ -5,14 +5,12 @@ A shortcut's block prints as "Each data set ``update``. Where ``reason``, it get
 
 from __future__ import annotations
 
-import weakref
-
 import numpy as np
 
 from jbayes._core.precision import float_dtype, tracing
 from jbayes.mcmc import Kernel, LaplaceIndependence, Schedule, gradient_fault, stepwise
 from jbayes.models import Target
-from jbayes.planner._analysis.graph import Graph, graph_of
+from jbayes.planner._analysis.graph import graph_of
 from jbayes.planner._analysis.nodes import Unproved
 from jbayes.planner._updates.base import Block
 from jbayes.planner._updates.guard import failures
@@ -20,7 +18,6 @@ from jbayes.planner._updates.independent import SemiConjugate, semi_conjugate
 
 # In more dimensions, too few proposals are accepted.
 _MOST_DIMENSIONS = 16
-_exact: weakref.WeakKeyDictionary[Graph, Block | None] = weakref.WeakKeyDictionary()
 
 
 def is_exact(shortcut: Kernel | None) -> bool:
@@ -31,14 +28,11 @@ def is_exact(shortcut: Kernel | None) -> bool:
 def independent_draws(target: Target, sweep: Schedule) -> Block | None:
     if tracing() or float_dtype() != np.float64:
         return None
-    if (graph := graph_of(target)) not in _exact:
-        try:
-            update = semi_conjugate(graph)
-        except Unproved:
-            _exact[graph] = None
-        else:
-            _exact[graph] = None if failures(target, [update]) else Block.of(update)
-    return _exact[graph]
+    try:
+        update = semi_conjugate(graph_of(target))
+    except Unproved:
+        return None
+    return None if failures(target, [update]) else Block.of(update)
 
 
 def proposals_about_the_mode(target: Target, sweep: Schedule) -> Block | None:

@@ -73,9 +73,6 @@ class WishartDraw(ConjugateDraw):
         sums = self.statistics(point)
         return self._log_kernel(sums, values) - self._log_kernel(sums, point.inputs)
 
-    def blanks(self) -> Values:
-        return {self.name: jnp.broadcast_to(jnp.eye(self.shape[-1]), self.shape)}
-
     def typical(self, point: Point) -> Values:
         sums = self.statistics(point)
         covariance = sums["scatter"] / sums["dof"][:, None, None]
