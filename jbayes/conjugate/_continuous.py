@@ -51,9 +51,8 @@ def _dirichlet_log_density(p: Float[Array, " k"], concentration: Float[Array, " 
 
 def student_std(scale: Array, dof: Array) -> Array:
     """scale √(ν / (ν - 2))."""
-    return jnp.where(
-        dof > 2, scale / jnp.sqrt(1 - 2 / jnp.where(dof > 2, dof, 3)), jnp.where(dof > 0, jnp.inf, jnp.nan)
-    )
+    heavy = jnp.where(dof > 0, jnp.inf, jnp.nan)
+    return jnp.where(dof > 2, scale / jnp.sqrt(1 - 2 / jnp.where(dof > 2, dof, 3)), heavy)
 
 
 class Beta(Distribution):
@@ -167,9 +166,8 @@ class Student(Distribution):
 
     def _draw(self, key: Array, count: int) -> Array:
         first, second = variates.split(key)
-        return self.location + self.scale * variates.normal(first, (count,)) * variates.student_stretch(
-            second, self.dof, (count,)
-        )
+        stretch = variates.student_stretch(second, self.dof, (count,))
+        return self.location + self.scale * variates.normal(first, (count,)) * stretch
 
     def _log_density(self, value: Array) -> Array:
         return student_log_density((value - self.location) / self.scale, self.dof) - jnp.log(self.scale)

@@ -16,6 +16,7 @@ from jbayes.conjugate._continuous import Beta, Dirichlet, Gamma, Lomax, dirichle
 from jbayes.conjugate._discrete import Finite, NegativeBinomial, Polya, Successes, labelled, log_multinomial
 from jbayes.conjugate._observations import Rule, alongside, is_count, nonnegative, observed, whole
 from jbayes.conjugate._pair import Conjugate
+from jbayes.conjugate._parameters import positive
 from jbayes.conjugate._statistics import Sums, sums
 from jbayes.conjugate._table import Family, statistics_of
 from jbayes.errors import DataError
@@ -44,7 +45,7 @@ class BetaBinomial(Conjugate, Beta):
 
     @entry_point
     def __init__(self, a: ArrayLike, b: ArrayLike) -> None:
-        self._store(a=as_positive("a", a), b=as_positive("b", b))
+        self._store(**positive(a=a, b=b))
 
     def _observations(self, successes: ArrayLike, trials: ArrayLike | None = None) -> list[Operand]:
         data = observed("successes", successes)
@@ -162,7 +163,7 @@ class _RatePair(Conjugate, Gamma):
 
     @entry_point
     def __init__(self, shape: ArrayLike, rate: ArrayLike) -> None:
-        self._store(shape=as_positive("shape", shape), rate=as_positive("rate", rate))
+        self._store(**positive(shape=shape, rate=rate))
 
     def _update(self, statistics: Sums) -> tuple[Self, Array]:
         events, exposure = statistics.total

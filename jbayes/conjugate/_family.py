@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import jax.numpy as jnp
 import numpy as np
 
-from jbayes._core.inputs import as_positive, require_finite
+from jbayes._core.inputs import as_positive
 from jbayes._core.precision import entry_point, tracing
 from jbayes.conjugate._batched import Operand, apply, report
 from jbayes.conjugate._family_pair import FamilyPrior
@@ -59,9 +59,7 @@ class ExponentialFamily(NaturalForm):
     @entry_point
     def log_density(self, natural: ArrayLike, x: ArrayLike) -> Float[Array, " *batch"]:
         """log p(x | η), for each observation in ``x``."""
-        data = self._observation(x)
-        require_finite("x", data.array)
-        return self._at(NaturalForm._log_density, natural, data)
+        return self._at(NaturalForm._log_density, natural, self._observation(x))
 
     @entry_point
     def statistics(self, x: Any, *, weights: ArrayLike | None = None) -> Statistics:

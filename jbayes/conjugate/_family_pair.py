@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import dataclasses
 import math
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import jax
@@ -12,7 +12,6 @@ import numpy as np
 from numpyro.distributions import constraints
 
 from jbayes._core import variates
-from jbayes._core.inputs import require_finite
 from jbayes._core.precision import entry_point, tracing
 from jbayes._core.records import format_table
 from jbayes._linalg.rows import safe_sqrt
@@ -27,8 +26,6 @@ from jbayes.errors import DataError, ModelError
 from jbayes.models import Target, from_log_density
 
 if TYPE_CHECKING:
-    from collections.abc import Callable
-
     from jaxtyping import Array, ArrayLike, Float
 
 
@@ -44,6 +41,11 @@ class _Integrated(Distribution):
 
     def _log_integral(self, total: Array, count: Array) -> Array:
         return make_grid(self.family, total, count).integrate()[2]
+
+    def _log_ratio(self, total: Array, count: Array) -> Array:
+        """Of the integral at other parameters to its own. One copy of the quadrature serves both."""
+        own, other = jax.vmap(self._log_integral)(jnp.stack([self.total, total]), jnp.stack([self.count, count]))
+        return other - own
 
     def _apply(self, function: Callable[..., Any], *arguments: Operand, options: Any = (), work: int = 0) -> Any:
         result = super()._apply(function, *arguments, options=options, work=work + 8 * grid_size(self.family.init.size))
@@ -117,9 +119,7 @@ class FamilyPrior(Conjugate, _Integrated):
         return self._apply(FamilyPrior._log_evidence)
 
     def _log_evidence(self) -> Array:
-        totals, counts = jnp.stack([self._first_total, self.total]), jnp.stack([self._first_count, self.count])
-        before, after = jax.vmap(self._log_integral)(totals, counts)
-        return self._evidence + (after - before)
+        return self._evidence - self._log_ratio(self._first_total, self._first_count)
 
     def _moments(self) -> tuple[Array, Array]:
         points, mass, _ = self._grid().integrate()
@@ -143,30 +143,18 @@ class FamilyPrior(Conjugate, _Integrated):
     def target(self) -> Target:
         """This distribution as a target for ``jb.sample``, whose variable is ``"natural"``. It is not normalised."""
         if self.batch_shape:
-            raise ModelError(
-                f"A target is one problem, but this is a batch of shape {self.batch_shape}. Index it first."
-            )
+            raise ModelError(f"A target is one problem, not a batch of shape {self.batch_shape}. Index it first.")
         family = self.family
         try:
             mode = family._natural(family._vector("mean", self.total / self.count).array, True)
         except DataError:
             raise DataError("The distribution is improper: total / count is not a possible mean of T(x).") from None
         return from_log_density(
-            _Kernel(family),
+            family._log_target,
             {"natural": mode},
             data={"total": self.total, "count": self.count},
             supports={"natural": _support(family.lower, family.upper)},
         )
-
-
-@dataclasses.dataclass(frozen=True)
-class _Kernel:
-    """Unlike closures, two of these for one family are equal, so that their targets share compiled programs."""
-
-    family: NaturalForm
-
-    def __call__(self, values: dict[str, Array], total: Array, count: Array) -> Array:
-        return self.family._kernel(values["natural"], total, count)
 
 
 def _support(lower: np.ndarray, upper: np.ndarray) -> Any:
@@ -187,9 +175,7 @@ class FamilyPredictive(_Integrated):
         return math.prod(self.family.event_shape)
 
     def _point(self, value: Any) -> list[Operand]:
-        x = self.family._observation(value)
-        require_finite("x", x.array)
-        return [x]
+        return [self.family._observation(value)]
 
     def _moments(self) -> tuple[Array, Array]:
         """E[T] = E[∇A] and Var[T] = E[∇²A] + Var[∇A]."""
@@ -210,20 +196,16 @@ class FamilyPredictive(_Integrated):
     def _draw(self, key: Array, count: int) -> Array:
         sampler = self.family.sampler
         if sampler is None:
-            raise ModelError(
-                "Predictive draws need the family's sampler(key, natural). Give it when you build the family."
-            )
+            raise ModelError("Predictive draws need the family's sampler(key, natural). Build the family with one.")
         first, second = variates.split(key)
         natural = self._grid().draw(first, count)
         # The sampler may loop until it accepts, so it is never shown NaN.
         good = ~jnp.isnan(natural).any()
-        draws = jax.vmap(sampler)(
-            variates.split(second, count), jnp.where(good, natural, self.family.init.astype(natural.dtype))
-        )
+        safe = jnp.where(good, natural, self.family.init.astype(natural.dtype))
+        draws = jax.vmap(sampler)(variates.split(second, count), safe)
         return nan_unless(good, jnp.asarray(draws, natural.dtype).reshape(count, *self.family.event_shape))
 
     def _log_density(self, value: Array) -> Array:
         statistic, log_base = self.family._terms(value)
-        totals, counts = jnp.stack([self.total, self.total + statistic]), jnp.stack([self.count, self.count + 1])
-        before, after = jax.vmap(self._log_integral)(totals, counts)
-        return jnp.where(self.family._is_possible(value), log_base + after - before, -jnp.inf)
+        log_ratio = self._log_ratio(self.total + statistic, self.count + 1)
+        return jnp.where(self.family._is_possible(value), log_base + log_ratio, -jnp.inf)

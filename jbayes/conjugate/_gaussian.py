@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self
 import jax.numpy as jnp
 
 from jbayes._core import variates
-from jbayes._core.inputs import as_float, as_positive, require_finite
 from jbayes._core.precision import entry_point
 from jbayes._core.special import LOG_2PI
 from jbayes._linalg import Dense, Diagonal
@@ -15,16 +14,11 @@ from jbayes.conjugate._batched import Operand, apply
 from jbayes.conjugate._continuous import Gamma, Gaussian, Student, gamma_evidence
 from jbayes.conjugate._observations import observed
 from jbayes.conjugate._pair import Conjugate
+from jbayes.conjugate._parameters import as_location, positive
 from jbayes.conjugate._statistics import Scatter, scatter
 
 if TYPE_CHECKING:
     from jaxtyping import Array, ArrayLike, Float
-
-
-def as_location(value: ArrayLike) -> Array:
-    location = as_float("location", value)
-    require_finite("location", location)
-    return location
 
 
 def noise_log_likelihood(precision: Array, count: Array, squares: Array) -> Array:
@@ -32,10 +26,10 @@ def noise_log_likelihood(precision: Array, count: Array, squares: Array) -> Arra
     return (count * (jnp.log(precision) - LOG_2PI) - precision * squares) / 2
 
 
-def update_precision(prior: Any, count: Array, squares: Array) -> tuple[dict[str, Array], Array]:
+def update_precision(prior: Any, count: Array, squares: Array) -> tuple[Any, Array]:
     """Gamma(shape + count / 2, rate + squares / 2), and the log evidence of errors with this sum of squares."""
     log_evidence = gamma_evidence(prior.shape, prior.rate, count / 2, squares / 2) - count / 2 * LOG_2PI
-    return dict(shape=prior.shape + count / 2, rate=prior.rate + squares / 2), log_evidence
+    return prior._replace(shape=prior.shape + count / 2, rate=prior.rate + squares / 2), log_evidence
 
 
 def pool(location: Array, count: Array, statistics: Scatter) -> tuple[Array, Array, Array]:
@@ -100,6 +94,12 @@ def _log_likelihood(mean: Array, precision: Array, statistics: Scatter) -> Array
     return noise_log_likelihood(precision, statistics.count, (statistics._rows_about(mean) ** 2).sum())
 
 
+def _student(prior: Any, variance: Array | float) -> Student:
+    """N(location, variance / τ), with the Gamma variable τ integrated out."""
+    scale = jnp.sqrt(variance * prior.rate / prior.shape)
+    return Student._of(location=prior.location, scale=scale, dof=2 * prior.shape)
+
+
 class GaussianMean(GaussianPair, Gaussian):
     """μ ~ N(location, 1 / precision) and x ~ N(μ, 1 / noise_precision), with the noise known.
 
@@ -116,11 +116,7 @@ class GaussianMean(GaussianPair, Gaussian):
 
     @entry_point
     def __init__(self, location: ArrayLike, precision: ArrayLike, noise_precision: ArrayLike) -> None:
-        self._store(
-            location=as_location(location),
-            precision=as_positive("precision", precision),
-            noise_precision=as_positive("noise_precision", noise_precision),
-        )
+        self._store(location=as_location(location), **positive(precision=precision, noise_precision=noise_precision))
 
     def _update(self, statistics: Scatter) -> tuple[Self, Array]:
         location, rows, cost = pool(self.location, self.precision / self.noise_precision, statistics)
@@ -150,18 +146,16 @@ class GaussianPrecision(GaussianPair, Gamma):
 
     @entry_point
     def __init__(self, shape: ArrayLike, rate: ArrayLike, location: ArrayLike = 0.0) -> None:
-        self._store(shape=as_positive("shape", shape), rate=as_positive("rate", rate), location=as_location(location))
+        self._store(**positive(shape=shape, rate=rate), location=as_location(location))
 
     def _update(self, statistics: Scatter) -> tuple[Self, Array]:
-        squares = (statistics._rows_about(self.location) ** 2).sum()
-        fields, log_evidence = update_precision(self, statistics.count, squares)
-        return self._replace(**fields), log_evidence
+        return update_precision(self, statistics.count, (statistics._rows_about(self.location) ** 2).sum())
 
     def _log_likelihood(self, value: Array, statistics: Scatter) -> Array:
         return _log_likelihood(self.location, value, statistics)
 
     def _predictive(self) -> Student:
-        return Student._of(location=self.location, scale=jnp.sqrt(self.rate / self.shape), dof=2 * self.shape)
+        return _student(self, 1.0)
 
 
 class GaussianGamma(GaussianPair, NormalGamma):
@@ -185,31 +179,21 @@ class GaussianGamma(GaussianPair, NormalGamma):
 
     @entry_point
     def __init__(self, location: ArrayLike, count: ArrayLike, shape: ArrayLike, rate: ArrayLike) -> None:
-        self._store(
-            location=as_location(location),
-            count=as_positive("count", count),
-            shape=as_positive("shape", shape),
-            rate=as_positive("rate", rate),
-        )
+        self._store(location=as_location(location), **positive(count=count, shape=shape, rate=rate))
 
     def _update(self, statistics: Scatter) -> tuple[Self, Array]:
         location, rows, cost = pool(self.location, self.count, statistics)
-        fields, log_evidence = update_precision(self, statistics.count, (rows**2).sum())
-        return self._replace(location=location[0], count=self.count + statistics.count, **fields), cost + log_evidence
+        posterior, log_evidence = update_precision(self, statistics.count, (rows**2).sum())
+        return posterior._replace(location=location[0], count=self.count + statistics.count), cost + log_evidence
 
     def _log_likelihood(self, value: dict[str, Array], statistics: Scatter) -> Array:
         return _log_likelihood(value["mean"], value["precision"], statistics)
 
-    def _student(self, variance: Array) -> Student:
-        """N(location, variance / τ), with τ integrated out."""
-        scale = jnp.sqrt(variance * self.rate / self.shape)
-        return Student._of(location=self.location, scale=scale, dof=2 * self.shape)
-
     def _predictive(self) -> Student:
-        return self._student(1 + 1 / self.count)
+        return _student(self, 1 + 1 / self.count)
 
     def _marginals(self) -> dict[str, Any]:
-        return {"mean": self._student(1 / self.count), "precision": self._gamma()}
+        return {"mean": _student(self, 1 / self.count), "precision": self._gamma()}
 
     def _unit_precision(self) -> Diagonal:
         return Diagonal(self.count)

@@ -9,38 +9,33 @@ import jax.numpy as jnp
 import numpy as np
 
 from jbayes._core import variates
-from jbayes._core.inputs import as_float, as_positive, require
+from jbayes._core.inputs import as_float, require
 from jbayes._core.precision import entry_point
 from jbayes._core.special import log_rising
 from jbayes._linalg import Dense
 from jbayes._linalg.rows import safe_sqrt
-from jbayes.conjugate._batched import operand
-from jbayes.conjugate._gaussian import GaussianPair, as_location, pool
-from jbayes.conjugate._matrices import as_root
+from jbayes.conjugate._gaussian import GaussianPair, pool
 from jbayes.conjugate._multivariate_distributions import MultivariateGaussian, MultivariateStudent, Wishart
+from jbayes.conjugate._parameters import as_location, as_root, positive
 from jbayes.conjugate._statistics import Scatter
 
 if TYPE_CHECKING:
     from jaxtyping import Array, ArrayLike, Float
 
 
-def as_vector(location: ArrayLike) -> Float[Array, "*batch d"]:
-    return operand("location", as_location(location), ("d",), {}).array
-
-
-def _as_dof(value: ArrayLike, size: int) -> Array:
-    dof = as_float("dof", value)
-    require(
-        "dof", dof, (dof > size - 1) & (dof < np.inf), f"in {size} dimensions it must be finite and above {size - 1}."
-    )
-    return dof
+def _wishart_parameters(location: ArrayLike, dof: ArrayLike, scatter: ArrayLike) -> dict[str, Array]:
+    center, dof = as_location(location, "d"), as_float("dof", dof)
+    size = center.shape[-1]
+    problem = f"in {size} dimensions it must be finite and above {size - 1}."
+    require("dof", dof, (dof > size - 1) & (dof < np.inf), problem)
+    return dict(location=center, dof=dof, root=as_root("scatter", scatter, size))
 
 
 def _log_likelihood(mean: Array, precision: Dense, statistics: Scatter) -> Array:
     return precision.log_density(statistics._rows_about(mean), statistics.count)
 
 
-def _update_wishart(prior: Any, count: Array, rows: Float[Array, "n d"]) -> tuple[dict[str, Array], Array]:
+def _update_wishart(prior: Any, count: Array, rows: Float[Array, "n d"]) -> tuple[Any, Array]:
     """Wishart(ν + n, S′) with S′ = S + rowsᵀ rows, and the log evidence of n errors with the scatter of ``rows``.
 
     That is log[π^(-nd/2) |S|^(ν/2) Γ_d((ν + n) / 2) / (|S′|^((ν + n) / 2) Γ_d(ν / 2))].
@@ -48,7 +43,7 @@ def _update_wishart(prior: Any, count: Array, rows: Float[Array, "n d"]) -> tupl
     size, (scatter, growth) = rows.shape[1], Dense.of_root(prior.root).add_rows(rows)
     gammas = log_rising((prior.dof - jnp.arange(size)) / 2, count / 2).sum()
     log_evidence = gammas - prior.dof / 2 * growth - count / 2 * (scatter.logdet() + size * math.log(math.pi))
-    return dict(dof=prior.dof + count, root=scatter.root), log_evidence
+    return prior._replace(dof=prior.dof + count, root=scatter.root), log_evidence
 
 
 def _student(prior: Any, variance: Array | float) -> MultivariateStudent:
@@ -73,7 +68,7 @@ class MultivariateGaussianMean(GaussianPair, MultivariateGaussian):
 
     @entry_point
     def __init__(self, location: ArrayLike, precision: ArrayLike, noise_precision: ArrayLike) -> None:
-        center = as_vector(location)
+        center = as_location(location, "d")
         self._store(
             location=center,
             root=as_root("precision", precision, center.shape[-1]),
@@ -120,17 +115,14 @@ class MultivariateGaussianPrecision(GaussianPair, Wishart):
 
     @entry_point
     def __init__(self, dof: ArrayLike, scatter: ArrayLike, location: ArrayLike) -> None:
-        center = as_vector(location)
-        size = center.shape[-1]
-        self._store(dof=_as_dof(dof, size), root=as_root("scatter", scatter, size), location=center)
+        self._store(**_wishart_parameters(location, dof, scatter))
 
     @property
     def scatter(self) -> Float[Array, "*batch d d"]:
         return Dense.of_root(self.root).matrix
 
     def _update(self, statistics: Scatter) -> tuple[Self, Array]:
-        fields, log_evidence = _update_wishart(self, statistics.count, statistics._rows_about(self.location))
-        return self._replace(**fields), log_evidence
+        return _update_wishart(self, statistics.count, statistics._rows_about(self.location))
 
     def _log_likelihood(self, value: Array, statistics: Scatter) -> Array:
         return _log_likelihood(self.location, Dense.of(value), statistics)
@@ -160,14 +152,7 @@ class GaussianWishart(GaussianPair):
 
     @entry_point
     def __init__(self, location: ArrayLike, count: ArrayLike, dof: ArrayLike, scatter: ArrayLike) -> None:
-        center = as_vector(location)
-        size = center.shape[-1]
-        self._store(
-            location=center,
-            count=as_positive("count", count),
-            dof=_as_dof(dof, size),
-            root=as_root("scatter", scatter, size),
-        )
+        self._store(**_wishart_parameters(location, dof, scatter), **positive(count=count))
 
     @property
     def scatter(self) -> Float[Array, "*batch d d"]:
@@ -175,8 +160,8 @@ class GaussianWishart(GaussianPair):
 
     def _update(self, statistics: Scatter) -> tuple[Self, Array]:
         location, rows, cost = pool(self.location, self.count, statistics)
-        fields, log_evidence = _update_wishart(self, statistics.count, rows)
-        posterior = self._replace(location=location, count=self.count + statistics.count, **fields)
+        posterior, log_evidence = _update_wishart(self, statistics.count, rows)
+        posterior = posterior._replace(location=location, count=self.count + statistics.count)
         return posterior, len(location) * cost + log_evidence
 
     def _log_likelihood(self, value: dict[str, Array], statistics: Scatter) -> Array:

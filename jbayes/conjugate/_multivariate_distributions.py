@@ -20,7 +20,7 @@ from jbayes.conjugate import _tails
 from jbayes.conjugate._batched import apply
 from jbayes.conjugate._continuous import student_std
 from jbayes.conjugate._distribution import Distribution
-from jbayes.conjugate._matrices import is_symmetric
+from jbayes.conjugate._parameters import is_symmetric
 
 if TYPE_CHECKING:
     from jaxtyping import Array, Float
@@ -70,9 +70,8 @@ class MultivariateStudent(MultivariateGaussian):
     dof: Float[Array, " *batch"]
 
     def _covariance(self) -> Array:
-        return jnp.where(
-            self.dof <= 2, jnp.inf, super()._covariance() / (1 - 2 / jnp.where(self.dof <= 2, 3, self.dof))
-        )
+        heavy = self.dof <= 2
+        return jnp.where(heavy, jnp.inf, super()._covariance() / (1 - 2 / jnp.where(heavy, 3, self.dof)))
 
     def _moments(self) -> tuple[Array, Array]:
         return self.location, student_std(self._scales(), self.dof)

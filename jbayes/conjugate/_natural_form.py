@@ -111,14 +111,8 @@ class NaturalForm:
         safe = jnp.where(within, natural, self.init.astype(natural.dtype))
         return jnp.where(within, safe @ total - count * self._normalizer(safe), -jnp.inf)
 
-    def _solve(self, mean: Float[Array, " k"]) -> Float[Array, " k"]:
-        """The η with ∇A(η) = mean, or NaN if there is none."""
-        return lax.custom_root(
-            lambda natural: self._mean(natural) - mean,
-            jnp.asarray(self.init.astype(mean.dtype)),
-            lambda _, start: _maximize(self, lax.stop_gradient(mean), start),
-            lambda linear, change: jnp.linalg.solve(jax.jacfwd(linear)(change), change),
-        )
+    def _log_target(self, values: dict[str, Array], total: Array, count: Array) -> Array:
+        return self._kernel(values["natural"], total, count)
 
     def _vector(self, name: str, value: ArrayLike) -> Operand:
         array = as_float(name, value)
@@ -130,10 +124,12 @@ class NaturalForm:
 
     def _observation(self, x: ArrayLike) -> Operand:
         sizes = self._event_sizes()
-        return operand("x", x, tuple(sizes), sizes)
+        data = operand("x", x, tuple(sizes), sizes)
+        require_finite("x", data.array)
+        return data
 
     def _natural(self, mean: Array, valid: Any) -> Array:
-        natural = apply(_solve, Operand("mean", mean, 1), options=(self,))
+        natural = apply(natural_of, Operand("mean", mean, 1), options=(self,))
         if not tracing():
             report(
                 np.isnan(np.asarray(natural)).any(-1) & valid,
@@ -149,15 +145,20 @@ def _is_regular(natural: Array, family: NaturalForm) -> Array:
     return family._within(natural) & (pivots > _LEAST_PIVOT * jnp.diag(information)).all()
 
 
-def _solve(mean: Array, family: NaturalForm) -> Array:
-    return family._solve(mean)
+def natural_of(mean: Float[Array, " k"], family: NaturalForm) -> Float[Array, " k"]:
+    """The η with ∇A(η) = mean, which maximises the concave η · mean - A(η), or NaN if there is none."""
 
+    def maximize(_: Any, start: Array) -> Array:
+        objective = functools.partial(family._kernel, total=lax.stop_gradient(mean), count=1.0)
+        mode = find_mode(objective, start, _MOST_STEPS, tolerance=jnp.finfo(start.dtype).eps)
+        natural = mode.position + mode.step
+        # Where the top is at infinity the decrement vanishes too, but the curvature keeps falling with each step.
+        settled = mode.step @ family._information(natural) @ mode.step >= 0.75 * mode.decrement
+        return jnp.where(mode.found & settled, natural, jnp.nan)
 
-def _maximize(family: NaturalForm, mean: Array, start: Array) -> Array:
-    """The maximum of the concave η · mean - A(η), or NaN if it has none."""
-    objective = functools.partial(family._kernel, total=mean, count=1.0)
-    mode = find_mode(objective, start, _MOST_STEPS, tolerance=jnp.finfo(start.dtype).eps)
-    natural = mode.position + mode.step
-    # Where the top is at infinity the decrement vanishes too, but the curvature keeps falling with each step.
-    settled = mode.step @ family._information(natural) @ mode.step >= 0.75 * mode.decrement
-    return jnp.where(mode.found & settled, natural, jnp.nan)
+    return lax.custom_root(
+        lambda natural: family._mean(natural) - mean,
+        jnp.asarray(family.init.astype(mean.dtype)),
+        maximize,
+        lambda linear, change: jnp.linalg.solve(jax.jacfwd(linear)(change), change),
+    )

@@ -18,7 +18,7 @@ from jax import lax
 from jbayes._core import variates
 from jbayes._solve.quadrature import trapezoid
 from jbayes._solve.roots import find_root
-from jbayes.conjugate._natural_form import NaturalForm
+from jbayes.conjugate._natural_form import NaturalForm, natural_of
 from jbayes.errors import ModelError
 
 if TYPE_CHECKING:
@@ -152,7 +152,7 @@ def make_grid(family: NaturalForm, total: Array, count: Array, first: int | None
     unbounded = np.isinf(family.lower) & np.isinf(family.upper)
     order = tuple(sorted(range(len(total)), key=lambda index: (index != first, unbounded[index])))
     # The integral does not depend on where the nodes are, so no derivative need pass through their places.
-    mode = family._solve(lax.stop_gradient(total / count))
+    mode = natural_of(lax.stop_gradient(total / count), family)
     information = lax.stop_gradient(count) * family._information(mode)
     scale = jnp.diag(information) ** -0.5
     covariance = jnp.linalg.inv(information * jnp.outer(scale, scale)) * jnp.outer(scale, scale)

@@ -2,26 +2,21 @@
 
 from __future__ import annotations
 
-import functools
-import math
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
-import jax
 import jax.numpy as jnp
 
-from jbayes._core import variates
-from jbayes._core.inputs import as_count, as_float, as_positive, require_finite
-from jbayes._core.memory import require_memory
-from jbayes._core.precision import entry_point
+from jbayes._core.inputs import as_float, require_finite
+from jbayes._core.precision import array_module, entry_point
 from jbayes._core.records import record
 from jbayes._linalg import Dense
 from jbayes._linalg.rows import safe_sqrt
 from jbayes.conjugate._batched import Operand, apply
+from jbayes.conjugate._continuous import Student
 from jbayes.conjugate._gaussian import NormalGamma, noise_log_likelihood, update_precision
-from jbayes.conjugate._matrices import as_root
-from jbayes.conjugate._multivariate import as_vector
 from jbayes.conjugate._multivariate_distributions import MultivariateStudent
 from jbayes.conjugate._observations import Rule, finite, length, mismatch, observed
+from jbayes.conjugate._parameters import as_location, as_root, positive
 from jbayes.conjugate._statistics import Scatter, scatter
 from jbayes.results import Prediction
 
@@ -36,19 +31,10 @@ class StudentPrediction(Prediction):
     @entry_point
     def sample(self, key: Array, num_draws: int = 1000) -> Float[Array, "*batch num_draws point"]:
         """Draws of a new observation at each point, taken alone. For whole curves, draw the coefficients."""
-        count = as_count("num_draws", num_draws, 1)
-        require_memory(8 * count * math.prod(self.location.shape), "The draws", "Lower num_draws.")
-        return _draw_observations(self, variates.as_key(key), count)
+        location, scale, dof = array_module().broadcast_arrays(self.location, self._scale(latent=False), self.dof)
+        return Student._of(location=location, scale=scale, dof=dof)[..., 0].sample(key, num_draws).mT
 
     __repr__ = Prediction.__repr__
-
-
-@functools.partial(jax.jit, static_argnums=2)
-def _draw_observations(prediction: Prediction, key: Array, count: int) -> Array:
-    fields = prediction.location, prediction._scale(latent=False), prediction.dof
-    location, scale, dof = (field[..., None, :, 0] for field in fields)
-    (first, second), shape = variates.split(key), (*location.shape[:-2], count, location.shape[-1])
-    return location + scale * variates.normal(first, shape) * variates.student_stretch(second, dof, shape)
 
 
 class GaussianGammaRegression(NormalGamma):
@@ -75,13 +61,9 @@ class GaussianGammaRegression(NormalGamma):
 
     @entry_point
     def __init__(self, location: ArrayLike, precision: ArrayLike, shape: ArrayLike, rate: ArrayLike) -> None:
-        center = as_vector(location)
-        self._store(
-            location=center,
-            root=as_root("precision", precision, center.shape[-1]),
-            shape=as_positive("shape", shape),
-            rate=as_positive("rate", rate),
-        )
+        center = as_location(location, "d")
+        root = as_root("precision", precision, center.shape[-1])
+        self._store(location=center, root=root, **positive(shape=shape, rate=rate))
 
     @property
     def precision(self) -> Float[Array, "*batch d d"]:
@@ -115,10 +97,10 @@ class GaussianGammaRegression(NormalGamma):
 
     def _update(self, statistics: Scatter) -> tuple[Self, Array]:
         prior = self._unit_precision()
-        posterior, step, misfit = prior.condition(*_errors(statistics, self.location))
-        fields, log_evidence = update_precision(self, statistics.count, misfit)
-        log_evidence += (prior.logdet() - posterior.logdet()) / 2
-        return self._replace(location=self.location + step, root=posterior.root, **fields), log_evidence
+        precision, step, misfit = prior.condition(*_errors(statistics, self.location))
+        posterior, log_evidence = update_precision(self, statistics.count, misfit)
+        log_evidence += (prior.logdet() - precision.logdet()) / 2
+        return posterior._replace(location=self.location + step, root=precision.root), log_evidence
 
     def _log_likelihood(self, value: dict[str, Array], statistics: Scatter) -> Array:
         squares = (_errors(statistics, value["coef"])[1] ** 2).sum()

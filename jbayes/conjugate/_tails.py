@@ -51,9 +51,9 @@ def _rise(step: Array, a: Array, b: Array, odds: Array) -> Array:
     """log f(u + step) - log f(u), where f is the density of u = logit(x) and ``odds`` is exp(u)."""
     # The density is the same with the roles of a and b swapped. Working from the rarer side avoids cancellation.
     swap = odds > 1
-    step, rare, share = jnp.where(swap, -step, step), jnp.where(swap, b, a), jnp.where(swap, 1, odds) / (1 + odds)
+    step, rare, fraction = jnp.where(swap, -step, step), jnp.where(swap, b, a), jnp.where(swap, 1, odds) / (1 + odds)
     capped = jnp.minimum(step, 0.9 * math.log(jnp.finfo(step.dtype).max))
-    return rare * step - (a + b) * (jnp.log1p(share * jnp.expm1(capped)) + (step - capped))
+    return rare * step - (a + b) * (jnp.log1p(fraction * jnp.expm1(capped)) + (step - capped))
 
 
 def offset_log_density(v: Array, a: Array, b: Array) -> Array:

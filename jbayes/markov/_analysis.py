@@ -98,8 +98,8 @@ def _stationary(matrix: Array) -> tuple[Array, Array]:
 
 
 def _imbalance(matrix: Array, weights: Array, log: bool) -> Array:
-    flow = jax.nn.softmax(log_of_weights(weights, log))[:, None] * normalize_rows(matrix)
-    return jnp.abs(flow - flow.T).max()
+    flux = jax.nn.softmax(log_of_weights(weights, log))[:, None] * normalize_rows(matrix)
+    return jnp.abs(flux - flux.T).max()
 
 
 def _reaches_all(edges: Bool[Array, "s s"]) -> Bool[Array, ""]:

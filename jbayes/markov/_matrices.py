@@ -114,25 +114,20 @@ def _map_proposals(function: Callable[..., Array], weights: ArrayLike, proposal:
     )
 
 
-def _proposal(weights: Array, proposal: Array | None) -> Array:
-    if proposal is None:
-        return jnp.full((len(weights), len(weights)), 1 / len(weights), weights.dtype)
-    return normalize_rows(proposal)
-
-
-def _log_acceptance(weights: Float[Array, " s"], proposal: Float[Array, "s s"], log: bool) -> Float[Array, "s s"]:
-    """min(0, log wⱼ Qⱼᵢ - log wᵢ Qᵢⱼ)."""
-    flow = log_of_weights(weights, log)[:, None] + log_or_minus_inf(proposal)
-    return jnp.where(flow == -jnp.inf, 0, jnp.minimum(0, flow.T - jnp.where(flow == -jnp.inf, 0, flow)))
+def _propose(weights: Float[Array, " s"], proposal: Array | None, log: bool) -> tuple[Array, Array]:
+    """Q, and the log of the acceptance probability: min(0, log wⱼ Qⱼᵢ - log wᵢ Qᵢⱼ)."""
+    states = len(weights)
+    moves = jnp.full((states, states), 1 / states, weights.dtype) if proposal is None else normalize_rows(proposal)
+    flux = log_of_weights(weights, log)[:, None] + log_or_minus_inf(moves)
+    return moves, jnp.where(flux == -jnp.inf, 0, jnp.minimum(0, flux.T - jnp.where(flux == -jnp.inf, 0, flux)))
 
 
 def _acceptance(weights: Array, proposal: Array | None, log: bool) -> Array:
-    return jnp.exp(_log_acceptance(weights, _proposal(weights, proposal), log))
+    return jnp.exp(_propose(weights, proposal, log)[1])
 
 
 def _metropolis(weights: Array, proposal: Array | None, log: bool) -> Array:
-    moves = _proposal(weights, proposal)
-    log_accept = _log_acceptance(weights, moves, log)
+    moves, log_accept = _propose(weights, proposal, log)
     return moves * jnp.exp(log_accept) - jnp.diag((moves * jnp.expm1(log_accept)).sum(1))
 
 

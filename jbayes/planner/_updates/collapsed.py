@@ -133,6 +133,7 @@ class Collapsed(Update):
         return _OfInner(self)
 
     def schedule(self, target: Target) -> Schedule:
+        """A proposal in more dimensions takes longer to learn. A step eliminates the block three times."""
         size = sum(variable.unconstrained_size or 0 for variable in self.hyperparameters.variables.values())
         return Schedule(100 + 50 * size, 1 + size // 3, 3 * (self.gaussian.schedule(target).work or 1))
 

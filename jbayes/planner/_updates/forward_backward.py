@@ -3,16 +3,14 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
 import math
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.scipy.special import logsumexp
 
 from jbayes._core import variates
 from jbayes.mcmc import Info, Schedule, Targets
@@ -109,41 +107,52 @@ def _log_sum(logs: Float[Array, "state ..."]) -> Float[Array, "..."]:
     return top + jnp.log(over_states(jnp.add, jnp.exp(logs - top)))
 
 
-def draw_paths(
-    key: Array,
-    own: Float[Array, "time state series chain"],
-    tables: Float[Array, "kind before after chain"],
-    kinds: np.ndarray,
-) -> tuple[Int[Array, "time series chain"], Bool[Array, "series chain"]]:
-    """Paths with weight exp(Σₜ own[t, zₜ] + Σₜ tables[kinds[t], zₜ, zₜ₊₁]), and whether any path was possible.
+class Trellis(NamedTuple):
+    """Paths z with the weight exp(Σₜ own[t, zₜ] + Σₜ tables[kinds[t], zₜ, zₜ₊₁])."""
 
-    The filter runs in logs: with zero transitions, a state whose weight would underflow can be the only way on.
-    """
-    shared = np.all(kinds == kinds[:, :1])
+    own: Float[Array, "time state series chain"]
+    tables: Float[Array, "kind before after chain"]
+    kinds: np.ndarray
 
-    def link(kind: Array) -> Float[Array, "before after #series chain"]:
-        return tables[kind[0]][:, :, None] if shared else jnp.moveaxis(tables[kind], 0, 2)
+    def _link(self, kind: Array) -> Float[Array, "before after #series chain"]:
+        shared = np.all(self.kinds == self.kinds[:, :1])
+        return self.tables[kind[0]][:, :, None] if shared else jnp.moveaxis(self.tables[kind], 0, 2)
 
-    def forward(filtered: Array, step: tuple[Array, Array]) -> tuple[Array, Array]:
-        return _log_sum(filtered[:, None] + link(step[0])) + step[1] - _top(filtered), filtered
+    def _filter(self) -> tuple[Array, Array]:
+        """The forward algorithm: the weights at the last time and at each earlier one, over the largest before them.
 
-    def backward(after: Array, step: tuple[Array, Array, Array]) -> tuple[Array, Array]:
-        kind, filtered, uniform = step
-        table = link(kind)
-        if len(table) <= FEW_STATES:
-            column = functools.reduce(
-                lambda x, k: jnp.where(after == k, table[:, k], x), range(len(table)), table[:, 0]
-            )
-        else:
-            column = jnp.take_along_axis(table, after[None, None], 1, mode="clip")[:, 0]
-        before = pick(uniform, filtered + column)[0]
-        return before, before
+        It runs in logs: with zero transitions, a state whose weight would underflow can be the only way on.
+        """
 
-    uniforms = variates.uniform(key, (len(own), *own.shape[2:]))
-    final, filtered = lax.scan(forward, own[0], (jnp.asarray(kinds), own[1:]))
-    last, possible = pick(uniforms[-1], final)
-    earlier = lax.scan(backward, last, (jnp.asarray(kinds), filtered, uniforms[:-1]), reverse=True)[1]
-    return jnp.concatenate([earlier, last[None]]), possible
+        def forward(filtered: Array, step: tuple[Array, Array]) -> tuple[Array, Array]:
+            return _log_sum(filtered[:, None] + self._link(step[0])) + step[1] - _top(filtered), filtered
+
+        return lax.scan(forward, self.own[0], (jnp.asarray(self.kinds), self.own[1:]))
+
+    def log_total(self) -> Array:
+        final, filtered = self._filter()
+        return _log_sum(final).sum() + _top(filtered.swapaxes(0, 1)).sum()
+
+    def draw(self, key: Array) -> tuple[Int[Array, "time series chain"], Bool[Array, "series chain"]]:
+        """Paths, and whether any was possible."""
+
+        def backward(after: Array, step: tuple[Array, Array, Array]) -> tuple[Array, Array]:
+            kind, filtered, uniform = step
+            table = self._link(kind)
+            if len(table) <= FEW_STATES:
+                column = table[:, 0]
+                for state in range(1, len(table)):
+                    column = jnp.where(after == state, table[:, state], column)
+            else:
+                column = jnp.take_along_axis(table, after[None, None], 1, mode="clip")[:, 0]
+            before = pick(uniform, filtered + column)[0]
+            return before, before
+
+        final, filtered = self._filter()
+        uniforms = variates.uniform(key, (len(self.own), *self.own.shape[2:]))
+        last, possible = pick(uniforms[-1], final)
+        earlier = lax.scan(backward, last, (jnp.asarray(self.kinds), filtered, uniforms[:-1]), reverse=True)[1]
+        return jnp.concatenate([earlier, last[None]]), possible
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -176,7 +185,7 @@ class ForwardBackward(DiscreteUpdate, ExactDraw):
 
     def step_all(self, key: Array, targets: Targets, states: Values, tuning: None) -> tuple[Values, Info]:
         old, (own, tables) = states[self.name], each_chain(self._weights, targets, states)
-        paths, possible = draw_paths(key, usable(own), usable(tables), self.links.kinds)
+        paths, possible = Trellis(usable(own), usable(tables), self.links.kinds).draw(key)
         new = jnp.where(possible, paths + self.links.states.start, self.links.by_time(old)).astype(old.dtype)
         return {self.name: self.links.from_time(new)}, Info(undefined=jnp.sum(~possible, 0))
 
@@ -194,15 +203,10 @@ class ForwardBackward(DiscreteUpdate, ExactDraw):
 
     def typical(self, point: Point) -> Values:
         own, tables = (usable(logs)[..., None] for logs in self._weights(point))
-        paths = draw_paths(jax.random.key(0), own, tables, self.links.kinds)[0]
+        paths = Trellis(own, tables, self.links.kinds).draw(jax.random.key(0))[0]
         return {self.name: self.links.from_time(paths + self.links.states.start)[..., 0]}
 
     def excess(self, point: Point) -> Array:
-        """The forward algorithm, less the weight of the path."""
         own, tables = map(floored, self._weights(point))
-
-        def forward(filtered: Array, step: tuple[Array, Array]) -> tuple[Array, None]:
-            return logsumexp(filtered[:, None] + jnp.moveaxis(tables[step[0]], 0, 2), axis=0) + step[1], None
-
-        final = lax.scan(forward, own[0], (jnp.asarray(self.links.kinds), own[1:]))[0]
-        return logsumexp(final, axis=0).sum() - self._log_weight(own, tables, point.inputs)
+        log_total = Trellis(own[..., None], tables[..., None], self.links.kinds).log_total()
+        return log_total - self._log_weight(own, tables, point.inputs)

@@ -1,4 +1,4 @@
-"""Checks of positive definite matrices, which the pairs hold as upper triangular roots R of RᵀR."""
+"""Checks of a prior's parameters. A positive definite matrix is held as the upper triangular root R of RᵀR."""
 
 from __future__ import annotations
 
@@ -11,6 +11,16 @@ from jbayes._core.precision import array_module
 from jbayes._linalg import Dense
 from jbayes.conjugate._batched import operand
 from jbayes.errors import DataError
+
+
+def positive(**parameters: Any) -> dict[str, Any]:
+    return {name: as_positive(name, value) for name, value in parameters.items()}
+
+
+def as_location(value: Any, *axes: str) -> Any:
+    location = as_float("location", value)
+    require_finite("location", location)
+    return operand("location", location, axes, {}).array
 
 
 def as_root(name: str, value: Any, size: int) -> Any:
