@@ -2,7 +2,6 @@
 
 from jbayes.interop._encoding import Encoding
 from jbayes.interop._fitted import FormulaFit, GroupFits
-from jbayes.interop._priors import Priors
 from jbayes.interop._saved import SAVED_TYPES
 
 __all__: list[str] = []

@@ -1,71 +1,25 @@
-"""A program with its data, and what its variables are, which an abstract run of it shows.
+"""A program with its data.
 
 All that evaluates, checks or draws from a model works on a ``Conditioned``. ``Target`` is one with the user's methods.
 """
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import functools
-import math
 from collections.abc import Mapping
 from types import MappingProxyType
-from typing import TYPE_CHECKING, Any, Literal, TypeVar
+from typing import Any, TypeVar
 
-import jax
-import jax.numpy as jnp
 import numpy as np
-import numpyro.distributions as dist
 
 from jbayes._core.inputs import as_array, as_float, is_tracer, require
-from jbayes._core.precision import precision_scope, tracing
+from jbayes._core.precision import float_dtype, tracing
 from jbayes._core.records import record, static
 from jbayes.errors import DataError, ModelError
-from jbayes.models._dependence import as_tracer
-from jbayes.models._program import ArrayTypes, Program, Values, Visitor, suggest, types_of
-from jbayes.models.distributions import (
-    Kind,
-    base_support,
-    cast,
-    core,
-    is_censored,
-    is_circular,
-    is_improper,
-    is_masked,
-    masked_latents,
-    parameters,
-    require_shape,
-    unconstrained_size,
-)
-
-if TYPE_CHECKING:
-    from jaxtyping import Array
-
-
-Shape = tuple[int, ...]
-
-
-@dataclasses.dataclass(frozen=True)
-class Variable:
-    """One variable of a target. A *fixed* one is a parameter that was conditioned on; an *observed* one is data."""
-
-    role: Literal["latent", "observed", "fixed", "derived"]
-    shape: Shape
-    discrete: bool = False
-    circular: bool = False
-    improper: bool = False
-    # The shape of the distribution, which is smaller than `shape` where observations repeat it.
-    own_shape: Shape = ()
-    # None where the support depends on other values, or the variable is masked, unless it is latent and discrete.
-    support: Any = None
-    unconstrained_size: int | None = None
-    masked: bool = False
-    censored: bool = False
-
-    @property
-    def size(self) -> int:
-        return math.prod(self.shape)
+from jbayes.models._outline import Shape, Signature, Variable
+from jbayes.models._program import Program, Values, suggest, types_of
+from jbayes.models._traced import Traced, traced_within
 
 
 @record
@@ -81,7 +35,7 @@ class Conditioned:
     @property
     def variables(self) -> Mapping[str, Variable]:
         """Each variable's ``role`` and ``shape``, and whether it is ``discrete``, ``circular`` or ``improper``."""
-        return _describe(self.program, self.constants, types_of(self.data))
+        return _describe(self.program, Signature.of(self.constants, types_of(self.data)))
 
     @property
     def latent(self) -> tuple[str, ...]:
@@ -93,35 +47,14 @@ T = TypeVar("T", bound=Conditioned)
 
 
 @functools.lru_cache(maxsize=256)
-def _describe(program: Program, constants: tuple[Any, ...], types: ArrayTypes) -> Mapping[str, Variable]:
-    if missing := program.missing_inputs([name for name, *_ in (*constants, *types)]):
+def _describe(program: Program, signature: Signature) -> Mapping[str, Variable]:
+    if missing := program.missing_inputs([name for name, *_ in (*signature.constants, *signature.arrays)]):
         raise ModelError(missing[0])
-    found: dict[str, Variable] = {}
-    kinds = masked_latents(constants)
-
-    def run(data: Values, false: Array) -> None:
-        unknown = set()
-
-        def choose(name: str, distribution: Any) -> Array:
-            if name in data:
-                require_shape(name, data[name], distribution)
-                return cast(data[name], distribution)
-            unknown.add(name)
-            return as_tracer(cast(jnp.zeros(distribution.shape()), distribution), false)
-
-        def record(name: str, distribution: Any, value: Array) -> Array:
-            if not isinstance(distribution, dist.Unit):
-                found[name] = _variable(distribution, None if name in unknown else value, kinds.get(name))
-            return value
-
-        for name, value in program.run({**dict(constants), **data}, Visitor(choose, record)).items():
-            found[name] = Variable("derived", value.shape, discrete=not jnp.issubdtype(value.dtype, jnp.floating))
-
-    # An eager call will run the model in float64, and the model may run in no other precision.
-    wide = {} if tracing() else {np.dtype(np.float32): np.float64, np.dtype(np.int32): np.int64}
-    with precision_scope(np.float64) if wide else contextlib.nullcontext():
-        data = {name: jax.ShapeDtypeStruct(shape, wide.get(dtype, dtype)) for name, shape, dtype in types}
-        jax.eval_shape(run, data, False)
+    if isinstance(program, Traced) and signature == program.signature:
+        found = dict(program.current().variables)
+    else:
+        # An eager call will run the model in float64, and the model may run in no other precision.
+        found = (signature._replace(precision=float_dtype()) if tracing() else signature).variables(program)
     latent = [name for name, variable in found.items() if variable.role == "latent"]
     for name, variable in found.items():
         if variable.role == "observed" and not program.is_outcome(name, latent):
@@ -129,26 +62,12 @@ def _describe(program: Program, constants: tuple[Any, ...], types: ArrayTypes) -
     return MappingProxyType(found)
 
 
-def _variable(distribution: Any, observed: Array | None, kind: Kind | None) -> Variable:
-    """``kind`` is that of the pseudo-prior of its masked entries, if it has one."""
-    own_shape = tuple(distribution.shape())
-    support, masked = base_support(distribution), is_masked(distribution)
-    # Masked data may lie outside the support, and no conjugate rule knows a masked prior.
-    binding = not masked or (support.is_discrete and (observed is None or kind is not None))
-    constant = binding and not any(map(is_tracer, parameters(support)))
-    flat = isinstance(core(distribution), dist.ImproperUniform)
-    return Variable(
-        role="latent" if observed is None else "observed",
-        shape=own_shape if observed is None else observed.shape,
-        discrete=bool(support.is_discrete),
-        circular=is_circular(distribution),
-        improper=flat if kind in ("standard", "own") else is_improper(distribution),
-        own_shape=own_shape,
-        support=support if constant else None,
-        unconstrained_size=unconstrained_size(distribution),
-        masked=masked,
-        censored=is_censored(distribution),
-    )
+def inspectable(target: Conditioned) -> Traced | None:
+    """The user's program, if it can be run at once in float64: neither it nor the data hold a caller's tracer."""
+    program = traced_within(target.program)
+    if program is None or program.signature.precision != np.float64:
+        return None
+    return None if any(map(is_tracer, [*target.data.values(), *program.current().jaxpr.consts])) else program
 
 
 def latent_arrays(target: Conditioned, values: Values, what: str, partial: bool = False) -> dict[str, Any]:

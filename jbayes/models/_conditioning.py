@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import textwrap
+from collections.abc import Collection
 from typing import TYPE_CHECKING, Any
 
 import jax
@@ -11,30 +13,25 @@ import jax.numpy as jnp
 import numpy as np
 
 from jbayes._core.inputs import as_array, is_tracer, require, require_finite
-from jbayes._core.precision import precision_scope, to_numpy, tracing
+from jbayes._core.precision import float_dtype, precision_scope, to_numpy
 from jbayes.errors import ModelError
 from jbayes.models import _evaluate
-from jbayes.models._conditioned import Conditioned, T
+from jbayes.models._conditioned import Conditioned, T, inspectable
+from jbayes.models._dependence import layout_of
 from jbayes.models._indices.check import check_indices
 from jbayes.models._mask_analysis import with_pseudo_priors
-from jbayes.models._program import PREFIX, Layout, Values, Visitor, Written, frozen
+from jbayes.models._outline import Variable
+from jbayes.models._program import PREFIX, Values, Written, frozen, types_of
 from jbayes.models._traced import traced, untraced
-from jbayes.models.distributions import (
-    Limits,
-    base_support,
-    cast,
-    in_support,
-    is_circle,
-    is_masked,
-    kept_entries,
-    parameters,
-)
+from jbayes.models.distributions import Limits, base_support, in_support, is_circle, is_users, kept_entries, parameters
 
 if TYPE_CHECKING:
     from jaxtyping import Array
 
 
 _REMEDY = "Correct the data, or choose a distribution that allows them."
+# The characters of a support that an error shows, as it may have a bound for every row.
+_LONGEST_SUPPORT = 100
 
 
 def condition(target: T, values: Values, checked: bool = True) -> T:
@@ -59,9 +56,7 @@ def condition(target: T, values: Values, checked: bool = True) -> T:
     if isinstance(program, Written):
         target = dataclasses.replace(target, program=traced(program, pairs, data))
     if checked:
-        _check_given(target, data)
-        if program.layout is not None and not tracing():
-            _check_worked_out(target, program.layout)
+        _check_data(target)
         check_indices(target)
     return with_pseudo_priors(target)
 
@@ -83,73 +78,90 @@ def require_in_support(name: str, value: Any, support: Any, remedy: str) -> None
     require(name, value, inside, f"that is outside its support, {support}. {remedy}")
 
 
-def _check_given(target: Conditioned, names: Values) -> None:
-    """Raise an error if one of the named observations lies outside a support that no latent variable can move."""
-    variables, moving = target.variables, set()
-    for name in names:
-        if not (name.startswith(PREFIX) or (name in variables and variables[name].censored)):
-            require_finite(name, target.data[name])
-        if name in variables and not is_tracer(value := target.data[name]):
-            variable = variables[name]
-            if variable.discrete and not variable.censored:
-                require(name, value, value % 1 == 0, f"its distribution is discrete. {_REMEDY}")
-            if variable.support is None:
-                moving.add(name)
-            else:
-                require_in_support(name, value, variable.support, _REMEDY)
-    if not moving or any(map(is_tracer, target.data.values())):
+def _check_data(target: Conditioned) -> None:
+    """Raise an error for an observation that no mask hides and that cannot be, and for NaN that reaches a parameter.
+
+    NumPy checks what is stored as it is observed. The model is compiled only for what it must work out first.
+    """
+    variables, data = target.variables, target.data
+    for key, array in data.items():
+        if not (key.startswith(PREFIX) or (key in variables and variables[key].censored)):
+            require_finite(key, array)
+    given = {name: variable for name, variable in variables.items() if variable.role in ("observed", "fixed")}
+    stored = {
+        name: data[variable.stored_as]
+        for name, variable in given.items()
+        # A NumPyro model's argument may hold anything behind a mask.
+        if variable.stored_as and not variable.censored and (name in data or not variable.masked)
+    }
+    for name, value in stored.items():
+        if not is_tracer(value):
+            _require_number(name, given[name], value, np.True_, np.isfinite(value))
+            if given[name].support is not None:
+                require_in_support(name, value, given[name].support, _REMEDY)
+    if not inspectable(target):
         return
+    with jax.core.eval_context(), precision_scope(np.float64):
+        if rest := [name for name, variable in given.items() if name not in stored or variable.support is None]:
+            _check_worked_out(target, rest, stored)
+        if gaps := [key for key, array in data.items() if array.dtype.kind == "f" and np.isnan(array).any()]:
+            _check_gaps(target, gaps)
 
-    def run(latent: Values) -> None:
-        def choose(name: str, distribution: Any) -> Array:
-            if name in moving and not is_masked(distribution):
-                require_in_support(name, target.data[name], base_support(distribution), _REMEDY)
-            return cast({**latent, **target.data}[name], distribution)
 
-        with jax.ensure_compile_time_eval():
-            target.program.run(_evaluate.inputs_of(target), Visitor(choose))
+def _require_number(name: str, variable: Variable, value: Any, kept: Any, defined: Any) -> None:
+    rule = "limits must be in order, and an exact value" if variable.censored else "an observation must be"
+    require(name, value, ~kept | defined, f"{rule} finite. Drop, fill or mask it.")
+    if variable.discrete and not variable.censored:
+        require(name, value, ~kept | (np.nan_to_num(value) % 1 == 0), f"its distribution is discrete. {_REMEDY}")
 
-    # Only the latent variables are abstract here, so a support that depends on data alone has concrete bounds.
-    with precision_scope(np.float64):
-        jax.eval_shape(run, {name: jax.ShapeDtypeStruct(variables[name].shape, float) for name in target.latent})
+
+def _check_worked_out(target: Conditioned, names: list[str], stored: Collection[str]) -> None:
+    """Check the values, masks and supports of these sites, as far as no latent variable can move them."""
+    layout = target.program.layout
+    if not layout.names or not target.data.keys().isdisjoint(layout.names):
+        layout = layout_of(target.program, target.constants, types_of(target.data), float_dtype())
+    names = [name for name in names if name in (layout.fixed_support if name in stored else layout.fixed_mask)]
+    found = to_numpy(_observed(target, tuple(names))) if names else {}
+    for name in names:
+        value, kept, defined, inside, support = found[name]
+        _require_number(name, target.variables[name], value, kept, defined)
+        if name in layout.fixed_support:
+            shown = "" if support is None else f", {textwrap.shorten(str(support), _LONGEST_SUPPORT)}"
+            require(name, value, ~kept | inside, f"that is outside its support{shown}. {_REMEDY}")
 
 
 @functools.partial(jax.jit, static_argnums=1)
-def _inspect(target: Conditioned, with_parameters: bool) -> tuple[dict[str, Any], dict[str, Array]]:
-    trace = _evaluate.run_anywhere(target)
-    observed, undefined = {}, {}
-    for name, value in trace.observations.items():
-        distribution = trace.distributions[name]
+def _observed(target: Conditioned, names: tuple[str, ...]) -> dict[str, Any]:
+    """For each site: its value, which entries are kept, defined and inside the support, and that support."""
+    trace, found = _evaluate.run(target, lambda _, distribution: jnp.zeros(distribution.shape())), {}
+    for name in names:
+        distribution, value = trace.distributions[name], {**trace.observations, **target.data}[name]
         support, kept = base_support(distribution), jnp.broadcast_to(kept_entries(distribution), value.shape)
         defined = in_support(support.unbounded(), value) if isinstance(support, Limits) else jnp.isfinite(value)
-        observed[name] = value, kept, defined, in_support(support, value)
-    for name, distribution in trace.distributions.items() if with_parameters else ():
-        leaves = [leaf for leaf in parameters(distribution) if is_tracer(leaf)]
-        undefined[name] = jnp.array([jnp.isnan(leaf).any() for leaf in leaves], bool).any()
-    return observed, undefined
+        # A constraint of the user's own class may be no pytree.
+        returned = None if any(map(is_users, jax.tree.leaves(support, is_users))) else support
+        found[name] = value, kept, defined, in_support(support, value), returned
+    return found
 
 
-def _check_worked_out(target: Conditioned, layout: Layout) -> None:
-    """Raise an error for an observation that no mask hides and that cannot be, and for NaN that reaches a parameter."""
-    gaps = [key for key, value in target.data.items() if value.dtype.kind == "f" and np.isnan(value).any()]
-    with precision_scope(np.float64):
-        observed, undefined = to_numpy(_inspect(target, bool(gaps)))
-    for name in (name for name in layout.names if name in layout.fixed_mask and name in observed):
-        (value, kept, defined, inside), variable = observed[name], target.variables[name]
-        rule = "limits must be in order, and an exact value" if variable.censored else "an observation must be"
-        require(name, value, ~kept | defined, f"{rule} finite. Drop, fill or mask it.")
-        if variable.discrete and not variable.censored:
-            require(name, value, ~kept | (np.nan_to_num(value) % 1 == 0), f"its distribution is discrete. {_REMEDY}")
-        if name in layout.fixed_support:
-            support = "" if variable.support is None else f", {variable.support}"
-            require(name, value, ~kept | inside, f"that is outside its support{support}. {_REMEDY}")
+@jax.jit
+def _undefined(target: Conditioned) -> dict[str, Array]:
+    """Whether each site has a parameter that is NaN."""
+    return {
+        name: jnp.array([jnp.isnan(leaf).any() for leaf in parameters(distribution) if is_tracer(leaf)], bool).any()
+        for name, distribution in _evaluate.run_anywhere(target).distributions.items()
+    }
+
+
+def _check_gaps(target: Conditioned, gaps: list[str]) -> None:
+    """``gaps`` are the keys of the arrays that hold NaN."""
+    undefined = to_numpy(_undefined(target))
     if not any(undefined.values()):
         return
     # The parameters may be undefined for another reason, so an argument is blamed only if filling it changes that.
     for index, key in enumerate(gaps):
         filled = {gap: np.nan_to_num(target.data[gap], nan=1.0) for gap in gaps[: index + 1]}
-        with precision_scope(np.float64):
-            still = to_numpy(_inspect(_evaluate.observe(target, filled), True)[1])
+        still = to_numpy(_undefined(_evaluate.observe(target, filled)))
         if cured := [name for name in undefined if undefined[name] and not still[name]]:
             problem = f"it makes the parameters of {cured[0]} undefined, which no mask prevents. Drop or fill it."
             require(key.removeprefix(PREFIX), target.data[key], ~np.isnan(target.data[key]), problem)

@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Collection
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import numpyro.distributions as dist
 from jax.ad_checkpoint import checkpoint_name
 from jax.extend.core import JaxprEqn, Literal
 
 from jbayes._tracing.jaxprs import propagate
-from jbayes.models._program import ArrayTypes, Program, Values, Visitor, abstract
+from jbayes.errors import ModelError
+from jbayes.models._program import ArrayTypes, Layout, Program, Values, Visitor, abstract
 from jbayes.models.distributions import base_support, cast, in_support, kept_entries, log_prob, require_shape
 
 if TYPE_CHECKING:
@@ -101,6 +104,21 @@ def site_sources(program: Program, constants: Values, types: ArrayTypes) -> Site
         return terms, values, masks, supports
 
     return SiteSources(*found[:3], *sources(run, abstract(types)))
+
+
+@functools.lru_cache(maxsize=256)
+def layout_of(program: Program, constants: tuple[Any, ...], types: ArrayTypes, precision: np.dtype) -> Layout:
+    """``precision`` is that of the current scope, and only keys the cache."""
+    found = site_sources(program, dict(constants), types)
+    if not found.term:
+        raise ModelError("The model has no sample site. Pass a function that calls numpyro.sample.")
+    value, mask, support = (
+        frozenset(name for name, origins in part.items() if origins.isdisjoint(found.latent))
+        for part in (found.value, found.mask, found.support)
+    )
+    parents = tuple((name, frozenset(origins - {name})) for name, origins in found.term.items())
+    names, tied = (*found.distributions, *found.derived), frozenset(found.value) - value
+    return Layout(names, tuple(found.latent), parents, tied, value & mask, value & mask & support)
 
 
 class Sliced:

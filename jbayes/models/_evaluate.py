@@ -125,10 +125,10 @@ def _worked_out(target: Conditioned) -> dict[str, Array]:
 
 @entry_point
 def observations(target: Conditioned) -> dict[str, Any]:
-    roles = target.variables.items()
-    names = [name for name, v in roles if v.role == "observed" and name not in target.program.tied_names]
-    known = target.data if all(name in target.data for name in names) else {**target.data, **_worked_out(target)}
-    return {name: fresh(known[name]) for name in names}
+    tied = target.program.tied_names
+    keys = {name: v.stored_as for name, v in target.variables.items() if v.role == "observed" and name not in tied}
+    worked_out = {} if all(keys.values()) else _worked_out(target)
+    return {name: fresh(target.data[key]) if key else worked_out[name] for name, key in keys.items()}
 
 
 def pointwise(target: Conditioned, values: Values) -> dict[str, Array]:

@@ -50,7 +50,7 @@ def from_log_density(
             raise ModelError(f"The support of {name} must be a NumPyro constraint, such as dist.constraints.positive.")
     if shared := sorted(set(init) & set(data)):
         raise ModelError(f"{shared[0]!r} is in both init and data. Rename one of them.")
-    starts, declared = {}, []
+    starts, priors = {}, {}
     for name, value in init.items():
         support = supports.get(name, constraints.real)
         array = store(name, as_array(name, value) * (1 if support.is_discrete else 1.0))
@@ -58,21 +58,14 @@ def from_log_density(
             raise DataError(f"init gives {name} the shape {array.shape}, too few axes for the support {support}.")
         require_in_support(name, array, support, "Give init a value inside it.")
         starts[name] = (array, np.ones(()))
-        declared.append(_Declaration(name, array.shape, support))
-    return Target(_Density(fn, tuple(declared), tuple(sorted(data))), starts=starts).condition(**data)
-
-
-@dataclasses.dataclass(frozen=True, eq=False)
-class _Declaration:
-    name: str
-    shape: tuple[int, ...]
-    support: Any
+        priors[name] = flat(array.shape, support)
+    return Target(_Density(fn, priors, tuple(sorted(data))), starts=starts).condition(**data)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class _Density(Written):
     function: Callable[..., Any]
-    declared: tuple[_Declaration, ...]
+    priors: dict[str, dist.Distribution]
     inputs: tuple[str, ...]
 
     states_priors = False
@@ -91,10 +84,10 @@ class _Density(Written):
 
     @property
     def random_names(self) -> Collection[str]:
-        return [variable.name for variable in self.declared]
+        return self.priors
 
     def run(self, data: Values, visit: Visitor) -> dict[str, Array]:
-        values = {v.name: visit(v.name, flat(v.shape, v.support)) for v in self.declared}
+        values = {name: visit(name, prior) for name, prior in self.priors.items()}
         result = jnp.asarray(on_fresh_views(self.function)(values, **{name: data[name] for name in self.inputs}))
         if result.shape != ():
             raise ModelError(f"The log density must be a scalar, but it has shape {result.shape}. Sum its terms.")

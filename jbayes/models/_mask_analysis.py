@@ -41,8 +41,7 @@ if TYPE_CHECKING:
 
 
 def with_pseudo_priors(target: T) -> T:
-    """The target in whose density the masked entries of latent variables integrate to 1."""
-    target = _evaluate.as_stated(target)
+    """The target in whose density the masked entries of latent variables integrate to 1, from one as stated."""
     if not any(target.variables[name].masked for name in target.latent):
         return target
     masked, flags = _settle(target)

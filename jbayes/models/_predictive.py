@@ -16,8 +16,9 @@ from jbayes._core.inputs import require_finite
 from jbayes._core.precision import array_module
 from jbayes.errors import DataError, ModelError
 from jbayes.models import _evaluate
-from jbayes.models._conditioned import Conditioned, Shape, T, Variable, latent_arrays, leading_shape
+from jbayes.models._conditioned import Conditioned, T, latent_arrays, leading_shape
 from jbayes.models._conditioning import condition
+from jbayes.models._outline import Shape, Variable
 from jbayes.models._program import Values
 from jbayes.models._traced import require_unchanged, untraced
 from jbayes.models.distributions import draw
@@ -26,17 +27,13 @@ if TYPE_CHECKING:
     from jaxtyping import Array
 
 
-def sample_prior(key: Array, target: Conditioned, num_draws: int) -> dict[str, Array]:
-    return _simulate(key, target, {}, (num_draws,), {})
-
-
 def predict(key: Array, target: Conditioned, draws: Values, inputs: Values) -> dict[str, Array]:
     arrays = latent_arrays(target, draws, "draws", partial=True)
     if target.latent and not arrays:
         raise DataError("draws holds no latent variable. For draws from the prior, use sample_prior.")
     for name, array in arrays.items():
         require_finite(name, array)
-    return _simulate(key, target, arrays, leading_shape(target, arrays), inputs)
+    return simulate(key, target, arrays, leading_shape(target, arrays), inputs)
 
 
 def run_in_numpyro(target: Conditioned, /, **inputs: Any) -> None:
@@ -68,7 +65,7 @@ def unobserved_at(target: T, inputs: Values, checked: bool = True) -> T:
     return condition(dataclasses.replace(target, program=program, data=data), inputs, checked)
 
 
-def _simulate(key: Array, target: Conditioned, draws: Values, leading: Shape, inputs: Values) -> dict[str, Array]:
+def simulate(key: Array, target: Conditioned, draws: Values, leading: Shape, inputs: Values) -> dict[str, Array]:
     """Free the observed variables, fix those in ``draws``, and draw the rest, parents first."""
     freed, unobserved = _freed(target, inputs), unobserved_at(target, inputs)
     for name in unobserved.latent:

@@ -54,17 +54,17 @@ class Visitor:
 
 @dataclasses.dataclass(frozen=True)
 class Layout:
-    """A NumPyro model's sites before any is conditioned on by name."""
+    """The sites of a program, and what depends on the latent ones."""
 
-    names: tuple[str, ...]
-    latent: tuple[str, ...]
+    names: tuple[str, ...] = ()
+    latent: tuple[str, ...] = ()
     # For each term of the density, the other sites that it reads.
-    parents: tuple[tuple[str, frozenset[str]], ...]
+    parents: tuple[tuple[str, frozenset[str]], ...] = ()
     # The sites whose observations depend on latent variables.
-    tied: frozenset[str]
+    tied: frozenset[str] = frozenset()
     # The observed sites whose mask no latent variable can move, and those of them whose support none can move either.
-    fixed_mask: frozenset[str]
-    fixed_support: frozenset[str]
+    fixed_mask: frozenset[str] = frozenset()
+    fixed_support: frozenset[str] = frozenset()
 
 
 class Program(abc.ABC):
@@ -72,8 +72,8 @@ class Program(abc.ABC):
 
     # False where the flat distributions only declare supports, and any priors are hidden in a term of the density.
     states_priors = True
-    # Only a program that works out its observations itself has one.
-    layout: Layout | None = None
+    # Empty, unless the program works out its observations itself. It is from before any site was conditioned on.
+    layout: Layout = Layout()
 
     @property
     @abc.abstractmethod
@@ -98,7 +98,7 @@ class Program(abc.ABC):
     @property
     def parents(self) -> Mapping[str, Collection[str]]:
         """The variables that each term reads, if the program knows."""
-        return {}
+        return dict(self.layout.parents)
 
     def is_outcome(self, name: str, latent: Collection[str]) -> bool:
         """Whether an observed variable is data that the model explains, rather than a parameter held fixed."""
@@ -122,7 +122,7 @@ class Program(abc.ABC):
     @property
     def tied_names(self) -> Collection[str]:
         """The observed variables whose values depend on latent ones."""
-        return self.layout.tied if self.layout else ()
+        return self.layout.tied
 
     def take_inputs(self, data: Values, values: Values) -> tuple[Program, dict[str, Any], Values]:
         """The program and data once it has taken the ``values`` that it stores in its own way, and the other values."""

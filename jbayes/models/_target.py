@@ -86,7 +86,7 @@ class Target(Conditioned):
         >>> {name: value.shape for name, value in target.sample_prior(jax.random.key(0), 50).items()}
         {'p': (50,), 'y': (50, 3)}
         """
-        return _predictive.sample_prior(key, self, as_count("num_draws", num_draws, 1))
+        return _predictive.simulate(key, self, {}, (as_count("num_draws", num_draws, 1),), {})
 
     @entry_point
     def predict(self, key: Array, draws: Values, /, **inputs: Any) -> dict[str, Array]:

@@ -85,3 +85,19 @@ def test_bad_log_densities():
 def test_a_float32_factor_is_warned_of():
     with pytest.warns(PrecisionWarning, match="x=lambda"):
         jb.Model(x=dist.MultivariateNormal(np.zeros(2), np.array([[1, 0.9], [0.9, 1]])))
+
+
+def test_a_support_that_the_data_set_is_shown_and_checked_where_no_mask_hides_it():
+    model = jb.Model(p=dist.Beta(1.0, 1.0), y=lambda p, n, seen: dist.Binomial(n, p).mask(seen))
+    model.condition(n=np.array(3), seen=[True, False], y=[2, 5])
+    with pytest.raises(DataError, match=r"y\[1\] is 5.*outside its support.*upper_bound=3"):
+        model.condition(n=np.array(3), seen=[True, True], y=[2, 5])
+
+
+def test_plain_data_are_checked_in_one_run_and_with_no_compilation(no_compilation):
+    runs = []
+    model = jb.Model(w=dist.Normal(0.0, 1.37), y=lambda w, x: runs.append(1) or dist.Poisson(jnp.exp(w * x)))
+    LINE.condition(X=X, y=np.ones(3)).log_density({"w": np.ones(2)})
+    with no_compilation():
+        model.condition(x=[0.1, 0.2], y=[1, 2])
+    assert len(runs) == 1

@@ -277,3 +277,18 @@ def test_bad_names_and_calls():
         jb.from_numpyro(line, y=Y)
     with pytest.raises(ModelError, match="no sample site"):
         jb.from_numpyro(lambda: None)
+
+
+def test_a_new_model_is_run_twice_and_compiles_nothing(no_compilation):
+    runs = []
+
+    def model(x, y):
+        runs.append(1)
+        sample("y", dist.Poisson(jnp.exp(sample("w", dist.Normal(0.0, 1.37)) * x)), obs=y)
+
+    jb.from_numpyro(line, X, Y).log_density(VALUES)
+    with no_compilation():
+        np.testing.assert_array_equal(jb.from_numpyro(model, X, GROUP).observations["y"], GROUP)
+        assert len(runs) == 2
+        jb.from_numpyro(model, Y, GROUP[::-1])
+        assert len(runs) == 3

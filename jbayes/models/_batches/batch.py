@@ -119,11 +119,17 @@ class Batch(Generic[T]):
         renewed = ragged & arrays.keys()
         if renewed and (stale := ragged - inputs.keys() - {*member.program.random_names}):
             raise DataError(f"{min(renewed)} has new rows, so {min(stale)} needs them too. Give it as well.")
-        shared = {name: array for name, array in arrays.items() if name not in own}, variates.as_key(key)
-        extra = own, np.arange(len(self))
-        programs, faults = self._inspect_inputs({**dict(constants), **shared[0]}, own)
-        options: Any = {"own": extra, "shared": shared, "trim": not renewed}
-        found = self._map(_predict, self._latent(draws, True), constants, programs, **options)
+        shared = {name: array for name, array in arrays.items() if name not in own}
+        programs, faults = self._inspect_inputs({**dict(constants), **shared}, own)
+        found = self._map(
+            _predict,
+            self._latent(draws, partial=True),
+            constants,
+            programs,
+            own=(own, np.arange(len(self))),
+            shared=(shared, variates.as_key(key)),
+            trim=not renewed,
+        )
         if faults:
             self._warn_of_faults(faults)
             for array in found.values():
@@ -176,15 +182,16 @@ class Batch(Generic[T]):
     def _map(
         self, function: Any, values: Values, *options: Any, own: Any = (), shared: Any = (), trim: bool = True
     ) -> dict[str, Any]:
-        """``function(target, values, own, shared, *options)`` for each data set, as whole arrays."""
+        """``function(target, values, *own, *shared, *options)`` for each data set, as whole arrays."""
         parts = []
         for bucket in [self._only_bucket()] if tracing() else self._buckets:
             member, whole = bucket.member(0), len(bucket.index) == len(self)
             mine, others = jax.tree.map(lambda x: x if whole else x[bucket.index], (dict(values), own))  # noqa: B023
             if len(self._buckets) > 1:
                 mine = {name: trimmed(member, name, x) for name, x in mine.items()}
-            arguments: Any = {"own": (mine, others), "shared": (shared,), "kept": len(self)}
-            found = _evaluate.over_data_sets(function, bucket.shared, bucket.each, *options, **arguments)
+            found = _evaluate.over_data_sets(
+                function, bucket.shared, bucket.each, *options, own=(mine, *others), shared=shared, kept=len(self)
+            )
             if tracing():
                 return found
             if trim:
@@ -261,13 +268,20 @@ def _joint(target: Conditioned, values: Values) -> dict[str, Array]:
     return {"": _evaluate.stated_joint(target, values)}
 
 
-def _over_draws(target: Conditioned, values: Values, own: Any, shared: Any, function: Any, *options: Any) -> Any:
+def _over_draws(target: Conditioned, values: Values, function: Any, *options: Any) -> Any:
     return _evaluate.over_draws(function, target, values, *options)
 
 
 def _predict(
-    target: Conditioned, draws: Values, own: Any, shared: Any, constants: Any, programs: Any
+    target: Conditioned,
+    draws: Values,
+    own: Values,
+    index: Array,
+    shared: Values,
+    key: Array,
+    constants: Any,
+    programs: Any,
 ) -> dict[str, Array]:
     """``programs`` only key the compiled function, since a model may read a value that it needs just to predict."""
-    inputs = {**dict(constants), **shared[0], **own[0]}
-    return _predictive.predict(variates.fold_in(shared[1], own[1]), unpadded(target), draws, inputs)
+    inputs = {**dict(constants), **shared, **own}
+    return _predictive.predict(variates.fold_in(key, index), unpadded(target), draws, inputs)

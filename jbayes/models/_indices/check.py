@@ -17,16 +17,17 @@ from jax import lax
 
 from jbayes._backend import map_problems
 from jbayes._core.calls import once_a_call
-from jbayes._core.inputs import is_tracer, label
+from jbayes._core.inputs import label
 from jbayes._core.precision import precision_scope, to_numpy, tracing
 from jbayes._tracing.fingerprints import Same
 from jbayes.errors import DataError, ModelError
 from jbayes.models import _evaluate
-from jbayes.models._conditioned import Conditioned
+from jbayes.models._conditioned import Conditioned, inspectable
 from jbayes.models._indices.lookups import COPY, Labels, Lookup, lookups
 from jbayes.models._indices.watch import NONE, Watch
+from jbayes.models._outline import COUNT, UNBOUNDED, Point, Site
 from jbayes.models._program import PREFIX, Values, is_pandas
-from jbayes.models._traced import COUNT, UNBOUNDED, Point, Site, Traced, outside_values, traced_within
+from jbayes.models._traced import Traced, outside_values
 from jbayes.models.distributions import bijection, feasible_value
 
 if TYPE_CHECKING:
@@ -45,9 +46,10 @@ class _Pass:
     """A program's lookups, and ``run(data, low, high)``, which gives the least stray of each and what they change."""
 
     def __init__(self, program: Traced, thorough: bool) -> None:
-        self.program = program.current()
+        outline = program.current()
         if thorough:
-            self.program, self.sites, _ = program.signature.trace(program.inner, program.fingerprint.nested, _place)
+            outline = program.signature.outline(program.inner, program.fingerprint.nested, _place)
+        self.program, self.sites = outline.jaxpr, outline.sites
         self.types = {name: dtype for name, _, dtype in program.signature.arrays}
         self.lookups = _lookups(self.program, program)
         self.everything = np.full(len(self.lookups), -NONE - 1), np.full(len(self.lookups), NONE)
@@ -92,7 +94,7 @@ def _lookups(jaxpr: Any, program: Traced) -> list[Lookup]:
 
 def _pass(program: Traced, thorough: bool) -> _Pass:
     """Equal programs can differ in which lookups have a ``mode``, and in the lines that an error is to name."""
-    found = _lookups(program.current(), program)
+    found = _lookups(program.current().jaxpr, program)
     return _cached_pass(program, thorough, tuple((lookup, thorough and lookup.source) for lookup in found))
 
 
@@ -125,12 +127,8 @@ def _changes(sites: list[Site]) -> dict[str, Array]:
 
 def _checked(target: Conditioned) -> Traced | None:
     """The program of a target that has lookups, unless its values cannot be seen."""
-    program = traced_within(target.program)
-    if program is None or program.signature.precision != np.float64:
-        return None
-    if any(map(is_tracer, [*target.data.values(), *program.current().consts])):
-        return None
-    return program if _lookups(program.current(), program) else None
+    program = inspectable(target)
+    return program if program and _lookups(program.current().jaxpr, program) else None
 
 
 def may_stray(shared: Conditioned, each: Values) -> np.ndarray:

@@ -22,7 +22,7 @@ from jax.extend.core import JaxprEqn, Literal
 from jax.lax import GatherScatterMode
 
 from jbayes._tracing.jaxprs import callee, interpret, opened, propagate, propagate_inside
-from jbayes.models._traced import COUNT, OTHER
+from jbayes.models._outline import COUNT, OTHER
 
 # The position of an equation, after those of the equations and programs that it lies in.
 Place = tuple[int, ...]

@@ -23,21 +23,11 @@ from jbayes._core.precision import float_dtype, precision_scope, tracing
 from jbayes._tracing.fingerprints import Same
 from jbayes.errors import JbayesError, ModelError
 from jbayes.models._conditioning import condition
-from jbayes.models._dependence import site_sources
+from jbayes.models._dependence import layout_of
 from jbayes.models._numpyro.arguments import Constant, Form, Numbers, numbers_in, put_together, take_apart
 from jbayes.models._numpyro.handler import Handler, Message, distribution_of, observation_of
 from jbayes.models._numpyro.scan import CHOSEN, Scan
-from jbayes.models._program import (
-    PREFIX,
-    ArrayTypes,
-    Layout,
-    Program,
-    Values,
-    Visitor,
-    Written,
-    require_known,
-    types_of,
-)
+from jbayes.models._program import PREFIX, Layout, Program, Values, Visitor, Written, require_known, types_of
 from jbayes.models._target import Target
 from jbayes.models._traced import traced
 from jbayes.models.distributions import Weighted
@@ -92,7 +82,7 @@ class _NumPyro(Written):
     bare: bool = False
     eager: bool = False
     freed: frozenset[str] = frozenset()
-    layout: Layout | None = None
+    layout: Layout = dataclasses.field(default_factory=Layout)
 
     @property
     def function(self) -> Callable[..., Any]:
@@ -117,16 +107,11 @@ class _NumPyro(Written):
         return {form.label: constant.value for form, constant in self.static} | integers
 
     def as_written(self) -> Written:
-        return dataclasses.replace(self, layout=None)
-
-    @property
-    def sites(self) -> Layout:
-        assert self.layout is not None
-        return self.layout
+        return dataclasses.replace(self, layout=Layout())
 
     @property
     def random_names(self) -> Collection[str]:
-        return self.sites.names
+        return self.layout.names
 
     @property
     def static_arrays(self) -> tuple[str, ...]:
@@ -145,18 +130,14 @@ class _NumPyro(Written):
         on_fresh_views(self.function)(*positional, **given)
 
     def run_in_numpyro(self, data: Values, repeats: Mapping[str, tuple[int, ...]]) -> None:
-        with numpyro.handlers.condition(data={name: data[name] for name in self.sites.names if name in data}):
+        with numpyro.handlers.condition(data={name: data[name] for name in self.layout.names if name in data}):
             self._call(data)
 
     def _argument_names(self) -> list[str]:
         return list(dict.fromkeys([*dict(self.arguments), *(p.name for p in _parameters(self.function))]))
 
     def check_names(self, given: Collection[str]) -> None:
-        require_known(given, [*self.sites.names, *self._argument_names()], "The model has no site or argument named")
-
-    @property
-    def parents(self) -> Mapping[str, Collection[str]]:
-        return dict(self.sites.parents)
+        require_known(given, [*self.layout.names, *self._argument_names()], "The model has no site or argument named")
 
     def without_observations(self, names: Collection[str]) -> Program:
         return dataclasses.replace(self, freed=self.freed | frozenset(names))
@@ -168,7 +149,7 @@ class _NumPyro(Written):
 
         def is_argument(name: str) -> bool:
             unset = forms[name] == Constant.of(None) if name in forms else defaults.get(name) is None
-            return name in self._argument_names() and (unset or name not in self.sites.latent)
+            return name in self._argument_names() and (unset or name not in self.layout.latent)
 
         inputs = {name: value for name, value in values.items() if is_argument(name)}
         rest = {name: value for name, value in values.items() if name not in inputs}
@@ -184,7 +165,7 @@ class _NumPyro(Written):
         originals = {numbers: arrays[numbers.keys[0]] for numbers in kept if numbers.keys[0] in arrays}
         forms.update({name: take_apart(name, value, arrays, originals) for name, value in inputs.items()})
         static = tuple(pair for pair in self.static if pair[0] not in stale)
-        draft = dataclasses.replace(self, arguments=tuple(forms.items()), static=static, layout=None)
+        draft = dataclasses.replace(self, arguments=tuple(forms.items()), static=static, layout=Layout())
         with contextlib.nullcontext() if tracing() else precision_scope(np.float64):
             program = _settle(draft, arrays, originals)
         return program, _without_static(arrays, program)
@@ -231,20 +212,6 @@ class _Sites(Handler):
 
 
 @functools.lru_cache(maxsize=256)
-def _layout(program: Program, types: ArrayTypes, precision: np.dtype) -> Layout:
-    found = site_sources(program, {}, types)
-    if not found.term:
-        raise ModelError("The model has no sample site. Pass a function that calls numpyro.sample.")
-    value, mask, support = (
-        frozenset(name for name, origins in part.items() if origins.isdisjoint(found.latent))
-        for part in (found.value, found.mask, found.support)
-    )
-    parents = tuple((name, frozenset(origins - {name})) for name, origins in found.term.items())
-    names, tied = (*found.distributions, *found.derived), frozenset(found.value) - value
-    return Layout(names, tuple(found.latent), parents, tied, value & mask, value & mask & support)
-
-
-@functools.lru_cache(maxsize=256)
 def _choices(holder: Any) -> dict[Any, Any]:
     """How a model function last ran on each kind of arguments, which is tried first."""
     return {}
@@ -264,9 +231,8 @@ def _settle(draft: _NumPyro, arrays: Values, originals: dict[Numbers, Any]) -> _
         program = dataclasses.replace(draft, static=static, bare=bare, eager=eager)
         data = {key: value for key, value in _without_static(arrays, program).items() if key.startswith(PREFIX)}
         try:
-            return dataclasses.replace(
-                program, layout=_layout(traced(program, (), data), types_of(data), float_dtype())
-            )
+            layout = layout_of(traced(program, (), data), (), types_of(data), float_dtype())
+            return dataclasses.replace(program, layout=layout)
         except WrongConversion:
             raise
         except Exception as error:
