@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import codecs
 import contextlib
 import csv
 import io
@@ -35,24 +34,19 @@ class Records(NamedTuple):
 
 
 def decode(path: Path, encoding: str | None) -> tuple[str, list[str]]:
-    """The file's text, and a note if its encoding is a guess. A byte-order mark overrules ``encoding``."""
+    """The file's text, and a note on an encoding that was not named and is not Unicode."""
     from bs4 import UnicodeDammit
 
-    try:
-        expected = [codecs.lookup(encoding).name] if encoding else ["utf-8", "cp1252"]
-    except LookupError:
-        raise DataError(f"--encoding {encoding!r} is unknown. Common ones are utf-8, cp1252 and utf-16.") from None
-    found = UnicodeDammit(path.read_bytes(), user_encodings=expected)
-    text = found.unicode_markup or ""
-    if not text or len(found.tried_encodings) == 1:
-        return text, []
-    if encoding or found.original_encoding != "cp1252":
-        raise DataError(f"{path} is not {' or '.join(expected)} text. Give its --encoding, or save it as UTF-8.")
-    return text, ["The file is not UTF-8, so it was read as Windows-1252. If accents look wrong, give --encoding."]
+    if encoding:
+        return path.read_bytes().decode(encoding), []
+    found = UnicodeDammit(path.read_bytes(), user_encodings=["utf-8", "Windows-1252"])
+    name = (found.original_encoding or "utf-8").title()
+    note = f"The file is not UTF-8, so it was read as {name}. If accents look wrong, give --encoding."
+    return found.unicode_markup or "", [] if name.startswith("Utf") else [note]
 
 
 def read_records(path: Path, text: str, skip: int, sep: str | None, wanted: set[str]) -> Records:
-    lines = list(io.StringIO(text, newline=None))
+    lines = list(io.StringIO(text.removeprefix("\ufeff"), newline=None))
     if lines and (declared := _SEPARATOR_LINE.fullmatch(lines[0])):
         sep, skip = sep or declared[1], max(skip, 1)
     if not any(line.strip() for line in lines[skip:]):

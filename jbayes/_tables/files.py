@@ -65,7 +65,12 @@ def read_table(
 
 
 def _read_text(path: Path, encoding: str | None, skip: int, sep: str | None, wanted: set[str]) -> Table:
-    text, notes = decode(path, encoding)
+    try:
+        text, notes = decode(path, encoding)
+    except LookupError:
+        raise DataError(f"--encoding {encoding!r} is unknown. Common ones are utf-8, cp1252 and utf-16.") from None
+    except UnicodeError:
+        raise DataError(f"{path} is not {encoding} text. Give its --encoding, or save it as UTF-8.") from None
     records = read_records(path, text, skip, sep, wanted)
     table = _below_header(records.rows, records.lines, records.header, "line")
     return dataclasses.replace(table, sep=records.sep, notes=(*notes, *table.notes))
@@ -115,9 +120,7 @@ def _read_parquet(path: Path) -> Table:
     import duckdb
 
     with tempfile.TemporaryDirectory() as folder, duckdb.connect(config={**_OFFLINE, "temp_directory": folder}) as db:
-        copy = Path(folder, "table")
-        with path.open("rb") as source, copy.open("wb") as target:
-            shutil.copyfileobj(source, target)
+        copy = shutil.copyfile(path, Path(folder, "table"))
         db.execute("set enable_progress_bar = false")
         try:
             return _parquet_columns(db.read_parquet(str(copy), hive_partitioning=False))

@@ -18,7 +18,10 @@ from jbayes.interop import FormulaFit
 from jbayes.interop.formula import NewRows, inputs_of
 from jbayes.plot import bands, grid, literal
 
-_LEVEL, _MOST_POINTS, _MOST_NAMES, _MOST_PANELS = 0.9, 5000, 40, 6
+# The probability of the intervals that the report has.
+_LEVEL = 0.9
+# More than these cannot be told apart in a figure of this size.
+_MOST_POINTS, _MOST_NAMES, _MOST_PANELS = 5000, 40, 6
 
 
 def require_drawable(path: Path) -> None:

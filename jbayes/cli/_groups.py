@@ -1,4 +1,7 @@
-"""Fitting each group of a table on its own, as a batch."""
+"""Fitting each group of a table on its own, as a batch.
+
+Fitted one by one as a whole table is, each group of another size would compile its own programs.
+"""
 
 from __future__ import annotations
 

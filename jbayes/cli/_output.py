@@ -32,15 +32,7 @@ def printable(text: str) -> str:
 
 def as_json(report: dict[str, Any]) -> str:
     """Strict JSON, with null for a number that is not finite."""
-
-    def finite(value: Any) -> Any:
-        if isinstance(value, dict):
-            return {name: finite(item) for name, item in value.items()}
-        if isinstance(value, list):
-            return [finite(item) for item in value]
-        return None if isinstance(value, float) and not math.isfinite(value) else value
-
-    return json.dumps(finite(report), indent=2, allow_nan=False)
+    return json.dumps(json.loads(json.dumps(report), parse_constant=lambda _: None), indent=2)
 
 
 def show(report: dict[str, Any]) -> None:

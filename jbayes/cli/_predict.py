@@ -33,7 +33,7 @@ def first_fit(saved: FormulaFit | GroupFits) -> FormulaFit:
 
 
 def figures_at(result: Any, x: np.ndarray, level: float) -> np.ndarray:
-    """The ``FIGURES`` for each row of a design. Shards have one of a few lengths, so that little is compiled."""
+    """The ``FIGURES`` for each row of a design. Rows are padded to a power of 16, so that little is compiled."""
     found = np.empty((len(x), len(FIGURES)))
     for start in range(0, len(x), _MOST_ROWS):
         count = min(len(x) - start, _MOST_ROWS)

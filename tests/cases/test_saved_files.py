@@ -230,3 +230,7 @@ def test_both_commands_read_such_a_file_and_say_what_they_skipped(run, tmp_path)
     assert results[0] == results[1]
     assert [row["position"] for row in predicted["predictions"]] == [5, 6, 7, 8, 9]
     assert all("row of units: line 4" in " ".join(report["notes"]) for report in (fit, predicted))
+
+
+def test_a_named_encoding_keeps_no_byte_order_mark(read):
+    assert read(CLEAN.encode("utf-8-sig"), encoding="utf-8").names == ["tree", "x", "y"]
