@@ -139,7 +139,7 @@ def _as_on_a_gpu():
 
     with pytest.MonkeyPatch.context() as patch, _PLATFORM("gpu"):
         patch.setattr(jax, "default_backend", lambda: "gpu")
-        for module, name in ((elementary, "_log_of_normal"), (batch_last, "vmap"), (options, "for_loop")):
+        for module, name in ((elementary, "_log_of_normal"), (batch_last, "vmap"), (options, "for_effort")):
             patch.setattr(module, name, refuse)
         yield
 

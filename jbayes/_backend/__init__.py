@@ -1,8 +1,9 @@
 """Compiling a function, and running it over a batch, on any cores, devices and hosts."""
 
-from jbayes._backend.compiling import jit, jit_loop, prefers_batch_last, prefers_numpy, vmap_last
+from jbayes._backend.compiling import jit, prefers_batch_last, prefers_numpy, vmap_last
 from jbayes._backend.cpu.blocks import in_blocks
 from jbayes._backend.cpu.lapack import in_small_batches
+from jbayes._backend.cpu.options import Effort
 from jbayes._backend.hosts import Hosts
 from jbayes._backend.mapping import Shape, common_batch, map_problems, result_bytes
 from jbayes._backend.mesh import device_mesh
@@ -11,6 +12,7 @@ from jbayes._backend.slices import map_indices, map_slices, shard_bytes, shard_s
 from jbayes._backend.workers import Workers, worker_devices
 
 __all__ = [
+    "Effort",
     "Hosts",
     "Program",
     "Shape",
@@ -21,7 +23,6 @@ __all__ = [
     "in_blocks",
     "in_small_batches",
     "jit",
-    "jit_loop",
     "map_indices",
     "map_problems",
     "map_slices",

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 import jax
 
 from jbayes._backend.cpu import batch_last, lapack, options
+from jbayes._backend.cpu.options import Effort
 from jbayes._core.platform import on_cpu
 from jbayes._core.precision import tracing
 
@@ -18,27 +19,39 @@ T = TypeVar("T")
 VECTOR_WIDTH = 16
 
 
-def jit(function: Callable[..., Any] | None = None, /, **keywords: Any) -> Any:
+def jit(function: Callable[..., Any] | None = None, /, *, effort: Effort | None = None, **keywords: Any) -> Any:
     """``jax.jit`` for a program that may hold a batch of factorisations, as any with a user's model in it may.
 
     It cannot deadlock a CPU's thread pool. A reverse-mode derivative of such a batch must be taken inside ``function``.
+    With an ``effort``, it is compiled with the options that suit that much work.
     """
-    return functools.partial(jit, **keywords) if function is None else jax.jit(lapack.unblocked(function), **keywords)
+    if function is None:
+        return functools.partial(jit, effort=effort, **keywords)
+    guarded = lapack.unblocked(function)
+    return jax.jit(guarded, **keywords) if effort is None else _WithEffort(guarded, effort, keywords)
 
 
-def jit_loop(function: Callable[..., Any], /, *, one_core: bool = False, **keywords: Any) -> Any:
-    """:func:`jit` for a program that runs for long. It is cached, so ask for it where it is called.
+class _WithEffort:
+    def __init__(self, function: Callable[..., Any], effort: Effort, keywords: dict[str, Any]) -> None:
+        self._effort = effort
+        self._jitted = functools.cache(lambda own: jax.jit(function, compiler_options=dict(own) or None, **keywords))
 
-    ``one_core`` says that every core has a program of its own, so that work which XLA split up would only wait.
-    """
-    # Only the outermost program can have compiler options.
-    chosen = options.for_loop(one_core) if on_cpu() and not tracing() else {}
-    return _with_options(function, tuple(chosen.items()), **keywords)
+    def __call__(self, *arguments: Any) -> Any:
+        return self._attempt(lambda jitted: jitted(*arguments))
 
+    def compile(self, *arguments: Any) -> jax.stages.Compiled:
+        """Do now what the first call with such arguments would."""
+        return self._attempt(lambda jitted: jitted.lower(*arguments).compile())
 
-@functools.cache
-def _with_options(function: Callable[..., Any], chosen: tuple[tuple[str, Any], ...], **keywords: Any) -> Any:
-    return jit(function, compiler_options=dict(chosen) or None, **keywords)
+    def _attempt(self, use: Callable[[Any], T]) -> T:
+        while True:
+            # Only the outermost program can have compiler options.
+            chosen = options.for_effort(self._effort) if on_cpu() and not tracing() else ()
+            try:
+                return use(self._jitted(chosen))
+            except jax.errors.JaxRuntimeError as error:
+                if not options.drop_refused(chosen, error):
+                    raise
 
 
 def vmap_last(function: Callable[..., T], *arguments: Any) -> T:

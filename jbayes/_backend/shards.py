@@ -16,7 +16,8 @@ import numpy as np
 from jax import lax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from jbayes._backend.compiling import jit, jit_loop
+from jbayes._backend.compiling import jit
+from jbayes._backend.cpu.options import Effort
 from jbayes._backend.mesh import AXIS, device_mesh
 from jbayes._backend.workers import Workers
 
@@ -25,14 +26,11 @@ Receive = Callable[[int, Any], None]
 
 
 class Program(NamedTuple):
-    """``function(state, common, own, *static)`` of one shard gives its next state, and an output for the host.
-
-    ``one_core`` says that every core has a shard of its own.
-    """
+    """``function(state, common, own, *static)`` of one shard gives its next state, and an output for the host."""
 
     function: Callable[..., tuple[Any, Any]]
+    effort: Effort
     static: tuple[Hashable, ...] = ()
-    one_core: bool = False
 
 
 class OnThreads:
@@ -61,7 +59,6 @@ class OnThreads:
 
     def run(self, program: Program, states: Any, common: Any, own: Any, receive: Receive | None = None) -> Any:
         """The next states. The old ones are donated, and may be None."""
-        # Threads that each asked for it could each get one of their own, and compile it.
         compiled = _compiled(program, None)
 
         def task(index: int) -> Any:
@@ -120,7 +117,7 @@ def resident_shards(count: int) -> Iterator[Shards]:
 
 
 @functools.lru_cache(maxsize=256)
-def _function(program: Program, mesh: Mesh | None) -> Callable[..., Any]:
+def _compiled(program: Program, mesh: Mesh | None) -> Any:
     def one(state: Any, common: Any, own: Any) -> tuple[Any, Any]:
         return program.function(state, common, own, *program.static)
 
@@ -129,11 +126,8 @@ def _function(program: Program, mesh: Mesh | None) -> Callable[..., Any]:
 
     one.__name__ = on_device.__name__ = program.function.__name__
     if mesh is None:
-        return one
+        return jit(one, effort=program.effort, donate_argnums=0)
     split, whole = PartitionSpec(AXIS), PartitionSpec()
     # The check would refuse a loop whose carry starts alike on every device, and then comes to differ.
-    return jax.shard_map(jit(on_device), mesh=mesh, in_specs=(split, whole, split), out_specs=split, check_vma=False)
-
-
-def _compiled(program: Program, mesh: Mesh | None) -> Callable[..., Any]:
-    return jit_loop(_function(program, mesh), one_core=program.one_core, donate_argnums=0)
+    mapped = jax.shard_map(jit(on_device), mesh=mesh, in_specs=(split, whole, split), out_specs=split, check_vma=False)
+    return jit(mapped, effort=program.effort, donate_argnums=0)

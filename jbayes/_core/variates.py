@@ -16,7 +16,7 @@ import numpy as np
 from jax import lax
 
 from jbayes._core.elementary import log, log1p, normal_quantile
-from jbayes._core.precision import float_dtype
+from jbayes._core.precision import array_module, float_dtype, tracing
 from jbayes.errors import DataError
 
 if TYPE_CHECKING:
@@ -45,16 +45,14 @@ def host_generator(key: Any) -> np.random.Generator:
     return np.random.default_rng(np.asarray(jax.random.key_data(as_key(key))))
 
 
-def _wrap(words: Array) -> Array:
+def _wrap(words: Any) -> Array:
     return jax.random.wrap_key_data(words, impl="threefry2x32")
 
 
-@jax.jit
-def _threefry(key: Array, counter: Array) -> tuple[Array, Array]:
-    """Two random 32-bit words for each counter."""
-    words = jax.random.key_data(key)
+def _rounds(words: Any, counter: Any) -> tuple[Any, Any]:
+    """Two random 32-bit words for each counter, from the two of a key, in JAX or NumPy."""
     schedule = (words[0], words[1], words[0] ^ words[1] ^ _PARITY)
-    left, right = jnp.full_like(counter, schedule[0]), counter + schedule[1]
+    left, right = schedule[0], counter + schedule[1]
     for block in range(5):
         for bits in _ROTATIONS[block % 2]:
             left = left + right
@@ -64,6 +62,11 @@ def _threefry(key: Array, counter: Array) -> tuple[Array, Array]:
     return left, right
 
 
+@jax.jit
+def _threefry(key: Array, counter: Array) -> tuple[Array, Array]:
+    return _rounds(jax.random.key_data(key), counter)
+
+
 def _words(key: Array, shape: Shape) -> tuple[Array, Array]:
     if math.prod(shape) >= 2**32:
         raise DataError(f"One key gives fewer than 2**32 random numbers, and shape {shape} needs more. Draw in parts.")
@@ -71,7 +74,12 @@ def _words(key: Array, shape: Shape) -> tuple[Array, Array]:
 
 
 def fold_in(key: Array, index: ArrayLike) -> Array:
-    """A new key for each ``index``."""
+    """A new key for each ``index``. An eager call compiles nothing."""
+    if not tracing():
+        with np.errstate(over="ignore"):
+            return _wrap(
+                np.stack(_rounds(np.asarray(jax.random.key_data(key)), np.asarray(index).astype(np.uint32)), -1)
+            )
     # Without float64, a Python int would have to fit in 31 bits.
     counter = jnp.asarray(np.uint32(index) if isinstance(index, int) else index).astype(np.uint32)
     words = jnp.stack(_threefry(key, counter), axis=-1)
@@ -80,7 +88,7 @@ def fold_in(key: Array, index: ArrayLike) -> Array:
 
 
 def split(key: Array, count: int = 2) -> Array:
-    return fold_in(key, lax.iota(np.uint32, count))
+    return fold_in(key, array_module().arange(count, dtype=np.uint32))
 
 
 def _signed_unit(key: Array, shape: Shape, dtype: np.dtype) -> Array:

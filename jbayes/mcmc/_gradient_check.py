@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jbayes._backend import jit
+from jbayes._backend import Effort, jit
 from jbayes._tracing.cotangents import with_finite_cotangents
 from jbayes.errors import ModelError
 from jbayes.mcmc._hmc import Hamiltonian
@@ -28,9 +28,6 @@ _MOST_FOR_A_WALK = 20
 # A directional derivative is right if it is within this share of a central difference.
 _TOLERANCE = 0.02
 
-# These run once, so they are not worth optimising.
-_compile = jit(static_argnums=0, compiler_options={"xla_backend_optimization_level": 0})
-
 
 def _block(names: tuple[str, ...], target: Target, values: Values) -> tuple[Any, Array]:
     """The unconstrained log density of these variables given the others, and their position."""
@@ -38,7 +35,7 @@ def _block(names: tuple[str, ...], target: Target, values: Values) -> tuple[Any,
     return functools.partial(unconstrained.log_density, given), unconstrained.to_vector(given, values)
 
 
-@_compile
+@jit(effort=Effort.ONCE, static_argnums=0)
 def _undefined(names: tuple[str, ...], shared: Target, each: Values, points: Values) -> Array:
     """For each point, with the data of its own, the coordinates in which a finite density has no gradient."""
 
@@ -50,7 +47,7 @@ def _undefined(names: tuple[str, ...], shared: Target, each: Values, points: Val
     return jax.vmap(one)(each, points)
 
 
-@_compile
+@jit(effort=Effort.ONCE, static_argnums=0)
 def _is_mended(names: tuple[str, ...], target: Target, points: Values, directions: Array) -> Array:
     """For each point, whether the gradient with finite cotangents agrees with a central difference."""
 

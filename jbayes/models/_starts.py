@@ -12,7 +12,7 @@ import numpyro.distributions as dist
 from jax import lax
 from numpyro.distributions import constraints
 
-from jbayes._backend import jit
+from jbayes._backend import Effort, jit
 from jbayes._core import variates
 from jbayes.models import _evaluate
 from jbayes.models._conditioned import Conditioned
@@ -82,7 +82,7 @@ def central_starts(key: Array, target: Conditioned, count: int) -> tuple[dict[st
     return _dispersed_starts(key, target, count, False, False)
 
 
-@jit(static_argnums=2)
+@jit(effort=Effort.ONCE, static_argnums=2)
 def _dispersed_starts(
     key: Array, target: Conditioned, count: int, search: Any, widen: Any
 ) -> tuple[dict[str, Array], Array]:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import jax
 import numpy as np
 
-from jbayes._backend import Hosts, Program, Shards, prefers_batch_last
+from jbayes._backend import Effort, Hosts, Program, Shards, prefers_batch_last
 from jbayes._core.precision import float_dtype
 from jbayes.models import Values
 from jbayes.sampling import _programs
@@ -23,6 +23,8 @@ if TYPE_CHECKING:
 # A chunk grows until it takes about this long, which keeps progress and Ctrl-C prompt.
 _CHUNK_SECONDS, _FEWEST_STEPS = 0.1, 1
 _MOST_ROWS = 256
+# A run of fewer chains than this spends longer compiling than stepping.
+_MANY_CHAINS = 64
 
 
 class Span(NamedTuple):
@@ -59,7 +61,12 @@ class Chains:
         self._fields = shards.put([fields(self.tiles[index][0]) for index in self.own])
 
     def _program(self, function: Callable[..., Any], *static: Any) -> Program:
-        return Program(function, static, one_core=prefers_batch_last(self.layout.sets_per_shard))
+        """The effort follows from the number of chains and not their length, so a longer run compiles nothing."""
+        if prefers_batch_last(self.layout.sets_per_shard):
+            return Program(function, Effort.ONE_CORE, static)
+        if self.layout.sets_at_once * self.record.num_chains >= _MANY_CHAINS:
+            return Program(function, Effort.LONG if function is _programs.advance else Effort.SHORT, static)
+        return Program(function, Effort.SHORT if function is _programs.advance else Effort.ONCE, static)
 
     def start(self, key: Array, streams: np.ndarray, index: np.ndarray, starts: Values) -> None:
         """Each data set has a number for its stream of random numbers, its ``index`` in the job, and its starts."""

@@ -133,18 +133,25 @@ class DataSets:
         return self._map(_log_densities, rows, values, None, (self.job.num_chains, 2))
 
     def prepare(self, planned: bool, starts: Values) -> None:
-        """Mend a kernel's gradients, given the starts of all rows, and compute what it needs of their data."""
+        """Compute what a kernel needs of the data. A batch's has its gradients mended, given the starts of all rows."""
         if planned in self._prepared:
             return
         kernel, shared = self.sampler.kernel_of(planned), self.sampler.bucket.shared
         if self._each is None:
-            kernel = with_usable_gradients(kernel, shared, {name: value[0] for name, value in starts.items()})
-            self.sampler.replace_kernel(kernel)
             self._prepared[planned] = self._shards.replicate(kernel.prepare(shared))
             return
         first = {name: value[np.arange(len(self.index)) % len(value), 0] for name, value in starts.items()}
         kernel = with_finite_gradients(kernel, shared, self._each, first)
         self._prepared[planned] = self._map(_prepared, np.arange(len(self.index)), None, kernel)
+
+    def mend_gradients(self, starts: Values) -> bool:
+        """Whether a lone target's kernel had gradients that are not finite at these starts, and has been replaced."""
+        sampler, starts = self.sampler, {name: value[0] for name, value in starts.items()}
+        kernel = with_usable_gradients(sampler.kernel, sampler.bucket.shared, starts)
+        if changed := jax.tree.structure(kernel) != jax.tree.structure(sampler.kernel):
+            sampler.replace_kernel(kernel)
+            self._prepared.clear()
+        return changed
 
     def run(
         self,
@@ -189,13 +196,9 @@ def _prepared(target: Target, _: None, kernel: Kernel) -> Kernel:
     return kernel.prepare(target)
 
 
-@jax.jit
-def _folded(key: Array, words: Array) -> Array:
-    return variates.fold_in(variates.fold_in(key, words[0]), words[1])
-
-
 def _dispersed(target: Target, words: Array, common: tuple[Array, Array], count: int) -> tuple[Values, Array]:
-    return spread_starts(_folded(common[0], words), target, count, common[1])
+    key = variates.fold_in(variates.fold_in(common[0], words[0]), words[1])
+    return spread_starts(key, target, count, common[1])
 
 
 def _usable(target: Target, starts: Values, _: None) -> Array:

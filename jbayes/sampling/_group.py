@@ -84,8 +84,20 @@ class Group:
         self._found = Found(np.zeros(count, bool), {}, jax.tree.map(np.copy, self._starts))
         self.results["startless"] = wanted & ~usable
         self._finish(np.flatnonzero(~(wanted & usable)))
+        # HMC is valid whatever its gradient, so one target pays for a check only once a run has fallen short.
+        self._unchecked = jax.tree.map(np.copy, self._starts) if self.job.lone else None
+        if self.job.earlier:
+            self._mend_gradients()
         for row in np.flatnonzero(wanted & usable).tolist():
             self._queue[self._attempts[row].stage].append(row)
+
+    def _mend_gradients(self) -> bool:
+        """Whether the kernel has changed, so that the chains go back to their first starts."""
+        starts, self._unchecked = self._unchecked, None
+        if starts is None or self._carries or not self.sets.mend_gradients(starts):
+            return False
+        self._starts = starts
+        return True
 
     def _finish(self, rows: Any) -> None:
         self.results["finished"][rows] = True
@@ -167,6 +179,11 @@ class Group:
             mixed, shortfall, ess = judge_each(sets.member, record.draws, running, job.superchains, **effort)
         diverged = too_divergent(results["totals"][rows, 3], results["totals"][rows, 0])
         passed, missed, lost = sound & mixed & ~diverged, np.zeros(len(rows), bool), np.zeros(len(rows), bool)
+        if not passed.all() and self._mend_gradients():
+            self._attempts[0] = Attempt(job.rule.first, number=self._attempts[0].number + 1)
+            self._queue[job.rule.first].append(0)
+            results["drawn"][:] = 0
+            return
         if exact or not (passed.any() and sets.sampler.may_have_other_modes):
             results["searched"][rows] |= passed
         owed = passed & ~results["searched"][rows]

@@ -123,30 +123,39 @@ def _zeros_like(tree: Any) -> Any:
     return jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, leaf.dtype), tree)
 
 
+def _strong(tree: T) -> T:
+    """A leaf that is weakly typed in some calls of a program and not in others would compile it twice."""
+    return jax.tree.map(lambda leaf: lax.convert_element_type(leaf, leaf.dtype), tree)
+
+
 def _move(tree: T, source: int, destination: int) -> T:
     return jax.tree.map(lambda leaf: jnp.moveaxis(leaf, source, destination), tree)
 
 
 def step(kernel: Kernel, target: Target, carry: Carry, number: Any) -> tuple[Carry, Info]:
     """One transition of the chains of one data set."""
-    key = variates.fold_in(variates.as_key(carry.key), number)
-    states, info = kernel.step_all(key, Targets(target), carry.states, carry.tuning)
-    return carry._replace(states=states), jax.tree.map(lambda leaf: jnp.asarray(leaf, float), info)
+    states, info = _step_all(kernel, target, carry.key, jnp.asarray(number, np.uint32), carry.states, carry.tuning)
+    return carry._replace(states=states), info
+
+
+@jax.jit
+def _step_all(kernel: Kernel, target: Target, key: Array, number: Array, states: Any, tuning: Any) -> tuple[Any, Info]:
+    """Under ``jit`` it is traced once, for all the programs that hold it or need its shapes."""
+    states, info = kernel.step_all(variates.fold_in(variates.as_key(key), number), Targets(target), states, tuning)
+    return states, jax.tree.map(lambda leaf: jnp.asarray(leaf, float), info)
 
 
 def _init(kernel: Kernel, target: Target, key: Array, starts: Values, first: Values | None) -> Carry:
     """All shards of a data set tune from the same ``first`` start, so that their statistics add up."""
-    states = Targets(target).map(kernel.init, _move(starts, 0, -1))
+    states = _strong(Targets(target).map(kernel.init, _move(starts, 0, -1)))
     count = len(jax.tree.leaves(starts)[0])
     state = jax.tree.map(lambda leaf: leaf[..., 0], states) if first is None else kernel.init(target, first)
-    tuning = kernel.adaptation.init(target, state, count)
+    tuning = _strong(kernel.adaptation.init(target, state, count))
     carry = Carry(jax.random.key_data(key), states, tuning, None, Totals(*jnp.zeros((4, count))))
     statistics = jax.eval_shape(
         lambda: kernel.adaptation.update(tuning, states, step(kernel, target, carry, 0)[1], jnp.zeros(()))[1]
     )
-    # A weakly typed leaf would come back from the first chunk strongly typed, and compile it again.
-    strong = jax.tree.map(lambda leaf: lax.convert_element_type(leaf, leaf.dtype), (states, tuning))
-    return carry._replace(states=strong[0], tuning=strong[1], statistics=_zeros_like(statistics))
+    return carry._replace(statistics=_zeros_like(statistics))
 
 
 def _advance(
@@ -201,7 +210,7 @@ def _advance(
 def _retune(kernel: Kernel, target: Target, carry: Carry, pooled: Any, last: Array) -> Carry:
     statistics = carry.statistics if pooled is None else pooled
     tuning = kernel.adaptation.retune(carry.tuning, statistics, last)
-    return carry._replace(tuning=tuning, statistics=_zeros_like(statistics))
+    return carry._replace(tuning=_strong(tuning), statistics=_zeros_like(statistics))
 
 
 # The three programs of an eager run, in the form of ``_backend.Program``. ``common`` holds what all shards

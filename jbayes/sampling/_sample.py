@@ -112,7 +112,7 @@ def sample_with(
     count, num_draws = settings.shape(member, planned.schedule(member), num_sets is not None)
     settings.require_room(member, count, num_draws, num_sets)
     superchains = superchains_for(count) if init is None else None
-    start_key, key = _split(variates.as_key(key))
+    start_key, key = (variates.fold_in(variates.as_key(key), index) for index in range(2))
 
     starts: Any
     if isinstance(target, Batch):
@@ -124,12 +124,6 @@ def sample_with(
         starts = {name: value[None] for name, value in own.items()}
     job = Job(key, target, kernel, settings, count, num_draws, superchains, starts, init is None, quiet=quiet)
     return _traced(job) if tracing() else draws_of(job)
-
-
-@jax.jit
-def _split(key: Array) -> tuple[Array, ...]:
-    """As one program, where an eager split would compile each of its operations."""
-    return tuple(variates.split(key))
 
 
 def _traced(job: Job) -> Draws:

@@ -5,8 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jbayes._backend import jit_loop
-from jbayes._backend.cpu import options
+from jbayes._backend import Effort, jit
 from jbayes._core.platform import on_cpu
 
 pytestmark = pytest.mark.quick
@@ -17,18 +16,18 @@ def loop_and_sum(x):
     return jnp.exp(x) * x, (x * x).sum(1)
 
 
-def shared_work(jitted):
-    return re.findall(r'__ynn_fusion|outer_dimension_partitions":\["', jitted.lower(X).compile().as_text())
+def shared_work(compiled):
+    return re.findall(r'__ynn_fusion|outer_dimension_partitions":\["', compiled.as_text())
 
 
 def test_a_program_for_one_core_hands_no_work_to_other_threads():
-    if not on_cpu() or not shared_work(jax.jit(loop_and_sum)):
+    if not on_cpu() or not shared_work(jax.jit(loop_and_sum).lower(X).compile()):
         pytest.skip("XLA would not split this program here anyway.")
-    assert not shared_work(jit_loop(loop_and_sum, one_core=True))
+    assert not shared_work(jit(loop_and_sum, effort=Effort.ONE_CORE).compile(X))
 
 
 def test_an_option_that_xla_does_not_know_is_left_out(monkeypatch):
-    monkeypatch.setitem(options._ONE_CORE, "xla_cpu_no_such_option", "")
-    products, sums = jit_loop(lambda x: loop_and_sum(x), one_core=True)(X)
+    monkeypatch.setitem(Effort.LONG.value, "xla_cpu_no_such_option", "")
+    products, sums = jit(loop_and_sum, effort=Effort.LONG)(X)
     np.testing.assert_allclose(products, np.exp(X) * X, rtol=1e-5)
     np.testing.assert_allclose(sums, (X.astype(float) ** 2).sum(1), rtol=1e-5)

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from jbayes._backend import jit_loop, prefers_batch_last, prefers_numpy, vmap_last
+from jbayes._backend import Effort, jit, prefers_batch_last, prefers_numpy, vmap_last
 from jbayes._core import elementary, variates
 
 pytestmark = pytest.mark.quick
@@ -22,7 +22,7 @@ def everything(words, matrices):
 
 def test_a_trace_for_a_cpu_is_not_reused_for_cuda(lowers_for_cuda):
     def program(*arrays):
-        return jit_loop(everything, one_core=True)(*arrays)
+        return jit(everything, effort=Effort.ONE_CORE)(*arrays)
 
     if jax.default_backend() == "cpu":
         with jax.enable_x64(True):
@@ -41,7 +41,7 @@ def test_an_eager_call_elsewhere_gets_no_option_and_no_layout_of_a_cpu():
     assert not prefers_numpy()
     assert not prefers_batch_last(1000)
     with jax.enable_x64(True):
-        (solved, product), normals = jit_loop(everything, one_core=True)(np.zeros(2, np.uint32), MATRICES)
+        (solved, product), normals = jit(everything, effort=Effort.ONE_CORE)(np.zeros(2, np.uint32), MATRICES)
         signed = np.asarray(variates._signed_unit(jax.random.key(0), (5,), np.dtype(float)))
     each = MATRICES.transpose(2, 0, 1)
     np.testing.assert_allclose(

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jbayes._backend import jit
+from jbayes._backend import Effort, jit
 from jbayes._core.precision import float_dtype, tracing
 from jbayes.mcmc import choose
 from jbayes.models import USUAL_COUNT, Target, Values, central_starts, run_at, working_bytes
@@ -51,8 +51,7 @@ def _discrepancies_at(updates: list[Update], target: Target, old: Values, new: V
     return jnp.where(jnp.isfinite(expected), jnp.where(jnp.isnan(error), jnp.inf, error), 0)
 
 
-# It runs once, so it is not worth optimising.
-@jit(compiler_options={"xla_backend_optimization_level": 0})
+@jit(effort=Effort.ONCE)
 def _discrepancies(updates: list[Update], target: Target, points: Values) -> Array:
     pairs = points, jax.tree.map(lambda leaf: leaf[::-1], points)
     return jax.lax.map(lambda pair: _discrepancies_at(updates, target, *pair), pairs).max(0)
