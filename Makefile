@@ -39,6 +39,7 @@ notebooks: .venv/ready
 	PATH="$(CURDIR)/$(BIN):$$PATH" jupyter execute --inplace notebooks/*.ipynb
 
 bench: .venv/ready
+	$(BIN)/python -m bench.first_answers
 	$(BIN)/python -m bench
 
 .venv/ready: requirements.txt pyproject.toml

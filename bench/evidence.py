@@ -36,7 +36,7 @@ def relevance(count: int = 1000, rows: int = 200, columns: int = 20) -> Contest:
 
 
 def gaussian_process(rows: int = 1000) -> Contest:
-    """Both sides climb from one start: every parameter at 1, and a length scale for each of two inputs."""
+    """Both sides optimise from one start: every parameter at 1, and a length scale for each of two inputs."""
     rng = np.random.default_rng(0)
     x = rng.uniform(0, 5, (rows, 2))
     y = np.sin(2 * x[:, 0]) + np.cos(x[:, 1]) + rng.normal(0, 0.3, rows)

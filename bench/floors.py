@@ -21,17 +21,17 @@ _BLOCK, _STEPS = (16, 128), 500
 
 def _seconds(task: Callable[[int], Any], count: int, cores: int | None = None) -> float:
     """The least of five times for ``count`` calls, shared among the cores."""
-    lanes, times = cores or os.cpu_count() or 1, []
+    workers, times = cores or os.cpu_count() or 1, []
 
-    def lane(first: int) -> None:
+    def worker(first: int) -> None:
         with jax.enable_x64():
-            for index in range(first, count, lanes):
+            for index in range(first, count, workers):
                 task(index)
 
-    with threadpool_limits(1), ThreadPoolExecutor(lanes) as pool:
+    with threadpool_limits(1), ThreadPoolExecutor(workers) as pool:
         for _ in range(5):
             start = time.perf_counter()
-            list(pool.map(lane, range(lanes)))
+            list(pool.map(worker, range(workers)))
             times.append(time.perf_counter() - start)
     return min(times)
 

@@ -38,7 +38,11 @@ def gibbs(count: int = 16_384, peer_counts: Sequence[int] = (256, 2048, 16_384))
         assert ours.converged
         nuts.check_moments(_some(ours)[0], _some(theirs)[0])
 
-    return Contest(Side(lambda: jb.sample(jax.random.key(0), problem.target(), num_chains=count), _ess), peers, check)
+    return Contest(
+        Side(lambda: jb.sample(jax.random.key(0), problem.target(), num_chains=count, num_draws=500), _ess),
+        peers,
+        check,
+    )
 
 
 WORKLOADS = [

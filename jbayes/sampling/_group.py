@@ -84,7 +84,7 @@ class Group:
         self._found = Found(np.zeros(count, bool), {}, jax.tree.map(np.copy, self._starts))
         self.results["startless"] = wanted & ~usable
         self._finish(np.flatnonzero(~(wanted & usable)))
-        # HMC is valid whatever its gradient, so one target pays for a check only once a run has fallen short.
+        # HMC is valid whatever its gradient, so one target pays for a check only once a run has fallen well short.
         self._unchecked = jax.tree.map(np.copy, self._starts) if self.job.lone else None
         if self.job.earlier:
             self._mend_gradients()
@@ -179,11 +179,6 @@ class Group:
             mixed, shortfall, ess = judge_each(sets.member, record.draws, running, job.superchains, **effort)
         diverged = too_divergent(results["totals"][rows, 3], results["totals"][rows, 0])
         passed, missed, lost = sound & mixed & ~diverged, np.zeros(len(rows), bool), np.zeros(len(rows), bool)
-        if not passed.all() and self._mend_gradients():
-            self._attempts[0] = Attempt(job.rule.first, number=self._attempts[0].number + 1)
-            self._queue[job.rule.first].append(0)
-            results["drawn"][:] = 0
-            return
         if exact or not (passed.any() and sets.sampler.may_have_other_modes):
             results["searched"][rows] |= passed
         owed = passed & ~results["searched"][rows]
@@ -209,7 +204,11 @@ class Group:
         steps, carries, queued = chains.first_step + chains.done, None, np.zeros(len(rows), bool)
         for k in np.flatnonzero(going_on | missed).tolist():
             row, facts = int(rows[k]), (sound, mixed, shortfall, ess, diverged, missed, lost)
-            if attempt := job.rule.next(self._attempts[row], Outcome(steps, *(fact[k].item() for fact in facts))):
+            attempt = job.rule.next(self._attempts[row], Outcome(steps, *(fact[k].item() for fact in facts)))
+            nearly = attempt and attempt.stage.steps_taken and attempt.number == 1
+            if not (passed[k] or nearly) and self._mend_gradients():
+                attempt, results["drawn"][row] = Attempt(job.rule.first, number=self._attempts[row].number + 1), 0
+            if attempt:
                 self._attempts[row], queued[k] = attempt, True
                 self._queue[attempt.stage].append(row)
                 if attempt.stage.steps_taken:

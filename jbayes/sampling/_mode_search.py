@@ -25,8 +25,8 @@ from jbayes.sampling._settings import affordable_chains
 
 # With the four starts of a run, this many short chains miss one of two like modes once in 2¹⁵ data sets.
 _FEWEST_CHAINS = 12
-# One target gets as many as it can afford, in up to this many runs of its own number of chains.
-_MOST_RUNS = 8
+# One target gets as many as work through this many numbers in a step, in up to so many runs of its own chains.
+_MOST_WORK, _MOST_RUNS = 1 << 17, 8
 # Any further chains of a run share these starts.
 _MOST_STARTS = 256
 # A short chain need only settle, not tune well: it gets this share of the kernel's warm-up, or at least these steps.
@@ -70,7 +70,7 @@ def search(
 
     count, everyone, runs = -(-_FEWEST_CHAINS // job.num_chains), np.ones(len(rows), bool), []
     if job.lone:
-        count = max(count, min(affordable_chains(member, schedule) // job.num_chains, _MOST_RUNS))
+        count = max(count, min(affordable_chains(member, schedule, _MOST_WORK) // job.num_chains, _MOST_RUNS))
     for number in range(count):
         starts = _starts(sets, rows, streams + 1 + number)
         if not number:

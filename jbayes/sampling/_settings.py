@@ -146,9 +146,9 @@ def step_bytes(target: Target, schedule: Schedule) -> int:
     return _ARRAYS_IN_A_STEP * (schedule.work * float_dtype().itemsize if schedule.work else working_bytes(target))
 
 
-def affordable_chains(target: Target, schedule: Schedule) -> int:
+def affordable_chains(target: Target, schedule: Schedule, most_work: int = _MOST_WORK) -> int:
     """How many chains cost little more than a few do: a power of two, from 8 to 128."""
     size = sum(target.variables[name].size for name in target.latent)
     work = schedule.work or working_bytes(target) // float_dtype().itemsize
-    affordable = min(_MANY_CHAINS, _MOST_WORK // max(work, 1), _MOST_KEPT // (MANY_DRAWS * max(size, 1)))
+    affordable = min(_MANY_CHAINS, most_work // max(work, 1), _MOST_KEPT // (MANY_DRAWS * max(size, 1)))
     return 1 << (max(affordable, _FEWEST_CHAINS).bit_length() - 1)
