@@ -88,12 +88,16 @@ def test_a_log_density_is_searched_beyond_its_init(assert_moments):
 
 def test_chains_that_were_started_in_one_mode_have_not_converged():
     target = BUMP.condition(x=X, y=bumps(np.random.default_rng(0)), unit=1.0)
+    local = jb.mcmc.random_walk(1.0, adapt=False)
     with pytest.warns(ConvergenceWarning, match="a mode that the chains never visit"):
-        draws = jb.sample(KEY, target, init={"m": 52.0})
+        draws = jb.sample(KEY, target, init={"m": 52.0}, kernel=local)
     assert abs(draws["m"].mean() - 52) < 2
     with pytest.warns(ConvergenceWarning, match="a mode that the chains never visit"):
         assert not draws.extend(100).converged
-    assert jb.sample(KEY, target, init={"m": 25.0}).converged
+    assert jb.sample(KEY, target, init={"m": 25.0}, kernel=local).converged
+    # The default kernel may leave that mode by itself.
+    draws = quietly(KEY, target, init={"m": 52.0})
+    assert draws.converged == (abs(draws["m"].mean() - 25) < 1)
 
 
 def test_each_data_set_of_a_batch_finds_its_main_mode():
@@ -121,7 +125,9 @@ def test_a_batch_loses_no_mode_of_a_product():
     model = jb.Model(
         a=dist.Normal(0.0, 1.0), b=dist.Normal(0.0, 1.0).expand([20]), y=lambda a, b: dist.Normal(a * b, 0.5)
     )
-    draws = quietly(KEY, model.condition_each(y=np.random.default_rng(0).normal(size=(64, 20))), thin=20)
+    y = np.random.default_rng(0).normal(size=(64, 20))
+    assert wrongly_passed(quietly(KEY, model.condition_each(y=y), thin=20), "a") == 0
+    draws = quietly(KEY, model.condition_each(y=y), thin=20, init={"a": 1.0, "b": y[:, None]})
     assert wrongly_passed(draws, "a") == 0
     assert any("never visit" in draws.at(k).convergence.reasons[0] for k in np.flatnonzero(~draws.converged))
 
