@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, Literal
@@ -14,8 +15,9 @@ from jbayes._core.precision import entry_point, tracing
 from jbayes._core.records import format_table, record, static
 from jbayes._core.variates import as_key, fold_in
 from jbayes.diagnostics import Components, check
-from jbayes.errors import DataError, ModelError
+from jbayes.errors import DataError, MemoryLimitError, ModelError
 from jbayes.models import Batch, Target, latent_arrays, leading_shape
+from jbayes.sampling import Draws
 from jbayes.validation._compare import SCALE, SHIFT, STATISTICS, Comparison, compare, is_constant
 from jbayes.validation._members import sample_of
 from jbayes.validation._nuts import Sampler
@@ -33,6 +35,8 @@ _NUM_CHAINS, _NUM_WARMUP, _NUM_DRAWS = 12, 250, 750
 _ATTEMPTS = ((0.85, 1), (0.95, 2), (0.99, 3))
 # Above this fraction of divergent transitions, NUTS is no reference.
 _DIVERGENT = 1e-3
+# Chains that are too short to decide go on to about this ESS, which resolves heavy tails too, but only so far.
+_AMPLE_ESS, _MOST_GROWTH = 5000, 8
 _SHOWN_REASONS, _SHOWN_ROWS = 3, 20
 _WORDS = dict(zip(STATISTICS, ("mean", "sd", "5% quantile", "median", "95% quantile"), strict=True))
 
@@ -169,7 +173,8 @@ def crosscheck(
     The verdict is "disagrees" if a mean, sd or quantile differs by more than Monte Carlo error allows, and "agrees" if
     none does and a shift of 0.2 sd and a 20% error in the sd are ruled out for every component. It is "inconclusive" if
     the draws are too few for that, or if NUTS diverges or does not converge. The keywords size the NUTS run.
-    Discrete variables are sampled between its steps by NumPyro's ``DiscreteHMCGibbs``.
+    Discrete variables are sampled between its steps by NumPyro's ``DiscreteHMCGibbs``. If a converged result of
+    ``jb.sample`` is too short to decide, the check runs its chains on, and says so.
 
     Of a batch, it checks the ``num_worst`` data sets with the lowest ESS, unconverged ones first, and ``num_random``
     others. The verdict is the worst of theirs, and the table is indexed by data set and component.
@@ -210,6 +215,15 @@ def _together(batch: Batch, checks: dict[int, Crosscheck]) -> Crosscheck:
     return Crosscheck(table, checks[order[0]].verdict, reasons, threshold, divergences)
 
 
+def _extended(draws: Any, length: int, found: Comparison) -> Draws | None:
+    """The same chains, run on from this length, if they can be and if their ESS leaves some error unresolved."""
+    ess = found.ess[found.unresolved > 1].min(initial=np.inf)
+    if isinstance(draws, Draws) and draws.converged and ess < _AMPLE_ESS:
+        with contextlib.suppress(DataError, MemoryLimitError):
+            return draws.extend(length * (min(math.ceil(_AMPLE_ESS / ess), _MOST_GROWTH) - 1), progress=False)
+    return None
+
+
 def _check(
     key: Array, target: Target, draws: Any, lengths: tuple[int, int], num_draws: int, restate: Restate = dict
 ) -> Crosscheck:
@@ -220,6 +234,7 @@ def _check(
 
     space = space_of(target, arrays)
     sampler, names = Sampler(key, space, arrays, *lengths, num_draws), ours.names()
+    notes: list[str] = []
     for acceptance, thin in _ATTEMPTS:
         values, divergences = sampler.sample(acceptance, thin)
         latent = {name: values[name] for name in arrays}
@@ -232,8 +247,15 @@ def _check(
                 f"acceptance rate of {acceptance}. Reparameterise the model, and declare any bound as a support.",
             )
         found = compare(ours, reference)
-        too_short = ((found.unresolved > 1) & (found.their_ess < found.ess)).any()
+        undecided = not faults and _judge(found, names, faults, divergences)[0] == "inconclusive"
+        if undecided and not notes and (longer := _extended(draws, ours.num_draws, found)) is not None:
+            given, ours = ours.num_draws, Components(restate(_latent_draws(target, longer)), angles)
+            notes.append(
+                f"{given:,} draws of each chain were too few to decide, so they went on to {ours.num_draws:,}."
+            )
+            found = compare(ours, reference)
         verdict, reasons = _judge(found, names, faults, divergences)
-        if not (faults or divergences or (verdict == "inconclusive" and too_short)):
+        nuts_too_short = ((found.unresolved > 1) & (found.their_ess < found.ess)).any()
+        if not (faults or divergences or (verdict == "inconclusive" and nuts_too_short)):
             break
-    return Crosscheck(_table(found, names), verdict, tuple(reasons), float(np.median(found.limit)), divergences)
+    return Crosscheck(_table(found, names), verdict, (*reasons, *notes), float(np.median(found.limit)), divergences)

@@ -88,6 +88,20 @@ def test_too_few_draws_are_inconclusive():
 
 
 @pytest.mark.slow
+def test_a_converged_run_that_is_too_short_to_decide_goes_on():
+    """An ESS of 1,000 cannot resolve the spread of so skewed a variable."""
+    model = jb.Model(x=lambda scale: dist.LogNormal(np.zeros(10), scale))
+    target = model.condition(scale=1.0)
+    draws = jb.sample(KEY, target, num_chains=4, num_draws=250)
+    assert jb.crosscheck(KEY, target, dict(draws)).verdict == "inconclusive"
+    result = jb.crosscheck(KEY, target, draws)
+    assert result.agrees, result
+    assert result.reasons[0].startswith("250 draws of each chain were too few")
+    wrong = jb.sample(KEY, model.condition(scale=1.2), num_chains=4, num_draws=250)
+    assert jb.crosscheck(KEY, target, wrong).verdict == "disagrees"
+
+
+@pytest.mark.slow
 def test_modes_that_the_draws_missed():
     missed = jb.crosscheck(KEY, *mixture(gap=12.0))
     assert missed.verdict == "inconclusive"
