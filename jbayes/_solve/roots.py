@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-import jax
 import jax.numpy as jnp
 from jax import lax
+
+from jbayes._core.slopes import with_slope
 
 if TYPE_CHECKING:
     from jaxtyping import Array
@@ -42,13 +43,5 @@ def find_root(
     far, no = jnp.full_like(start, jnp.inf), jnp.zeros(start.shape, bool)
     state: Any = jnp.int32(0), start, -far, far, jnp.broadcast_to(2 * width, far.shape), far, no
     root = lax.stop_gradient(lax.while_loop(lambda s: (s[0] < _MAX_STEPS) & ~jnp.all(s[-1]), step, state)[1])
-    # A last, motionless Newton step carries the derivative of the implicit function.
-    return root + _implicit(function(root) - value, lax.stop_gradient(derivative(root)))
-
-
-@jax.custom_jvp
-def _implicit(excess: Array, slope: Array) -> Array:
-    return jnp.zeros_like(excess)
-
-
-_implicit.defjvp(lambda primals, tangents: (jnp.zeros_like(primals[0]), -tangents[0] / primals[1]))
+    # The derivative of the implicit function is that of a last Newton step.
+    return with_slope(root, (value - function(root)) / lax.stop_gradient(derivative(root)))

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import jax.numpy as jnp
 import numpy as np
 
-from jbayes._backend import map_indices, map_slices, shard_size, worker_devices
+from jbayes._backend import map_slices, shard_size
 from jbayes._core.inputs import as_array, label
 from jbayes._core.precision import array_module, float_dtype, tracing
 from jbayes.errors import DataError
@@ -113,10 +113,8 @@ class Components:
 
     def surely_finite(self) -> bool:
         """Whether the values have a finite sum, which is the quickest proof that each of them is finite."""
-        floats = [flat for flat in self._flat if flat.dtype.kind == "f"]
-        parts = len(worker_devices()) if self.length * self.count > 1 << 20 else 1
-        sums = map_indices(lambda part: sum(float(np.array_split(flat, parts)[part].sum()) for flat in floats), parts)
-        return math.isfinite(sum(sums.tolist()))
+        with np.errstate(all="ignore"):
+            return all(np.isfinite(x.sum()) for x in self._flat if x.dtype.kind == "f")
 
     def map(self, function: Callable[[Any], T], chosen: Sequence[int] | None = None) -> T:
         """``function`` of (component, chain, draw) shards of one shape, joined. ``chosen`` selects components."""

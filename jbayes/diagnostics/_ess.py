@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import jax
 import numpy as np
+from scipy.fft import next_fast_len
 
 from jbayes._core.precision import array_module, tracing
 from jbayes.diagnostics._ranks import halves, quantile
@@ -47,7 +48,7 @@ def ess_of_batches(means: Float[Array, "component ..."], variance: Any, batch_si
 def _autocovariance(parts: Float[Array, "component part n"]) -> Float[Array, "component n"]:
     """The mean over the parts of Σₜ (xₜ - mean)(xₜ₊ₗ - mean) / n at each lag l."""
     xp, n = array_module(), parts.shape[-1]
-    padded = min(factor << (-(-2 * n // factor) - 1).bit_length() for factor in (1, 3, 5, 9))
+    padded = next_fast_len(2 * n, real=True)
     spectrum = xp.fft.rfft(parts - parts.mean(-1, keepdims=True), padded)
     return xp.fft.irfft((spectrum.real**2 + spectrum.imag**2).mean(1), padded)[:, :n] / n
 

@@ -15,6 +15,7 @@ from jbayes._backend import Hosts, map_problems
 from jbayes._core import variates
 from jbayes._core.inputs import warn
 from jbayes._core.precision import to_numpy, tracing
+from jbayes.diagnostics import explained
 from jbayes.errors import ConvergenceWarning, DataError, InitializationError, ModelError
 from jbayes.evidence._estimate import Estimate
 from jbayes.evidence._reduced import NOT_FINITE, Reduced, data_of, labelled, reduce
@@ -24,9 +25,6 @@ from jbayes.sampling import digest
 
 if TYPE_CHECKING:
     from jaxtyping import Array
-
-# A warning gives the reasons of so many data sets.
-_EXPLAINED = 3
 
 
 def _whole(own: Values, reduced: Reduced) -> tuple[Array, Fingerprint | None]:
@@ -108,11 +106,9 @@ def gathered(batch: Batch, results: dict[int, dict[str, Any]], what: str) -> dic
     log_evidence, se, data, reliable = stacked(
         len(batch), results, lambda own: (own["log_evidence"], own["se"], own["_data"], not own["reasons"])
     )
-    failed = [index for index, own in results.items() if own["reasons"]]
-    reasons = tuple(f"Data set {index}: {' '.join(results[index]['reasons'][:2])}" for index in failed[:_EXPLAINED])
-    if failed:
-        where = batch._describe(np.isin(np.arange(len(batch)), failed))
-        warn(" ".join([f"The {what} of {where} is not reliable.", *reasons]), ConvergenceWarning)
+    failed = np.isin(np.arange(len(batch)), [index for index, own in results.items() if own["reasons"]])
+    if reasons := explained(~failed, lambda index: results[index]["reasons"]).reasons:
+        warn(" ".join([f"The {what} of {batch._describe(failed)} is not reliable.", *reasons]), ConvergenceWarning)
     methods = tuple(results[index]["method"] if index in results else None for index in range(len(batch)))
     used = ", ".join(name for name, _ in collections.Counter(filter(None, methods)).most_common())
     labels = {name: next(iter(results.values()))[name] for name in ("integrated", "optimized", "improper")}

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import math
 import numbers
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from typing import TYPE_CHECKING, Any, Literal, get_args
 
 import jax.numpy as jnp
@@ -185,9 +185,7 @@ def _estimate(
         if method or not found.reasons:
             return found, reduced
     vectors, centered, faults = _posterior_vectors(keys[3], reduced, draws)
-    # Without proper priors, a failure here may mean that there is no finite integral to find.
-    improper = any(reduced.graph.variables[name].improper for name in reduced.continuous)
-    may_temper = method is None and not (improper and reduced.target.program.states_priors)
+    may_temper = method is None and not reduced.may_be_infinite
     if faults and may_temper:
         return tempered()
     if method == "importance":
@@ -228,7 +226,9 @@ def _posterior_vectors(key: Array, reduced: Reduced, draws: Any) -> tuple[np.nda
     """Draws as (chain, draw, size), the density with each angle's turn centred on them, and what is wrong with them."""
     if draws is None:
         draws = posterior_draws(key, reduced)
-    arrays = latent_arrays(observe(reduced.target, reduced.held), _as_mapping(draws), "draws", partial=True)
+    # A Draws would compute each derived quantity on being read.
+    stored = draws._stored if isinstance(draws, Draws) else draws
+    arrays = latent_arrays(observe(reduced.target, reduced.held), stored, "draws", partial=True)
     if missing := [name for name in reduced.continuous if name not in arrays]:
         raise DataError(f"draws lacks {', '.join(missing)}. Give every latent variable.")
     if len(shape := leading_shape(reduced.target, arrays)) != 2 or math.prod(shape) < _LEAST_DRAWS:
@@ -244,8 +244,3 @@ def _posterior_vectors(key: Array, reduced: Reduced, draws: Any) -> tuple[np.nda
     verdict = draws.convergence if isinstance(draws, Draws) else diagnostics.check({"draws": vectors})
     faults = () if verdict.converged else ("The chains have not converged.", *verdict.reasons)
     return vectors, dataclasses.replace(reduced, center=center.astype(vectors.dtype)), faults
-
-
-def _as_mapping(draws: Any) -> Mapping[str, Any]:
-    """A ``Draws`` would compute each derived quantity on being read."""
-    return draws._stored if isinstance(draws, Draws) else draws

@@ -38,6 +38,8 @@ _MARGIN = 1.3
 _UNSHRUNK = 30
 # A bridge needs so many draws that both sides could have made, and so many stretches of chain to judge its error by.
 _LEAST_OVERLAP, _STRETCHES = 100, 64
+# Its fixed-point iteration takes a few steps where the two sides overlap, and is given up after so many.
+_BRIDGE_STEPS = 1000
 # Two estimates conflict if they differ by so many standard errors.
 _CLEARLY = 5
 
@@ -174,7 +176,7 @@ def by_bridge(rng: np.random.Generator, reduced: Reduced, draws: Float[np.ndarra
     ours = _log_weights(reduced, proposal, proposal.draw(rng, count))
     theirs = _log_weights(reduced, proposal, held_out.reshape(count, size))
     value = np.median(theirs)
-    for _ in range(1000):
+    for _ in range(_BRIDGE_STEPS):
         up, down = expit(ours - value), expit(value - theirs)
         with np.errstate(all="ignore"):
             change = np.log(up.mean() / down.mean())

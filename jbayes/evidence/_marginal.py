@@ -23,6 +23,7 @@ from jbayes._core.special import LOG_2PI
 from jbayes._solve.multistart import search_from
 from jbayes._solve.newton import Mode, find_mode
 from jbayes._solve.quadrature import hermite_rule
+from jbayes.evidence._estimate import defined
 from jbayes.evidence._groups import Groups, terms_of
 from jbayes.evidence._modes import distinct_ends, log_claim
 from jbayes.evidence._reduced import Reduced
@@ -148,13 +149,12 @@ class Marginal:
             log_weights = rule.log_weights[place] + log_dets[layer]
             if whiten is not None:
                 squares = jnp.sum(jnp.sum(whiten * (own - modes.position)[..., None, :], -1) ** 2, -1)
-                log_weights += jax.nn.log_softmax(log_claim(modes.log_density, squares, jnp), axis=0)[layer]
+                log_weights += jax.nn.log_softmax(log_claim(modes.log_density, squares), axis=0)[layer]
             return own, log_weights
 
         def add_mass(index: Array, logs: Array) -> Array:
             own, log_weights = node(index)
-            new = by_group(own) + log_weights
-            return jnp.logaddexp(logs, jnp.where(new < jnp.inf, new, -jnp.inf))
+            return jnp.logaddexp(logs, defined(by_group(own) + log_weights))
 
         def add_gradient(index: Array, carry: tuple[Any, Array]) -> tuple[Any, Array]:
             own, log_weights = node(index)

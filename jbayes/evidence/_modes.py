@@ -12,6 +12,7 @@ from scipy.special import log_softmax
 
 from jbayes._backend import jit
 from jbayes._core import variates
+from jbayes._core.precision import array_module
 from jbayes._solve.multistart import distinct, search_from, select_starts
 from jbayes._solve.newton import Mode
 from jbayes.evidence._reduced import Reduced
@@ -131,9 +132,9 @@ def square_distance(mode: Mode, points: Float[np.ndarray, "*n size"]) -> Float[n
     return np.sum(np.linalg.solve(mode.root, (points - mode.position).T) ** 2, axis=0)
 
 
-def log_claim(peak: Any, square: Any, xp: Any = np) -> Any:
+def log_claim(peak: Any, square: Any) -> Any:
     """A partition of unity splits a density among its modes, in proportion to this heavy-tailed one about each."""
-    return peak - 8 * xp.log1p(square / 16)
+    return peak - 8 * array_module().log1p(square / 16)
 
 
 def log_part(modes: Sequence[Mode], index: int, points: Float[np.ndarray, "n size"]) -> Float[np.ndarray, " n"]:

@@ -72,6 +72,12 @@ class Reduced:
         return np.array([v.circular for v in variables for _ in range(v.unconstrained_size or 0)], bool)
 
     @property
+    def may_be_infinite(self) -> bool:
+        """Whether a flat prior is left, so that a method's failure may mean that there is no finite integral."""
+        improper = any(self.graph.variables[name].improper for name in self.continuous)
+        return improper and self.target.program.states_priors
+
+    @property
     def item_bytes(self) -> int:
         return 4 * evaluate.working_bytes(self.target)
 

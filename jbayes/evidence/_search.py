@@ -69,8 +69,7 @@ def search(
     if not large and (found := corrector.maximize(starts, units, optima)):
         return found
     # Chains would not settle where the evidence has no bound, or where flat priors may leave no finite one.
-    improper = any(reduced.graph.variables[name].improper for name in reduced.continuous)
-    hopeless = optima.estimate.reasons if optima else not large and improper and reduced.target.program.states_priors
+    hopeless = optima.estimate.reasons if optima else not large and reduced.may_be_infinite
     return _required(optima) if hopeless else maximize_by_draws(keys[2], reduced, space, starts[0], optimizer)
 
 
