@@ -40,18 +40,21 @@ class Basis:
     @property
     def learned(self) -> bool:
         """Whether nothing is left to learn from data."""
-        raise NotImplementedError
+        return True
 
     @property
     def batch_shape(self) -> tuple[int, ...]:
         """The leading axes of the data that it learned from."""
-        raise NotImplementedError
+        return ()
 
     @entry_point
     def learn(self, x: ArrayLike, weights: ArrayLike | None = None) -> Basis:
         """The same basis with every parameter that was not given taken from ``x``. A weight repeats its row."""
         rows = self._as_rows(x)
-        repeats = np.ones(rows.shape[-2], rows.dtype) if weights is None else _as_weights(weights, rows)
+        repeats = np.ones(rows.shape[-2], rows.dtype) if weights is None else as_weights(weights, rows.shape[-2])
+        if weights is not None:
+            total = repeats.sum(-1)
+            require("the sum of weights", total, total > 0, "there is nothing to learn from. Give some row a weight.")
         if self.learned:
             return self._keyed(rows.shape[-1])
         if rows.shape[-2] == 0:
@@ -67,9 +70,8 @@ class Basis:
         problems = math.prod(common_batch(basis=self.batch_shape, x=rows.shape[:-2]))
         require_memory(problems * item_bytes, "The design matrix", "Use fewer functions, or pass the rows in parts.")
         basis = self._keyed(rows.shape[-1]) if self.learned else self.learn(rows)
-        design = map_problems(
-            _evaluate, basis=(basis, basis.batch_shape), x=(rows, rows.shape[:-2]), item_bytes=item_bytes
-        )
+        arguments = {"basis": (basis, basis.batch_shape), "x": (rows, rows.shape[:-2])}
+        design = map_problems(type(basis)._evaluate, item_bytes=item_bytes, **arguments)
         if not tracing():
             values = np.asarray(design)
             require("basis(x)", values, np.isfinite(values), "the function overflows or is not defined at that row.")
@@ -80,7 +82,7 @@ class Basis:
         """For each row, whether the basis extrapolates there, beyond the range that it learned or was given."""
         rows = self._as_rows(x)
         basis = self if self.learned else self.learn(rows)
-        return map_problems(_outside, basis=(basis, basis.batch_shape), x=(rows, rows.shape[:-2]))
+        return map_problems(type(basis)._outside, basis=(basis, basis.batch_shape), x=(rows, rows.shape[:-2]))
 
     def size(self, num_inputs: int = 1) -> int:
         """The number of features that it makes of this many input columns."""
@@ -117,11 +119,9 @@ class Basis:
         return _combine(Product, self, other)
 
     def _as_rows(self, x: ArrayLike) -> Float[Array, "*batch n d"]:
-        rows = as_float("x", x)
-        if rows.ndim == 0:
-            raise DataError("x must be shaped (N,) or (..., N, D), not a single number. Wrap it in a list.")
-        require_finite("x", rows)
-        rows = rows[:, None] if rows.ndim == 1 else rows
+        given = as_float("x", x)
+        rows = as_rows(given)
+        require_finite("x", given)
         self.size(rows.shape[-1])
         return rows
 
@@ -129,7 +129,7 @@ class Basis:
         """The basis with any function of the user's keyed on what it computes, ready to go into compiled code."""
         return self
 
-    # Each kind of basis supplies the five methods below, for one problem.
+    # Each kind of basis supplies the methods below, for one problem. The defaults suit one that learns nothing.
 
     def _size(self, num_inputs: int) -> int:
         """The number of features, or an error if the basis cannot take this many inputs."""
@@ -145,28 +145,25 @@ class Basis:
         raise NotImplementedError
 
     def _outside(self, x: Float[Array, "n d"]) -> Bool[Array, " n"]:
-        raise NotImplementedError
+        return jnp.zeros(len(x), bool)
 
 
 def learned_from(basis: Basis, x: Array, weights: Array) -> Basis:
     return basis if basis.learned else basis._learn(x, weights)
 
 
-def _evaluate(basis: Basis, x: Array) -> Array:
-    return basis._evaluate(x)
+def as_rows(x: Any) -> Float[Array, "*batch n d"]:
+    rows = as_float("x", x)
+    if rows.ndim == 0:
+        raise DataError("x must be shaped (N,) or (..., N, D), not a single number. Wrap it in a list.")
+    return rows[:, None] if rows.ndim == 1 else rows
 
 
-def _outside(basis: Basis, x: Array) -> Array:
-    return basis._outside(x)
-
-
-def _as_weights(weights: ArrayLike, rows: Array) -> Array:
+def as_weights(weights: ArrayLike, count: int) -> Float[Array, "*batch n"]:
     repeats = as_float("weights", weights)
-    if repeats.shape[-1:] != rows.shape[-2:-1]:
-        raise DataError(f"weights has shape {repeats.shape}, but x has {rows.shape[-2]} rows. Give one per row.")
-    require("weights", repeats, (repeats >= 0) & (repeats < np.inf), "weights must be finite and not negative.")
-    total = repeats.sum(-1)
-    require("the sum of weights", total, total > 0, "the basis has nothing to learn from. Give some row a weight.")
+    if repeats.shape[-1:] != (count,):
+        raise DataError(f"weights has shape {repeats.shape}, but there are {count} rows. Give one per row.")
+    require("weights", repeats, (repeats >= 0) & (repeats < np.inf), "a weight must be finite and not negative.")
     return repeats
 
 

@@ -5,8 +5,6 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
-import jax.numpy as jnp
-
 from jbayes._core.records import record, static
 from jbayes.basis._base import Basis
 from jbayes.errors import DataError
@@ -22,14 +20,6 @@ class Linear(Basis):
     matrix: Any
     labels: tuple[str, ...] = static()
 
-    @property
-    def learned(self) -> bool:
-        return True
-
-    @property
-    def batch_shape(self) -> tuple[int, ...]:
-        return ()
-
     def _size(self, num_inputs: int) -> int:
         if num_inputs != len(self.matrix):
             raise DataError(f"The basis combines {len(self.matrix)} input column(s), but gets {num_inputs}.")
@@ -40,6 +30,3 @@ class Linear(Basis):
 
     def _evaluate(self, x: Array) -> Array:
         return x @ self.matrix
-
-    def _outside(self, x: Array) -> Array:
-        return jnp.zeros(len(x), bool)

@@ -82,8 +82,8 @@ class Spline(Family):
         return super()._learn(jnp.concatenate([x, knots]), jnp.concatenate([weights, jnp.ones_like(knots[:, 0])]))
 
     def _defaults(self, x: Array, weights: Array) -> dict[str, Array]:
-        pieces = self.count - self.degree
-        fractions = jnp.arange(1, pieces, dtype=x.dtype) / pieces
+        intervals = self.count - self.degree
+        fractions = jnp.arange(1, intervals, dtype=x.dtype) / intervals
         if self.quantile:
             quantiles = jax.vmap(_quantiles, (1, None, None), 1)(x, weights, fractions)
             return {"knots": jnp.clip(quantiles, self.low, self.high)}

@@ -14,6 +14,7 @@ from jax import lax
 
 from jbayes._core.special import LOG_2PI
 from jbayes._linalg import Dense
+from jbayes.gp._kernels import Kernel
 
 if TYPE_CHECKING:
     from jaxtyping import Array, Float
@@ -71,7 +72,14 @@ def _tangent(intercept: bool, primals: tuple[Array, Array], tangents: tuple[Arra
     return found.log_evidence, jnp.sum(slope * tangents[0]) - a @ tangents[1]
 
 
-def conditional(found: Solved, cross: Float[Array, "n p"]) -> tuple[Array, Array, Array]:
-    """At new points, the mean, and V and r such that the covariance is the prior's - VᵀV + rrᵀ."""
-    white = Dense(found.factor).whiten(cross.T).T
-    return found.intercept + found.white @ white, white, found.intercept_std - found.ones @ white
+def covariance_of(kernel: Kernel, x: Array, noise_variance: Array) -> Float[Array, "n n"]:
+    return kernel._between(x, x, True) + noise_variance * jnp.eye(len(x), dtype=x.dtype)
+
+
+def curve_given(kernel: Kernel, solved: Solved, x: Array, rows: Array, pairs: bool) -> tuple[Array, Array]:
+    """The curve's posterior mean at the ``rows``, and its variance there or its covariance for all ``pairs``."""
+    white, prior = Dense(solved.factor).whiten(kernel._between(x, rows, True).T).T, kernel._between(rows, rows, pairs)
+    mean, rest = solved.intercept + solved.white @ white, solved.intercept_std - solved.ones @ white
+    if pairs:
+        return mean, prior - white.T @ white + rest * rest[:, None]
+    return mean, jnp.maximum(prior - jnp.sum(white**2, 0) + rest**2, 0)

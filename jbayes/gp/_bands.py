@@ -17,9 +17,9 @@ from jax.flatten_util import ravel_pytree
 
 from jbayes._core.records import record, static
 from jbayes._solve.metropolis import Schedule, explore, mean_over
-from jbayes.gp import _algebra
+from jbayes.gp._algebra import covariance_of, curve_given, log_evidence, solve
 from jbayes.gp._kernels import Kernel, parts
-from jbayes.gp._search import NOISE, Slot, covariance_of, curve_given, noise_floor, spread_of, with_values
+from jbayes.gp._search import NOISE, Slot, model_at, spread_of, with_values
 
 if TYPE_CHECKING:
     from jaxtyping import Array, Float
@@ -78,13 +78,12 @@ def explore_hyperparameters(kernel: Kernel, noise: Array, x: Array, learned: Lea
 
     def model(point: Array) -> tuple[dict[Slot, Array], Array]:
         values = {slot: units[slot] * jnp.exp(log) for slot, log in unravel(point).items()}
-        floor = noise_floor(with_values(kernel, values), x, spread)
-        return values, values.pop(NOISE) + floor if NOISE in slots else jnp.maximum(noise, floor)
+        return values, model_at(values, kernel, noise, x, spread)[1]
 
     def log_density(point: Array, _: None) -> Array:
         values, variance = model(point)
         prior = sum(_log_prior(name, log).sum() for (_, name), log in unravel(point).items())
-        return prior + _algebra.log_evidence(covariance_of(with_values(kernel, values), x, variance), y, intercept)
+        return prior + log_evidence(covariance_of(with_values(kernel, values), x, variance), y, intercept)
 
     # The optimiser may have left a parameter at 0 or ∞, where the evidence is flat and the prior is nil.
     reach = -math.log(jnp.finfo(y.dtype).eps)
@@ -103,7 +102,7 @@ def curve_scales(
 
     def moments(draw: tuple[dict[Slot, Array], Array]) -> Array:
         own = with_values(kernel, draw[0])
-        solved = _algebra.solve(covariance_of(own, x, draw[1]), y, intercept)
+        solved = solve(covariance_of(own, x, draw[1]), y, intercept)
         mean, within = curve_given(own, solved, x, rows, pairs)
         return within + (jnp.outer(mean - center, mean - center) if pairs else (mean - center) ** 2)
 

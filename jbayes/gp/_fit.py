@@ -18,15 +18,15 @@ from jbayes._core.lazy import in_scope, remembered
 from jbayes._core.memory import require_memory
 from jbayes._core.precision import array_module, entry_point, tracing
 from jbayes._core.records import format_table, record, static
-from jbayes._linalg import Dense, Spectral
+from jbayes._linalg import Dense
 from jbayes._linalg.rows import safe_sqrt
 from jbayes._solve.multistart import search_from
 from jbayes._solve.optimize import LBFGS, as_optimizer, without_derivative
 from jbayes.errors import ConvergenceWarning, DataError, FitWarning
-from jbayes.gp import _algebra
+from jbayes.gp._algebra import Solved, covariance_of, curve_given, solve
 from jbayes.gp._bands import Explored, Learned, curve_scales, explore_hyperparameters
 from jbayes.gp._kernels import Kernel, as_inputs, for_inputs, map_parts, parts, rbf
-from jbayes.gp._search import Found, covariance_of, curve_given, free_slots, search
+from jbayes.gp._search import Found, free_slots, search
 from jbayes.models import suggest
 from jbayes.regression import draw_curves, labels_of, new_design
 from jbayes.results import (
@@ -66,7 +66,7 @@ class Fit:
     jitter: Array
     start_evidences: Float[Array, " start"]
     _x: Float[Array, "n d"]
-    _solved: _algebra.Solved
+    _solved: Solved
     _data: Fingerprint
     _has_intercept: bool = static()
     _optimized: tuple[str, ...] = static()
@@ -95,7 +95,7 @@ class Fit:
     def _textbook(self, x: ArrayLike) -> tuple[Array, Prediction]:
         """A copy of the rows, and the prediction there if the hyperparameters were known."""
         rows, xp = self._rows(x), array_module()
-        chunks = [_predict(self, rows[span]) for span in _spans(len(rows))]
+        chunks = [_curve(self, rows[span], False) for span in _spans(len(rows))]
         mean, std = (xp.concatenate(column) for column in zip(*chunks, strict=True))
         low, high = self._x.min(0), self._x.max(0)
         beyond = xp.maximum(low - rows, rows - high)
@@ -126,11 +126,12 @@ class Fit:
         """Draws of the whole curve at the rows of ``x``, without the noise."""
         rows, count = self._rows(x), as_count("num_draws", num_draws, 1)
         require_memory(8 * len(rows) * (4 * len(rows) + 2 * count), "The curves", "Ask for fewer points.")
-        if self._learned is None:
-            return _curves(variates.as_key(key), self, rows, count)
-        explored, center = self._explore(), _predict(self, rows)[0]
-        matrix = self._curve_scales(explored, rows, center, True)
-        return center + draw_curves(variates.as_key(key), matrix, explored.dof, count)
+        center, matrix = _curve(self, rows, self._learned is None)
+        dof: Any = np.inf
+        if self._learned is not None:
+            explored = self._explore()
+            matrix, dof = self._curve_scales(explored, rows, center, True), explored.dof
+        return center + draw_curves(variates.as_key(key), matrix, dof, count)
 
     def __repr__(self) -> str:
         if not isinstance(self.log_evidence, np.floating):
@@ -144,16 +145,11 @@ def _spans(count: int) -> list[slice]:
     return [slice(start, start + _POINTS) for start in range(0, max(count, 1), _POINTS)]
 
 
-@jax.jit
-def _predict(fit: Fit, rows: Array) -> tuple[Array, Array]:
-    mean, variance = curve_given(fit.kernel, fit._solved, fit._x, rows, False)
-    return mean, safe_sqrt(variance)
-
-
-@functools.partial(jax.jit, static_argnums=3)
-def _curves(key: Array, fit: Fit, rows: Array, count: int) -> Array:
-    mean, covariance = curve_given(fit.kernel, fit._solved, fit._x, rows, True)
-    return mean + Spectral.of_covariance(covariance).sample(variates.normal(key, (count, len(rows))))
+@jax.jit(static_argnums=2)
+def _curve(fit: Fit, rows: Array, pairs: bool) -> tuple[Array, Array]:
+    """The mean, and the sd or for all ``pairs`` the covariance, if the hyperparameters were known."""
+    mean, variance = curve_given(fit.kernel, fit._solved, fit._x, rows, pairs)
+    return mean, variance if pairs else safe_sqrt(variance)
 
 
 @entry_point
@@ -201,9 +197,8 @@ def fit(
     if slots:
         arrays = kernel, noise, rows, targets
         arrays = without_derivative(arrays, _NO_DERIVATIVE) if tracing() else jax.device_get(arrays)
-        found = search_from(
-            lambda k: search(k, count, *arrays, slots, intercept, optimizer), range(count), parallel=True
-        )
+        from_start = functools.partial(search, count, arrays, slots, intercept, optimizer)
+        found = search_from(from_start, range(count), parallel=True)
         heights = array_module().nan_to_num(found.log_evidence, nan=-np.inf, neginf=-np.inf)
         best = jax.tree.map(lambda leaf: leaf[heights.argmax()], found)
     else:
@@ -271,7 +266,7 @@ def _finish(kernel: Kernel, noise: Array, x: Array, y: Array, intercept: bool) -
         lambda: jnp.zeros_like(least),
         lambda: lax.while_loop(fails, lambda jitter: jnp.maximum(10 * jitter, 10 * least), jnp.zeros_like(least)),
     )
-    solved = _algebra.solve(matrix + jitter * eye, y, intercept)
+    solved = solve(matrix + jitter * eye, y, intercept)
     return solved, jitter, noise * Dense(solved.factor).unwhiten(solved.white)
 
 

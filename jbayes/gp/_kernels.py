@@ -22,8 +22,6 @@ from jbayes.regression import column_scales
 if TYPE_CHECKING:
     from jaxtyping import Array, ArrayLike, Float
 
-# Up to this many inputs, a sum over them is written out, so that no N × N × D array is made.
-_FEW_INPUTS = 16
 _PROFILES: dict[float, Callable[[Array], Array]] = {
     0.5: lambda r: jnp.exp(-r),
     1.5: lambda r: (1 + r) * jnp.exp(-r),
@@ -149,15 +147,13 @@ def map_parts(function: Callable[[Part], Part], kernel: Kernel) -> Kernel:
 
 
 def _summed(function: Callable[..., Array], a: Array, b: Array, *parameters: Array) -> Float[Array, "n p"]:
-    """Σ function(aᵢ - bᵢ, parametersᵢ) over the inputs, for every pair of rows."""
+    """Σ function(aᵢ - bᵢ, parametersᵢ) over the inputs, for every pair of rows. No N × N × D array is made."""
     columns = (a.T, b.T, *(jnp.broadcast_to(parameter, a.shape[1]) for parameter in parameters))
 
     def one(u: Array, v: Array, *own: Array) -> Array:
         return function(u[:, None] - v, *own)
 
     zeros = jnp.zeros((len(a), len(b)), a.dtype)
-    if a.shape[1] <= _FEW_INPUTS:
-        return sum(map(one, *columns), zeros)
     return jax.lax.scan(lambda total, column: (total + jax.checkpoint(one)(*column), None), zeros, columns)[0]
 
 

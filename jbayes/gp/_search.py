@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
@@ -11,11 +10,11 @@ import jax.numpy as jnp
 from jax.flatten_util import ravel_pytree
 
 from jbayes._solve.optimize import minimize
-from jbayes.gp._algebra import Solved, conditional, log_evidence
+from jbayes.gp._algebra import covariance_of, log_evidence
 from jbayes.gp._kernels import Kernel, map_parts, parts
 
 if TYPE_CHECKING:
-    from jaxtyping import Array, Float
+    from jaxtyping import Array
 
 # L-BFGS needs dozens of steps, and a first-order optimiser hundreds.
 _MAX_STEPS = 3000
@@ -39,18 +38,6 @@ def free_slots(kernel: Kernel, noise_variance: Any, tune: tuple[str, ...]) -> tu
     return tuple(slot for slot, value in (values | {NOISE: noise_variance}).items() if value is None or slot[1] in tune)
 
 
-def covariance_of(kernel: Kernel, x: Array, noise_variance: Array) -> Float[Array, "n n"]:
-    return kernel._between(x, x, True) + noise_variance * jnp.eye(len(x), dtype=x.dtype)
-
-
-def curve_given(kernel: Kernel, solved: Solved, x: Array, rows: Array, pairs: bool) -> tuple[Array, Array]:
-    """The curve's posterior mean at the ``rows``, and its variance there or its covariance for all ``pairs``."""
-    (mean, white, rest), prior = conditional(solved, kernel._between(x, rows, True)), kernel._between(rows, rows, pairs)
-    if pairs:
-        return mean, prior - white.T @ white + rest * rest[:, None]
-    return mean, jnp.maximum(prior - jnp.sum(white**2, 0) + rest**2, 0)
-
-
 def with_values(kernel: Kernel, values: dict[Slot, Any]) -> Kernel:
     changes = iter([{name: v for (k, name), v in values.items() if k == index} for index in range(len(parts(kernel)))])
     return map_parts(lambda part: dataclasses.replace(part, **next(changes)), kernel)
@@ -62,9 +49,11 @@ def spread_of(y: Array, intercept: bool) -> Array:
     return jnp.where(spread > 0, spread, jnp.where(y[0] == 0, 1, y[0] ** 2))
 
 
-def noise_floor(kernel: Kernel, x: Array, spread: Array) -> Array:
-    """A noise variance that keeps the covariance positive definite."""
-    return jnp.finfo(spread.dtype).eps ** 0.65 * (kernel._between(x, x, False).mean() + spread)
+def model_at(values: dict[Slot, Array], kernel: Kernel, noise: Any, x: Array, spread: Array) -> tuple[Kernel, Any, Any]:
+    """The kernel and the noise variance at these values, and its floor, which keeps the covariance definite."""
+    kernel = with_values(kernel, values)
+    floor = jnp.finfo(spread.dtype).eps ** 0.65 * (kernel._between(x, x, False).mean() + spread)
+    return kernel, values[NOISE] + floor if NOISE in values else jnp.maximum(noise, floor), floor
 
 
 def _starts(kernel: Kernel, noise: Any, x: Array, spread: Array, index: Array, count: Array) -> dict[Slot, Array]:
@@ -83,19 +72,10 @@ def _starts(kernel: Kernel, noise: Any, x: Array, spread: Array, index: Array, c
     return values | {NOISE: guess if noise is None else jnp.where((index == 0) & (noise > 0), noise, guess)}
 
 
-@functools.partial(jax.jit, static_argnums=(6, 7, 8))
-def search(
-    index: Array,
-    count: Array,
-    kernel: Kernel,
-    noise: Any,
-    x: Array,
-    y: Array,
-    slots: Any,
-    intercept: bool,
-    optimizer: Any,
-) -> Found:
+@jax.jit(static_argnums=(2, 3, 4))
+def search(count: Array, given: Any, slots: tuple[Slot, ...], intercept: bool, optimizer: Any, index: Array) -> Found:
     """The optimum from one of ``count`` starts, in the logs of the parameters."""
+    kernel, noise, x, y = given
     eps, spread = jnp.finfo(y.dtype).eps, spread_of(y, intercept)
     starts = _starts(kernel, noise, x, spread, index, count)
     # A period moves the phase by the number of cycles times its own relative change.
@@ -106,9 +86,7 @@ def search(
 
     def model(logs: Array) -> tuple[Kernel, Array, Array]:
         values = {s: starts[s] * jnp.exp(jnp.minimum(units.get(s, 1), 1) * log) for s, log in unravel(logs).items()}
-        own = with_values(kernel, values)
-        floor = noise_floor(own, x, spread)
-        return own, values[NOISE] + floor if NOISE in slots else jnp.maximum(noise, floor), floor
+        return model_at(values, kernel, noise, x, spread)
 
     def loss(logs: Array) -> Array:
         own, noise_variance, _ = model(logs)

@@ -16,10 +16,12 @@ from jbayes._core.precision import entry_point, to_numpy, tracing
 from jbayes.basis import Basis, learned_from
 from jbayes.errors import DataError
 from jbayes.evidence import Comparison, compare
-from jbayes.regression._fit import check_residuals, fit_problem
-from jbayes.regression._integrate import integrate_problem
-from jbayes.regression._posterior import LinearResult
+from jbayes.regression._fit import fit_reduced
+from jbayes.regression._integrate import integrate_reduced
 from jbayes.regression._problem import as_problem
+from jbayes.regression._reduce import reduce
+from jbayes.regression._result import LinearResult
+from jbayes.regression._spectrum import Design
 
 if TYPE_CHECKING:
     from jaxtyping import Array, ArrayLike
@@ -64,15 +66,12 @@ def compare_bases(
     repeats = np.ones(len(problem.y)) if problem.weights is None else problem.weights
     keyed = [basis._keyed(problem.num_inputs) for basis in bases.values()]
     learned, designs = to_numpy(_expand(keyed, problem.design, repeats))
-    batch = dataclasses.replace(problem, design=designs)
-    if given:
-        fits: Any = fit_problem(batch, alpha, beta, intercept, standardize)
-    else:
-        fits = integrate_problem(batch, alpha_prior, beta_prior, intercept, standardize)
-    results = {name: _single(to_numpy(fits), k, learned[k], sizes[k]) for k, name in enumerate(bases)}
+    data = reduce(dataclasses.replace(problem, design=designs), intercept, standardize)
+    fits = to_numpy(fit_reduced(data, alpha, beta) if given else integrate_reduced(data, alpha_prior, beta_prior))
+    results = {name: _single(fits, k, learned[k], sizes[k]) for k, name in enumerate(bases)}
     comparison = compare(results, priors)
     best = list(bases).index(comparison.best)
-    check_residuals(dataclasses.replace(problem, design=designs[best, :, : sizes[best]]), results[comparison.best])
+    results[comparison.best]._check_residuals(dataclasses.replace(problem, design=designs[best, :, : sizes[best]]))
     return comparison
 
 
@@ -89,13 +88,8 @@ def _single(fits: LinearResult, index: int, basis: Basis, size: int) -> LinearRe
     """One fit of the batch without its padding, which lies in the directions about which the data say nothing."""
     one = jax.tree.map(lambda leaf: leaf[index], dataclasses.replace(fits, _data=None))
     design, real = one._design, one._design.eigenvalues > 0
-    design = dataclasses.replace(
-        design,
-        offset=design.offset[:size],
-        scale=design.scale[:size],
-        rotation=design.rotation[:size, real],
-        eigenvalues=design.eigenvalues[real],
-    )
+    offset, scale, rotation = design.offset[:size], design.scale[:size], design.rotation[:size, real]
+    design = Design(design.weight, offset, scale, rotation, design.eigenvalues[real], design.intercept)
     posterior = jax.tree.map(lambda leaf: leaf[real] if leaf.ndim else leaf, one._posterior)
     data = jax.tree.map(lambda leaf: leaf[index], fits._data)
     return dataclasses.replace(one, coef=one.coef[:size], _design=design, _posterior=posterior, basis=basis, _data=data)

@@ -8,10 +8,11 @@ beta prior of Armagan, Dunson and Clyde (2011), which Gibbs steps draw as a rati
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from jbayes._core import variates
 from jbayes._core.records import record, static
@@ -21,10 +22,9 @@ from jbayes._linalg.rows import center_rows
 from jbayes._solve.metropolis import Schedule, explore, mean_over
 from jbayes.basis import Basis
 from jbayes.regression import _evidence
-from jbayes.regression._posterior import PlugIn
 from jbayes.regression._relevance import Groups, group_means
 from jbayes.regression._spectrum import Design, Response, scaled_rows, target_rows
-from jbayes.regression._spread import Spread, log_prior, noise_variance, student
+from jbayes.regression._spread import Learned, Spread, log_prior, noise_variance, student
 from jbayes.regression._tuning import Changes
 
 if TYPE_CHECKING:
@@ -83,12 +83,10 @@ class _Solved(NamedTuple):
 
 
 @record
-class Chained(PlugIn):
-    """The posterior at the optimum of many hyperparameters, with what it takes to sample them instead."""
+class Chained(Learned):
+    """A fit that learned too many hyperparameters for quadrature."""
 
     groups: Groups | None = static()
-    knows_alpha: bool = static()
-    knows_beta: bool = static()
 
     def _columns(self, design: Design) -> Callable[[Array], _Columns]:
         """The columns as a function of the changes to the basis."""
@@ -105,8 +103,7 @@ class Chained(PlugIn):
         return jnp.where(sizes > 0, sizes, 1)
 
     def _solve(self, design: Design, columns: _Columns, draw: Hyperparameters) -> _Solved:
-        alpha = 1 / self.given.prior_variance if self.knows_alpha else None
-        beta = 1 / self.given.noise_variance if self.knows_beta else None
+        alpha, beta = self.precisions
         size, log_signal, limits = len(columns.gram), draw.point[-1], jnp.finfo(draw.point.dtype)
         ratios = jnp.exp(log_signal) / self._sizes(design, columns)
         if self.groups:
@@ -132,6 +129,7 @@ class Chained(PlugIn):
 
     def explore(self, design: Design, coef: Array) -> tuple[Spread, Hyperparameters]:
         """The spread of the coefficients, and the draws that it comes from."""
+        self, design, coef = lax.stop_gradient((self, design, coef))
         columns_at, (changes, widths), size = self._columns(design), self._changes(), len(coef)
         fitted = columns_at(changes)
 
@@ -196,8 +194,7 @@ class Relevant(Chained):
     response: Response
 
     def _columns(self, design: Design) -> Callable[[Array], _Columns]:
-        own, response = self.design, self.response
-        rows = jnp.sqrt(own.eigenvalues)[:, None] * own.rotation.T
+        own, response, rows = self.design, self.response, self.design.root
         gram = rows.T @ rows
         columns = _Columns(rows, gram, response.projection, response.residual, own.offset, own.scale, gram.diagonal())
         return lambda _: columns
@@ -223,7 +220,7 @@ class Tuned(Chained):
         return own.basis_at(own.unravel(changes))._evaluate(x)
 
     def _columns(self, design: Design) -> Callable[[Array], _Columns]:
-        targets = target_rows(center_rows(self.y[:, None], self.weights), design.intercept)
+        targets = target_rows(self.y, self.weights, design.intercept)
 
         def scaled(changes: Array) -> tuple[Array, Array, Array]:
             centered = center_rows(self._features(changes, self.x), self.weights)
@@ -241,14 +238,12 @@ class Tuned(Chained):
 
         return columns_at
 
-    def curve(
-        self, design: Design, spread: Spread, draws: Hyperparameters, x: Array, center: Array, pairs: bool
-    ) -> Array:
+    def curve(self, design: Design, explored: Any, x: Array, center: Array, pairs: bool) -> Array:
         """The squared scale of the curve about ``center`` at each row of x, or its matrix for all ``pairs``.
 
         Each draw has a basis of its own, so this does not follow from the spread of the coefficients.
         """
-        columns_at = self._columns(design)
+        (spread, draws), columns_at = explored, self._columns(design)
 
         def moments(draw: Hyperparameters) -> Array:
             columns = columns_at(draw.point[:-1])

@@ -17,7 +17,7 @@ from jbayes._core.special import LOG_2PI
 from jbayes._linalg.ridge import Terms, terms_by_spectrum
 from jbayes._solve.newton import find_mode
 from jbayes._solve.optimize import minimize
-from jbayes.regression._spectrum import Design, Response, over_eigenvalues
+from jbayes.regression._spectrum import Design, Response
 
 if TYPE_CHECKING:
     from jaxtyping import Array
@@ -83,7 +83,8 @@ def eigenvalue_range(design: Design) -> tuple[Array, Array]:
 
 def squared_norm(design: Design, response: Response) -> Array:
     """‖w‖² for the least-squares weights, which bounds that of every posterior mean."""
-    return jnp.sum(over_eigenvalues(response.projection**2, design.eigenvalues))
+    seen = design.eigenvalues > 0
+    return jnp.sum(jnp.where(seen, response.projection**2 / jnp.where(seen, design.eigenvalues, 1), 0))
 
 
 class Optimum(NamedTuple):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, TypeVar, cast
+from typing import TYPE_CHECKING, Any, cast
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +13,7 @@ import numpy as np
 from jax import lax
 
 from jbayes._backend import Shape, common_batch, map_problems
-from jbayes._core.inputs import as_count, as_float, as_positive, describe_indices, require, warn
+from jbayes._core.inputs import as_count, as_float, as_positive
 from jbayes._core.memory import require_memory
 from jbayes._core.precision import array_module, entry_point, to_numpy, tracing
 from jbayes._core.records import record
@@ -22,27 +22,23 @@ from jbayes._linalg.ridge import Terms, solve_preconditioned
 from jbayes._linalg.rows import center_rows
 from jbayes._solve.optimize import as_optimizer, without_derivative
 from jbayes.basis import Basis
-from jbayes.errors import ConvergenceWarning, DataError, FitWarning
+from jbayes.errors import DataError
 from jbayes.regression import _bands, _evidence
 from jbayes.regression._chain import Relevant, Tuned
 from jbayes.regression._evidence import Optimum
-from jbayes.regression._posterior import Conditional, LinearResult, PlugIn, conditional, to_caller_units
-from jbayes.regression._problem import Problem, as_problem, new_design
+from jbayes.regression._posterior import Conditional, PlugIn, conditional, to_caller_units
+from jbayes.regression._problem import as_problem, new_design
 from jbayes.regression._quadrature import Optimized, Traced
-from jbayes.regression._reduce import reduce
+from jbayes.regression._reduce import Reduced, reduce
 from jbayes.regression._relevance import Groups, as_groups, relevance
+from jbayes.regression._result import LinearResult
 from jbayes.regression._spectrum import Design, Response, scaled_rows, target_rows
+from jbayes.regression._spread import Learned
 from jbayes.regression._tuning import as_tuned, tune_basis
-from jbayes.results import CHECKED_ROWS, Fingerprint, Prediction, checksum, warn_if_correlated
+from jbayes.results import Prediction
 
 if TYPE_CHECKING:
     from jaxtyping import Array, ArrayLike, Float
-
-R = TypeVar("R", bound=LinearResult)
-_NOISELESS = (
-    "The noise is not identified{where}: the model can fit y exactly, so the evidence is highest at beta = inf. "
-    "Give beta, or use more rows or fewer columns."
-)
 
 
 @record
@@ -57,49 +53,43 @@ class Fit(LinearResult):
     hyperparameter that was learned.
     """
 
-    @property
-    def _is_textbook(self) -> bool:
-        return type(self._posterior) is PlugIn
+    _noiseless = (
+        "The noise is not identified{where}: the model can fit y exactly, so the evidence is highest at beta = inf. "
+        "Give beta, or use more rows or fewer columns."
+    )
+    _unconverged = "The optimiser did not converge{where}. Use the default one, or another learning rate."
 
-    @property
-    @entry_point
-    def covariance(self) -> Float[Array, "*batch m m"]:
-        """The posterior mean of (w - coef)(w - coef)ᵀ, with any learned hyperparameters integrated out."""
-        return super().covariance if self._is_textbook else _bands.covariance(self)
+    def _ask(self, method: str, *options: Any, **arguments: Any) -> Any:
+        ask = _bands.ask if isinstance(self._posterior, Learned) else LinearResult._ask
+        return ask(self, method, *options, **arguments)
 
     def predict(self, x: ArrayLike) -> Prediction:
         """The predictive distribution at each row of ``x``, which is shaped (P,) or (..., P, D)."""
         found = super().predict(x)
-        if self._is_textbook:
+        if not isinstance(self._posterior, Learned):
             return found
-        return found._with_scales(functools.partial(_bands.scales, self, self._inputs(x), found.mean))
+        return found._with_scales(functools.partial(self._scales, self._inputs(x), found.mean))
 
     @entry_point
     def _inputs(self, x: ArrayLike) -> Array:
         """A copy, since the caller may change x before asking for a band."""
         return new_design(x, None, self._num_inputs)[0].copy()
 
-    @entry_point
-    def sample(self, key: Array, num_draws: int = 1000) -> dict[str, Array]:
-        """Independent draws of ``coef`` and any ``intercept``, shaped (*batch, draw, ...)."""
-        if self._is_textbook:
-            return super().sample(key, num_draws)
-        return _bands.sample(self, key, as_count("num_draws", num_draws, 1))
+    def _scales(self, x: Array, center: Array) -> tuple[Array, Array, Array]:
+        rows = new_design(x, None if isinstance(self._posterior, Tuned) else self.basis, self._num_inputs)[0]
+        size = 16 * rows.shape[-2] * (self.coef.shape[-1] + 1)
+        return self._ask("scales", size=size, x=(rows, rows.shape[:-2]), center=(center, center.shape[:-1]))
 
     @entry_point
     def sample_curves(self, key: Array, x: ArrayLike, num_draws: int = 100) -> Float[Array, "*batch draw point"]:
         """Draws of the whole curve at the rows of ``x``, without the noise."""
         if not isinstance(self._posterior, Tuned):
             return super().sample_curves(key, x, num_draws)
-        center, count = super().predict(x).mean, as_count("num_draws", num_draws, 1)
-        return _bands.sample_tuned_curves(self, key, self._inputs(x), center, count)
-
-    def _notes(self) -> list[str]:
-        if not self.noise_identified:
-            return [_NOISELESS.format(where="")]
-        return ["The evidence is highest at alpha = inf: x does not help to predict y."] * bool(
-            np.isinf(self.alpha).all()
-        )
+        center, rows, count = super().predict(x).mean, self._inputs(x), as_count("num_draws", num_draws, 1)
+        points, batch = center.shape[-1], center.shape[:-1]
+        size = self._require_memory(points * (4 * points + 2 * count), "The curves", batch)
+        arguments = {**self._keys(key), "x": (rows, rows.shape[:-2]), "center": (center, batch)}
+        return self._ask("tuned_curves", count, size=size, **arguments)
 
 
 @entry_point
@@ -151,22 +141,19 @@ def fit(
         problem = as_problem(x, y, weights, basis)
     if names:
         inputs, learned = as_problem(x, y, weights, None), cast(Basis, problem.basis)
-        arguments = {
-            "basis": (learned, learned.batch_shape),
-            **inputs.arguments,
-            **as_precisions(problem.batch, alpha, beta),
-        }
+        precisions = _as_precisions(problem.batch, alpha, beta)
+        arguments = {"basis": (learned, learned.batch_shape), **inputs.arguments, **precisions}
         options = names, groups, bool(intercept), bool(standardize), optimizer
         basis, changes, settled = map_problems(tune_basis, *options, **arguments)
         problem = as_problem(x, y, weights, basis if tracing() else to_numpy(basis))
-    result = fit_problem(problem, alpha, beta, intercept, standardize, optimizer, groups, settled)
-    check_residuals(problem, result)
+    result = fit_reduced(reduce(problem, intercept, standardize), alpha, beta, optimizer, groups, settled)
+    result._check_residuals(problem)
     if not names:
         return result
     batch, plain = np.shape(result.log_evidence), result._posterior
     kept = {name: _kept(arguments[name], batch) for name in ("basis", "x", "y", "weights")}
     kept["changes"] = _kept((changes, np.shape(settled)), batch)
-    known = groups, alpha is not None, beta is not None
+    known = alpha is not None, beta is not None, groups
     posterior = Tuned(plain.offset, plain.given, *known, **kept, names=names, standardize=bool(standardize))
     return dataclasses.replace(result, _posterior=posterior, _optimized=(*result._optimized, *names))
 
@@ -177,101 +164,37 @@ def _kept(argument: tuple[Any, Shape], batch: Shape) -> Any:
     return jax.tree.map(lambda leaf: xp.broadcast_to(xp.array(leaf), batch + np.shape(leaf)[len(own) :]), tree)
 
 
-def as_precisions(batch: Shape, alpha: Any, beta: Any) -> dict[str, Any]:
+def _as_precisions(batch: Shape, alpha: Any, beta: Any) -> dict[str, Any]:
     """α and β with their batch shapes, as ``map_problems`` takes them. One that is to be optimised is None."""
     given: dict[str, Any] = {n: None if v is None else as_positive(n, v) for n, v in (("alpha", alpha), ("beta", beta))}
     common_batch(data=batch, **{name: np.shape(value) for name, value in given.items()})
     return {name: (value, np.shape(value)) for name, value in given.items()}
 
 
-def fit_problem(
-    problem: Problem,
-    alpha: Any,
-    beta: Any,
-    intercept: bool,
-    standardize: bool,
-    optimizer: Any = None,
-    groups: Groups | None = None,
-    settled: Any = None,
+def fit_reduced(
+    data: Reduced, alpha: Any, beta: Any, optimizer: Any = None, groups: Groups | None = None, settled: Any = None
 ) -> Fit:
     """``settled`` says whether an earlier search, for the basis, converged."""
-    precisions = as_precisions(problem.batch, alpha, beta)
-    design, response = reduce(problem, intercept, standardize)
+    precisions = _as_precisions(data.problem.batch, alpha, beta)
     if beta is None:
-        require_observations(problem, design)
-    spectrum = {"design": (design, np.shape(design.weight)), "response": (response, problem.batch), **precisions}
-    columns = design.scale.shape[-1]
+        data.require_observations()
+    arguments, design, columns = {**data.arguments, **precisions}, data.design, data.design.scale.shape[-1]
     if groups:
         require_memory(64 * columns**2, f"ard on {columns:,} columns", "Use fewer columns.")
-        result, design = map_problems(_solve_relevance, groups, optimizer, item_bytes=64 * columns**2, **spectrum)
+        result, design = map_problems(_solve_relevance, groups, optimizer, item_bytes=64 * columns**2, **arguments)
     elif tracing():
-        arguments: dict[str, Any] = {**spectrum, **problem.arguments}
-        result, design = map_problems(solve_differentiably, optimizer, standardize, **arguments)
+        arguments |= data.problem.arguments
+        result, design = map_problems(_solve_differentiably, optimizer, data.standardize, **arguments)
     else:
-        result = solve_spectra(optimizer, **spectrum)
+        result = map_problems(_solve, optimizer, item_bytes=1024 + 32 * columns, **arguments)
+        # The response joins the result outside the compiled code, which would copy it.
+        batch = np.shape(result.log_evidence)
+        response = data.response if data.problem.batch == batch else _kept(arguments["response"], batch)
+        result = dataclasses.replace(result, _posterior=_posterior_of(response, result._posterior.given, alpha, beta))
     if settled is not None:
         result = dataclasses.replace(result, converged=result.converged & settled)
-    if not tracing():
-        result = to_numpy(result)
-        report_optimum(problem, result)
     optimized = tuple(name for name, (value, _) in precisions.items() if value is None)
-    return described(result, problem, design, response, optimized)
-
-
-def described(result: R, problem: Problem, design: Design, response: Response, optimized: tuple[str, ...]) -> R:
-    """A solver's result, with what it needs in order to predict and to be compared."""
-    xp, weights = array_module(), problem.weights
-    count, offset, residual, projection = map(
-        xp.asarray, (design.weight, response.offset, response.residual, response.projection)
-    )
-    with np.errstate(all="ignore"):
-        squares = residual + xp.einsum("...k,...k", projection, projection) + count * offset**2
-        numbers = count, checksum(problem.y if weights is None else weights * problem.y), xp.sqrt(squares)
-    shape = np.shape(result.log_evidence)
-    data = Fingerprint(*((xp.broadcast_to(number, shape) for number in numbers) if shape else numbers))
-    fields: Any = {"basis": problem.basis, "_num_inputs": problem.num_inputs, "_labels": problem.labels}
-    return dataclasses.replace(result, _design=design, _data=data, _optimized=optimized, **fields)
-
-
-def check_residuals(problem: Problem, result: LinearResult) -> None:
-    """Only a single fit is checked. For a batch, that would cost as much as fitting it."""
-    if tracing() or result.log_evidence.ndim or not result.noise_identified:
-        return
-    rows = slice(CHECKED_ROWS)
-    residuals = problem.y[rows] - np.asarray(problem.design[rows]) @ np.asarray(result.coef) - float(result.intercept)
-    if problem.weights is not None:
-        residuals = (residuals * np.sqrt(problem.weights[rows]))[problem.weights[rows] > 0]
-    warn_if_correlated(residuals, 1 / float(result.beta))
-
-
-def require_observations(problem: Problem, design: Design) -> None:
-    """Raise an error if a single problem leaves nothing from which to learn the noise."""
-    if not problem.batch and not tracing():
-        weight = np.asarray(design.weight)
-        remedy = "the intercept uses one up, which leaves none to tell the noise. A weight of 2 means two such rows."
-        require("The number of rows (the sum of the weights)", weight, weight > design.intercept * (1 + 1e-9), remedy)
-
-
-def report(problem: Problem, result: LinearResult, noiseless: str, method: str, remedy: str) -> None:
-    """Turn the flags of an eager result into errors and warnings."""
-    if np.asarray(result.converged).all():
-        return
-    failed, identified = np.isnan(result.log_evidence), np.asarray(result.noise_identified)
-    problem.report_failures(
-        failed, "NaN or infinite data, or values too extreme to square" + ", or too few rows" * bool(problem.batch)
-    )
-
-    def where(flags: np.ndarray) -> str:
-        return f" in problems {describe_indices(flags)}" if flags.ndim else ""
-
-    if np.any(flags := ~failed & ~identified):
-        warn(noiseless.format(where=where(flags)), FitWarning)
-    if np.any(flags := ~failed & identified & ~np.asarray(result.converged)):
-        warn(f"{method} did not converge{where(flags)}. {remedy}", ConvergenceWarning)
-
-
-def report_optimum(problem: Problem, result: Fit) -> None:
-    report(problem, result, _NOISELESS, "The optimiser", "Use the default one, or another learning rate.")
+    return (result if tracing() else to_numpy(result))._finished(dataclasses.replace(data, design=design), optimized)
 
 
 def _precisions(
@@ -286,12 +209,10 @@ def _precisions(
     return prior_variance, jnp.where(optimum.noiseless, 0, 1 / found), log_evidence
 
 
-def _posterior_of(
-    response: Response, given: Conditional, alpha: Array | None, beta: Array | None, traced: Traced | None = None
-) -> PlugIn:
+def _posterior_of(response: Response, given: Conditional, alpha: Any, beta: Any, traced: Any = None) -> PlugIn:
     if alpha is not None and beta is not None:
         return PlugIn(response.offset, given)
-    return Optimized(response.offset, given, response, traced, alpha is not None, beta is not None)
+    return Optimized(response.offset, given, alpha is not None, beta is not None, response, traced)
 
 
 def _finish(
@@ -304,18 +225,6 @@ def _finish(
     numbers, posterior = jax.tree.map(lambda leaf: jnp.where(failed, jnp.nan, leaf), (numbers, posterior))
     fields: Any = [*numbers, optimum.converged & ~failed, ~optimum.noiseless & ~failed, posterior]
     return Fit(*fields)
-
-
-def solve_spectra(optimizer: Any, design: Any, response: Any, alpha: Any, beta: Any) -> Fit:
-    """Each argument but the first is a value with its batch shape.
-
-    The response joins the result outside the compiled code, which would copy it.
-    """
-    size = 1024 + 32 * design[0].scale.shape[-1]
-    result = map_problems(_solve, optimizer, item_bytes=size, design=design, response=response, alpha=alpha, beta=beta)
-    batch = np.shape(result.log_evidence)
-    kept = response[0] if response[1] == batch else _kept(response, batch)
-    return dataclasses.replace(result, _posterior=_posterior_of(kept, result._posterior.given, alpha[0], beta[0]))
 
 
 def _solve(design: Design, response: Response, alpha: Array | None, beta: Array | None, optimizer: Any) -> Fit:
@@ -337,11 +246,11 @@ def _solve_relevance(
     rescaled, projected, optimum, ratios = relevance(design, response, beta, groups, optimizer)
     result = _fit_at(rescaled, projected, optimum, alpha, beta)
     plain, alphas = result._posterior, jnp.where(ratios == 0, jnp.inf, result.alpha / ratios)
-    posterior = Relevant(plain.offset, plain.given, groups, False, beta is not None, design, response)
+    posterior = Relevant(plain.offset, plain.given, False, beta is not None, groups, design, response)
     return dataclasses.replace(result, alpha=alphas, _posterior=posterior), rescaled
 
 
-def solve_differentiably(
+def _solve_differentiably(
     design: Design,
     response: Response,
     alpha: Any,
@@ -355,7 +264,7 @@ def solve_differentiably(
     """:func:`_solve` with derivatives for every input. Those of the optimum come from the implicit function theorem."""
     optimum = _evidence.maximize(*lax.stop_gradient((design, response, alpha, beta)), optimizer)
     rows, _ = scaled_rows(center_rows(x, weights), design.intercept, standardize)
-    targets = target_rows(center_rows(y[:, None], weights), design.intercept)
+    targets = target_rows(y, weights, design.intercept)
 
     def solver(near: Array) -> Any:
         gains = jnp.exp(near) * design.eigenvalues
@@ -371,14 +280,11 @@ def solve_differentiably(
         log_ratio = jnp.where(inner, root, optimum.log_ratio)
     optimum, dense = optimum._replace(log_ratio=log_ratio), solver(optimum.log_ratio)(jnp.exp(log_ratio))
     prior_variance, noise_variance, log_evidence = _precisions(design, response, optimum, dense.terms, alpha, beta)
-    given = Conditional(
-        dense.coordinates, jnp.full_like(dense.coordinates, prior_variance), prior_variance, noise_variance
-    )
+    variances = jnp.full_like(dense.coordinates, prior_variance)
+    given = Conditional(dense.coordinates, variances, prior_variance, noise_variance)
     both = jnp.column_stack([rows, targets])
     gram = both.T @ both
     traced = Traced(design.rotation, with_slope(jnp.zeros_like(gram), gram))
-    design, posterior = (
-        dataclasses.replace(design, rotation=dense.root),
-        _posterior_of(response, given, alpha, beta, traced),
-    )
+    design = dataclasses.replace(design, rotation=dense.root)
+    posterior = _posterior_of(response, given, alpha, beta, traced)
     return _finish(design, response, optimum, posterior, log_evidence, len(dense.root) - jnp.sum(dense.root**2)), design

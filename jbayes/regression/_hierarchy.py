@@ -16,10 +16,10 @@ from jbayes._core.inputs import as_positive
 from jbayes._core.precision import to_numpy, tracing
 from jbayes.errors import DataError
 from jbayes.models import Batch, Model, Target, flat
-from jbayes.regression._fit import require_observations
 from jbayes.regression._hyperpriors import Gamma, as_prior, with_defaults
 from jbayes.regression._problem import Problem
 from jbayes.regression._reduce import reduce
+from jbayes.regression._spectral_gibbs import SpectralGibbs
 from jbayes.regression._spectrum import Design, Response
 
 if TYPE_CHECKING:
@@ -29,17 +29,6 @@ Noise = Literal["gaussian", "laplace", "student_t", "cauchy"]
 Prior = Literal["gaussian", "laplace", "student_t", "cauchy", "horseshoe"]
 
 DEFAULT_DF = 4.0
-
-
-@dataclasses.dataclass(frozen=True)
-class Hierarchy:
-    """The target, and the spectrum and priors from which it was made."""
-
-    target: Target
-    design: Design
-    response: Response
-    alpha: Gamma
-    beta: Gamma
 
 
 def hierarchy(
@@ -52,7 +41,8 @@ def hierarchy(
     beta_prior: Any,
     intercept: bool,
     standardize: bool,
-) -> Hierarchy:
+) -> tuple[Target, SpectralGibbs]:
+    """The target, and the kernel for it if the noise and the prior are Gaussian."""
     inputs = {**_checked("noise", noise, Noise, noise_df), **_checked("prior", prior, Prior, prior_df)}
     if prior == "horseshoe" and alpha_prior is not None:
         raise DataError("The horseshoe has half-Cauchy scales in place of α. Leave alpha_prior out.")
@@ -61,8 +51,9 @@ def hierarchy(
         raise DataError(
             f"This takes one problem, not a batch of shape {batch}. Use integrate(...).sample(key) for those."
         )
-    design, response = reduce(problem, intercept, standardize)
-    require_observations(problem, design)
+    data = reduce(problem, intercept, standardize)
+    data.require_observations()
+    design, response = data.design, data.response
     problem.report_failures(jnp.isnan(response.residual))
     found = _priors_and_starts(design, response, alpha, beta, noise, prior)
     alpha, beta, starts = found if tracing() else to_numpy(found)
@@ -70,7 +61,7 @@ def hierarchy(
     if problem.weights is not None:
         inputs["weights"] = problem.weights
     target = _model(noise, prior, design.intercept, problem.weights is not None).condition(**inputs, y=problem.y)
-    return Hierarchy(dataclasses.replace(target, starts=starts), design, response, alpha, beta)
+    return dataclasses.replace(target, starts=starts), SpectralGibbs(design, response, alpha, beta)
 
 
 def batch_of_regressions(
@@ -78,13 +69,13 @@ def batch_of_regressions(
 ) -> Batch:
     """The hierarchy for each design, unscaled, and y. ``padded`` holds them all, with weights of 0 for spare rows."""
     inputs = {**_checked("noise", noise, Noise, None), **_checked("prior", prior, Prior, None)}
-    design, response = reduce(padded, intercept, False)
+    data = reduce(padded, intercept, False)
     each = jax.vmap(lambda *own: _priors_and_starts(*own, None, None, noise, prior))
-    alpha, beta, starts = to_numpy(each(design, response))
+    alpha, beta, starts = to_numpy(each(data.design, data.response))
     base = _model(noise, prior, intercept, False).condition(**inputs)
     base = dataclasses.replace(base, starts=jax.tree.map(lambda leaf: np.median(leaf, axis=0), starts))
     priors = {"alpha_prior": np.stack(alpha, axis=1), "beta_prior": np.stack(beta, axis=1)}
-    return base.condition_each(design=list(xs), y=list(ys), scale=np.asarray(design.scale), **priors)
+    return base.condition_each(design=list(xs), y=list(ys), scale=np.asarray(data.design.scale), **priors)
 
 
 def _checked(role: str, family: str, choices: Any, df: Any) -> dict[str, Any]:

@@ -25,11 +25,11 @@ from jbayes._core.special import log_rising
 from jbayes._solve.optimize import without_derivative
 from jbayes._solve.quadrature import even_nodes, find_bulk, trapezoid
 from jbayes.regression import _evidence
-from jbayes.regression._fit import check_residuals, described, report, require_observations
 from jbayes.regression._hyperpriors import Gamma, as_prior, with_defaults
-from jbayes.regression._posterior import Conditional, LinearResult, conditional, to_caller_units
-from jbayes.regression._problem import Problem, as_problem
-from jbayes.regression._reduce import reduce
+from jbayes.regression._posterior import Conditional, Mixture, conditional, to_caller_units
+from jbayes.regression._problem import as_problem
+from jbayes.regression._reduce import Reduced, reduce
+from jbayes.regression._result import LinearResult
 from jbayes.regression._spectrum import Design, Response
 
 if TYPE_CHECKING:
@@ -37,14 +37,10 @@ if TYPE_CHECKING:
 
     from jbayes.basis import Basis
 
-# Node counts, each tried if the one before fails its own error check.
-_NODES = (128, 1024, 8192)
+# Node counts, each tried if the one before fails its own error check, unless the batch already has so many.
+_NODES, _MOST_NODES = (128, 1024, 8192), 10**7
 # The range of integration ends where the integrand is this many nats below its peak. So many zooms find it.
 _DEPTH, _ZOOMS = 30.0, 3
-_NOISELESS = (
-    "The noise is not identified{where}: the model can fit y exactly or nearly so, and the bands depend on where the "
-    "default prior on beta ends. Give beta_prior, or use more rows or fewer columns."
-)
 
 
 @record
@@ -59,9 +55,11 @@ class IntegratedFit(LinearResult):
     beta_std: Float[Array, "*batch"] = dataclasses.field(kw_only=True)
 
     _method = "quadrature"
-
-    def _notes(self) -> list[str]:
-        return [] if self.noise_identified else [_NOISELESS.format(where="")]
+    _noiseless = (
+        "The noise is not identified{where}: the model can fit y exactly or nearly so, and the bands depend on where "
+        "the default prior on beta ends. Give beta_prior, or use more rows or fewer columns."
+    )
+    _unconverged = "The quadrature did not converge{where}. Give alpha_prior a larger concentration."
 
 
 @entry_point
@@ -92,39 +90,25 @@ def integrate(
         message = "regression.integrate has no derivative for x, the basis or the weights. regression.fit has."
         design, weights = without_derivative((problem.design, problem.weights), message)
         problem = dataclasses.replace(problem, design=design, weights=weights)
-    result = integrate_problem(problem, alpha_prior, beta_prior, intercept, standardize)
-    check_residuals(problem, result)
+    result = integrate_reduced(reduce(problem, intercept, standardize), alpha_prior, beta_prior)
+    result._check_residuals(problem)
     return result
 
 
-def integrate_problem(
-    problem: Problem, alpha_prior: Any, beta_prior: Any, intercept: bool, standardize: bool
-) -> IntegratedFit:
-    design, response = reduce(problem, intercept, standardize)
-    return described(
-        integrate_spectrum(problem, design, response, alpha_prior, beta_prior), problem, design, response, ()
-    )
-
-
-def integrate_spectrum(
-    problem: Problem, design: Design, response: Response, alpha_prior: Any, beta_prior: Any
-) -> IntegratedFit:
+def integrate_reduced(data: Reduced, alpha_prior: Any, beta_prior: Any) -> IntegratedFit:
     priors = {"alpha_prior": as_prior("alpha_prior", alpha_prior), "beta_prior": as_prior("beta_prior", beta_prior)}
-    count = math.prod(common_batch(data=problem.batch, **{name: shape for name, (_, shape) in priors.items()}))
-    require_observations(problem, design)
-    arguments = {"design": (design, np.shape(design.weight)), "response": (response, problem.batch), **priors}
+    count = math.prod(common_batch(data=data.problem.batch, **{name: shape for name, (_, shape) in priors.items()}))
+    data.require_observations()
     for nodes in _NODES:
-        size = 64 * nodes * (design.eigenvalues.shape[-1] + 1)
-        result, accurate = map_problems(_solve, nodes, item_bytes=size, **arguments)
-        if tracing() or np.all(np.asarray(accurate) | np.isnan(result.log_evidence)) or count * nodes > 10**7:
+        size = 64 * nodes * (data.design.eigenvalues.shape[-1] + 1)
+        result, accurate = map_problems(_solve, nodes, item_bytes=size, **data.arguments, **priors)
+        if tracing() or np.all(np.asarray(accurate) | np.isnan(result.log_evidence)) or count * nodes > _MOST_NODES:
             break
-    if not tracing():
-        report(problem, result, _NOISELESS, "The quadrature", "Give alpha_prior a larger concentration.")
-    return result
+    return result._finished(data, ())
 
 
 @record
-class _Hierarchy:
+class _Hierarchy(Mixture):
     """The posterior of one problem, with ``size`` even nodes on log t from ``low`` to ``high``."""
 
     response: Response
@@ -135,7 +119,7 @@ class _Hierarchy:
     size: int = static()
 
     @property
-    def offset(self) -> Array:
+    def offset(self) -> Array:  # type: ignore[override]
         return self.response.offset
 
     def nodes(self, size: int) -> Array:
@@ -157,19 +141,15 @@ class _Hierarchy:
     def members(self, design: Design) -> tuple[Conditional, Array, Array]:
         nodes = self.nodes(self.size)
         log_joint, beta = self.at(design, nodes)
-        return (
-            self._given(design, nodes, beta.rate / beta.concentration),
-            jax.nn.softmax(log_joint),
-            2 * beta.concentration,
-        )
+        given = self._given(design, nodes, beta.rate / beta.concentration)
+        return given, jax.nn.softmax(log_joint), 2 * beta.concentration
 
     def draw_members(self, key: Array, design: Design, num_draws: int) -> tuple[Conditional, dict[str, Array]]:
         """log t by inverting its distribution function on a grid 32 times finer, then β given t exactly."""
         nodes = self.nodes(32 * self.size)
         density = jax.nn.softmax(self.at(design, nodes)[0])
-        log_ratio = jnp.interp(
-            variates.uniform(variates.fold_in(key, 0), (num_draws,)), jnp.cumsum(density) - density / 2, nodes
-        )
+        uniforms = variates.uniform(variates.fold_in(key, 0), (num_draws,))
+        log_ratio = jnp.interp(uniforms, jnp.cumsum(density) - density / 2, nodes)
         posterior = self.at(design, log_ratio)[1]
         beta = variates.gamma(variates.fold_in(key, 1), posterior.concentration, (num_draws,)) / posterior.rate
         return self._given(design, log_ratio, 1 / beta), {"alpha": beta * jnp.exp(-log_ratio), "beta": beta}

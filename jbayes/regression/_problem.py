@@ -13,7 +13,7 @@ import numpy as np
 from jbayes._backend import Shape, common_batch
 from jbayes._core.inputs import as_float, describe_indices, require, require_finite, warn
 from jbayes._core.precision import array_module, tracing
-from jbayes.basis import Basis, Family, from_function
+from jbayes.basis import Basis, Family, as_rows, as_weights, from_function
 from jbayes.errors import DataError, FitWarning
 from jbayes.results import FAR, warn_if_far
 
@@ -60,7 +60,7 @@ class Problem:
 
 
 def as_problem(x: Any, y: Any, weights: Any, basis: Any) -> Problem:
-    inputs, targets = _as_rows(x), as_float("y", y)
+    inputs, targets = as_rows(x), as_float("y", y)
     count = inputs.shape[-2]
     if targets.shape[-1:] != (count,):
         raise DataError(
@@ -70,10 +70,7 @@ def as_problem(x: Any, y: Any, weights: Any, basis: Any) -> Problem:
     if count == 0:
         raise DataError("x and y have no rows. Give at least one.")
     if weights is not None:
-        weights = as_float("weights", weights)
-        if weights.shape[-1:] != (count,):
-            raise DataError(f"weights has shape {weights.shape}, but there are {count} rows. Give one for each.")
-        require("weights", weights, (weights >= 0) & (weights < np.inf), "a weight must be finite and not negative.")
+        weights = as_weights(weights, count)
     problem = Problem(inputs, targets, weights, None, inputs.shape[-1], labels_of(x))
     if not problem.batch and weights is not None:
         require("the sum of weights", weights.sum(), weights.sum() > 0, "give some row a positive weight.")
@@ -99,6 +96,12 @@ def _expand(problem: Problem, basis: Basis) -> Problem:
     return dataclasses.replace(problem, design=design, basis=basis)
 
 
+def warn_of(flags: Any, message: str, category: type[Warning] = FitWarning) -> None:
+    """Warn if any problem is flagged. In a batch, ``{where}`` in the message lists them."""
+    if not tracing() and np.any(flags):
+        warn(message.replace("{where}", f" in problems {describe_indices(flags)}" if np.ndim(flags) else ""), category)
+
+
 def labels_of(x: Any) -> tuple[str, ...]:
     """The column names of a data frame."""
     return tuple(map(str, getattr(x, "columns", ())))
@@ -106,13 +109,6 @@ def labels_of(x: Any) -> tuple[str, ...]:
 
 def input_names(labels: tuple[str, ...], count: int) -> tuple[str, ...]:
     return labels or (("x",) if count == 1 else tuple(f"x{index}" for index in range(count)))
-
-
-def _as_rows(x: Any) -> Float[Array, "*batch n d"]:
-    rows = as_float("x", x)
-    if rows.ndim == 0:
-        raise DataError("x must be shaped (N,) or (..., N, D), not a single number. Wrap it in a list.")
-    return rows[:, None] if rows.ndim == 1 else rows
 
 
 def new_design(
@@ -125,7 +121,7 @@ def new_design(
             "Select those, in that order."
         )
     inputs = as_float("x", x)
-    inputs = _as_rows(inputs.reshape(1) if inputs.ndim == 0 else inputs)
+    inputs = as_rows(inputs.reshape(1) if inputs.ndim == 0 else inputs)
     if inputs.shape[-1] != num_inputs:
         raise DataError(
             f"x has shape {np.shape(x)}, but the fit has {num_inputs} input(s). Shape it (P, {num_inputs})."

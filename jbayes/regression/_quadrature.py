@@ -9,14 +9,13 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jbayes._core.records import record, static
+from jbayes._core.records import record
 from jbayes._core.slopes import with_slope
 from jbayes._linalg.ridge import Terms
 from jbayes._solve.quadrature import even_nodes, find_bulk
 from jbayes.regression import _evidence
-from jbayes.regression._posterior import PlugIn
 from jbayes.regression._spectrum import Design, Response
-from jbayes.regression._spread import Spread, log_prior, noise_variance, student
+from jbayes.regression._spread import Learned, Spread, log_prior, noise_variance, student
 
 if TYPE_CHECKING:
     from jaxtyping import Array, Float
@@ -38,13 +37,11 @@ class Traced:
 
 
 @record
-class Optimized(PlugIn):
-    """The posterior at an optimised α or β, with what it takes to integrate over them instead."""
+class Optimized(Learned):
+    """A fit that learned α, β or both, and nothing else."""
 
     response: Response
     traced: Traced | None
-    knows_alpha: bool = static()
-    knows_beta: bool = static()
 
     def spread(self, design: Design) -> Spread:
         center, response, change = self.given.mean, self.response, None
@@ -85,8 +82,7 @@ class Optimized(PlugIn):
 
     def _at(self, design: Design, response: Response, nodes: Array, terms: Terms, trace: Array) -> tuple[Array, Array]:
         """The log posterior density of log t up to a constant, and the noise's variance given t."""
-        alpha = 1 / self.given.prior_variance if self.knows_alpha else None
-        beta = 1 / self.given.noise_variance if self.knows_beta else None
+        alpha, beta = self.precisions
         # With both free, the profile is also the evidence with β integrated out under p(β) ∝ 1/β.
         log_density = _evidence.profile(design, response, lambda _: terms, alpha, beta)(nodes)
         if alpha is not None:
@@ -104,9 +100,8 @@ class Optimized(PlugIn):
     def _nodes(self, design: Design, response: Response) -> Float[Array, " node"]:
         """Start from a range that holds every peak and its tails, and close in on where the mass is."""
         own, design, response = lax.stop_gradient((self, design, response))
-        given = own.given
-        low, high = _evidence.bounds(design, response, 1 / given.prior_variance if self.knows_alpha else None)
-        peak = jnp.log(given.prior_variance / given.noise_variance)
+        low, high = _evidence.bounds(design, response, own.precisions[0])
+        peak = jnp.log(own.given.prior_variance / own.given.noise_variance)
         high = jnp.where(jnp.isfinite(peak), jnp.maximum(high, peak), high)
 
         def log_density(nodes: Array) -> Array:

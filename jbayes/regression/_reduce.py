@@ -3,6 +3,7 @@
 1. A design that several y share is decomposed once, and each y is projected on it.
 2. Otherwise the Gram matrix is tried, and the problems for which it is not safe are done again by an SVD.
 3. A problem too tall for the cache is summarised in blocks of rows, by Gram matrices or, if need be, by QR.
+   Even that is about twice as fast as the SVD, and it never holds a copy of the data.
 """
 
 from __future__ import annotations
@@ -17,6 +18,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jbayes._backend import common_batch, map_indices, map_problems, shard_size
+from jbayes._core.inputs import require
 from jbayes._core.memory import require_memory
 from jbayes._core.precision import tracing
 from jbayes._linalg import gram
@@ -31,9 +33,34 @@ if TYPE_CHECKING:
 Options = tuple[bool, bool]
 
 
-def reduce(problem: Problem, intercept: bool, standardize: bool) -> tuple[Design, Response]:
-    """The design, with the batch axes of x and the weights only, and the response, with all of them."""
-    options, arguments = (bool(intercept), bool(standardize)), problem.arguments
+@dataclasses.dataclass(frozen=True)
+class Reduced:
+    """A problem and its spectrum. The design has the batch axes of x and the weights, and the response all of them."""
+
+    problem: Problem
+    design: Design
+    response: Response
+    standardize: bool
+
+    @property
+    def arguments(self) -> dict[str, Any]:
+        """The spectrum, as ``map_problems`` takes it."""
+        return {"design": (self.design, np.shape(self.design.weight)), "response": (self.response, self.problem.batch)}
+
+    def require_observations(self) -> None:
+        """Raise an error if a single problem leaves nothing from which to learn the noise."""
+        if not self.problem.batch and not tracing():
+            weight, least = np.asarray(self.design.weight), self.design.intercept * (1 + 1e-9)
+            why = "the intercept uses one up, which leaves none to tell the noise. A weight of 2 means two such rows."
+            require("The number of rows (the sum of the weights)", weight, weight > least, why)
+
+
+def reduce(problem: Problem, intercept: bool, standardize: bool) -> Reduced:
+    return Reduced(problem, *_by_fastest_route(problem, (bool(intercept), bool(standardize))), bool(standardize))
+
+
+def _by_fastest_route(problem: Problem, options: Options) -> tuple[Design, Response]:
+    arguments = problem.arguments
     rows, columns = problem.design.shape[-2:]
     designs = math.prod(common_batch(x=arguments["x"][1], weights=arguments["weights"][1]))
     count = math.prod(problem.batch)

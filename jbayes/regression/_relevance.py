@@ -69,7 +69,7 @@ def relevance(
     design: Design, response: Response, beta: Array | None, groups: Groups, optimizer: Any
 ) -> tuple[Design, Response, Optimum, Float[Array, " m"]]:
     """The spectrum of the rescaled columns, the optimum there, and each column's ratio."""
-    rows = jnp.sqrt(design.eigenvalues)[:, None] * design.rotation.T
+    rows = design.root
     squares = jnp.sum(rows**2, axis=0)
     live = squares > 0
     shared = jnp.exp(_evidence.maximize(design, response, None, beta, None).log_ratio)

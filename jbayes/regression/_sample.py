@@ -17,7 +17,6 @@ from jbayes._core.precision import entry_point, tracing
 from jbayes.models import Target
 from jbayes.regression._hierarchy import Noise, Prior, hierarchy
 from jbayes.regression._problem import as_problem
-from jbayes.regression._spectral_gibbs import SpectralGibbs
 from jbayes.sampling import Draws, Settings, sample_with, superchain_of
 
 if TYPE_CHECKING:
@@ -60,7 +59,7 @@ def target(
     ['alpha', 'beta', 'coef', 'intercept']
     """
     options = noise, prior, noise_df, prior_df, alpha_prior, beta_prior, intercept, standardize
-    return hierarchy(as_problem(x, y, weights, basis), *options).target
+    return hierarchy(as_problem(x, y, weights, basis), *options)[0]
 
 
 @entry_point
@@ -103,17 +102,16 @@ def sample(
     sizes = num_chains, num_warmup, num_draws, thin, min_ess, max_draws
     settings = Settings(*sizes, keep, max_memory, checkpoint, distributed, progress)
     options = noise, prior, noise_df, prior_df, alpha_prior, beta_prior, intercept, standardize
-    found = hierarchy(as_problem(x, y, weights, basis), *options)
+    found, kernel = hierarchy(as_problem(x, y, weights, basis), *options)
     if (noise, prior) != ("gaussian", "gaussian"):
-        return sampling.sample(key, found.target, **vars(settings), dtype=dtype)
+        return sampling.sample(key, found, **vars(settings), dtype=dtype)
 
     def disperse(key: Array, _: Target, count: int, superchains: np.ndarray | None) -> dict[str, Any]:
         groups = superchain_of(count, superchains)
-        starts = _scatter(key, found.target.starts, int(groups[-1]) + 1)
+        starts = _scatter(key, found.starts, int(groups[-1]) + 1)
         return {name: (value if tracing() else np.asarray(value))[groups] for name, value in starts.items()}
 
-    kernel = SpectralGibbs(found.design, found.response, found.alpha, found.beta)
-    return sample_with(key, found.target, kernel, settings, disperse=disperse)
+    return sample_with(key, found, kernel, settings, disperse=disperse)
 
 
 @functools.partial(jax.jit, static_argnums=2)

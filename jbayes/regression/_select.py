@@ -149,17 +149,12 @@ def select(
     if size <= _MOST_ENUMERATED:
         moments, weights, log_factor = jax.device_get(enumerate_subsets(data.gram, prior))
         error, method, converged = np.zeros(size), "enumeration", True
-
-        def flags(numbers: np.ndarray) -> np.ndarray:
-            return (numbers[:, None] >> np.arange(size) & 1).astype(bool)
+        # The bits of a subset's number are its flags.
+        packed = np.arange(len(weights), dtype="<u4")[:, None].view(np.uint8)
     else:
         states, moments, error, converged = _by_chains(jax.random.key(0) if key is None else key, data, prior, count)
-        packed, counts = np.unique(np.packbits(states.reshape(-1, size), axis=1), axis=0, return_counts=True)
+        packed, counts = np.unique(np.packbits(states.reshape(-1, size), 1, "little"), axis=0, return_counts=True)
         weights, method, log_factor = counts / counts.sum(), "gibbs", np.nan
-
-        def flags(numbers: np.ndarray) -> np.ndarray:
-            return np.unpackbits(packed[numbers], axis=1, count=size).astype(bool)
-
     top = np.argpartition(weights, -min(_LISTED, len(weights)))[-_LISTED:]
     top = top[np.argsort(-weights[top])]
     if len(weights) <= _MEMBERS:
@@ -178,14 +173,14 @@ def select(
         coef,
         data.mean[-1] - data.mean[:-1] @ coef,
         (covariance + covariance.T) / 2 * units * units[:, None],
-        flags(top),
+        np.unpackbits(packed[top], 1, size, "little").astype(bool),
         weights[top],
         empty + log_factor,
         method,
         converged,
         data,
         None if g is None else float(g),
-        (flags(picked), masses / masses.sum()),
+        (np.unpackbits(packed[picked], 1, size, "little").astype(bool), masses / masses.sum()),
     )
 
 
@@ -208,9 +203,8 @@ def _summarize(x: Any, y: Any, basis: Any) -> _Data:
     norm = np.where(varies, np.linalg.norm(rows, axis=0), 1)
     data = fingerprint(problem.y, np.ones(count))
     gram = rows.T @ rows / norm / norm[:, None]
-    return _Data(
-        count, mean, norm * np.where(varies, unit, 1), gram, data, problem.basis, problem.num_inputs, problem.labels
-    )
+    norm *= np.where(varies, unit, 1)
+    return _Data(count, mean, norm, gram, data, problem.basis, problem.num_inputs, problem.labels)
 
 
 def _by_chains(key: Any, data: _Data, prior: Prior, count: int) -> tuple[np.ndarray, Moments, np.ndarray, bool]:

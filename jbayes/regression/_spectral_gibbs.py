@@ -1,4 +1,7 @@
-"""The exact Gibbs sampler for Gaussian noise and weights, in the eigenbasis of the design."""
+"""The exact Gibbs sampler for Gaussian noise and weights, in the eigenbasis of the design.
+
+The planner can sample this model too, but its first answer takes three times as long.
+"""
 
 from __future__ import annotations
 
@@ -54,16 +57,13 @@ class SpectralGibbs(Kernel):
         design, response, chains = self.design, self.response, state.alpha.shape
         eigenvalues, projection = (v.reshape(-1, *[1] * len(chains)) for v in (design.eigenvalues, response.projection))
         normal_key, gamma_key = variates.split(key)
-        noise, spare = jnp.split(
-            variates.normal(normal_key, (len(state.rotated) + len(state.noise), *chains)), [len(state.rotated)]
-        )
+        normals = variates.normal(normal_key, (len(state.rotated) + len(state.noise), *chains))
+        noise, spare = jnp.split(normals, [len(state.rotated)])
         precision, shift = Diagonal(state.alpha + state.beta * eigenvalues), jnp.sqrt(eigenvalues) * projection
         informed = jnp.where(eigenvalues > 0, precision.eliminate(state.beta * shift, noise).draw, 0)
         misfit = response.residual + jnp.sum((projection - jnp.sqrt(eigenvalues) * informed) ** 2, axis=0)
-        concentration = jnp.stack(
-            [self.alpha.concentration + design.rank / 2, self.beta.concentration + design.dof / 2]
-        )
-        gammas = variates.gamma(gamma_key, concentration.reshape(2, *[1] * len(chains)), (2, *chains))
+        shapes = jnp.stack([self.alpha.concentration + design.rank / 2, self.beta.concentration + design.dof / 2])
+        gammas = variates.gamma(gamma_key, shapes.reshape(2, *[1] * len(chains)), (2, *chains))
         alpha = gammas[0] / (self.alpha.rate + jnp.sum(informed**2, axis=0) / 2)
         beta = gammas[1] / (self.beta.rate + misfit / 2)
         rotated = jnp.where(eigenvalues > 0, informed, noise * jax.lax.rsqrt(alpha))

@@ -15,7 +15,7 @@ from jax import lax
 from jbayes._core.precision import array_module
 from jbayes._core.records import record, static
 from jbayes._linalg.gram import Scatter
-from jbayes._linalg.rows import RowSummary
+from jbayes._linalg.rows import RowSummary, center_rows
 from jbayes.regression._problem import column_scales
 
 if TYPE_CHECKING:
@@ -47,6 +47,11 @@ class Design:
         """Whether some directions of the weights lie across the rotation."""
         return self.rotation.shape[1] < self.rotation.shape[0]
 
+    @property
+    def root(self) -> Float[Array, "k m"]:
+        """√Λ Vᵀ: rows that stand for Φ, with the projection in place of y."""
+        return array_module().sqrt(self.eigenvalues)[:, None] * self.rotation.T
+
     def scaled(self, rows: Float[Array, "p m"]) -> Float[Array, "p m"]:
         """Rows of features as the prior sees them."""
         return (rows - self.offset) / self.scale
@@ -66,11 +71,6 @@ class Response:
         return self.residual + jnp.sum(self.projection**2, axis=-1)
 
 
-def over_eigenvalues(values: Array, eigenvalues: Array) -> Array:
-    """values / λ, and 0 where λ is."""
-    return jnp.where(eigenvalues > 0, values / jnp.where(eigenvalues > 0, eigenvalues, 1), 0)
-
-
 def scaled_rows(centered: RowSummary, intercept: bool, standardize: bool) -> tuple[Array, Array]:
     """Φ, and the column scales."""
     weight, mean, rows = centered
@@ -83,9 +83,9 @@ def scaled_rows(centered: RowSummary, intercept: bool, standardize: bool) -> tup
     return RowSummary(weight, mean, rows).rows(intercept) / scale, scale
 
 
-def target_rows(centered: RowSummary, intercept: bool) -> Array:
-    """The y that goes with Φ, from the centred y as one column."""
-    return centered.rows(intercept)[:, 0]
+def target_rows(y: Float[Array, " n"], weights: Array | None, intercept: bool) -> Array:
+    """The y that goes with Φ."""
+    return center_rows(y[:, None], weights).rows(intercept)[:, 0]
 
 
 def _can_square(size: Array, values: Array) -> Array:
@@ -128,7 +128,7 @@ def decompose(centered: RowSummary, num_rows: Any, intercept: bool, standardize:
 def project(factors: Factors, centered: RowSummary) -> Response:
     """The response of one y. Its residual is formed row by row, never as a difference of sums of squares."""
     weight, mean, _ = centered
-    y = target_rows(centered, factors.design.intercept)
+    y = centered.rows(factors.design.intercept)[:, 0]
     projection = y @ factors.left
     residual = jnp.sum((y - factors.left @ projection) ** 2)
     size = residual + jnp.sum(projection**2) + weight * mean[0] ** 2

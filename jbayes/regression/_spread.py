@@ -12,10 +12,9 @@ import jax
 import jax.numpy as jnp
 
 from jbayes._core import variates
-from jbayes._core.records import record
-from jbayes._linalg import Complement, Dense, Spectral
-from jbayes._linalg.rows import safe_sqrt
-from jbayes.regression._posterior import noise_across
+from jbayes._core.records import record, static
+from jbayes._linalg import Complement, Spectral
+from jbayes.regression._posterior import PlugIn
 from jbayes.regression._spectrum import Design
 
 if TYPE_CHECKING:
@@ -44,6 +43,20 @@ class Spread:
         return Complement(self.design.rotation, self.rest)
 
 
+@record
+class Learned(PlugIn):
+    """The posterior at the optimum of some hyperparameters, with what it takes to integrate over them instead."""
+
+    knows_alpha: bool = static()
+    knows_beta: bool = static()
+
+    @property
+    def precisions(self) -> tuple[Array | None, Array | None]:
+        """α and β, or None for one that was learned."""
+        alpha = 1 / self.given.prior_variance if self.knows_alpha else None
+        return alpha, 1 / self.given.noise_variance if self.knows_beta else None
+
+
 def log_prior(log_signal: Array, knows_alpha: bool) -> Array:
     """The density of log g, up to a constant, where g is the signal's prior variance over the noise's.
 
@@ -63,34 +76,6 @@ def student(dof: Array, effective: Array) -> tuple[Array, Array]:
     """The degrees of freedom that ``effective`` parameters leave, and what turns a variance into a squared scale."""
     left = jnp.maximum(dof - effective, _FEWEST_DOF)
     return jnp.where(dof >= _FEWEST_DOF, left, dof), jnp.where(dof >= _FEWEST_DOF, 1 - 2 / left, 1)
-
-
-def covariance(spread: Spread) -> Float[Array, "m m"]:
-    design = spread.design
-    matrix = design.rotation @ spread.matrix[1:, 1:] @ design.rotation.T + spread.complement.matrix()
-    return jnp.where(spread.dof <= 2, jnp.inf, matrix / design.scale[:, None] / design.scale / (1 - 2 / spread.dof))
-
-
-def at_rows(spread: Spread, rows: Float[Array, "p m"]) -> Float[Array, " p"]:
-    """The squared scale of the curve."""
-    scaled = spread.design.scaled(rows)
-    rotated = jnp.pad(scaled @ spread.design.rotation, [(0, 0), (1, 0)], constant_values=1)
-    return jnp.maximum(jnp.sum(rotated @ spread.matrix * rotated, axis=1), 0) + spread.complement.variances_of(scaled)
-
-
-def draw(key: Array, spread: Spread, num_draws: int) -> tuple[Float[Array, "draw m"], Float[Array, " draw"]]:
-    """Errors of the coefficients and of the intercept."""
-    design, keys, size = spread.design, variates.split(key, 3), len(spread.matrix)
-    sds = safe_sqrt(jnp.diagonal(spread.matrix))
-    units = jnp.where(sds > 0, sds, 1)
-    # A diagonal just over 1 lets the correlations be factorised where an entry is certain, or two move as one.
-    diagonal = 1 + 16 * size * jnp.finfo(sds.dtype).eps
-    correlation = Dense.of(jnp.where(jnp.eye(size, dtype=bool), diagonal, spread.matrix / units[:, None] / units))
-    errors = variates.normal(keys[0], (num_draws, size)) @ correlation.root * sds
-    weights = errors[:, 1:] @ design.rotation.T + spread.complement.sample(noise_across(keys[1], design, num_draws))
-    factors = variates.student_stretch(keys[2], spread.dof, (num_draws, 1))
-    coef = factors * weights / design.scale
-    return coef, factors[:, 0] * errors[:, 0] - coef @ design.offset
 
 
 @jax.jit(static_argnums=3)

@@ -26,8 +26,8 @@ if TYPE_CHECKING:
 
 # The evidence has many peaks in these, so each is first scanned: up to this factor either way, at so many points.
 _SCANS = {"width": (8.0, 33), "period": (1.5, 1025)}
-# The scale of the prior on any other change: two widths for a centre, and otherwise 60% of the given value.
-_WIDTH = 2.0
+# The scale of the prior on any other change, whose unit is a width for a centre, and otherwise this part of the value.
+_WIDTH, _RELATIVE_STEP = 2.0, 0.3
 # A bump that hides between two rows shows them only its tail, which standardising blows up, and its peak with it. So a
 # column may fade to this fraction of its first height. Beyond that it costs this many nats for each squared log.
 _FAINTEST, _FADING_COST = 0.2, 20.0
@@ -71,7 +71,7 @@ class Changes:
             return leaf * jnp.exp(change)
         if self.chosen[index] == "centers" and self._labels[index + 1 : index + 2] == ["width"]:
             return leaf + change * self._leaves[index + 1]
-        return leaf + 0.3 * change * jnp.where(leaf == 0, 1, jnp.abs(leaf))
+        return leaf + _RELATIVE_STEP * change * jnp.where(leaf == 0, 1, jnp.abs(leaf))
 
     def basis_at(self, changes: dict[int, Array]) -> Basis:
         leaves = [self._moved(k, changes[k]) if k in changes else leaf for k, leaf in enumerate(self._leaves)]
@@ -99,9 +99,8 @@ def tune_basis(
     """The basis at the peak of the evidence, the changes that lead there, and whether it was reached."""
     own = Changes(basis, names)
     chosen, basis_at = own.chosen, own.basis_at
-    centered = center_rows(y[:, None], weights)
-    targets, blank = target_rows(centered, intercept), jnp.zeros(0)
-    design = Design(centered[0], blank, blank, blank, blank, intercept)
+    targets, blank = target_rows(y, weights, intercept), jnp.zeros(0)
+    design = Design(center_rows(y[:, None], weights).weight, blank, blank, blank, blank, intercept)
 
     def rows_at(changes: dict[int, Array]) -> Array:
         return scaled_rows(center_rows(basis_at(changes)._evaluate(x), weights), intercept, standardize)[0]

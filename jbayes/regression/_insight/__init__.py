@@ -6,15 +6,3 @@ from jbayes.regression._insight._leave_one_out import leave_one_out
 from jbayes.regression._insight._occam import evidence_parts
 from jbayes.regression._insight._seen import Seen
 from jbayes.regression._insight._stream import Stream, stream
-
-__all__ = [
-    "Seen",
-    "Stream",
-    "bias_variance",
-    "bootstrap_bias_variance",
-    "equivalent_kernel",
-    "evidence_parts",
-    "leave_one_out",
-    "smoother_matrix",
-    "stream",
-]

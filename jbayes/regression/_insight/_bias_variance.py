@@ -206,7 +206,7 @@ def _simulate(simulate: Callable[..., Any], keys: Array, inputs: Any, each: bool
 
 @jax.jit
 def _keys(key: Array, index: Array) -> tuple[Array, ...]:
-    """Three keys for each data set. They depend on its index alone, so the size of a piece changes nothing."""
+    """Three keys for each data set. They depend on its index alone, so the size of a shard changes nothing."""
     return tuple(variates.fold_in(variates.fold_in(key, purpose), index) for purpose in range(3))
 
 

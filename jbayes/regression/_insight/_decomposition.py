@@ -40,16 +40,11 @@ class Decomposition:
         labels = self.labels or ([""] if self.settings is None else self.settings)
         if not isinstance(self.error, np.ndarray | np.floating) or np.size(self.error) != len(labels):
             return f"{type(self).__name__}(shape={np.shape(self.error)})"
-        columns = [
-            [f"{value:.4g} ± {se:.2g}" for value, se in zip(*map(np.ravel, self._pair(name)), strict=True)]
-            for name in self._parts
-        ]
+        pairs = (np.column_stack([getattr(self, name), getattr(self, f"{name}_se")]) for name in self._parts)
+        columns = [[f"{value:.4g} ± {se:.2g}" for value, se in pair] for pair in pairs]
         header = "" if self.labels is None and self.settings is None else "setting"
         table = format_table([header, *self._parts], zip(map(format_cell, labels), *columns, strict=True))
         return f"{table}\n\n{self._note.format(self.num_draws)}"
-
-    def _pair(self, name: str) -> tuple[Any, Any]:
-        return getattr(self, name), getattr(self, f"{name}_se")
 
 
 @record
@@ -63,7 +58,6 @@ class BiasVariance(Decomposition):
 
     _parts = ("bias_squared", "variance", "noise", "error")
     _note = "From {:,} simulated data sets, ± one Monte Carlo error. bias_squared is unbiased, so it can be negative."
-    __repr__ = Decomposition.__repr__
 
 
 @record
@@ -78,7 +72,6 @@ class BootstrapBiasVariance(Decomposition):
         "From {:,} resamples, ± one Monte Carlo error, which leaves out the luck of this data set.\n"
         "Bias and noise cannot be told apart on real data, because the true function is unknown."
     )
-    __repr__ = Decomposition.__repr__
 
 
 class _Estimate(NamedTuple):

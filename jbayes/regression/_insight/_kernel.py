@@ -114,23 +114,20 @@ def _spectral_kernel(design: Design, given: Conditional, rows: Array, others: Ar
     return (seen * gains(design, given)) @ seen_other.T + unseen + design.intercept / design.weight
 
 
-def _kernel(design: Design, posterior: Any, rows: Array, others: Array, eps: float) -> Float[Array, "p q"]:
+def _kernel(posterior: Any, design: Design, rows: Array, others: Array, eps: float) -> Float[Array, "p q"]:
     arguments = design, posterior.given, rows, others
     value = _spectral_kernel(*lax.stop_gradient(arguments), eps)
     return with_slope(jnp.where(jnp.isnan(posterior.offset), jnp.nan, value), _textbook_kernel(*arguments))
 
 
-def _spectral_smoother(design: Design, given: Conditional, x: Array, weights: Array, eps: float) -> tuple[Array, Array]:
+def _smoother(posterior: Any, design: Design, x: Array, weights: Array | None, eps: float) -> tuple[Array, Array]:
     """H = ΦV diag(√λ/(α/β + λ)) Uᵀ√W, plus wⱼ/N for the intercept; and whether these rows are the fit's."""
+    weights = jnp.ones(len(x), x.dtype) if weights is None else weights
+    textbook = _textbook_kernel(design, posterior.given, x, x) * weights
+    design, given, x, weights = lax.stop_gradient((design, posterior.given, x, weights))
     factors = _fitted.factorize_again(design, x, weights)
     found = factors.design
     reach = found.scaled(x) @ found.rotation * (jnp.sqrt(found.eigenvalues) * gains(found, given))
     matrix = reach @ (factors.left.T * jnp.sqrt(weights)) + found.intercept * weights / found.weight
     same = _fitted.same_design(design, found, eps) & ~jnp.isnan(given.noise_variance)
-    return jnp.where(same, matrix, jnp.nan), same
-
-
-def _smoother(design: Design, posterior: Any, x: Array, weights: Array | None, eps: float) -> tuple[Array, Array]:
-    weights = jnp.ones(len(x), x.dtype) if weights is None else weights
-    matrix, same = _spectral_smoother(*lax.stop_gradient((design, posterior.given, x, weights)), eps)
-    return with_slope(matrix, _textbook_kernel(design, posterior.given, x, x) * weights), same
+    return with_slope(jnp.where(same, matrix, jnp.nan), textbook), same

@@ -17,7 +17,7 @@ from jbayes.regression import _evidence
 from jbayes.regression._fit import Fit
 from jbayes.regression._insight import _fitted
 from jbayes.regression._insight._fitted import gains
-from jbayes.regression._posterior import Conditional, predict_at
+from jbayes.regression._posterior import Conditional
 from jbayes.regression._spectrum import Design, Factors, Response
 from jbayes.results import Prediction
 
@@ -65,10 +65,10 @@ class _Rows(NamedTuple):
 
 
 def _leave_one_out(
-    design: Design, posterior: Any, log_evidence: Array, x: Array, y: Array, weights: Array | None, eps: float
+    posterior: Any, design: Design, log_evidence: Array, x: Array, y: Array, weights: Array | None, eps: float
 ) -> tuple[Prediction, Array, Array]:
     weights = jnp.ones_like(y) if weights is None else weights
-    given, inside = posterior.given, predict_at(design, posterior, x)
+    given, inside = posterior.given, posterior.predict(design, x)
     mean, variance = inside.location[:, 0], inside.latent_scale[:, 0] ** 2
     textbook = _Rows(y - mean, variance, 1 - weights * variance / given.noise_variance)
     rows, same = _accurate_rows(*lax.stop_gradient((design, given, log_evidence, x, y, weights, textbook)), eps)

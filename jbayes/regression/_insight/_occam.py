@@ -75,7 +75,7 @@ def _log_narrowing(design: Design, given: Conditional) -> Array:
     return with_slope(value, -2 * jnp.linalg.slogdet(design.rotation)[1])
 
 
-def _parts(design: Design, posterior: Any, coef: Array, log_evidence: Array) -> EvidenceParts:
+def _parts(posterior: Any, design: Design, coef: Array, log_evidence: Array) -> EvidenceParts:
     given = posterior.given
     penalty = jnp.sum((coef * jnp.where(jnp.isinf(design.scale), 0, design.scale)) ** 2) / jnp.where(
         given.prior_variance == 0, 1, given.prior_variance

@@ -8,11 +8,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jbayes._backend import in_small_batches
 from jbayes._core.precision import float_dtype
 from jbayes._core.records import record
 from jbayes._linalg.rows import RowSummary, center_rows, merge_summaries
-from jbayes.regression._fit import Fit, solve_differentiably
 from jbayes.regression._problem import Problem
 from jbayes.regression._reduce import scatter_in_blocks
 from jbayes.regression._spectrum import Design, Response, from_root, from_scatter
@@ -53,39 +51,26 @@ def add_rows(seen: Seen, x: Array, y: Array, weights: Array | None) -> tuple[See
 
 
 def seen_by_gram(problem: Problem) -> Seen | None:
-    """One concrete problem's rows from their Gram matrix, which is many times faster, or None if that loses digits."""
+    """One concrete problem's rows from their Gram matrix, which is over twice as fast, or None if that loses digits."""
     scatter = jax.tree.map(np.asarray, scatter_in_blocks(problem))
     with np.errstate(all="ignore"):
         design, response, safe = from_scatter(scatter, True, True)
     if not safe:
         return None
-    columns = np.sqrt(design.eigenvalues)[:, None] * design.rotation.T * design.scale
+    columns = design.root * design.scale
     root: Any = np.block([[columns, response.projection[:, None]], [0 * design.scale, np.sqrt(response.residual)]])
     count = float_dtype().type(len(problem.y) if problem.weights is None else np.count_nonzero(problem.weights))
     return Seen(scatter.mean, RowSummary(scatter.weight, 0 * scatter.mean, root), count, 0 * count)
 
 
-def _summary(seen: Seen, has_prior: bool) -> RowSummary:
-    """Measured from 0. For the prior, a row of zeros with a negligible weight stands in for no rows."""
-    weight, mean = seen.summary.weight, seen.origin + seen.summary.mean
+def spectrum(seen: Seen, intercept: bool, standardize: bool, has_prior: bool) -> tuple[Design, Response, Array, Array]:
+    """The spectrum, and stand-in rows [φ(x), y] with weights: pairs about the mean with the scatter of the real ones.
+
+    For the prior, a row of zeros with a negligible weight stands in for no rows.
+    """
+    weight, mean, root = seen.summary
     empty, negligible = has_prior & (weight == 0), jnp.finfo(mean.dtype).eps ** 2
-    return RowSummary(jnp.where(empty, negligible, weight), jnp.where(empty, 0, mean), seen.summary.root)
-
-
-def spectrum(seen: Seen, intercept: bool, standardize: bool, has_prior: bool) -> tuple[Design, Response]:
-    def solve(*arrays: Array) -> tuple[Design, Response]:
-        return from_root(RowSummary(*arrays[:3]), arrays[3], arrays[4], intercept, standardize)
-
-    return in_small_batches(solve)(*_summary(seen, has_prior), seen.num_rows, seen.num_merges)
-
-
-def fit_differentiably(
-    seen: Seen, alpha: Any, beta: Any, optimizer: Any, intercept: bool, standardize: bool, has_prior: bool
-) -> tuple[Fit, Design]:
-    """The fit to stand-in rows, in pairs about the mean, that have the weight and the scatter of the real ones."""
-    summary = _summary(seen, has_prior)
-    design, response = from_root(summary, seen.num_rows, seen.num_merges, intercept, standardize)
-    weight, mean, root = summary
+    weight, mean = jnp.where(empty, negligible, weight), jnp.where(empty, 0, seen.origin + mean)
+    design, response = from_root(RowSummary(weight, mean, root), seen.num_rows, seen.num_merges, intercept, standardize)
     rows = mean + jnp.sqrt(len(root) / weight) * jnp.concatenate([root, -root])
-    data = rows[:, :-1], rows[:, -1], jnp.full(len(rows), weight / len(rows))
-    return solve_differentiably(design, response, alpha, beta, *data, optimizer, standardize)
+    return design, response, rows, jnp.full(len(rows), weight / len(rows))

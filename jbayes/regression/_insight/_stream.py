@@ -16,18 +16,17 @@ from jbayes._backend import Shape, common_batch, map_problems
 from jbayes._core.chunks import fold_chunks
 from jbayes._core.inputs import as_count, as_float, require
 from jbayes._core.memory import require_memory
-from jbayes._core.precision import array_module, entry_point, float_dtype, tracing
+from jbayes._core.precision import array_module, entry_point, float_dtype, to_numpy, tracing
 from jbayes._core.records import record, static
 from jbayes._linalg.rows import RowSummary
 from jbayes._solve.optimize import as_optimizer
 from jbayes.basis import Basis
 from jbayes.errors import DataError, ModelError
-from jbayes.regression import _fit
-from jbayes.regression._fit import Fit
-from jbayes.regression._insight._seen import Seen, add_rows, fit_differentiably, merge_seen, seen_by_gram, spectrum
-from jbayes.regression._integrate import IntegratedFit, integrate_spectrum
+from jbayes.regression._fit import Fit, fit_reduced
+from jbayes.regression._insight._seen import Seen, add_rows, merge_seen, seen_by_gram, spectrum
+from jbayes.regression._integrate import IntegratedFit, integrate_reduced
 from jbayes.regression._problem import Problem, as_problem
-from jbayes.regression._spectrum import Design, Response
+from jbayes.regression._reduce import Reduced
 
 if TYPE_CHECKING:
     from jaxtyping import Array, ArrayLike, Float
@@ -155,23 +154,9 @@ class Stream:
         >>> jb.regression.stream().fit(alpha=4.0, beta=1.0, intercept=False, standardize=False).covariance
         array([[0.25]])
         """
-        as_optimizer(optimizer)
         has_prior = not (intercept or standardize or alpha is None or beta is None)
-        options, (seen, batch) = (bool(intercept), bool(standardize), has_prior), self._argument
-        precisions = _fit.as_precisions(batch, alpha, beta)
-        if tracing():
-            result, design = map_problems(fit_differentiably, optimizer, *options, stream=(seen, batch), **precisions)
-        else:
-            problem, design, response = self._spectrum(*options)
-            if beta is None:
-                _fit.require_observations(problem, design)
-            arguments = {"design": (design, batch), "response": (response, batch), **precisions}
-            result = _fit.solve_spectra(optimizer, **arguments)
-            _fit.report_optimum(problem, result)
-        optimized = tuple(name for name, (value, _) in precisions.items() if value is None)
-        return dataclasses.replace(
-            result, _design=design, basis=self.basis, _num_inputs=self.num_inputs, _optimized=optimized
-        )
+        result = fit_reduced(self._reduced(intercept, standardize, has_prior), alpha, beta, as_optimizer(optimizer))
+        return dataclasses.replace(result, _data=None)
 
     @entry_point
     def integrate(
@@ -180,23 +165,23 @@ class Stream:
         """What ``jb.regression.integrate`` gives on all the rows so far, with the same arguments."""
         if tracing():
             raise DataError("A stream's integrate cannot be traced. Call it outside jit, vmap and grad, or use fit.")
-        problem, design, response = self._spectrum(bool(intercept), bool(standardize), False)
-        result = integrate_spectrum(problem, design, response, alpha_prior, beta_prior)
-        return dataclasses.replace(result, _design=design, basis=self.basis, _num_inputs=self.num_inputs)
+        result = integrate_reduced(self._reduced(intercept, standardize, False), alpha_prior, beta_prior)
+        return dataclasses.replace(result, _data=None)
 
-    def _spectrum(self, intercept: bool, standardize: bool, has_prior: bool) -> tuple[Problem, Design, Response]:
-        """The problem only serves to report failures."""
-        (seen, batch), options = self._argument, (intercept, standardize, has_prior)
-        if not batch:
+    def _reduced(self, intercept: bool, standardize: bool, has_prior: bool) -> Reduced:
+        """Its rows are stand-ins, so a result must not keep their fingerprint."""
+        (seen, batch), options = self._argument, (bool(intercept), bool(standardize), has_prior)
+        if not batch and not tracing():
             _require_rows(seen, has_prior)
-        design, response = map_problems(spectrum, *options, item_bytes=self._item_bytes(()), stream=(seen, batch))
-        root = seen.summary.root
-        return Problem(root[..., :-1], root[..., -1], None, self.basis, self.num_inputs), design, response
+        size = self._item_bytes(())
+        design, response, rows, weights = map_problems(spectrum, *options, item_bytes=size, stream=(seen, batch))
+        rows, weights = (rows, weights) if tracing() else to_numpy((rows, weights))
+        problem = Problem(rows[..., :-1], rows[..., -1], weights, self.basis, self.num_inputs)
+        return Reduced(problem, design, response, bool(standardize))
 
     def __repr__(self) -> str:
-        size = (
-            f"weight={self.weight:.15g}" if isinstance(self.weight, np.floating) else f"batch={np.shape(self.weight)}"
-        )
+        single = isinstance(self.weight, np.floating)
+        size = f"weight={self.weight:.15g}" if single else f"batch={np.shape(self.weight)}"
         return f"Stream(columns={np.shape(self._seen.origin)[-1] - 1}, {size})"
 
 

@@ -2,5 +2,3 @@
 
 from jbayes.regression._point._estimators import lad, least_squares, map_estimate
 from jbayes.regression._point._results import LadEstimate, LeastSquaresEstimate, MapEstimate
-
-__all__ = ["LadEstimate", "LeastSquaresEstimate", "MapEstimate", "lad", "least_squares", "map_estimate"]

@@ -9,23 +9,33 @@ import jax
 import numpy as np
 
 from jbayes._backend import Shape, common_batch, map_problems
-from jbayes._core.inputs import as_count, as_float, describe_indices, require, warn
+from jbayes._core.inputs import as_count, as_float, require
 from jbayes._core.memory import require_memory
 from jbayes._core.precision import array_module, entry_point, tracing
-from jbayes.errors import ConvergenceWarning, DataError, FitWarning
+from jbayes.errors import ConvergenceWarning, DataError
 from jbayes.regression._point._gaussian_noise import solve_gaussian_noise
 from jbayes.regression._point._laplace_noise import solve_lad, solve_laplace_noise
 from jbayes.regression._point._least_squares import solve_least_squares
 from jbayes.regression._point._results import LadEstimate, LeastSquaresEstimate, MapEstimate
 from jbayes.regression._point._scaling import Options, Solution
 from jbayes.regression._point._shortcut import attempt_lasso
-from jbayes.regression._problem import Problem, as_problem, input_names
+from jbayes.regression._problem import Problem, as_problem, input_names, warn_of
 
 if TYPE_CHECKING:
     from jaxtyping import ArrayLike
     from numpy.typing import DTypeLike
 
     from jbayes.basis import Basis
+
+_STARVED = (
+    "No degrees of freedom are left{where}, so the noise is not identified and the standard errors are infinite. Give "
+    "more rows than coefficients; a weight counts as that many rows."
+)
+_EXACT = "The fit is exact{where}, so the noise is not identified: it and the standard errors are 0 up to rounding."
+_STALLED = (
+    "The solver did not reach the optimum{where}; see .converged and .optimality. The columns are nearly dependent: "
+    "drop some, use an orthogonal basis, or use a larger penalty."
+)
 
 
 @entry_point
@@ -51,23 +61,14 @@ def least_squares(
     """
     problem = as_problem(x, y, weights, basis)
     width = problem.design.shape[-1]
-    solution, dependent, errors = _solve(solve_least_squares, problem, bool(intercept), side=width, kept=width**2)
-    errors = errors._replace(covariance=errors.covariance[..., :width, :width], coef_se=errors.coef_se[..., :width])
-    fit = LeastSquaresEstimate(**_fields(solution, problem), dependent=dependent[..., :width], **errors._asdict())
+    solution, fields = _solve(solve_least_squares, problem, bool(intercept), side=width, kept=width**2)
+    fields |= {name: fields[name][..., :width] for name in ("dependent", "coef_se")}
+    fields["covariance"] = fields["covariance"][..., :width, :width]
+    fit = LeastSquaresEstimate(**_fields(solution, problem), **fields)
     _report_dependent(fit)
-    if not tracing():
-        if np.any(starved := (errors.dof <= 0) & solution.valid):
-            warn(
-                f"No degrees of freedom are left{_where(starved)}, so the noise is not identified and the standard "
-                "errors are infinite. Give more rows than coefficients; a weight counts as that many rows.",
-                FitWarning,
-            )
-        if np.any(exact := errors.exact & ~starved):
-            warn(
-                f"The fit is exact{_where(exact)}, so the noise is not identified: it and the standard errors are 0 "
-                "up to rounding.",
-                FitWarning,
-            )
+    starved = (fit.dof <= 0) & solution.valid
+    warn_of(starved, _STARVED)
+    warn_of(fit.exact & ~starved, _EXACT)
     return fit
 
 
@@ -143,9 +144,8 @@ def map_estimate(
     _require_room(problem, side, kept, problem.batch)
     attempt = attempt_lasso(problem, penalties, options) if (noise, prior) == ("gaussian", "laplace") else None
     solver = solve_gaussian_noise if noise == "gaussian" else solve_laplace_noise
-    solution, grid = attempt or _solve(
-        solver, problem, options, side, kept, penalty=(penalties, np.shape(penalties)[:-1])
-    )
+    given = penalties, np.shape(penalties)[:-1]
+    solution, grid = attempt or _solve(solver, problem, options, side, kept, penalty=given)
     if not path:
         solution = Solution._make([solution.coef[..., 0, :], *(part[..., 0] for part in solution[1:5]), solution.valid])
     return MapEstimate(**_fields(solution, problem), penalty=grid if path else grid[..., 0], path=path)
@@ -187,29 +187,14 @@ def _solve(solver: Any, problem: Problem, options: Any, side: int, kept: int, **
 
 def _fields(solution: Solution, problem: Problem) -> dict[str, Any]:
     """The fields of a ``PointEstimate``, after reporting the problems that failed."""
-    problem.report_failures(
-        ~solution.valid, "NaN or infinite data, no positive weight, or values too extreme to square"
-    )
-    if not tracing():
-        stalled = ~solution.converged.reshape(*solution.valid.shape, -1).all(-1) if solution.valid.size else np.False_
-        if np.any(stalled := stalled & solution.valid):
-            warn(
-                f"The solver did not reach the optimum{_where(stalled)}; see .converged and .optimality. The columns "
-                "are nearly dependent: drop some, use an orthogonal basis, or use a larger penalty.",
-                ConvergenceWarning,
-            )
+    valid = solution.valid
+    problem.report_failures(~valid, "NaN or infinite data, no positive weight, or values too extreme to square")
+    path_axes = tuple(range(valid.ndim, solution.converged.ndim))
+    warn_of(valid & ~solution.converged.all(path_axes), _STALLED, ConvergenceWarning)
     fields = solution._replace(coef=solution.coef[..., : problem.design.shape[-1]])._asdict()
     del fields["valid"]
-    return dict(
-        fields,
-        basis=problem.basis,
-        inputs=input_names(problem.labels, problem.num_inputs),
-        _labelled=bool(problem.labels),
-    )
-
-
-def _where(flags: Any) -> str:
-    return f" in problems {describe_indices(flags)}" if np.ndim(flags) else ""
+    inputs = input_names(problem.labels, problem.num_inputs)
+    return dict(fields, basis=problem.basis, inputs=inputs, _labelled=bool(problem.labels))
 
 
 def _report_dependent(fit: LadEstimate | LeastSquaresEstimate) -> None:
@@ -219,9 +204,9 @@ def _report_dependent(fit: LadEstimate | LeastSquaresEstimate) -> None:
     columns = np.flatnonzero(dependent.reshape(-1, len(names)).any(0))
     listed = ", ".join(f"{column} ({names[column]})" for column in columns[:10])
     listed += f" and {len(columns) - 10} more" if len(columns) > 10 else ""
-    warn(
-        f"The design is rank-deficient{_where(dependent.any(-1))}: column(s) {listed} are zero, constant or "
-        "combinations of earlier columns. They are left out, with coefficient 0. Drop them, or use a prior "
-        "(regression.fit or regression.map_estimate).",
-        FitWarning,
+    warn_of(
+        dependent.any(-1),
+        f"The design is rank-deficient{{where}}: column(s) {listed} are zero, constant or combinations of earlier "
+        "columns. They are left out, with coefficient 0. Drop them, or use a prior (regression.fit or "
+        "regression.map_estimate).",
     )

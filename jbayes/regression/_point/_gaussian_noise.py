@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,35 +13,26 @@ from jax import lax
 from jbayes._backend import in_small_batches
 from jbayes._linalg.rows import center_rows
 from jbayes.regression._point._lasso import active_slots, largest_eigenvalue, solve_lasso
-from jbayes.regression._point._scaling import (
-    Options,
-    Scaling,
-    Solution,
-    finished,
-    follow_path,
-    penalty_grid,
-    rounding_sizes,
-    scaling_of,
-    working_rows,
-    working_target,
-)
-from jbayes.regression._point._tools import epsilon, implicit, masked_triangle, nonzero, reduce_rows, solve_gram
+from jbayes.regression._point._scaling import Options, Scaling, Solution, follow_path, scaling_of
+from jbayes.regression._point._tools import epsilon, implicit, masked_triangle, nonzero, solve_gram, triangle_of
 
 if TYPE_CHECKING:
     from jaxtyping import Array, Float
 
 
-@in_small_batches
-def _svd(matrix: Array) -> tuple[Array, ...]:
-    return tuple(jnp.linalg.svd(matrix, full_matrices=False))
+def _reduce_rows(rows: Array, target: Array) -> tuple[Float[Array, "k m"], Float[Array, " k"]]:
+    """Constant R and z with at most m rows, such that ‖z - Rb‖² and ‖target - rows b‖² differ by a constant."""
+    both = lax.stop_gradient(jnp.column_stack([rows, target]))
+    both = triangle_of(both)[:-1] if len(rows) > rows.shape[1] else both
+    return both[:, :-1], both[:, -1]
 
 
 def _ridge(sizes: Array, rows: Array, target: Array, stretch: Array, penalty: Array) -> tuple[Array, Array]:
     """b = V (S² + λ)⁻¹ S Uᵀz, where USVᵀ is the design in the coordinates in which the prior is round."""
-    root, reduced, fixed = *reduce_rows(*lax.stop_gradient((rows, target))), lax.stop_gradient(stretch)
+    root, reduced, fixed = *_reduce_rows(rows, target), lax.stop_gradient(stretch)
     # Columns of falling size keep the small singular values accurate when the columns' units differ widely.
     order = jnp.argsort(fixed)
-    left, values, right = _svd((root / fixed)[:, order])
+    left, values, right = in_small_batches(lambda own: tuple(jnp.linalg.svd(own, False)))((root / fixed)[:, order])
     directions = right[:, jnp.argsort(order)] / fixed
     # A singular value is 0 if the rounding errors of the columns, of these ``sizes``, could have made it.
     real = values > 4 * epsilon(rows) * len(root) ** 0.5 * jnp.linalg.norm(directions * sizes, axis=1)
@@ -63,7 +54,7 @@ def _ridge(sizes: Array, rows: Array, target: Array, stretch: Array, penalty: Ar
 
 def _lasso(rows: Array, target: Array, stretch: Array, penalty: Array) -> tuple[Array, Array]:
     """The lasso along the path. Its derivative is that of Xᵀ(Xb - y) + λ sign b = 0 on the nonzero coefficients."""
-    root, reduced, fixed = *reduce_rows(*lax.stop_gradient((rows, target))), lax.stop_gradient(stretch)
+    root, reduced, fixed = *_reduce_rows(rows, target), lax.stop_gradient(stretch)
     curvature = largest_eigenvalue(lambda coef: (root @ coef) @ root, fixed)
 
     def step(start: Array, strength: Array) -> tuple[Array, tuple[Array, Array]]:
@@ -109,7 +100,7 @@ def solve_path(
     factor = weight * unit if sparse else weight
     if penalty is None:
         top = jnp.abs(squares.cross / stretch).max() if sparse else jnp.mean(scaling.used / stretch**2)
-        penalty = penalty_grid(top * factor, options)
+        penalty = options.grid(top * factor)
     strength = penalty[:, None] / factor
     coef, done = squares.solve(stretch, strength[:, 0])
     coef = jnp.where(scaling.used, coef, 0)
@@ -123,7 +114,7 @@ def solve_path(
 
     coef = coef * (unit / scaling.unit)
     valid = scaling.valid & level.valid & (penalty >= 0).all()
-    return finished(Solution(coef, level.center - coef @ scaling.center, objective, optimality, done, valid)), penalty
+    return Solution(coef, level.center - coef @ scaling.center, objective, optimality, done, valid).checked(), penalty
 
 
 def solve_gaussian_noise(
@@ -134,14 +125,14 @@ def solve_gaussian_noise(
     options: Options,
 ) -> tuple[Solution, Float[Array, " path"]]:
     """The path and its penalties."""
-    columns, response, intercept = center_rows(x, weights), center_rows(y[:, None], weights), options.intercept
-    scaling, level = scaling_of(columns, intercept, options.standardize), scaling_of(response, intercept, True)
-    rows, target = working_rows(columns, scaling, intercept), working_target(response, level, intercept)
+    scaling = scaling_of(center_rows(x, weights), options.intercept, options.standardize)
+    level = scaling_of(center_rows(y[:, None], weights), options.intercept, True)
+    rows, target = scaling.rows, level.target
 
     def measure(coef: Array) -> tuple[Array, Array]:
         residual = target - coef @ rows.T
         return (residual**2).sum(1), residual @ rows
 
-    sizes = lax.stop_gradient(rounding_sizes(scaling))
-    solve = functools.partial(_lasso if options.prior == "laplace" else functools.partial(_ridge, sizes), rows, target)
+    solver: Any = _lasso if options.prior == "laplace" else functools.partial(_ridge, scaling.sizes)
+    solve = functools.partial(solver, rows, target)
     return solve_path(scaling, level, Squares(solve, measure, target @ rows), penalty, options)

@@ -10,17 +10,7 @@ from jax import lax
 
 from jbayes._backend import in_small_batches
 from jbayes._linalg.rows import center_rows
-from jbayes.regression._point._scaling import (
-    Options,
-    Scaling,
-    Solution,
-    finished,
-    follow_path,
-    penalty_grid,
-    rounding_sizes,
-    scaling_of,
-    working_rows,
-)
+from jbayes.regression._point._scaling import Options, Scaling, Solution, follow_path, scaling_of
 from jbayes.regression._point._simplex import Point, Program, origin, solve_program
 from jbayes.regression._point._tools import implicit, independent_columns, nonzero
 
@@ -103,17 +93,16 @@ def _in_caller_units(
     objective = (jnp.abs(data.target - coef @ data.rows.T) @ data.weights + cost) * data.unit
     slopes = coef[..., 1:] * (data.unit / scaling.unit)
     offset = data.level + data.unit * coef[..., 0] - slopes @ lax.stop_gradient(scaling.center)
-    return finished(Solution(slopes, offset, objective, optimality, done, data.valid))
+    return Solution(slopes, offset, objective, optimality, done, data.valid).checked()
 
 
 def solve_lad(
     x: Float[Array, "n m"], y: Float[Array, " n"], weights: Float[Array, " n"] | None, intercept: bool
 ) -> tuple[Solution, Bool[Array, " m"]]:
     """The solution, and the columns that were left out as dependent."""
-    columns = lax.stop_gradient(center_rows(x, weights))
-    scaling = scaling_of(columns, intercept, True)
+    scaling = scaling_of(lax.stop_gradient(center_rows(x, weights)), intercept, True)
     rank = (len(y) if weights is None else jnp.count_nonzero(weights)) - intercept
-    keep, _ = independent_columns(working_rows(columns, scaling, intercept), rounding_sizes(scaling), rank)
+    keep, _ = independent_columns(scaling.rows, scaling.sizes, rank)
     data = _prepare(x, y, weights, scaling._replace(used=keep), intercept)
     held = ~(jnp.append(intercept, keep) & data.valid)
     program = _program(data.rows, data, jnp.zeros(len(held), y.dtype), True)
@@ -155,7 +144,7 @@ def solve_laplace_noise(
     data, sparse = _prepare(x, y, weights, scaling, options.intercept), options.prior == "laplace"
     stretch = jnp.where(scaling.used & data.valid, scaling.scale / scaling.unit, 1)
     if penalty is None:
-        penalty = penalty_grid(_top_penalty(data, stretch, sparse, options.intercept), options)
+        penalty = options.grid(_top_penalty(data, stretch, sparse, options.intercept))
     allowed = (penalty >= 0) & (penalty < jnp.inf)
     data, strength = data._replace(valid=data.valid & allowed.all()), jnp.where(allowed, penalty, 1)
     shape = jnp.pad(stretch if sparse else stretch**2 * data.unit, (1, 0))

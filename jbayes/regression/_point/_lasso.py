@@ -20,6 +20,9 @@ from jbayes.regression._point._tools import epsilon, nonzero
 if TYPE_CHECKING:
     from jaxtyping import Array, Float
 
+# So few power iterations fall short of the largest eigenvalue, so the step size allows for this multiple of it.
+_POWER_STEPS, _MARGIN = 8, 1.2
+
 
 def largest_eigenvalue(gram: Callable[[Array], Array], like: Float[Array, " m"]) -> Float[Array, ""]:
     """That of the matrix that ``gram`` multiplies by, roughly and from below, by power iteration."""
@@ -28,7 +31,7 @@ def largest_eigenvalue(gram: Callable[[Array], Array], like: Float[Array, " m"])
         return gram(vector / nonzero(jnp.linalg.norm(vector)))
 
     start = 2 * jnp.cos(jnp.arange(len(like), dtype=like.dtype) ** 2) + 1
-    return jnp.maximum(jnp.linalg.norm(lax.fori_loop(0, 8, step, start)), 1)
+    return jnp.maximum(jnp.linalg.norm(lax.fori_loop(0, _POWER_STEPS, step, start)), 1)
 
 
 class Descent(NamedTuple):
@@ -46,7 +49,7 @@ def descend(
     downhill: Callable[[Array], Array], penalty: Array, start: Array, curvature: Array, more: Callable[[Descent], Array]
 ) -> Descent:
     """Accelerated proximal gradient steps (FISTA: Beck and Teboulle, 2009) with restarts, while ``more`` asks."""
-    rate = 1 / (1.2 * curvature)
+    rate = 1 / (_MARGIN * curvature)
 
     def step(state: Descent) -> Descent:
         count, changed, _, age, coef, ahead = state

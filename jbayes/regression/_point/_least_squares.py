@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, NamedTuple
+import functools
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import lax
@@ -10,32 +11,14 @@ from jax import lax
 from jbayes._core import compensated
 from jbayes._core.slopes import with_slope
 from jbayes._linalg.rows import center_rows, safe_sqrt
-from jbayes.regression._point._scaling import (
-    Scaling,
-    Solution,
-    finished,
-    rounding_sizes,
-    scaling_of,
-    working_rows,
-    working_target,
-)
+from jbayes.regression._point._scaling import Scaling, Solution, scaling_of
 from jbayes.regression._point._tools import epsilon, implicit, independent_columns, nonzero, solve_gram
 
 if TYPE_CHECKING:
-    from jaxtyping import Array, Bool, Float
+    from jaxtyping import Array, Float
 
 # A round that helps gains a bit at the least, and nearly always several digits.
 _MOST_REFINEMENTS = 20
-
-
-class Errors(NamedTuple):
-    covariance: Float[Array, "m m"]
-    coef_se: Float[Array, " m"]
-    intercept_se: Float[Array, ""]
-    noise_std: Float[Array, ""]
-    residual_std: Float[Array, ""]
-    dof: Float[Array, ""]
-    exact: Bool[Array, ""]
 
 
 def _residuals(x: Array, y: Array, weights: Array | None, coef: Array, intercept: Array) -> tuple[Array, Array, Array]:
@@ -57,19 +40,12 @@ class _Refined(NamedTuple):
     steps: Array
 
 
-def _refine(
-    data: tuple[Array, Array, Array | None],
-    scaling: Scaling,
-    triangle: Array,
-    start: _Refined,
-    size: Array,
-    intercept: bool,
-) -> _Refined:
+def _refine(data: Any, scaling: Scaling, triangle: Array, start: _Refined, size: Array, intercept: bool) -> _Refined:
     """Add (TᵀT)⁻¹XᵀWr to the coefficients until that stops helping. Each round gains about -log₁₀(κε) digits."""
-    x = data[0]
+    x, y, weights = data
 
     def step(state: _Refined) -> _Refined:
-        residual, products, total = _residuals(*data, state.coef, state.intercept)
+        residual, products, total = _residuals(x, y, weights, state.coef, state.intercept)
         slope = jnp.where(scaling.used, (products - scaling.center * total) / scaling.weight / scaling.unit, 0)
         working = solve_gram(triangle, slope)
         move, lift = working / scaling.unit, total / scaling.weight * intercept
@@ -92,13 +68,11 @@ def _refine(
 
 def solve_least_squares(
     x: Float[Array, "n m"], y: Float[Array, " n"], weights: Float[Array, " n"] | None, intercept: bool
-) -> tuple[Solution, Bool[Array, " m"], Errors]:
-    """The solution, the columns that were left out as dependent, and the errors: cov b = (XᵀWX)⁻¹ RSS / dof."""
-    columns, response = center_rows(x, weights), center_rows(y[:, None], weights)
-    scaling, level = scaling_of(columns, intercept, True), scaling_of(response, intercept, True)
+) -> tuple[Solution, dict[str, Array]]:
+    """The solution, and the further fields of a ``LeastSquaresEstimate``, with cov b = (XᵀWX)⁻¹ RSS / dof."""
+    scaling, level = (scaling_of(center_rows(own, weights), intercept, True) for own in (x, y[:, None]))
     repeats = jnp.ones_like(y) if weights is None else weights
-    rows, target = working_rows(columns, scaling, intercept), working_target(response, level, intercept) * level.unit
-    sizes = lax.stop_gradient(rounding_sizes(scaling))
+    rows, target, sizes = scaling.rows, level.target * level.unit, scaling.sizes
     keep, triangle = independent_columns(lax.stop_gradient(rows), sizes, jnp.count_nonzero(repeats) - intercept)
     rows = jnp.where(keep, rows, 0)
 
@@ -112,16 +86,14 @@ def solve_least_squares(
     def gram(value: Array) -> Array:
         return rows.T @ (rows @ value) + (~keep * value.T).T
 
-    def solve(value: Array) -> Array:
-        return solve_gram(triangle, value)
-
+    solve = functools.partial(solve_gram, triangle)
     working = implicit(lambda b: gram(b) - target @ rows, refined.coef * scaling.unit, solve)
     coef = with_slope(refined.coef, working / scaling.unit)
     offset = with_slope(refined.intercept, level.center[0] - scaling.center @ coef)
     squares = repeats @ with_slope(refined.residual, y - level.center - (x - scaling.center) @ coef) ** 2
     optimality = jnp.abs(refined.slope).max() / nonzero(size * sizes.max())
     settled = refined.change <= epsilon(y) ** 0.5 * sizes.max()
-    solution = finished(Solution(coef, offset, squares / 2, optimality, settled, scaling.valid & level.valid))
+    solution = Solution(coef, offset, squares / 2, optimality, settled, scaling.valid & level.valid).checked()
 
     # The inverse is applied to the identity and to the centre, whose quadratic form cancels if taken from the matrix.
     right = jnp.where(keep[:, None], jnp.column_stack([jnp.diag(1 / scaling.unit), scaling.center / scaling.unit]), 0)
@@ -129,24 +101,20 @@ def solve_least_squares(
     lever = intercept / scaling.weight + right[:, -1] @ inverse[:, -1]
     dof = scaling.weight - keep.sum() - intercept
     exact = jnp.sqrt(squares) <= epsilon(y) * jnp.sqrt(repeats @ (jnp.abs(y) + jnp.abs(x) @ jnp.abs(coef)) ** 2)
-    errors = _errors(inverse[:, :-1] / scaling.unit[:, None], lever, squares, scaling.weight, dof, keep, solution.valid)
-    return solution, ~keep & solution.valid, Errors(*errors, dof, exact & solution.valid)
-
-
-def _errors(
-    inverse: Array, lever: Array, squares: Array, weight: Array, dof: Array, keep: Array, valid: Array
-) -> tuple[Array, Array, Array, Array, Array]:
-    """The first five :class:`Errors`. What the data leave undetermined has an infinite error."""
-    known = dof > 0
+    known, inverse = dof > 0, inverse[:, :-1] / scaling.unit[:, None]
     std = safe_sqrt(squares / jnp.where(known, dof, 1))
 
-    def stated(value: Array, unknown: Array) -> Array:
-        return jnp.where(valid, jnp.where(unknown, jnp.inf, value), jnp.nan)
+    def stated(value: Array, unknown: Array | bool) -> Array:
+        """What the data leave undetermined has an infinite error."""
+        return jnp.where(solution.valid, jnp.where(unknown, jnp.inf, value), jnp.nan)
 
-    return (
-        stated(std**2 * (inverse + inverse.T) / 2, jnp.diag(~keep) | (~known & (inverse != 0))),
-        stated(std * safe_sqrt(jnp.diag(inverse)), ~keep | ~known),
-        stated(std * safe_sqrt(lever), ~known & (lever > 0)),
-        jnp.where(valid, safe_sqrt(squares / weight), jnp.nan),
-        stated(std, ~known),
+    return solution, dict(
+        dependent=~keep & solution.valid,
+        covariance=stated(std**2 * (inverse + inverse.T) / 2, jnp.diag(~keep) | (~known & (inverse != 0))),
+        coef_se=stated(std * safe_sqrt(jnp.diag(inverse)), ~keep | ~known),
+        intercept_se=stated(std * safe_sqrt(lever), ~known & (lever > 0)),
+        noise_std=stated(safe_sqrt(squares / scaling.weight), False),
+        residual_std=stated(std, ~known),
+        dof=dof,
+        exact=exact & solution.valid,
     )

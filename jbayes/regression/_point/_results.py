@@ -43,7 +43,7 @@ class PointEstimate:
 
     @property
     def _path_axes(self) -> int:
-        return 0
+        return int(getattr(self, "path", False))
 
     @entry_point
     def predict(self, x: ArrayLike) -> Float[Array, "*batch point"]:
@@ -98,11 +98,8 @@ class LeastSquaresEstimate(PointEstimate):
     exact: Bool[Array, "*batch"]
 
     def _table(self) -> str:
-        rows = [
-            ("intercept", self.intercept, self.intercept_se),
-            *zip(self.names, self.coef, self.coef_se, strict=True),
-        ]
-        return format_table(["", "coef", "se"], rows)
+        rows = zip(self.names, self.coef, self.coef_se, strict=True)
+        return format_table(["", "coef", "se"], [("intercept", self.intercept, self.intercept_se), *rows])
 
     def _notes(self) -> dict[str, Any]:
         return {"noise_std": self.noise_std, "dof": self.dof, "converged": self.converged}
@@ -114,10 +111,6 @@ class MapEstimate(PointEstimate):
 
     penalty: Float[Array, "*batch"]
     path: bool = static()
-
-    @property
-    def _path_axes(self) -> int:
-        return int(self.path)
 
     def _table(self) -> str:
         if not self.path:

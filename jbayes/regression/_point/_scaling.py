@@ -23,6 +23,11 @@ class Options(NamedTuple):
     standardize: bool
     num_penalties: int
 
+    def grid(self, top: Array) -> Float[Array, " path"]:
+        """Falling penalties. At ``top``, a Laplace prior zeroes everything and a Gaussian one about halves the fit."""
+        first, last = (0, -3) if self.prior == "laplace" else (3, -4)
+        return nonzero(lax.stop_gradient(top)) * jnp.logspace(first, last, self.num_penalties, dtype=top.dtype)
+
 
 class Solution(NamedTuple):
     """One problem's answer in the caller's units. ``valid`` is false if the data were not finite."""
@@ -34,11 +39,20 @@ class Solution(NamedTuple):
     converged: Bool[Array, "*path"]
     valid: Bool[Array, ""]
 
+    def checked(self) -> Solution:
+        """With every number of an invalid problem NaN. A problem whose answer overflows is invalid."""
+        coef, intercept, objective, optimality, converged, valid = self
+        valid &= jnp.isfinite(coef).all() & jnp.isfinite(intercept).all() & jnp.isfinite(objective).all()
+        converged &= valid & (optimality <= jnp.finfo(coef.dtype).eps ** 0.5)
+        coef, intercept, objective, optimality = (jnp.where(valid, part, jnp.nan) for part in self[:4])
+        return Solution(coef, intercept, objective, lax.stop_gradient(optimality), converged, valid)
+
 
 class Scaling(NamedTuple):
     """The columns (x - center) / unit have a weighted mean square of 1, where they are ``used``.
 
     A column is not used if the intercept accounts for it, or if it is 0. The prior is on ``scale`` × coefficient.
+    ``root`` is a root of the scatter about the centre.
     """
 
     weight: Float[Array, ""]
@@ -47,6 +61,22 @@ class Scaling(NamedTuple):
     scale: Float[Array, " m"]
     used: Bool[Array, " m"]
     valid: Bool[Array, ""]
+    root: Float[Array, "k m"]
+
+    @property
+    def rows(self) -> Float[Array, "k m"]:
+        """A root of the weighted Gram matrix of the working columns, with columns of norm 1 or 0."""
+        return jnp.where(self.used & self.valid, self.root * (lax.rsqrt(lax.stop_gradient(self.weight)) / self.unit), 0)
+
+    @property
+    def target(self) -> Float[Array, " k"]:
+        """The same for y as one column. A constant y is not masked, because the fit still depends on it."""
+        return self._replace(used=jnp.ones(1, bool)).rows[:, 0]
+
+    @property
+    def sizes(self) -> Float[Array, " m"]:
+        """The size of each working column before it was centred, which is what its rounding error is relative to."""
+        return lax.stop_gradient(jnp.where(self.used & self.valid, jnp.hypot(1, self.center / self.unit), 1))
 
 
 def scaling_of(columns: RowSummary, intercept: bool, standardize: bool) -> Scaling:
@@ -57,31 +87,8 @@ def scaling_of(columns: RowSummary, intercept: bool, standardize: bool) -> Scali
     underflows = (variance == 0) & (columns.root != 0).any(0)
     valid = (jnp.isfinite(square) & ~underflows).all() & (columns.weight > 0)
     center = columns.mean if intercept else jnp.zeros_like(square)
-    return Scaling(columns.weight, center, jnp.sqrt(jnp.where(used, square, 1)), scale, used, valid)
-
-
-def working_rows(columns: RowSummary, scaling: Scaling, intercept: bool) -> Float[Array, "k m"]:
-    """A root of the weighted Gram matrix of the working columns, with columns of norm 1 or 0."""
-    root = columns.rows(intercept)
-    return jnp.where(
-        scaling.used & scaling.valid, root * (lax.rsqrt(lax.stop_gradient(scaling.weight)) / scaling.unit), 0
-    )
-
-
-def working_target(response: RowSummary, level: Scaling, intercept: bool) -> Float[Array, " k"]:
-    """The y that goes with :func:`working_rows`. A constant y is not masked, because the fit still depends on it."""
-    return working_rows(response, level._replace(used=jnp.ones(1, bool)), intercept)[:, 0]
-
-
-def rounding_sizes(scaling: Scaling) -> Float[Array, " m"]:
-    """The size of each working column before it was centred, which is what its rounding error is relative to."""
-    return jnp.where(scaling.used & scaling.valid, jnp.hypot(1, scaling.center / scaling.unit), 1)
-
-
-def penalty_grid(top: Array, options: Options) -> Float[Array, " path"]:
-    """Falling penalties. At ``top``, a Laplace prior zeroes everything and a Gaussian one about halves the fit."""
-    first, last = (0, -3) if options.prior == "laplace" else (3, -4)
-    return nonzero(lax.stop_gradient(top)) * jnp.logspace(first, last, options.num_penalties, dtype=top.dtype)
+    unit = jnp.sqrt(jnp.where(used, square, 1))
+    return Scaling(columns.weight, center, unit, scale, used, valid, columns.rows(intercept))
 
 
 def follow_path(step: Callable[[Any, Array], tuple[Any, Any]], start: Any, penalty: Float[Array, " path"]) -> Any:
@@ -91,12 +98,3 @@ def follow_path(step: Callable[[Any, Array], tuple[Any, Any]], start: Any, penal
         return jax.tree.map(lambda leaf: leaf[None], step(start, penalty[0])[1])
     order = jnp.argsort(-penalty)
     return jax.tree.map(lambda leaf: leaf[jnp.argsort(order)], lax.scan(step, start, penalty[order])[1])
-
-
-def finished(solution: Solution) -> Solution:
-    """Make every number of an invalid problem NaN. A problem whose answer overflows is invalid."""
-    coef, intercept, objective, optimality, converged, valid = solution
-    valid &= jnp.isfinite(coef).all() & jnp.isfinite(intercept).all() & jnp.isfinite(objective).all()
-    converged &= valid & (optimality <= jnp.finfo(coef.dtype).eps ** 0.5)
-    coef, intercept, objective, optimality = (jnp.where(valid, part, jnp.nan) for part in solution[:4])
-    return Solution(coef, intercept, objective, lax.stop_gradient(optimality), converged, valid)

@@ -1,4 +1,4 @@
-"""What the solvers share: control flow that survives ``vmap``, implicit derivatives, and factors of a design."""
+"""What the solvers share: implicit derivatives, and factors of a design."""
 
 from __future__ import annotations
 
@@ -29,11 +29,6 @@ def nonzero(value: Array) -> Array:
     return jnp.where(value == 0, 1, value)
 
 
-def only_if(needed: Array, compute: Callable[[], T], otherwise: T) -> T:
-    """Like ``lax.cond``, but under ``vmap`` it still skips ``compute`` when no problem needs it."""
-    return lax.while_loop(lambda state: state[0], lambda _: (jnp.bool_(False), compute()), (needed, otherwise))[1]
-
-
 def implicit(equations: Callable[[T], T], solution: T, solve: Callable[[T], T]) -> T:
     """``solution``, with the derivatives that ``equations(solution) = 0`` implies, of any order.
 
@@ -52,44 +47,9 @@ def solve_gram(triangle: Float[Array, "m m"], right: Array) -> Array:
     return Dense.of_root(triangle).solve(right.T).T
 
 
-@in_small_batches
-def invert_triangle(triangle: Float[Array, "m m"]) -> Float[Array, "m m"]:
-    return Dense.of_root(triangle).inverse_root().T
-
-
 def masked_triangle(rows: Float[Array, "n m"], keep: Bool[Array, " m"]) -> Float[Array, "m m"]:
     """The triangular root of the kept columns, with rows and columns of the identity for the others."""
     return triangle_of(jnp.concatenate([jnp.where(keep, rows, 0), jnp.diag((~keep).astype(rows.dtype))]))
-
-
-def _gram_of(rows: Float[Array, "n m"]) -> Float[Array, "m m"]:
-    """rowsᵀ rows. XLA's CPU product is twice as fast along the last axis, and would fold a bare transpose away."""
-    columns = lax.optimization_barrier(rows.T)
-    return columns @ columns.T
-
-
-def reduce_rows(
-    rows: Float[Array, "n m"], target: Float[Array, " n"]
-) -> tuple[Float[Array, "k m"], Float[Array, " k"]]:
-    """R and z with at most m rows, such that ‖z - Rb‖² and ‖target - rows b‖² differ by a constant.
-
-    The Gram matrix is several times faster than QR but squares the condition number, so it serves only where that
-    costs under a third of the digits.
-    """
-    if rows.shape[0] <= rows.shape[1]:
-        return rows, target
-    gram = _gram_of(rows)
-    squares = jnp.diag(gram)
-    root = in_small_batches(jnp.linalg.cholesky)(gram + jnp.diag(squares == 0)).T
-    inverse = invert_triangle(root)
-    inflation = jnp.max(squares * (inverse**2).sum(1), initial=0)
-
-    def orthogonal() -> tuple[Array, Array]:
-        q, r = in_small_batches(jnp.linalg.qr)(rows)
-        return r, target @ q
-
-    fast = jnp.where(squares == 0, 0, root), (target @ rows) @ inverse
-    return only_if(~(inflation < epsilon(rows) ** -0.3), orthogonal, fast)
 
 
 def independent_columns(
@@ -106,7 +66,8 @@ def independent_columns(
     def doubtful(keep: Array, triangle: Array) -> Array:
         # A zero pivot must not spread NaN to the columns before it.
         singular = jnp.diag(triangle) == 0
-        error = jnp.linalg.norm(size[:, None] * invert_triangle(triangle + jnp.diag(singular)), axis=0)
+        inverse = in_small_batches(lambda upper: Dense.of_root(upper).inverse_root().T)(triangle + jnp.diag(singular))
+        error = jnp.linalg.norm(size[:, None] * inverse, axis=0)
         return keep & (singular | ~(32 * epsilon(rows) * error < 1) | (jnp.cumsum(keep) > rank))
 
     def drop(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
