@@ -163,3 +163,9 @@ def test_compiles_once_and_lowers_for_cuda(no_compilation, lowers_for_cuda):
     with no_compilation():
         row_by_row(state, *problem(1)).merge(state).fit(**TEXTBOOK)
     lowers_for_cuda(lambda *data: state.update(*data).merge(state).fit(**TEXTBOOK), *problem())
+
+
+def test_the_evidence_names_only_what_was_optimised():
+    state = stream(COLUMNS).update(*problem())
+    assert state.fit().evidence.optimized == ("alpha", "beta")
+    assert state.integrate().evidence.optimized == ()
