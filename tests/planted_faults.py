@@ -37,6 +37,12 @@ FAULTS = {
         "trace.log_density()",
         "models/test_density.py",
     ),
+    "no Jacobian for non-centring": (
+        "mcmc/_noncentered.py",
+        " + form.log_stretch(point.log_scale).sum()",
+        "",
+        "mcmc/test_noncentered.py::test_any_form_keeps_the_joint_distribution",
+    ),
     "no Jacobian for a scale": ("planner/_updates/scales.py", "+= not self.logged", "+= 0", f"{UPDATES}[rates]"),
     "a rate taken for a scale": (
         "planner/_updates/scales.py",

@@ -18,6 +18,7 @@ from jbayes.mcmc._gibbs import gibbs
 from jbayes.mcmc._hmc import hmc
 from jbayes.mcmc._independence import independence
 from jbayes.mcmc._kernel import Adaptation, HmcMap, Info, Kernel, Schedule, Targets, VectorizedKernel
+from jbayes.mcmc._noncentered import Noncentered
 from jbayes.mcmc._random_walk import random_walk
 from jbayes.mcmc._smoothness import gradient_fault, stepwise
 from jbayes.models import Target, Values
@@ -39,10 +40,11 @@ _LEAST_RATE = 0.1
 _HMC_IN_A_BATCH = Schedule(num_warmup=300, thin=3)
 
 
-def general_kernel(target: Target, alone: bool, batched: bool) -> tuple[Kernel, str]:
+def general_kernel(target: Target, alone: bool, batched: bool, scaled: tuple[str, ...] = ()) -> tuple[Kernel, str]:
     """The best kernel for the latent variables of ``target``, which are continuous, and the reason for it.
 
-    ``alone`` is false for a block of a sweep. Only the shapes of the target's data count.
+    ``alone`` is false for a block of a sweep. Those that are ``scaled`` have a prior whose scale is among them. Only
+    the shapes of the target's data count.
     """
     size, fault = target.unconstrained.size, gradient_fault(target)
     smooth_kernel = dataclasses.replace(hmc(), fixed=_HMC_IN_A_BATCH if batched else None)  # type: ignore[type-var]
@@ -56,6 +58,9 @@ def general_kernel(target: Target, alone: bool, batched: bool) -> tuple[Kernel, 
         return independence(), f"{fault}: a random walk, with independence proposals"
     if fault:
         return random_walk(), f"{fault}: a random walk"
+    if scaled:
+        learning = Noncentered(**vars(smooth_kernel), names=scaled)
+        return learning, f"HMC, with {', '.join(scaled)} non-centred as far as warm-up shows best"
     if alone and batched and size <= _FEW:
         return _HmcOrIndependence(
             smooth_kernel, True

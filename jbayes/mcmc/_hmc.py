@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import numbers
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
@@ -27,6 +28,7 @@ from jbayes.models import Target, Values, unconstrained
 if TYPE_CHECKING:
     from jaxtyping import Array, Bool, Float
 
+LogDensity = Callable[[Target, "Array"], "Array"]
 # A trajectory takes a uniform fraction of the longest time, from this one up, so that none returns to its start.
 _SHORTEST_FRACTION = 0.2
 # With this probability a chain takes shorter steps, down to this fraction, to get into and out of a narrow region.
@@ -111,8 +113,8 @@ class Hamiltonian(VectorizedKernel):
     def _map_hmc(self, function: HmcMap, names: tuple[str, ...]) -> Kernel:
         return function(self, names)
 
-    def _density_and_gradient(self, target: Target, position: Array) -> tuple[Array, Array]:
-        density = functools.partial(unconstrained.log_density, target)
+    def _density_and_gradient(self, log_density: LogDensity, target: Target, position: Array) -> tuple[Array, Array]:
+        density = functools.partial(log_density, target)
         return jax.value_and_grad(with_finite_cotangents(density) if self.finite_cotangents else density)(position)
 
     def init(self, target: Target, values: Values) -> State:
@@ -123,13 +125,18 @@ class Hamiltonian(VectorizedKernel):
         return unconstrained.to_values(target, state.position)
 
     def step_all(self, key: Array, targets: Targets, states: State, tuning: HmcTuning) -> tuple[State, Info]:
+        return self._step(key, targets, states, tuning, unconstrained.log_density)
+
+    def _step(
+        self, key: Array, targets: Targets, states: State, tuning: HmcTuning, log_density_at: LogDensity
+    ) -> tuple[State, Info]:
         metric, trajectory, keys = tuning.metric, tuning.trajectory, variates.split(key, 4)
         momentum = variates.normal(keys[0], states.position.shape)
         fraction = _SHORTEST_FRACTION + (1 - _SHORTEST_FRACTION) * variates.uniform(keys[1])
         num_steps = jnp.ceil(fraction * trajectory.num_steps(tuning.mean_log_step_size)).astype(int)
         jitter = (1 - _SHORTEST_STEP) / _JITTER_PROBABILITY * variates.uniform(keys[2], tuning.log_step_size.shape)
         step_size = jnp.exp(tuning.log_step_size) * jnp.minimum(1, _SHORTEST_STEP + jitter)
-        evaluate = functools.partial(targets.map, self._density_and_gradient)
+        evaluate = functools.partial(targets.map, functools.partial(self._density_and_gradient, log_density_at))
 
         def integrate(index: Array, carry: tuple[IntegratorState, Any]) -> tuple[IntegratorState, Any]:
             """Step 0 stays in place and finds the density and gradient there, so they are compiled only once."""

@@ -67,6 +67,10 @@ class Metric:
         center = wrap_where(self.angles, self.center + self.displacement(white))
         return dataclasses.replace(self, center=jnp.where(jnp.isfinite(center), center, self.center))
 
+    def rescaled(self, center: Float[Array, " size"], scales: Float[Array, " size"]) -> Metric:
+        """The same metric for positions that are ``scales`` times as far from a new ``center``."""
+        return Metric(center, _multiply(scales, self.factor), self.inverse / scales, self.angles)
+
     def stretched(self, stretch: Float[Array, " size"], axes: Float[Array, "size size"] | None = None) -> Metric:
         """Longer by ``stretch`` along each white coordinate, or along each of the orthonormal ``axes``."""
         if axes is None:

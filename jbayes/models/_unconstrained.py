@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import jax
@@ -19,6 +21,9 @@ from jbayes.models.distributions import bijection, constrain
 
 if TYPE_CHECKING:
     from jaxtyping import Array, Float
+
+# From a variable's name, its distribution, its entries of the vector and their values: new values.
+Move = Callable[[str, Any, slice, "Array"], "Array"]
 
 
 @record
@@ -88,15 +93,17 @@ def to_vector(target: Conditioned, values: Values) -> Array:
     return jnp.concatenate([jnp.zeros(0), *parts.values()])
 
 
-def _run(target: Conditioned, vector: Array) -> tuple[_evaluate.Trace, Array]:
+def _run(target: Conditioned, vector: Array, move: Move | None = None) -> tuple[_evaluate.Trace, Array]:
     """The trace at a vector, and the log Jacobian. A support may depend on variables that come earlier."""
     sizes = _sizes(target)
     parts = dict(zip(sizes, jax.lax.split(vector, list(sizes.values())) if sizes else [], strict=True))
-    log_jacobians = []
+    log_jacobians, ends = [], dict(zip(sizes, itertools.accumulate(sizes.values()), strict=True))
 
     def choose(name: str, distribution: Any) -> Array:
         transform = bijection(distribution)
         free = parts[name].reshape(transform.inverse_shape(distribution.shape()))
+        if move:
+            free = move(name, distribution, slice(ends[name] - sizes[name], ends[name]), free)
         value = constrain(distribution, free)
         batch_shape = free.shape[: free.ndim - transform.domain.event_dim]
         log_jacobians.append(jnp.broadcast_to(transform.log_abs_det_jacobian(free, value), batch_shape).sum())
@@ -111,6 +118,7 @@ def to_values(target: Conditioned, vector: Array) -> dict[str, Array]:
     return {name: values[name] for name in target.latent}
 
 
-def log_density(target: Conditioned, vector: Array) -> Array:
-    trace, log_jacobian = _run(target, vector)
+def log_density(target: Conditioned, vector: Array, move: Move | None = None) -> Array:
+    """At the vector, or where ``move`` takes it. The Jacobian of the move is left to the caller."""
+    trace, log_jacobian = _run(target, vector, move)
     return trace.log_density() + log_jacobian

@@ -148,7 +148,8 @@ class DataSets:
         """Whether a lone target's kernel had gradients that are not finite at these starts, and has been replaced."""
         sampler, starts = self.sampler, {name: value[0] for name, value in starts.items()}
         kernel = with_usable_gradients(sampler.kernel, sampler.bucket.shared, starts)
-        if changed := jax.tree.structure(kernel) != jax.tree.structure(sampler.kernel):
+        structure: Any = jax.tree.structure(kernel)
+        if changed := structure != jax.tree.structure(sampler.kernel):
             sampler.replace_kernel(kernel)
             self._prepared.clear()
         return changed

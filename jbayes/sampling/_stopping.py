@@ -97,7 +97,7 @@ class StoppingRule:
         needed = self.ess / outcome.ess if outcome.mixed else outcome.shortfall
         if self.final or (outcome.mixed and needed <= 1 and not outcome.diverged and not outcome.missed):
             return None
-        smaller = outcome.diverged and self.may_retry and attempt.retries + 1 < len(ACCEPTANCES)
+        smaller = outcome.diverged and not outcome.stuck and self.may_retry and attempt.retries + 1 < len(ACCEPTANCES)
         anew = attempt._replace(stage=stage._replace(kept=0, steps_taken=0), retries=attempt.retries + smaller)
 
         if (outcome.missed or outcome.stuck) and self.may_move and attempt.moves < _MOST_MOVES:
@@ -106,7 +106,8 @@ class StoppingRule:
             if stage.thin == 1 < self.most_thin and needed <= _BY_CHANCE and not outcome.missed:
                 return attempt._replace(stage=_twice_as_long(stage, outcome.steps))
             return Attempt(self.first, number=attempt.number)
-        if not outcome.mixed and self._needs_longer_warmup(stage, needed):
+        # Chains that diverge are more often stuck than untuned, and smaller steps cost less than a longer warm-up.
+        if not outcome.mixed and self._needs_longer_warmup(stage, needed) and not (smaller and not attempt.retries):
             thin = min(_WARMUP_GROWTH * stage.thin, self.most_thin)
             return anew._replace(stage=anew.stage._replace(thin=thin, warmup=_WARMUP_GROWTH * stage.warmup))
         if smaller:

@@ -46,7 +46,7 @@ def test_one_chain_adapts_too(assert_moments):
 @pytest.mark.slow
 def test_many_dimensions_get_a_diagonal_proposal(assert_moments):
     sds = np.logspace(-2, 2, 120)
-    draws = walk(jb.Model(x=lambda: dist.Normal(0.0, sds)).condition(), num_warmup=5000, num_draws=300)
+    draws = walk(jb.Model(x=lambda: dist.Normal(0.0, sds)).condition(), num_chains=128, num_warmup=5000, num_draws=300)
     assert_moments((draws["x"] / sds).reshape(128, 300, 12, 10).sum(-1), 0, np.sqrt(10))
 
 
@@ -87,7 +87,7 @@ def test_a_fixed_scale_has_the_known_acceptance_rate():
 def test_tuning_is_frozen_after_warmup():
     kernel, target = jb.mcmc.random_walk(1e-3), jb.Model(x=dist.Normal(0.0, 1.0)).condition()
     with pytest.warns(ConvergenceWarning):
-        steps = np.diff(jb.sample(KEY, target, kernel=kernel, num_warmup=10)["x"])
+        steps = np.diff(jb.sample(KEY, target, kernel=kernel, num_chains=128, num_warmup=10, num_draws=500)["x"])
     assert steps[:, 250:].std() == pytest.approx(steps[:, :250].std(), rel=0.03)
 
 

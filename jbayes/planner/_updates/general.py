@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
+
 import numpy as np
 
 from jbayes._core.precision import float_dtype
-from jbayes.mcmc import general_kernel, integer_walk
+from jbayes.mcmc import LOCATION_SCALE, general_kernel, integer_walk
 from jbayes.models import Target, observe
-from jbayes.planner._analysis.graph import is_discrete, is_real
+from jbayes.planner._analysis.graph import Graph, is_discrete, is_real
 from jbayes.planner._updates.base import Block
 from jbayes.planner._updates.collapsed import Collapsed
 from jbayes.planner._updates.draft import Draft
@@ -17,6 +19,24 @@ from jbayes.planner._updates.scales import ScaleUpdate
 _MODEST = 40
 # Real-valued variables join a general block that has this many times their dimensions.
 _OUTNUMBERED = 20
+
+
+def _scaled(graph: Graph, names: Collection[str], parents: Collection[str]) -> tuple[str, ...]:
+    """Those of ``names`` whose prior has a location and a scale, with one of the ``parents`` in that scale."""
+    terms = (graph.terms[name] for name in names)
+    plain = (t for t in terms if t.kind in LOCATION_SCALE and "mask" not in t.nodes and t.name not in t.parents)
+    return tuple(term.name for term in plain if any("scale" in term.uses(parent) for parent in parents))
+
+
+def join_hierarchies(draft: Draft, target: Target) -> None:
+    """Effects that need HMC take their location and scale along. In turns, they would stick in the funnel's neck."""
+    graph = draft.graph
+    for name in reversed(_scaled(graph, draft.names, draft.names)):
+        for block in draft.blocks if name in draft.free else ():
+            if {*block.names} <= graph.terms[name].parents and not any(is_discrete(graph, n) for n in block.names):
+                draft.drop(
+                    block, {own: f"{own} could be drawn apart, but must move with {name}" for own in block.names}
+                )
 
 
 def drop_what_does_not_pay(draft: Draft, target: Target) -> None:
@@ -49,6 +69,8 @@ def give_the_rest_a_general_kernel(draft: Draft, target: Target) -> None:
     if names := draft.free:
         others = {name: graph.variables[name] for name in graph.latent if name not in names}
         given = observe(target, {n: np.zeros(v.shape, int if v.discrete else float_dtype()) for n, v in others.items()})
-        kernel, description = general_kernel(given, alone=not others, batched=draft.batched)
+        kernel, description = general_kernel(
+            given, alone=not others, batched=draft.batched, scaled=_scaled(graph, names, names)
+        )
         reason = "; ".join(dict.fromkeys(filter(None, map(draft.misses.get, names))))
         draft.add(Block(names, kernel, description, reason or "no exact update is known for its prior"))

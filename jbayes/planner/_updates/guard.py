@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jbayes._backend import Effort, jit
+from jbayes._core import variates
 from jbayes._core.precision import float_dtype, tracing
 from jbayes.mcmc import choose
 from jbayes.models import USUAL_COUNT, Target, Values, central_starts, run_at, working_bytes
@@ -67,7 +68,7 @@ def failures(target: Target, updates: Sequence[Update]) -> list[Update]:
         return []
     count = USUAL_COUNT if working_bytes(target) <= _SMALL_BYTES else _POINTS
     # Draws of a very strong prior lie so close together that rounding would swamp their differences.
-    starts = central_starts(jax.random.key(0), target, count)[0]
+    starts = central_starts(variates.as_key(np.zeros(2, np.uint32)), target, count)[0]
     points = {name: np.asarray(value)[:_POINTS] for name, value in starts.items()}
     errors = np.asarray(_discrepancies(list(summarized(updates, target)), target, points))
     tolerance = np.finfo(float_dtype()).eps ** _TOLERANCE_POWER

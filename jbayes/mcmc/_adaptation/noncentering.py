@@ -1,0 +1,79 @@
+"""Learning how far to non-centre each entry of a hierarchy, beside the rest of HMC's warm-up.
+
+An entry's conditional precision is 1/σ² + P, where the data give P. It is also the mean square of the slope g of the
+log density, so E[(σg)²] = 1 + P E[σ²]. The best weight w is the prior's share at a typical σ₀: 1/(1 + P σ₀²).
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import jax.numpy as jnp
+
+from jbayes._core.records import record
+from jbayes.mcmc._adaptation.hmc import HmcTuning
+from jbayes.mcmc._adaptation.metric import typical_chains
+from jbayes.mcmc._adaptation.step_size import Average
+from jbayes.mcmc._kernel import Adaptation, Info
+from jbayes.models import Target
+
+if TYPE_CHECKING:
+    from jaxtyping import Array, Float
+
+
+@record
+class Noncentering:
+    """The map x = μ + k (u - (1 - w) μ), where w is ``weight`` and log σ₀ is ``log_scale``."""
+
+    weight: Float[Array, " size"]
+    log_scale: Float[Array, " size"]
+
+    def of(self, entries: slice) -> Noncentering:
+        return Noncentering(self.weight[entries], self.log_scale[entries])
+
+    def log_stretch(self, log_scale: Array) -> Array:
+        """log k, where 1/k² = w σ₀²/σ² + 1 - w."""
+        return -jnp.logaddexp(jnp.log(self.weight) + 2 * (self.log_scale - log_scale), jnp.log1p(-self.weight)) / 2
+
+    def position(self, coordinates: Array, loc: Array, log_scale: Array) -> Array:
+        return loc + jnp.exp(self.log_stretch(log_scale)) * (coordinates - (1 - self.weight) * loc)
+
+    def coordinates(self, position: Array, loc: Array, log_scale: Array) -> Array:
+        return (1 - self.weight) * loc + jnp.exp(-self.log_stretch(log_scale)) * (position - loc)
+
+
+class NoncenteringTuning(NamedTuple):
+    form: Noncentering
+    hmc: HmcTuning
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class NoncenteringAdaptation(Adaptation):
+    """It starts from the centred form."""
+
+    hmc: Adaptation
+
+    def init(self, target: Target, state: Any, num_chains: int) -> NoncenteringTuning:
+        zeros = jnp.zeros_like(state.point.position)
+        return NoncenteringTuning(Noncentering(zeros, zeros), self.hmc.init(target, state.hmc, num_chains))
+
+    def update(self, tuning: NoncenteringTuning, states: Any, info: Info, progress: Array) -> tuple[Any, Any]:
+        _, loc, log_scale = states.point
+        slope = states.hmc.gradient * jnp.exp(log_scale - tuning.form.log_stretch(log_scale.T).T)
+        terms = jnp.stack([loc, log_scale, jnp.exp(2 * log_scale), slope**2])
+        counted = typical_chains(states.hmc.log_density) & jnp.isfinite(terms.sum((0, 1)))
+        of_hmc, sums = self.hmc.update(tuning.hmc, states.hmc, info, progress)
+        return tuning._replace(hmc=of_hmc), (sums, Average.over_chains(terms, counted))
+
+    def retune(self, tuning: NoncenteringTuning, statistics: Any, last: Array) -> NoncenteringTuning:
+        old, of_hmc, window = tuning.form, self.hmc.retune(tuning.hmc, statistics[0], last), statistics[1]
+        loc, log_scale, variance, square = window.mean()
+        weight = 1 / (1 + jnp.maximum(square - 1, 0) * jnp.exp(2 * log_scale) / variance)
+        # The last metric must be fitted in the form that it will serve.
+        kept = last | jnp.isnan(weight)
+        new = Noncentering(jnp.where(kept, old.weight, weight), jnp.where(kept, old.log_scale, log_scale))
+        # At the typical μ and σ, the new coordinates are an affine function of the old.
+        center = new.coordinates(old.position(of_hmc.metric.center, loc, log_scale), loc, log_scale)
+        metric = of_hmc.metric.rescaled(center, jnp.exp(old.log_stretch(log_scale) - new.log_stretch(log_scale)))
+        return NoncenteringTuning(new, dataclasses.replace(of_hmc, metric=metric))

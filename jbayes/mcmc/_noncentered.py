@@ -1,0 +1,93 @@
+"""HMC for hierarchies, in a partially non-centred form that warm-up learns.
+
+An entry x whose prior has a latent location μ and scale σ gets the coordinate u, where
+
+    x = μ + k (u - (1 - w) μ),    1/k² = w σ₀²/σ² + 1 - w.
+
+With w = 0 it is centred, which suits an entry that the data pin down. With w = 1 it is non-centred, which suits one
+that only its prior holds. In between, k follows the entry's conditional sd, so u keeps its width in the neck of a
+funnel. Any w and σ₀ give the same posterior.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import jax.numpy as jnp
+import numpyro.distributions as dist
+
+from jbayes.mcmc import _hmc
+from jbayes.mcmc._acceptance import choose
+from jbayes.mcmc._adaptation.noncentering import Noncentering, NoncenteringAdaptation, NoncenteringTuning
+from jbayes.mcmc._kernel import Adaptation, Info, Targets
+from jbayes.models import Target, Values, unconstrained
+from jbayes.models.distributions import unwrap
+
+if TYPE_CHECKING:
+    from jaxtyping import Array, Float
+
+# Each has a location and a scale on the unconstrained scale.
+LOCATION_SCALE = frozenset([dist.Normal, dist.LogNormal, dist.StudentT, dist.Cauchy, dist.Laplace])
+
+
+class Point(NamedTuple):
+    """An unconstrained position x, and each entry's μ and log σ there. Those are 0 for an entry that has none."""
+
+    position: Float[Array, "size *chain"]
+    loc: Float[Array, "size *chain"]
+    log_scale: Float[Array, "size *chain"]
+
+
+class State(NamedTuple):
+    """``hmc`` is in the coordinates u that the last step had."""
+
+    point: Point
+    hmc: _hmc.State
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Noncentered(_hmc.Hamiltonian):
+    """``names`` are the variables whose entries may be non-centred."""
+
+    names: tuple[str, ...] = ()
+
+    def _place(self, form: Noncentering | None, target: Target, vector: Array) -> tuple[Point, Array]:
+        """The point at these coordinates and their log density. With no ``form``, they are a position."""
+        parts: dict[tuple[int, int], Point] = {}
+
+        def move(name: str, distribution: Any, entries: slice, free: Array) -> Array:
+            prior, loc, log_scale = unwrap(distribution), jnp.zeros(free.size), jnp.zeros(free.size)
+            if name in self.names and type(prior) in LOCATION_SCALE:
+                loc, log_scale = (jnp.broadcast_to(x, free.shape).ravel() for x in (prior.loc, jnp.log(prior.scale)))
+            position = free.ravel() if form is None else form.of(entries).position(free.ravel(), loc, log_scale)
+            parts[entries.start, entries.stop] = Point(position, loc, log_scale)
+            return position.reshape(free.shape)
+
+        log_density = unconstrained.log_density(target, vector, move)
+        point = Point(*map(jnp.concatenate, zip(*(parts[key] for key in sorted(parts)), strict=True)))
+        return point, log_density if form is None else log_density + form.log_stretch(point.log_scale).sum()
+
+    def _coordinates(self, form: Noncentering, target: Target, position: Array) -> tuple[Point, Array]:
+        point = self._place(None, target, position)[0]
+        return point, form.coordinates(*point)
+
+    def init(self, target: Target, values: Values) -> State:  # type: ignore[override]
+        state = super().init(target, values)
+        return State(Point(state.position, state.gradient, state.gradient), state)
+
+    def values(self, target: Target, state: State) -> Values:  # type: ignore[override]
+        return unconstrained.to_values(target, state.point.position)
+
+    def step_all(self, key: Array, targets: Targets, states: State, tuning: NoncenteringTuning) -> tuple[State, Info]:  # type: ignore[override]
+        place = functools.partial(self._place, tuning.form)
+        start, coordinates = targets.map(functools.partial(self._coordinates, tuning.form), states.point.position)
+        # The form may have changed since the density was found.
+        inner = states.hmc._replace(position=coordinates, known=jnp.zeros_like(states.hmc.known))
+        inner, info = self._step(key, targets, inner, tuning.hmc, lambda *at: place(*at)[1])
+        return State(choose(info.accepted, targets.map(place, inner.position)[0], start), inner), info
+
+    @property
+    def adaptation(self) -> Adaptation:
+        return NoncenteringAdaptation(super().adaptation)
