@@ -28,6 +28,7 @@ if TYPE_CHECKING:
 _GRIDS = {1: (1025, 8.0), 2: (193, 6.0), 3: (65, 4.5)}
 # The two estimates must agree this well. The error of the finer one is then about the square of it.
 _TOLERANCE = 2e-3
+# The density changes little within a cell, so nearly every proposal is accepted, and a few steps remove the bias.
 _METROPOLIS_STEPS = 8
 
 

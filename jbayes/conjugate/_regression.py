@@ -117,7 +117,9 @@ class GaussianGammaRegression(NormalGamma):
         """The squared scale is (rate / shape)(1 + x precision⁻¹ xᵀ), with 2 shape degrees of freedom."""
         noise = jnp.sqrt(self.rate / self.shape)[None]
         latent = noise * safe_sqrt((self._unit_precision().whiten(x) ** 2).sum(1))
-        return StudentPrediction._single(x @ self.location, latent, noise, 2 * self.shape[None])
+        # Every field has an axis of points, so that the axes of a batch line up in front of it.
+        fields = x @ self.location, latent, noise, 2 * self.shape[None], jnp.ones_like(noise)
+        return StudentPrediction(*(field[:, None] for field in fields))
 
     def _marginals(self) -> dict[str, Any]:
         root = self.root * jnp.sqrt(self.shape / self.rate)

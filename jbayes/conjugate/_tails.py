@@ -26,14 +26,16 @@ if TYPE_CHECKING:
 _LIFT = 8
 # The rule spans the stretch over which the log density falls by this much.
 _DEPTH = 38.0
+# From here on, Stirling's series has double precision.
+_LARGE = 15.0
 _NODES, _WEIGHTS = np.polynomial.legendre.leggauss(24)
 
 
 def log_peak(a: Array) -> Array:
     """a log a - a - log Γ(a): the log density of the log of a Gamma(a) variable, at its mode."""
-    large, small = jnp.where(a >= 15, a, 15.0), jnp.where(a >= 15, 1.0, a)
+    large, small = jnp.where(a >= _LARGE, a, _LARGE), jnp.where(a >= _LARGE, 1.0, a)
     stirling = (jnp.log(large) - LOG_2PI) / 2 - _stirling_error(large)
-    return jnp.where(a >= 15, stirling, small * jnp.log(small) - small - gammaln(small))
+    return jnp.where(a >= _LARGE, stirling, small * jnp.log(small) - small - gammaln(small))
 
 
 def gamma_log_density(x: Array, shape: Array, rate: ArrayLike) -> Array:

@@ -10,7 +10,6 @@ from jbayes.planner._analysis.nodes import Point
 from jbayes.planner._elimination import count_states, eliminate
 from jbayes.planner._plan import Plan, is_linear, kernels_for, plan, ready, require_latent, require_target
 from jbayes.planner._updates.base import ExactDraw, summarized
-from jbayes.planner._updates.potentials import usable
 from jbayes.planner._updates.shortcuts import is_exact
 
 __all__ = ["Plan", "plan"]

@@ -48,6 +48,22 @@ def test_a_bad_problem_is_flagged_and_spoils_no_other():
     assert not jax.jit(lambda x: c.GammaPoisson(1, 1).update(x).valid)(counts[1])
 
 
+@pytest.mark.slow
+def test_a_batch_of_regressions_predicts_as_each_does():
+    rng = np.random.default_rng(0)
+    batch = c.GaussianGammaRegression(rng.normal(size=(4, 2)), 1, 3, [1, 2, 3, 4])
+    x = rng.normal(size=(5, 2))
+    found = batch.predictive(x)
+    for index in range(4):
+        own = batch[index].predictive(x)
+        assert_allclose([found.mean[index], found.std[index]], [own.mean, own.std])
+        assert_allclose(np.array(found.interval(0.9))[:, index], own.interval(0.9))
+    draws = found.sample(jax.random.key(0), 2000)
+    assert draws.shape == (4, 2000, 5)
+    standard = (draws - found.mean[:, None]) / found.std[:, None] * np.sqrt(6 / 4)
+    assert stats.kstest(standard.ravel(), stats.t(6).cdf).pvalue > 1e-4
+
+
 RANK_ONE = np.array([[1.0, 2.0], [1.0, 3.5], [1.0, -1.0]])
 SMOOTH = {
     "beta": lambda t: c.BetaBinomial(t[0], t[1]).update([1, 0, 1], weights=t),

@@ -112,6 +112,21 @@ def test_each_matrix_of_a_multivariate_normal_is_conjugate_and_passes_the_guard(
 
 
 @pytest.mark.slow
+def test_the_labels_of_a_mixture_with_precision_matrices():
+    means = np.array([[0.0, 0.0], [1.0, 0.5]])
+    precisions = np.array([[[2.0, 0.7], [0.7, 1.0]], [[1.0, -0.4], [-0.4, 3.0]]])
+    model = jb.Model(
+        z=dist.Bernoulli(0.5).expand([30]),
+        y=lambda z, means, precisions: dist.MultivariateNormal(means[z], precision_matrix=precisions[z]),
+    )
+    target = model.condition(y=X, means=means, precisions=precisions)
+    assert updates(target) == {frozenset("z"): "enumeration"}
+    logs = [stats.multivariate_normal(m, np.linalg.inv(p)).logpdf(X) for m, p in zip(means, precisions, strict=True)]
+    evidence = jb.evidence.compute(KEY, target)
+    assert evidence.log_evidence == pytest.approx(np.sum(np.logaddexp(*logs) - np.log(2)), abs=1e-9)
+
+
+@pytest.mark.slow
 def test_replacing_a_block():
     target = target_of(ZOO["regression"][0])
     found = updates(target, replace={"b": jb.mcmc.random_walk()})

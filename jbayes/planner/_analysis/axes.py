@@ -30,9 +30,9 @@ def ties(node: Node) -> list[Ties]:
         return [tuple(range(rank)) for rank in ranks]
     if op in _REDUCTIONS or op == "squeeze":
         return [_place(ranks[0], _without(ranks[0], params["dimensions" if op == "squeeze" else "axes"]))]
-    if op in _RUNNING or op in ("sort", "concatenate"):
-        along = params["axis" if op in _RUNNING else "dimension"]
-        return [tuple(None if axis == along else axis for axis in range(rank)) for rank in ranks]
+    if op in _RUNNING or op in ("sort", "concatenate", "rev"):
+        along = params["dimensions"] if op == "rev" else [params["axis" if op in _RUNNING else "dimension"]]
+        return [tuple(None if axis in along else axis for axis in range(rank)) for rank in ranks]
     if op == "stack":
         return [tuple(_without(rank + 1, [params["axis"]])) for rank in ranks]
     if op == "broadcast_in_dim":

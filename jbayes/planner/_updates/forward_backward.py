@@ -138,13 +138,7 @@ class Trellis(NamedTuple):
 
         def backward(after: Array, step: tuple[Array, Array, Array]) -> tuple[Array, Array]:
             kind, filtered, uniform = step
-            table = self._link(kind)
-            if len(table) <= FEW_STATES:
-                column = table[:, 0]
-                for state in range(1, len(table)):
-                    column = jnp.where(after == state, table[:, state], column)
-            else:
-                column = jnp.take_along_axis(table, after[None, None], 1, mode="clip")[:, 0]
+            column = jnp.take_along_axis(self._link(kind), after[None, None], 1, mode="clip")[:, 0]
             before = pick(uniform, filtered + column)[0]
             return before, before
 

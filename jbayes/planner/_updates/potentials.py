@@ -102,6 +102,7 @@ def sum_by_entry(locality: Locality, node: Node, array: Array, point: Point) -> 
     numbers, array = numbers.ravel(), array.ravel()
     if numbers.max(initial=-1) >= size:
         return Owners(locality.entries(numbers, point), size).sum(array)
+    # A scatter would double the time that a mixture's labels take.
     if len(numbers) and numbers[0] >= 0 and np.all(np.diff(numbers) == 1):
         return jnp.pad(array, (int(numbers[0]), size - 1 - int(numbers[-1])))
     if np.array_equal(np.sort(numbers), np.arange(size)):

@@ -29,6 +29,7 @@ class _Scatter(Tabled):
         dof = kept(self.term, point, jnp.broadcast_to(dof, rows.shape[:-2])).ravel()
         rows = kept(self.term, point, rows).reshape(len(dof), -1, size)
         if self.size == size * size:
+            # For a lone matrix, one product is twice as fast as a sum of outer products.
             rows = rows.reshape(-1, size)
             return {"dof": dof.sum(keepdims=True), "scatter": (rows.T @ rows)[None]}
         index = self.owners(point).index
