@@ -17,7 +17,12 @@ from jbayes.planner._updates.draft import Draft, Joint, Revision, Rule, Shortcut
 from jbayes.planner._updates.enumeration import Enumeration, SingleSiteEnumeration
 from jbayes.planner._updates.forward_backward import ForwardBackward
 from jbayes.planner._updates.gamma import GammaDraw
-from jbayes.planner._updates.general import drop_what_does_not_pay, give_the_rest_a_general_kernel, join_hierarchies
+from jbayes.planner._updates.general import (
+    drop_what_does_not_pay,
+    give_the_rest_a_general_kernel,
+    join_hierarchies,
+    join_shared_scales,
+)
 from jbayes.planner._updates.guard import drop_what_fails_the_guard
 from jbayes.planner._updates.integer_walk import IntegerWalk, PairedWalk, SingleSiteWalk
 from jbayes.planner._updates.label_swaps import add_label_swaps
@@ -43,6 +48,7 @@ RULES: list[Rule] = [
     Single(is_discrete, SingleSiteWalk.derive),
     # Each of these then revises the sweep. One that drops a block says why, and the general block prints that.
     Revision(join_hierarchies),
+    Revision(join_shared_scales),
     Revision(drop_what_does_not_pay),
     Revision(drop_what_fails_the_guard),
     Revision(give_the_rest_a_general_kernel),

@@ -205,3 +205,16 @@ def test_the_centred_eight_schools_mix(assert_moments):
     mean = np.average(logs, weights=weights)
     draws = jb.sample(KEY, model.condition(y=y, sd=sd))
     assert_moments(np.log(draws["tau"]), mean, np.sqrt(np.average((logs - mean) ** 2, weights=weights)))
+
+
+def test_all_that_sets_a_smooth_scale_moves_together():
+    """The level and the size of the bends can each make up for the bends, so in turns none of them would move."""
+    model = jb.Model(
+        mean=dist.Normal(0.0, 5.0),
+        level=dist.Normal(0.0, 3.0),
+        size=dist.HalfNormal(1.0),
+        bends=dist.Normal().expand([10]),
+        y=lambda mean, level, size, bends, X: dist.Normal(mean, jnp.exp(level + X @ (size * bends))),
+    )
+    blocks = jb.plan(model.condition(X=np.eye(10).repeat(3, 0), y=np.arange(30.0))).blocks
+    assert any({"level", "size", "bends"} <= {*block.names} and block.update.startswith("HMC") for block in blocks)

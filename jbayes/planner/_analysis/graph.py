@@ -81,6 +81,12 @@ class Graph:
     def children(self, name: str) -> list[Term]:
         return [term for term in self.touching([name]) if term.name != name]
 
+    def scales_only_with(self, name: str, others: Collection[str]) -> bool:
+        """Whether a variable does nothing but set scales, and one of the ``others`` is in each of those too."""
+        children = self.children(name)
+        shared = (t.uses(name) == {"scale"} and not t.nodes["scale"].depends.isdisjoint(others) for t in children)
+        return bool(children) and all(shared)
+
     def dimension(self, names: Collection[str]) -> int:
         """The number of unconstrained real coordinates in these variables."""
         return sum(self.variables[name].unconstrained_size or 0 for name in names)

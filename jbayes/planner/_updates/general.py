@@ -39,6 +39,14 @@ def join_hierarchies(draft: Draft, target: Target) -> None:
                 )
 
 
+def join_shared_scales(draft: Draft, target: Target) -> None:
+    """A scale's level moves with the variables that HMC has in that scale, since they can make up for each other."""
+    free = [name for name in draft.free if not is_discrete(draft.graph, name)]
+    for block in draft.blocks:
+        if isinstance(block.kernel, ScaleUpdate) and draft.graph.scales_only_with(name := block.names[0], free):
+            draft.drop(block, {name: f"{name} could be drawn apart, but shares a scale with the rest"})
+
+
 def drop_what_does_not_pay(draft: Draft, target: Target) -> None:
     """One general kernel for the posterior beats a sweep in which it has most of the work anyway.
 

@@ -53,7 +53,9 @@ def _to_collapse(draft: Draft, systems: list[System], free: list[str]) -> dict[S
         if possible and _mixes_slowly(draft, system, whole, name, own[name]):
             found[system].append(name)
             draft.linear &= own[name] is not None
-    return found
+    # What sets a scale together with variables that are left to HMC can move only as far as they do.
+    left = [name for name in own if own[name] is None and not any(name in names for names in found.values())]
+    return {system: [n for n in names if not graph.scales_only_with(n, left)] for system, names in found.items()}
 
 
 def _mixes_slowly(draft: Draft, system: System, whole: Collection[str], name: str, own: Update | None) -> bool:
