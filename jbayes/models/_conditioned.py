@@ -48,7 +48,7 @@ T = TypeVar("T", bound=Conditioned)
 
 @functools.lru_cache(maxsize=256)
 def _describe(program: Program, signature: Signature) -> Mapping[str, Variable]:
-    if missing := program.missing_inputs([entry[0] for entry in (*signature.constants, *signature.arrays)]):
+    if missing := program.missing_inputs([*dict(signature.constants), *(name for name, _, _ in signature.arrays)]):
         raise ModelError(missing[0])
     if isinstance(program, Traced) and signature == program.signature:
         found = dict(program.current().variables)
