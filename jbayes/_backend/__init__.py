@@ -7,13 +7,14 @@ from jbayes._backend.cpu.options import Effort
 from jbayes._backend.hosts import Hosts
 from jbayes._backend.mapping import Shape, common_batch, map_problems, result_bytes
 from jbayes._backend.mesh import device_mesh
-from jbayes._backend.shards import Program, Shards, resident_shards
+from jbayes._backend.shards import OnThreads, Program, Shards, resident_shards
 from jbayes._backend.slices import map_indices, map_slices, shard_bytes, shard_size
 from jbayes._backend.workers import Workers, worker_devices
 
 __all__ = [
     "Effort",
     "Hosts",
+    "OnThreads",
     "Program",
     "Shape",
     "Shards",

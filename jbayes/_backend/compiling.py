@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import threading
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -11,7 +13,7 @@ import jax
 from jbayes._backend.cpu import batch_last, lapack, options
 from jbayes._backend.cpu.options import Effort
 from jbayes._core.platform import on_cpu
-from jbayes._core.precision import tracing
+from jbayes._core.precision import float_dtype, precision_scope, tracing
 
 T = TypeVar("T")
 
@@ -34,24 +36,35 @@ def jit(function: Callable[..., Any] | None = None, /, *, effort: Effort | None 
 class _WithEffort:
     def __init__(self, function: Callable[..., Any], effort: Effort, keywords: dict[str, Any]) -> None:
         self._effort = effort
+        self._pending: list[threading.Thread] = []
         self._jitted = functools.cache(lambda own: jax.jit(function, compiler_options=dict(own) or None, **keywords))
 
     def __call__(self, *arguments: Any) -> Any:
-        return self._attempt(lambda jitted: jitted(*arguments))
-
-    def compile(self, *arguments: Any) -> jax.stages.Compiled:
-        """Do now what the first call with such arguments would."""
-        return self._attempt(lambda jitted: jitted.lower(*arguments).compile())
-
-    def _attempt(self, use: Callable[[Any], T]) -> T:
+        for thread in tuple(self._pending):
+            thread.join()
         while True:
-            # Only the outermost program can have compiler options.
-            chosen = options.for_effort(self._effort) if on_cpu() and not tracing() else ()
             try:
-                return use(self._jitted(chosen))
+                return self._jitted(chosen := self._options())(*arguments)
             except jax.errors.JaxRuntimeError as error:
                 if not options.drop_refused(chosen, error):
                     raise
+
+    def compile_ahead(self, *arguments: Any) -> jax.stages.Lowered:
+        """Trace for such arguments now, and compile on another thread, which XLA does without Python's lock."""
+        lowered, dtype = self._jitted(self._options()).lower(*arguments), float_dtype()
+
+        def compile() -> None:
+            # The call will meet the same error.
+            with contextlib.suppress(jax.errors.JaxRuntimeError), precision_scope(dtype):
+                lowered.compile()
+
+        (thread := threading.Thread(target=compile)).start()
+        self._pending = [*(other for other in self._pending if other.is_alive()), thread]
+        return lowered
+
+    def _options(self) -> tuple[tuple[str, Any], ...]:
+        """Only the outermost program can have any."""
+        return options.for_effort(self._effort) if on_cpu() and not tracing() else ()
 
 
 def vmap_last(function: Callable[..., T], *arguments: Any) -> T:

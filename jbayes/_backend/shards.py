@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 from jax import lax
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.sharding import Mesh, NamedSharding, PartitionSpec, SingleDeviceSharding
 
 from jbayes._backend.compiling import jit
 from jbayes._backend.cpu.options import Effort
@@ -56,6 +56,12 @@ class OnThreads:
 
     def get(self, held: Any, select: Callable[[Any], Any]) -> list[Any]:
         return [jax.tree.map(np.array, select(part)) for part in held]
+
+    def compile_ahead(self, program: Program, states: Any, common: Any, own: Any) -> Any:
+        """Begin to compile for :meth:`run`. The result has the shapes of the next states, and may stand for them."""
+        shapes = _compiled(program, None).compile_ahead(states and states[0], common, own[0]).out_info[0]
+        placed = SingleDeviceSharding(self._device)
+        return [jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=placed), shapes)]
 
     def run(self, program: Program, states: Any, common: Any, own: Any, receive: Receive | None = None) -> Any:
         """The next states. The old ones are donated, and may be None."""

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import jax
 import numpy as np
 
-from jbayes._backend import Effort, Hosts, Program, Shards, prefers_batch_last
+from jbayes._backend import Effort, Hosts, OnThreads, Program, Shards, prefers_batch_last
 from jbayes._core.precision import float_dtype
 from jbayes.models import Values
 from jbayes.sampling import _programs
@@ -33,6 +33,10 @@ class Span(NamedTuple):
     lengths: Lengths
     first_step: int = 0
     kept: int = 0
+
+
+def _chunk(first: int, count: int, thin: int, adapt_until: int, warm: bool) -> Chunk:
+    return Chunk(np.int32(first), np.int32(count), np.int32(thin), np.int32(adapt_until), float_dtype().type(warm))
 
 
 class Chains:
@@ -68,8 +72,20 @@ class Chains:
             return Program(function, Effort.LONG if function is _programs.advance else Effort.SHORT, static)
         return Program(function, Effort.SHORT if function is _programs.advance else Effort.ONCE, static)
 
-    def start(self, key: Array, streams: np.ndarray, index: np.ndarray, starts: Values) -> None:
-        """Each data set has a number for its stream of random numbers, its ``index`` in the job, and its starts."""
+    def compile_ahead(self, key: Array) -> None:
+        """Let few chains' programs compile on idle cores, while the caller finds their starts."""
+        shards, zeros = self.shards, np.zeros(self.layout.sets_at_once, int)
+        advance = self._program(_programs.advance, self.rows, self.record.derived)
+        if not isinstance(shards, OnThreads) or advance.effort is not Effort.SHORT:
+            return
+        inputs = self._first_inputs(key, zeros, zeros, self.record.last)
+        carries = shards.compile_ahead(self._program(_programs.init), None, *inputs)
+        shards.compile_ahead(advance, carries, (self._common, _chunk(0, 0, 1, 0, warm=False)), self._fields)
+        if jax.tree.leaves(statistics := carries[0].statistics):
+            own = [(self._fields[0], statistics if self.layout.shards_per_set > 1 else None)]
+            shards.compile_ahead(self._program(_programs.retune), carries, (self._common, np.False_), own)
+
+    def _first_inputs(self, key: Array, streams: np.ndarray, index: np.ndarray, starts: Values) -> tuple[Any, Any]:
         across, inputs = self.layout.shards_per_set, []
         for number in self.own:
             sets, chains = self.tiles[number]
@@ -77,7 +93,11 @@ class Chains:
             numbers = np.stack([streams[sets], index[sets] * across + number % across], 1).astype(np.uint32)
             first = {name: value[sets, 0] for name, value in starts.items()} if across > 1 else None
             inputs.append((numbers, {name: value[sets][:, columns] for name, value in starts.items()}, first))
-        common, own = (self._common, self.shards.replicate(key)), self.shards.zip(self._fields, self.shards.put(inputs))
+        return (self._common, self.shards.replicate(key)), self.shards.zip(self._fields, self.shards.put(inputs))
+
+    def start(self, key: Array, streams: np.ndarray, index: np.ndarray, starts: Values) -> None:
+        """Each data set has a number for its stream of random numbers, its ``index`` in the job, and its starts."""
+        common, own = self._first_inputs(key, streams, index, starts)
         self._carries = self.shards.run(self._program(_programs.init), None, common, own)
         self._structure: Any = self.shards.structure(self._carries)
         _, _, tuning, statistics, _ = self._structure.children()
@@ -95,8 +115,8 @@ class Chains:
         thin = self.lengths.thin if warm else 1
         end = next(end for end in (*ends, self.lengths.num_warmup, self.lengths.total) if end > self.done)
         count = min((end - self.done) // thin, max(1, int(self.steps_per_chunk / thin)), self.rows if warm else end)
-        numbers = self.first_step + self.done, count, thin, max(ends, default=0)
-        chunk, began = Chunk(*map(np.int32, numbers), float_dtype().type(warm)), time.perf_counter()  # type: ignore[call-arg]
+        chunk = _chunk(self.first_step + self.done, count, thin, max(ends, default=0), warm)
+        began = time.perf_counter()
 
         def store(position: int, buffers: Values) -> None:
             self.record.take(self.tiles[self.own[position]], self.drawn, count, buffers)

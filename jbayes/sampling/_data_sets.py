@@ -18,7 +18,7 @@ from jbayes.planner import graph_of, is_exact, is_linear, is_log_concave, kernel
 from jbayes.sampling._chains import Chains, Span
 from jbayes.sampling._job import Job
 from jbayes.sampling._layout import Costs, chains_per_shard, layout_for
-from jbayes.sampling._programs import Shard
+from jbayes.sampling._programs import Lengths, Shard
 from jbayes.sampling._record import Record
 from jbayes.sampling._settings import step_bytes
 from jbayes.sampling._starts import is_usable, spread_starts, superchain_of
@@ -125,7 +125,8 @@ class DataSets:
         if job.starts is None:
             starts, found = self.dispersed_starts(rows)
             return {name: x[:, superchain_of(job.num_chains, job.superchains)] for name, x in starts.items()}, found
-        starts = {name: trimmed(self.member, name, np.asarray(x)[self.index[rows]]) for name, x in job.starts.items()}
+        given = job.starts() if callable(job.starts) else job.starts
+        starts = {name: trimmed(self.member, name, np.asarray(x)[self.index[rows]]) for name, x in given.items()}
         return starts, np.ones(1, bool) if job.lone else self._map(_usable, rows, starts)
 
     def log_density(self, rows: np.ndarray, values: Values) -> np.ndarray:
@@ -143,6 +144,16 @@ class DataSets:
         first = {name: value[np.arange(len(self.index)) % len(value), 0] for name, value in starts.items()}
         kernel = with_finite_gradients(kernel, shared, self._each, first)
         self._prepared[planned] = self._map(_prepared, np.arange(len(self.index)), None, kernel)
+
+    def compile_ahead(self) -> None:
+        """Begin to compile a lone target's run, which needs only the shapes of its starts."""
+        job = self.job
+        self.prepare(True, {})
+        record = Record(self.member, job.settings.kept(self.member), (1, job.num_chains, 1))
+        shard = Shard(with_smaller_steps(self._prepared[True], self.retries[0]), self._seen)
+        Chains(self._shards, self._hosts, self.sampler.layout, shard, record, Span(Lengths(0, 0, 1))).compile_ahead(
+            job.key
+        )
 
     def mend_gradients(self, starts: Values) -> bool:
         """Whether a lone target's kernel had gradients that are not finite at these starts, and has been replaced."""

@@ -64,6 +64,8 @@ class Group:
 
     def run(self) -> None:
         """Fill the results, until every data set has stopped or Ctrl-C comes."""
+        if self.job.lone:
+            self.sets.compile_ahead()
         if not self.sets.watch.stopped:
             self._find_starts()
         while self._queue and not self.sets.watch.stopped:
@@ -88,6 +90,9 @@ class Group:
         self._unchecked = jax.tree.map(np.copy, self._starts) if self.job.lone else None
         if self.job.earlier:
             self._mend_gradients()
+        elif self.job.lone and self.sets.sampler.may_have_other_modes:
+            # The search will need this program, which costs nothing while the others compile.
+            self.sets.log_density(self._rows, {name: np.stack([x, x], 2) for name, x in self._starts.items()})
         for row in np.flatnonzero(wanted & usable).tolist():
             self._queue[self._attempts[row].stage].append(row)
 

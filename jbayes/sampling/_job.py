@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -61,6 +62,7 @@ class Earlier(NamedTuple):
 @dataclasses.dataclass(frozen=True)
 class Job:
     """All arrays lead with (data set, chain). The data sets of a batch find their own ``starts`` if there are none.
+    Those of one target may be put off as a function, so that its programs compile meanwhile.
 
     ``dispersed`` says that jbayes chose the first starts, and so may move the chains. ``num_draws`` includes any
     ``earlier`` ones. A ``quiet`` job is a step of other work, so Ctrl-C raises.
@@ -73,7 +75,7 @@ class Job:
     num_chains: int
     num_draws: int
     superchains: Any
-    starts: Values | None
+    starts: Values | Callable[[], Values] | None
     dispersed: bool
     earlier: Earlier | None = None
     quiet: bool = False
@@ -120,7 +122,7 @@ class Job:
             most_draws = settings.max_draws or _MOST_DRAWS_FOR_ESS * self.num_draws
         elif grows and draws and not thin:
             most_draws = _stopping.LONGEST_BATCH_RUN * self.num_draws
-        longest = _stopping.LONGEST_RUN if self.lone else _stopping.LONGEST_BATCH_RUN
+        longest = _stopping.LONGEST_RUN if self.lone and not self.quiet else _stopping.LONGEST_BATCH_RUN
         return StoppingRule(
             first,
             ess,

@@ -56,7 +56,14 @@ def run(job: Job) -> Finished:
 def _agree_on_layout(job: Job, samplers: list[Sampler], watch: Watch) -> None:
     """All hosts, and all runs of one checkpoint, keep to the first layout."""
     kernels, shape = [(sampler.member, sampler.kernel) for sampler in samplers], (job.num_chains, job.num_draws)
-    parts = job.key, (job.buckets, job.skipped), kernels, job.starts, job.settings, shape
+    parts = (
+        job.key,
+        (job.buckets, job.skipped),
+        kernels,
+        None if callable(job.starts) else job.starts,
+        job.settings,
+        shape,
+    )
     layout = {"data sets": 0 if job.lone else len(job.skipped), "shards": [list(each.layout) for each in samplers]}
     for sampler, agreed in zip(samplers, watch.agree(lambda: identity(*parts), **layout)["shards"], strict=True):
         sampler.layout = Layout(*agreed)

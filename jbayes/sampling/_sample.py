@@ -119,11 +119,16 @@ def sample_with(
         starts = None if init is None else starts_of_batch(target, init, count)
     elif settings.min_ess and not {*target.latent} <= {*settings.kept(target)}:
         raise DataError("min_ess needs the draws of every latent variable. Leave keep out, or set num_draws instead.")
+    elif init is None:
+        starts = lambda: _as_one_data_set(disperse(start_key, target, count, superchains))  # noqa: E731
     else:
-        own = disperse(start_key, target, count, superchains) if init is None else given_starts(target, init, count)
-        starts = {name: value[None] for name, value in own.items()}
+        starts = _as_one_data_set(given_starts(target, init, count))
     job = Job(key, target, kernel, settings, count, num_draws, superchains, starts, init is None, quiet=quiet)
     return _traced(job) if tracing() else draws_of(job)
+
+
+def _as_one_data_set(starts: Values) -> Values:
+    return {name: value[None] for name, value in starts.items()}
 
 
 def _traced(job: Job) -> Draws:
@@ -143,6 +148,7 @@ def _traced(job: Job) -> Draws:
         each = jax.vmap(lambda key, own, starts: one(key, observe(bucket.shared, own), kernel, starts))
         values, totals, convergence = each(keys, bucket.each, job.starts)
     else:
-        values, totals, convergence = one(job.key, job.target, job.kernel, jax.tree.map(lambda x: x[0], job.starts))
+        starts = jax.tree.map(lambda x: x[0], job.starts() if callable(job.starts) else job.starts)
+        values, totals, convergence = one(job.key, job.target, job.kernel, starts)
     fields = counts(totals) | naming(job.target, values)
     return Draws(values, {}, convergence=convergence, superchains=job.superchains, _sequel=None, **fields)

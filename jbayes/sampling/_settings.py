@@ -17,6 +17,7 @@ from jbayes.diagnostics import POWERS, num_blocks
 from jbayes.errors import DataError, MemoryLimitError
 from jbayes.mcmc import Schedule
 from jbayes.models import Target, suggest, working_bytes
+from jbayes.planner import graph_of
 from jbayes.sampling._programs import Lengths
 
 # R-hat ≤ 1.01 takes about 100 effective draws in each chain, so with more chains a run would go far past its ESS.
@@ -30,6 +31,8 @@ _DRAWS_PER_ESS = 2.5
 _MANY_CHAINS, MANY_DRAWS = 128, 500
 # The most numbers that one step of all default chains works through, and the most that their draws hold.
 _MOST_WORK, _MOST_KEPT = 1 << 19, 1 << 26
+# A model with a solver in it is taken to work through its numbers this many times.
+_SOLVER_STEPS = 64
 # Steps are numbered with 32 bits.
 _MAX_STEPS = 2**31 - 1
 # A step makes a few arrays of the size of its input, and a chain's state is worth a few draws.
@@ -150,5 +153,6 @@ def affordable_chains(target: Target, schedule: Schedule, most_work: int = _MOST
     """How many chains cost little more than a few do: a power of two, from 8 to 128."""
     size = sum(target.variables[name].size for name in target.latent)
     work = schedule.work or working_bytes(target) // float_dtype().itemsize
+    work *= _SOLVER_STEPS if graph_of(target).has_solver else 1
     affordable = min(_MANY_CHAINS, most_work // max(work, 1), _MOST_KEPT // (MANY_DRAWS * max(size, 1)))
     return 1 << (max(affordable, _FEWEST_CHAINS).bit_length() - 1)

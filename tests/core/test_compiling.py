@@ -23,7 +23,7 @@ def shared_work(compiled):
 def test_a_program_for_one_core_hands_no_work_to_other_threads():
     if not on_cpu() or not shared_work(jax.jit(loop_and_sum).lower(X).compile()):
         pytest.skip("XLA would not split this program here anyway.")
-    assert not shared_work(jit(loop_and_sum, effort=Effort.ONE_CORE).compile(X))
+    assert not shared_work(jit(loop_and_sum, effort=Effort.ONE_CORE).compile_ahead(X).compile())
 
 
 def test_an_option_that_xla_does_not_know_is_left_out(monkeypatch):

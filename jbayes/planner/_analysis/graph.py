@@ -11,14 +11,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
+from jax.extend.core import jaxprs_in_params
 from numpyro.distributions import constraints
 
 from jbayes._core.inputs import is_tracer
 from jbayes._core.precision import float_dtype
+from jbayes._tracing.jaxprs import equations
 from jbayes.conjugate import PAIRS
 from jbayes.models import Program, Target, Values, Variable, run_at
 from jbayes.models.distributions import base_support, log_prob, parameters, unwrap
-from jbayes.planner._analysis.nodes import Node, flatten
+from jbayes.planner._analysis.nodes import Node, ancestry, flatten
 
 # The distributions whose parameters the planner reads: those of the conjugate pairs, and two that are log-concave.
 _KNOWN = {kind for pairs in PAIRS.values() for kind, _ in pairs} | {dist.BernoulliLogits, dist.BinomialLogits}
@@ -73,6 +75,13 @@ class Graph:
     latent: tuple[str, ...]
     terms: Mapping[str, Term]
     signature: Signature
+
+    @functools.cached_property
+    def has_solver(self) -> bool:
+        """Whether the density runs a loop of open length, as an ODE solver does."""
+        nodes = ancestry((term.log_prob for term in self.terms.values()), lambda node: node.depends)
+        inner = (step for n in nodes for jaxpr in jaxprs_in_params(dict(n.params)) for step in equations(jaxpr))
+        return "while" in {*(node.op for node in nodes), *(step.primitive.name for step in inner)}
 
     def touching(self, names: Collection[str]) -> list[Term]:
         """The terms that change with these variables, their own included."""
