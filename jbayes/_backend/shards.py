@@ -47,6 +47,10 @@ class OnThreads:
     def put(self, parts: Sequence[Any]) -> Any:
         return jax.device_put(list(parts), self._device)
 
+    def send(self, parts: Sequence[Any]) -> Any:
+        """:meth:`put` for the inputs of one call, which moves small arrays faster itself."""
+        return list(parts)
+
     def zip(self, *held: Any) -> Any:
         return list(zip(*held, strict=True))
 
@@ -92,6 +96,8 @@ class OnMesh:
         filled = (parts[index % self._count] for index in range(self.at_once * self._mesh.size))
         stacked = jax.tree.map(lambda *leaves: np.stack(leaves), *filled)
         return jax.device_put(stacked, NamedSharding(self._mesh, PartitionSpec(AXIS)))
+
+    send = put
 
     def zip(self, *held: Any) -> Any:
         return held

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 # Thinning leaves at least these many draws: few enough to be cheap, and enough for a good run to pass clearly. A group
 # is what R-hat compares: a superchain, or else a chain.
-_THINNED_CHAIN, _THINNED_GROUP, _THINNED_COMPONENT = 24, 640, 6144
+_THINNED_CHAIN, _THINNED_GROUP, _THINNED_COMPONENT = 24, 384, 6144
 # Thinned draws pass clearly if ESS, and the variance between groups, are this many times to the safe side of the limit.
 _MARGIN = 1.5
 # Chains that have settled apart will not meet soon, so they count as this many times too short.

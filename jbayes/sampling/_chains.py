@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 _CHUNK_SECONDS, _FEWEST_STEPS = 0.1, 1
 _MOST_ROWS = 256
 # A run of fewer chains than this spends longer compiling than stepping.
-_MANY_CHAINS = 64
+MANY_CHAINS = 64
 
 
 class Span(NamedTuple):
@@ -68,7 +68,7 @@ class Chains:
         """The effort follows from the number of chains and not their length, so a longer run compiles nothing."""
         if prefers_batch_last(self.layout.sets_per_shard):
             return Program(function, Effort.ONE_CORE, static)
-        if self.layout.sets_at_once * self.record.num_chains >= _MANY_CHAINS:
+        if self.layout.sets_at_once * self.record.num_chains >= MANY_CHAINS:
             return Program(function, Effort.LONG if function is _programs.advance else Effort.SHORT, static)
         return Program(function, Effort.SHORT if function is _programs.advance else Effort.ONCE, static)
 
@@ -76,12 +76,13 @@ class Chains:
         """Let few chains' programs compile on idle cores, while the caller finds their starts."""
         shards, zeros = self.shards, np.zeros(self.layout.sets_at_once, int)
         advance = self._program(_programs.advance, self.rows, self.record.derived)
-        if not isinstance(shards, OnThreads) or advance.effort is not Effort.SHORT:
+        if not isinstance(shards, OnThreads):
             return
         inputs = self._first_inputs(key, zeros, zeros, self.record.last)
         carries = shards.compile_ahead(self._program(_programs.init), None, *inputs)
         shards.compile_ahead(advance, carries, (self._common, _chunk(0, 0, 1, 0, warm=False)), self._fields)
-        if jax.tree.leaves(statistics := carries[0].statistics):
+        statistics = jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), carries[0].statistics)
+        if jax.tree.leaves(statistics):
             own = [(self._fields[0], statistics if self.layout.shards_per_set > 1 else None)]
             shards.compile_ahead(self._program(_programs.retune), carries, (self._common, np.False_), own)
 
@@ -93,7 +94,7 @@ class Chains:
             numbers = np.stack([streams[sets], index[sets] * across + number % across], 1).astype(np.uint32)
             first = {name: value[sets, 0] for name, value in starts.items()} if across > 1 else None
             inputs.append((numbers, {name: value[sets][:, columns] for name, value in starts.items()}, first))
-        return (self._common, self.shards.replicate(key)), self.shards.zip(self._fields, self.shards.put(inputs))
+        return (self._common, self.shards.replicate(key)), self.shards.zip(self._fields, self.shards.send(inputs))
 
     def start(self, key: Array, streams: np.ndarray, index: np.ndarray, starts: Values) -> None:
         """Each data set has a number for its stream of random numbers, its ``index`` in the job, and its starts."""
@@ -136,7 +137,7 @@ class Chains:
         if self.layout.shards_per_set > 1:
             totals = jax.tree.map(lambda leaf: leaf.sum(1, leaf.dtype), self._collect(lambda carry: carry.statistics))
             pooled = [jax.tree.map(lambda leaf: leaf[self.tiles[k][0]], totals) for k in self.own]  # noqa: B023
-        own = self.shards.zip(self._fields, self.shards.put(pooled))
+        own = self.shards.zip(self._fields, self.shards.send(pooled))
         self._carries = self.shards.run(self._program(_programs.retune), self._carries, (self._common, last), own)
 
     def _collect(self, select: Callable[[Carry], Any]) -> Any:

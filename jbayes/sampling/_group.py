@@ -11,7 +11,7 @@ import numpy as np
 from jbayes.diagnostics import MIN_ESS
 from jbayes.models import blank, trimmed, without_padding
 from jbayes.planner import is_exact
-from jbayes.sampling._chains import Chains, Span
+from jbayes.sampling._chains import MANY_CHAINS, Chains, Span
 from jbayes.sampling._data_sets import DataSets
 from jbayes.sampling._mode_search import STREAMS, Found, locate, search
 from jbayes.sampling._modes import regrouped, stuck
@@ -64,7 +64,7 @@ class Group:
 
     def run(self) -> None:
         """Fill the results, until every data set has stopped or Ctrl-C comes."""
-        if self.job.lone:
+        if self.job.lone and self.job.num_chains < MANY_CHAINS:
             self.sets.compile_ahead()
         if not self.sets.watch.stopped:
             self._find_starts()

@@ -11,9 +11,9 @@ from jbayes._backend import Hosts, device_mesh, shard_bytes, worker_devices
 from jbayes._core.platform import on_cpu
 from jbayes.sampling._record import Tile
 
-# On a CPU, n chains of a data set form shards of about 4√n, so that more chains both fill more cores and vectorise
-# better. A shard of fewer than 64 is slower for each chain, and one of fewer than 4 tunes badly.
-_SHARD_PER_ROOT, _FULL_SHARD, _SMALLEST_SHARD = 4, 64, 4
+# On a CPU, n chains of a data set form shards of about 16√n, so that more chains both fill more cores and vectorise
+# better. A costly model's are smaller, to fit the cache, but one of fewer than 4 chains tunes badly.
+_SHARD_PER_ROOT, _SMALLEST_SHARD = 16, 4
 # A lone data set's chains are halved for a second core if each half has this many.
 _HALF = 8
 # The most chains of all its data sets in a shard on a CPU, and the most shards in a group.
@@ -61,7 +61,7 @@ class Costs(NamedTuple):
 def chains_per_shard(num_chains: int, chain_bytes: int, budget: float, lone: bool, num_hosts: int) -> int:
     """On a CPU it does not depend on the cores, devices or hosts, and so neither do the draws."""
     if on_cpu():
-        full = max(_FULL_SHARD, _SHARD_PER_ROOT * math.sqrt(num_chains))
+        full = _SHARD_PER_ROOT * math.sqrt(num_chains)
         count = max(1 << max(int(num_chains // full).bit_length() - 1, 0), 1 + (lone and num_chains >= 2 * _HALF))
     else:
         count = max(1, min(len(worker_devices()) * num_hosts if lone else 1, num_chains // _HALF))
