@@ -12,7 +12,7 @@ import scipy.linalg
 from jax import lax
 from scipy.special import expit
 
-from jbayes._backend import jit, map_slices, worker_devices
+from jbayes._backend import Effort, jit, map_slices, worker_devices
 from jbayes._core import variates
 from jbayes._core.precision import array_module, float_dtype, tracing
 from jbayes._solve.newton import Mode
@@ -104,7 +104,7 @@ class _Rounds(NamedTuple):
     efficiency: Any
 
 
-@jit
+@jit(effort=Effort.SHORT)
 def _rounds(key: Array, density: Density, proposal: Proposal, first: Array, stop: Array, adapts: Array) -> _Rounds:
     """The rounds of these numbers. One that ``adapts`` refits the proposal for the next, while that may help."""
 

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from scipy.special import log_softmax
 
-from jbayes._backend import jit
+from jbayes._backend import Effort, jit
 from jbayes._core import variates
 from jbayes._core.precision import array_module
 from jbayes._solve.multistart import distinct, search_from, select_starts
@@ -73,7 +73,7 @@ def candidates(key: Array, reduced: Reduced, search: bool = True) -> Float[np.nd
     return np.asarray(_candidates(key, reduced, count // 2, search))
 
 
-@jit(static_argnums=2)
+@jit(effort=Effort.ONCE, static_argnums=2)
 def _candidates(key: Array, reduced: Reduced, pairs: int, search: Any) -> Float[Array, "candidate size"]:
     near_key, far_key = variates.split(key)
     near = dispersed_starts(near_key, evaluate.observe(reduced.target, reduced.held), pairs, search)[0]

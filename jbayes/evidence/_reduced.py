@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jbayes._backend import jit, map_problems
+from jbayes._backend import Effort, jit, map_problems
 from jbayes._core.inputs import label
 from jbayes._core.precision import float_dtype, tracing
 from jbayes._core.records import record, static
@@ -157,7 +157,9 @@ def _location(values: Values, reduced: Reduced) -> Any:
     return reduced.locate(values)
 
 
-_mode_from = jit(lambda reduced, start: find_mode(lambda x: reduced.log_density(x, {}), start))
+@jit(effort=Effort.SHORT)
+def _mode_from(reduced: Reduced, start: Array) -> Mode:
+    return find_mode(lambda x: reduced.log_density(x, {}), start)
 
 
 def in_chunks(function: Any, reduced: Reduced, arrays: Any, most: int = _CHUNK) -> Any:

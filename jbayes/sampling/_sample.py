@@ -89,10 +89,13 @@ def sample(
 
 
 def sample_quietly(key: Array, target: Target) -> Draws:
-    """A large run as a step of other work: on this host, with no progress bar and no warning."""
-    kernel = ready(None, target)
-    count = affordable_chains(target, kernel.schedule(target))
-    settings = Settings(num_chains=count, num_draws=MANY_DRAWS, distributed=False, progress=False)
+    """A long run as a step of other work: on this host, with no progress bar and no warning.
+
+    It has the default number of chains, and so shares the programs of a default run.
+    """
+    schedule = (kernel := ready(None, target)).schedule(target)
+    count = affordable_chains(target, schedule) * MANY_DRAWS // Settings().shape(target, schedule)[0]
+    settings = Settings(num_draws=max(count // 2, MANY_DRAWS), distributed=False, progress=False)
     return sample_with(key, target, kernel, settings, quiet=True)
 
 
