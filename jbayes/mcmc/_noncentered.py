@@ -60,7 +60,10 @@ class Noncentered(_hmc.Hamiltonian):
         def move(name: str, distribution: Any, entries: slice, free: Array) -> Array:
             prior, loc, log_scale = unwrap(distribution), jnp.zeros(free.size), jnp.zeros(free.size)
             if name in self.names and type(prior) in LOCATION_SCALE:
-                loc, log_scale = (jnp.broadcast_to(x, free.shape).ravel() for x in (prior.loc, jnp.log(prior.scale)))
+                loc, scale = (jnp.broadcast_to(x, free.shape).ravel() for x in (prior.loc, prior.scale))
+                # A prior that ``scan`` builds may hold stand-ins. Any map that is finite leaves the posterior as it is.
+                usable = jnp.isfinite(loc) & jnp.isfinite(scale) & (scale > 0)
+                loc, log_scale = jnp.where(usable, loc, 0), jnp.log(jnp.where(usable, scale, 1))
             position = free.ravel() if form is None else form.of(entries).position(free.ravel(), loc, log_scale)
             parts[entries.start, entries.stop] = Point(position, loc, log_scale)
             return position.reshape(free.shape)

@@ -53,6 +53,10 @@ class Group:
         results["drawn"][~job.skipped[index]] = job.num_earlier
         for name in ("factor", "shortcut", "retries"):
             results[name][:] = np.broadcast_to(getattr(state, name), converged.shape)[index]
+        if state.missed:
+            results["missed"][:] = state.missed[0][index]
+            for name, array in results["modes"].items():
+                array[:] = trimmed(self.sets.member, name, state.missed[1][name][index])
         results["shortcut"] &= self.sets.sampler.shortcut is not None
         for row, (factor, shortcut) in enumerate(zip(results["factor"].tolist(), results["shortcut"], strict=True)):
             stage = job.rule.first._replace(planned=not shortcut, thin=factor, warmup=min(factor, LONGEST_WARMUP))
@@ -83,7 +87,6 @@ class Group:
         count, wanted = len(self._rows), ~self.job.skipped[self.results["index"]]
         everyone = self.sets.first_starts(np.arange(len(self.sets.index)))
         self._starts, usable = jax.tree.map(lambda array: np.array(array[:count]), everyone)
-        self._found = Found(np.zeros(count, bool), {}, jax.tree.map(np.copy, self._starts))
         self.results["startless"] = wanted & ~usable
         self._finish(np.flatnonzero(~(wanted & usable)))
         # HMC is valid whatever its gradient, so one target pays for a check only once a run has fallen well short.
@@ -120,7 +123,7 @@ class Group:
         carries = None
         if stage.steps_taken:
             carries = [np.stack(parts) for parts in zip(*map(self._carries.pop, rows.tolist()), strict=True)]
-        elif not job.earlier:
+        elif not stage.kept:
             self.results["searched"][rows] = False
         starts = {name: value[rows] for name, value in self._starts.items()}
         chains = sets.run(stage.planned, rows, streams, starts, record, Span(lengths, stage.steps_taken, kept), carries)
@@ -196,11 +199,12 @@ class Group:
             lost = (poor := stuck(where) & failed[:, None]).any(1)
             starts = regrouped(starts, poor)
             if owed.any():
-                before = jax.tree.map(lambda array: array[rows[owed]], self._found)
+                known = Found(results["missed"], {}, results["modes"])
+                before = jax.tree.map(lambda array: array[rows[owed]], known)
                 if (found := search(sets, stage.planned, rows[owed], streams[owed], where.of(owed), before)) is None:
                     return
                 missed[owed], results["searched"][rows[owed]] = found.missed, ~found.missed
-                _assign(self._found, rows[owed], found._replace(starts={}), np.ones(owed.sum(), bool))
+                _assign(known, rows[owed], found._replace(starts={}), np.ones(owed.sum(), bool))
                 _assign(starts, np.flatnonzero(owed), found.starts, found.missed & job.rule.may_move)
         results["converged"][rows], results["ess"][rows] = passed & ~missed, ess
         if starts:

@@ -33,8 +33,9 @@ class ResumeState:
     """How the chains of a finished run go on. ``key`` holds a key's two words, and a ``kernel`` of None is the plan.
 
     ``num_warmup`` and ``thin`` are None for the kernel's own, and are multiplied by ``factor``. That, whether the
-    ``shortcut`` served, and the ``retries`` with smaller steps are per data set in a batch. ``carries`` are the states
-    of shards of ``size`` chains before the step ``next_step``. They and the kernel are not saved.
+    ``shortcut`` served, and the ``retries`` with smaller steps are per data set in a batch. If any has missed a mode,
+    ``missed`` holds a flag for each, and starts in those modes. ``carries`` are the states of shards of ``size`` chains
+    before the step ``next_step``. They and the kernel are not saved.
     """
 
     key: Any
@@ -44,6 +45,7 @@ class ResumeState:
     num_warmup: int | None = static()
     thin: int | None = static()
     dtype: str = static()
+    missed: tuple[Any, Values] | None = None
     kernel: Kernel | None = None
     carries: list[Any] | None = None
     size: int = static(default=0)
@@ -65,7 +67,7 @@ class Job:
     Those of one target may be put off as a function, so that its programs compile meanwhile.
 
     ``dispersed`` says that jbayes chose the first starts, and so may move the chains. ``num_draws`` includes any
-    ``earlier`` ones. A ``quiet`` job is a step of other work, so Ctrl-C raises.
+    ``earlier`` ones. A ``quiet`` job is a step of other work, so Ctrl-C raises. Its results may take ``memory`` bytes.
     """
 
     key: Array
@@ -79,6 +81,7 @@ class Job:
     dispersed: bool
     earlier: Earlier | None = None
     quiet: bool = False
+    memory: float = dataclasses.field(default_factory=memory_limit)
 
     @property
     def lone(self) -> bool:
@@ -105,7 +108,7 @@ class Job:
     def affordable_draws(self) -> int:
         """The most draws of each chain, if old and new ones are both to be held for a moment."""
         each = self.settings.result_bytes(member_of(self.target), self.num_chains, self.num_draws) / self.num_draws
-        return int(memory_limit() / 2 // (len(self.skipped) * each))
+        return int(self.memory / 2 // (len(self.skipped) * each))
 
     @functools.cached_property
     def rule(self) -> StoppingRule:
@@ -129,7 +132,7 @@ class Job:
             most_draws=min(most_draws, self.affordable_draws),
             grow_to_converge=not settings.min_ess,
             most_thin=longest if thins and (warmup or draws) else 1,
-            most_warmup=_stopping.LONGEST_WARMUP if thins and warmup else 1,
+            most_warmup=_stopping.LONGEST_WARMUP if warmup and total >= MIN_ESS else 1,
             may_retry=settings.num_warmup != 0,
             may_move=self.dispersed,
             thin_for_ess=ess < total and not most_draws,

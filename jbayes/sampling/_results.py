@@ -30,6 +30,9 @@ def no_results(job: Job, member: Target, index: np.ndarray, room: Room) -> Resul
         "index": index,
         "draws": allocate(member, kept, count, job.num_chains, job.num_draws, room=room),
         "last": last,
+        # Where the chains have missed a mode, the search's next chains start at these.
+        "missed": np.zeros(count, bool),
+        "modes": allocate(member, member.latent, count, job.num_chains),
         "running": {name: {field: np.full(shape, np.nan) for field in figures} for name, shape in shapes.items()},
         "totals": np.zeros((count, 4, job.num_chains)),
         "ess": np.zeros(count),

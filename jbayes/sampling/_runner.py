@@ -34,7 +34,7 @@ class Finished(NamedTuple):
 def run(job: Job) -> Finished:
     watch = Watch(job.settings, None if job.lone else len(job.skipped))
     samplers = [Sampler(job, bucket, watch.hosts.count) for bucket in job.buckets]
-    _agree_on_layout(job, samplers, watch)
+    job = _agree_on_layout(job, samplers, watch)
     key, options = np.asarray(jax.random.key_data(job.key)), (job.settings.num_warmup, job.settings.thin)
     with watch.catching(not job.quiet):
         if job.lone:
@@ -46,27 +46,28 @@ def run(job: Job) -> Finished:
     if interrupted and not results["drawn"].any():
         raise KeyboardInterrupt
     each = (results[name][0] if job.lone else results[name] for name in ("factor", "shortcut", "retries"))
-    state = ResumeState(key, *each, *options, float_dtype().name, job.kernel)  # type: ignore[call-arg]
+    missed = (results["missed"], results["modes"]) if results["missed"].any() else None
+    state = ResumeState(key, *each, *options, float_dtype().name, missed, job.kernel)  # type: ignore[call-arg]
     if job.lone:
         (carries, steps), size = group.resume, samplers[0].layout.chains_per_shard
         state = dataclasses.replace(state, kernel=samplers[0].kernel, carries=carries, size=size, next_step=steps)
     return Finished(results, state, interrupted)
 
 
-def _agree_on_layout(job: Job, samplers: list[Sampler], watch: Watch) -> None:
-    """All hosts, and all runs of one checkpoint, keep to the first layout."""
+def _agree_on_layout(job: Job, samplers: list[Sampler], watch: Watch) -> Job:
+    """All hosts, and all runs of one checkpoint, keep to the first layout, and to the first limit on the draws."""
+    if watch.checkpoint and callable(job.starts):
+        # A call that finds no start must not claim the folder.
+        job.starts()
     kernels, shape = [(sampler.member, sampler.kernel) for sampler in samplers], (job.num_chains, job.num_draws)
-    parts = (
-        job.key,
-        (job.buckets, job.skipped),
-        kernels,
-        None if callable(job.starts) else job.starts,
-        job.settings,
-        shape,
-    )
+    given = None if callable(job.starts) else job.starts
+    parts = job.key, (job.buckets, job.skipped), kernels, given, job.settings, shape
     layout = {"data sets": 0 if job.lone else len(job.skipped), "shards": [list(each.layout) for each in samplers]}
-    for sampler, agreed in zip(samplers, watch.agree(lambda: identity(*parts), **layout)["shards"], strict=True):
-        sampler.layout = Layout(*agreed)
+    agreed = watch.agree(lambda: identity(*parts), **layout, memory=job.memory)
+    job = dataclasses.replace(job, memory=agreed["memory"])
+    for sampler, shards in zip(samplers, agreed["shards"], strict=True):
+        sampler.job, sampler.layout = job, Layout(*shards)
+    return job
 
 
 def _rows_of_group(sampler: Sampler, number: int) -> np.ndarray:

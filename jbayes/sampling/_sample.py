@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
@@ -123,7 +124,7 @@ def sample_with(
     elif settings.min_ess and not {*target.latent} <= {*settings.kept(target)}:
         raise DataError("min_ess needs the draws of every latent variable. Leave keep out, or set num_draws instead.")
     elif init is None:
-        starts = lambda: _as_one_data_set(disperse(start_key, target, count, superchains))  # noqa: E731
+        starts = functools.cache(lambda: _as_one_data_set(disperse(start_key, target, count, superchains)))
     else:
         starts = _as_one_data_set(given_starts(target, init, count))
     job = Job(key, target, kernel, settings, count, num_draws, superchains, starts, init is None, quiet=quiet)

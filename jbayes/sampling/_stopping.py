@@ -93,7 +93,7 @@ class StoppingRule:
         """None if the data set has converged, or no remedy is likely to help."""
         stage, attempt = attempt.stage, attempt._replace(number=attempt.number + 1)
         if not outcome.sound:
-            return Attempt(self.first, attempt.retries, number=attempt.number)
+            return Attempt(self.first._replace(kept=0), attempt.retries, number=attempt.number)
         needed = self.ess / outcome.ess if outcome.mixed else outcome.shortfall
         if self.final or (outcome.mixed and needed <= 1 and not outcome.diverged and not outcome.missed):
             return None

@@ -113,8 +113,8 @@ def _divergence_advice(target: Target) -> str:
         scales = [parent for parent in graph.latent if term.uses(parent) & _SCALES]
         if scales and "loc" in term.nodes:
             return (
-                f"{name} is scaled by {', '.join(scales)}, which makes a funnel. Write {name} in the non-centred form: "
-                "a standard variable, times that scale."
+                f"{name} is scaled by {', '.join(scales)}, which makes a funnel. Unless jb.plan shows {name} as "
+                "non-centred, write it so: a standard variable, times that scale. Or keep the scale's prior from 0."
             )
     return (
         "Its curvature varies too much for one step size. Give tighter priors to scales and to whatever the data say "

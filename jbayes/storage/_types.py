@@ -20,7 +20,7 @@ _ADDED: dict[Any, dict[str, Any]] = {
     Encoding: {"exact_levels": False, "logical": True},
     FormulaFit: {"_priors": None},
     gp.Fit: {"_learned": None},
-    ResumeState: {"retries": 0},
+    ResumeState: {"retries": 0, "missed": None},
 }
 
 

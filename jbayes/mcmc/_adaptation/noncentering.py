@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import jax.numpy as jnp
 
 from jbayes._core.records import record
+from jbayes.mcmc._acceptance import choose
 from jbayes.mcmc._adaptation.hmc import HmcTuning
 from jbayes.mcmc._adaptation.metric import typical_chains
 from jbayes.mcmc._adaptation.step_size import Average
@@ -70,10 +71,11 @@ class NoncenteringAdaptation(Adaptation):
         old, of_hmc, window = tuning.form, self.hmc.retune(tuning.hmc, statistics[0], last), statistics[1]
         loc, log_scale, variance, square = window.mean()
         weight = 1 / (1 + jnp.maximum(square - 1, 0) * jnp.exp(2 * log_scale) / variance)
-        # The last metric must be fitted in the form that it will serve.
-        kept = last | jnp.isnan(weight)
-        new = Noncentering(jnp.where(kept, old.weight, weight), jnp.where(kept, old.log_scale, log_scale))
+        new = Noncentering(weight, log_scale)
         # At the typical μ and σ, the new coordinates are an affine function of the old.
         center = new.coordinates(old.position(of_hmc.metric.center, loc, log_scale), loc, log_scale)
-        metric = of_hmc.metric.rescaled(center, jnp.exp(old.log_stretch(log_scale) - new.log_stretch(log_scale)))
-        return NoncenteringTuning(new, dataclasses.replace(of_hmc, metric=metric))
+        scales = jnp.exp(old.log_stretch(log_scale) - new.log_stretch(log_scale))
+        # The last metric must be fitted in the form that it will serve.
+        kept = last | ~jnp.isfinite(center + scales + 1 / scales)
+        metric = of_hmc.metric.rescaled(jnp.where(kept, of_hmc.metric.center, center), jnp.where(kept, 1, scales))
+        return NoncenteringTuning(choose(kept, old, new), dataclasses.replace(of_hmc, metric=metric))

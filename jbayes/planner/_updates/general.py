@@ -7,7 +7,7 @@ from collections.abc import Collection
 import numpy as np
 
 from jbayes._core.precision import float_dtype
-from jbayes.mcmc import LOCATION_SCALE, general_kernel, integer_walk
+from jbayes.mcmc import LOCATION_SCALE, general_kernel, gradient_fault, integer_walk
 from jbayes.models import Target, observe
 from jbayes.planner._analysis.graph import Graph, is_discrete, is_real
 from jbayes.planner._updates.base import Block
@@ -28,12 +28,21 @@ def _scaled(graph: Graph, names: Collection[str], parents: Collection[str]) -> t
     return tuple(term.name for term in plain if any("scale" in term.uses(parent) for parent in parents))
 
 
+def _given_the_rest(graph: Graph, target: Target, names: Collection[str]) -> Target:
+    """A target of ``names`` alone, of which only the shapes count."""
+    others = {name: graph.variables[name] for name in graph.latent if name not in names}
+    return observe(target, {n: np.zeros(v.shape, int if v.discrete else float_dtype()) for n, v in others.items()})
+
+
 def join_hierarchies(draft: Draft, target: Target) -> None:
     """Effects that need HMC take their location and scale along. In turns, they would stick in the funnel's neck."""
     graph = draft.graph
-    for name in reversed(_scaled(graph, draft.names, draft.names)):
-        for block in draft.blocks if name in draft.free else ():
-            if {*block.names} <= graph.terms[name].parents and not any(is_discrete(graph, n) for n in block.names):
+    continuous = {name for name in draft.names if not is_discrete(graph, name)}
+    for name in reversed(_scaled(graph, draft.names, continuous)):
+        if name not in draft.free or gradient_fault(_given_the_rest(graph, target, [name])):
+            continue
+        for block in draft.blocks:
+            if {*block.names} <= graph.terms[name].parents & continuous:
                 draft.drop(
                     block, {own: f"{own} could be drawn apart, but must move with {name}" for own in block.names}
                 )
@@ -75,10 +84,7 @@ def give_the_rest_a_general_kernel(draft: Draft, target: Target) -> None:
         if is_discrete(graph, name):
             draft.add(Block((name,), integer_walk(), "integer walk", draft.misses[name]))
     if names := draft.free:
-        others = {name: graph.variables[name] for name in graph.latent if name not in names}
-        given = observe(target, {n: np.zeros(v.shape, int if v.discrete else float_dtype()) for n, v in others.items()})
-        kernel, description = general_kernel(
-            given, alone=not others, batched=draft.batched, scaled=_scaled(graph, names, names)
-        )
+        given, alone = _given_the_rest(graph, target, names), len(names) == len(graph.latent)
+        kernel, description = general_kernel(given, alone, draft.batched, _scaled(graph, names, names))
         reason = "; ".join(dict.fromkeys(filter(None, map(draft.misses.get, names))))
         draft.add(Block(names, kernel, description, reason or "no exact update is known for its prior"))
