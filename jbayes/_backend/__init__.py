@@ -1,6 +1,7 @@
 """Compiling a function, and running it over a batch, on any cores, devices and hosts."""
 
 from jbayes._backend.compiling import jit, prefers_batch_last, prefers_numpy, vmap_last
+from jbayes._backend.cpu.blas import one_blas_thread
 from jbayes._backend.cpu.blocks import in_blocks
 from jbayes._backend.cpu.lapack import in_small_batches
 from jbayes._backend.cpu.options import Effort
@@ -27,6 +28,7 @@ __all__ = [
     "map_indices",
     "map_problems",
     "map_slices",
+    "one_blas_thread",
     "prefers_batch_last",
     "prefers_numpy",
     "resident_shards",

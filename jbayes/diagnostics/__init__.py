@@ -1,6 +1,6 @@
 """Convergence diagnostics and Monte Carlo errors of arrays shaped (chain, draw, ...)."""
 
-from jbayes.diagnostics._check import Convergence, check, check_each, explained
+from jbayes.diagnostics._check import Convergence, Mixing, check, check_each, explained
 from jbayes.diagnostics._components import Components, mean_direction, unwrap
 from jbayes.diagnostics._ess import MIN_ESS, ess_of_draws, has_ess, is_short
 from jbayes.diagnostics._running import POWERS, Running, block_of, from_sums, num_blocks

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
 import numpy as np
@@ -50,6 +50,18 @@ class Convergence:
         return "\n".join(["Not converged.", *(f"- {reason}" for reason in self.reasons)])
 
 
+class Mixing(NamedTuple):
+    """For each data set: whether its chains have ``mixed``, and if not, how many times as long they must run.
+
+    ``ess`` is the least of any component. They are ``apart`` if they have settled in separate regions.
+    """
+
+    mixed: Any
+    shortfall: Any
+    ess: Any
+    apart: Any
+
+
 @jax.jit
 def _check_traced(arrays: list[Array], superchains: Superchains | None) -> Convergence:
     components = Components({str(index): array for index, array in enumerate(arrays)})
@@ -58,17 +70,18 @@ def _check_traced(arrays: list[Array], superchains: Superchains | None) -> Conve
 
 def check_each(
     arrays: Mapping[str, Any], superchains: Any, circular: Iterable[str], exactly: bool = False, bulk_goal: float = 0
-) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """For each data set: whether it has converged, its shortfall, and its least ESS, or with a goal its least bulk ESS.
+) -> Mixing:
+    """With a ``bulk_goal``, the ESS is the bulk one.
 
-    Unless it is wanted ``exactly``, an ESS that is clearly above its limit and ``bulk_goal`` may be of thinned draws.
+    Unless it is wanted ``exactly``, an ESS that is clearly above its limit and that goal may be of thinned draws.
     """
 
-    def judge(components: Components) -> tuple[Any, Any, Any]:
+    def judge(components: Components) -> Mixing:
         found = examine(components, as_superchains(superchains, components.num_chains), not exactly, bulk_goal)
         finite, varies, figures, _ = found.findings
         ess = np.select([~finite, ~varies], [np.nan, np.inf], figures.ess_bulk if bulk_goal else figures.ess)
-        return found.converged, found.shortfall, components.by_set(ess).min(1)
+        apart = components.by_set(found.faults.regions).any(1)
+        return Mixing(found.converged, found.shortfall, components.by_set(ess).min(1), apart)
 
     return in_groups(arrays, circular, judge)
 
@@ -110,7 +123,7 @@ def check(
         one = functools.partial(check, superchains=superchains, circular=circular)
         if tracing():
             return jax.vmap(one)(arrays)
-        converged = check_each(arrays, superchains, circular)[0]
+        converged = check_each(arrays, superchains, circular).mixed
         return explained(converged, lambda k: one({name: np.asarray(x)[k] for name, x in arrays.items()}).reasons)
     components = Components(arrays, circular)
     groups = as_superchains(superchains, components.num_chains)

@@ -5,7 +5,7 @@ from jbayes.mcmc._discrete import enumeration, matrix_metropolis, states_of
 from jbayes.mcmc._general import general_kernel
 from jbayes.mcmc._gibbs import Gibbs, gibbs
 from jbayes.mcmc._gradient_check import with_finite_gradients, with_usable_gradients
-from jbayes.mcmc._hmc import ACCEPTANCES, hmc, mala, with_smaller_steps
+from jbayes.mcmc._hmc import ACCEPTANCES, as_nuts, hmc, mala, nuts, with_smaller_steps
 from jbayes.mcmc._independence import FEW_CHAINS, independence
 from jbayes.mcmc._integer_walk import (
     IntegerWalkAdaptation,
@@ -35,5 +35,6 @@ __all__ = [
     "mala",
     "matrix_metropolis",
     "metropolis_hastings",
+    "nuts",
     "random_walk",
 ]

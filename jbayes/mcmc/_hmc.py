@@ -22,6 +22,7 @@ from jbayes.mcmc._acceptance import acceptance_probability, choose, metropolis
 from jbayes.mcmc._adaptation.hmc import HmcAdaptation, HmcTuning
 from jbayes.mcmc._integrator import DIVERGENCE_THRESHOLD, IntegratorState, leapfrog
 from jbayes.mcmc._kernel import Adaptation, HmcMap, Info, Kernel, Schedule, Targets, VectorizedKernel
+from jbayes.mcmc._nuts import Tree, grow_tree
 from jbayes.mcmc._smoothness import gradient_fault
 from jbayes.models import Target, Values, unconstrained
 
@@ -35,6 +36,8 @@ _SHORTEST_FRACTION = 0.2
 _JITTER_PROBABILITY, _SHORTEST_STEP = 0.15, 0.1
 # The least target acceptance rate of a run, and of each retry after divergences.
 ACCEPTANCES = np.array([0.0, 0.95, 0.99])
+# A tree of depth 10, as in Stan.
+_MOST_NUTS_STEPS = 1023
 
 
 def hmc(*, dense: bool | None = None, target_acceptance: float = 0.8, max_steps: int = 256) -> Kernel:
@@ -45,7 +48,8 @@ def hmc(*, dense: bool | None = None, target_acceptance: float = 0.8, max_steps:
     ``draws.num_divergent`` counts divergences.
 
     Args:
-        dense: Whether the metric holds correlations. By default it does in up to 100 dimensions.
+        dense: Whether the metric holds all correlations or none. By default it holds all in up to 100 dimensions,
+            and the eight widest or narrowest directions in up to 5,000.
         target_acceptance: The acceptance rate that sets the step size. ``jb.sample`` raises it if a run diverges.
         max_steps: The most leapfrog steps in a trajectory.
 
@@ -54,6 +58,19 @@ def hmc(*, dense: bool | None = None, target_acceptance: float = 0.8, max_steps:
     2.0
     """
     return Hamiltonian(_as_rate(target_acceptance), as_count("max_steps", max_steps, 1), dense)
+
+
+def nuts(*, dense: bool | None = None, target_acceptance: float = 0.8, max_steps: int = _MOST_NUTS_STEPS) -> Kernel:
+    """The No-U-Turn sampler (Hoffman and Gelman, 2014): HMC whose every trajectory goes on until it turns back.
+
+    It suits a posterior whose width varies from place to place. Elsewhere :func:`hmc` is faster, since here each chain
+    waits for the longest trajectory among those beside it. The arguments, step size and metric are as there.
+
+    >>> target = jb.Model(x=dist.StudentT(5.0, 3.0, 2.0).expand([5])).condition()
+    >>> round(float(jb.sample(jax.random.key(0), target, kernel=jb.mcmc.nuts())["x"].mean()))
+    3
+    """
+    return Hamiltonian(_as_rate(target_acceptance), as_count("max_steps", max_steps, 1), dense, no_u_turn=True)
 
 
 def mala(*, dense: bool | None = None, target_acceptance: float = 0.574) -> Kernel:
@@ -76,6 +93,10 @@ def with_smaller_steps(kernel: Kernel, retries: Any) -> Kernel:
         return dataclasses.replace(block, target_acceptance=rate.astype(block.target_acceptance.dtype))
 
     return kernel._map_hmc(raised, ())
+
+
+def as_nuts(block: Hamiltonian, _: Any) -> Kernel:
+    return dataclasses.replace(block, no_u_turn=True, max_steps=_MOST_NUTS_STEPS)
 
 
 def _as_rate(value: Any) -> np.float64:
@@ -109,6 +130,7 @@ class Hamiltonian(VectorizedKernel):
     dense: bool | None
     fixed: Schedule | None = None
     finite_cotangents: bool = False
+    no_u_turn: bool = False
 
     def _map_hmc(self, function: HmcMap, names: tuple[str, ...]) -> Kernel:
         return function(self, names)
@@ -130,6 +152,8 @@ class Hamiltonian(VectorizedKernel):
     def _step(
         self, key: Array, targets: Targets, states: State, tuning: HmcTuning, log_density_at: LogDensity
     ) -> tuple[State, Info]:
+        if self.no_u_turn:
+            return self._nuts_step(key, targets, states, tuning, log_density_at)
         metric, trajectory, keys = tuning.metric, tuning.trajectory, variates.split(key, 4)
         momentum = variates.normal(keys[0], states.position.shape)
         fraction = _SHORTEST_FRACTION + (1 - _SHORTEST_FRACTION) * variates.uniform(keys[1])
@@ -158,6 +182,26 @@ class Hamiltonian(VectorizedKernel):
         states = State(position, log_density, gradient, jnp.ones_like(outside), probability, chees, outside)
         return states, Info(info.accepted, info.undefined & outside, divergent=divergent)
 
+    def _nuts_step(
+        self, key: Array, targets: Targets, states: State, tuning: HmcTuning, log_density_at: LogDensity
+    ) -> tuple[State, Info]:
+        keys, evaluate = variates.split(key), functools.partial(self._density_and_gradient, log_density_at)
+        log_density, gradient = lax.cond(
+            states.known.all(), lambda: states[1:3], lambda: targets.map(evaluate, states.position)
+        )
+        start = states.position, log_density, jnp.where(jnp.isfinite(gradient), gradient, 0)
+        depths = jnp.floor(jnp.log2(tuning.trajectory.max_steps + 1.5)), (self.max_steps + 1).bit_length() - 1
+
+        def grow(target: Target, key: Array, start: Any, momentum: Array, size: Array) -> Tree:
+            return grow_tree(key, functools.partial(evaluate, target), tuning.metric, start, momentum, size, depths)
+
+        momentum, own = variates.normal(keys[0], states.position.shape), variates.split(keys[1], len(log_density))
+        tree = targets.map(grow, own, start, momentum, jnp.exp(tuning.log_step_size))
+        moved, position = (tree.point[0] != states.position).any(0), wrap_where(tuning.metric.angles, tree.point[0])
+        no, chees = jnp.zeros_like(moved), jnp.zeros_like(log_density)
+        states = State(position, *tree.point[1:], ~no, tree.acceptance_probability, chees, no)
+        return states, Info(moved, no, divergent=tree.divergent)
+
     @property
     def adaptation(self) -> Adaptation:
         return HmcAdaptation(self.target_acceptance, self.max_steps, self.dense)
@@ -165,7 +209,7 @@ class Hamiltonian(VectorizedKernel):
     def schedule(self, target: Target) -> Schedule:
         size = target.unconstrained.size
         if fault := gradient_fault(target):
-            raise ModelError(f"hmc and mala need a gradient, but {fault}. Use random_walk or independence.")
+            raise ModelError(f"hmc, nuts and mala need a gradient, but {fault}. Use random_walk or independence.")
         if self.fixed:
             return self.fixed
         if self.max_steps > 1:

@@ -16,6 +16,8 @@ if TYPE_CHECKING:
 
 # Beyond this many dimensions, a product with a dense metric costs more than most gradients, and is slow to learn.
 _MOST_DENSE = 100
+# Up to this many, HMC still learns a few directions. A leapfrog step gains little from more, and pays for each.
+_MOST_LOW_RANK, _RANK = 5000, 8
 
 
 def _multiply(factor: Float[Array, "size *size"], vectors: Float[Array, "size *chain"]) -> Float[Array, "size *chain"]:
@@ -50,13 +52,19 @@ class Metric:
     def dense(self) -> bool:
         return self.factor.ndim == 2
 
+    def with_low_rank(self) -> Metric:
+        """With room for a few directions, if it is diagonal and the size allows."""
+        if not _MOST_DENSE < self.size <= _MOST_LOW_RANK:
+            return self
+        return LowRankMetric(**vars(self), axes=jnp.zeros((self.size, _RANK)), stretch=jnp.ones(_RANK))
+
     def offset(self, position: Float[Array, "size chain"]) -> Float[Array, "size chain"]:
         return wrap_where(self.angles, position - self.center[:, None])
 
     def whiten(self, position: Float[Array, "size chain"]) -> Float[Array, "size chain"]:
         return _multiply(self.inverse, self.offset(position))
 
-    def whiten_gradient(self, gradient: Float[Array, "size chain"]) -> Float[Array, "size chain"]:
+    def whiten_gradient(self, gradient: Float[Array, "size *chain"]) -> Float[Array, "size *chain"]:
         return _multiply(self.factor.T, gradient)
 
     def displacement(self, white: Float[Array, "size *chain"]) -> Float[Array, "size *chain"]:
@@ -69,7 +77,8 @@ class Metric:
 
     def rescaled(self, center: Float[Array, " size"], scales: Float[Array, " size"]) -> Metric:
         """The same metric for positions that are ``scales`` times as far from a new ``center``."""
-        return Metric(center, _multiply(scales, self.factor), self.inverse / scales, self.angles)
+        factor, inverse = _multiply(scales, self.factor), self.inverse / scales
+        return dataclasses.replace(self, center=center, factor=factor, inverse=inverse)
 
     def stretched(self, stretch: Float[Array, " size"], axes: Float[Array, "size size"] | None = None) -> Metric:
         """Longer by ``stretch`` along each white coordinate, or along each of the orthonormal ``axes``."""
@@ -79,3 +88,28 @@ class Metric:
             factor = self.factor @ (axes * stretch) @ axes.T
             inverse = (axes / stretch) @ axes.T @ self.inverse
         return dataclasses.replace(self, factor=factor, inverse=inverse)
+
+
+@record
+class LowRankMetric(Metric):
+    """position = center + factor · (I + A (stretch - 1) Aᵀ) · white, with a diagonal factor and orthonormal axes A."""
+
+    axes: Float[Array, "size rank"]
+    stretch: Float[Array, " rank"]
+
+    @property
+    def diagonal(self) -> Metric:
+        return Metric(self.center, self.factor, self.inverse, self.angles)
+
+    def along_axes(self, vectors: Float[Array, "size *chain"], power: int) -> Float[Array, "size *chain"]:
+        """The vectors, longer along each axis by this power of its stretch."""
+        return vectors + self.axes @ _multiply(self.stretch**power - 1, self.axes.T @ vectors)
+
+    def whiten(self, position: Float[Array, "size chain"]) -> Float[Array, "size chain"]:
+        return self.along_axes(self.diagonal.whiten(position), -1)
+
+    def whiten_gradient(self, gradient: Float[Array, "size *chain"]) -> Float[Array, "size *chain"]:
+        return self.along_axes(self.diagonal.whiten_gradient(gradient), 1)
+
+    def displacement(self, white: Float[Array, "size *chain"]) -> Float[Array, "size *chain"]:
+        return self.diagonal.displacement(self.along_axes(white, 1))

@@ -30,6 +30,8 @@ if TYPE_CHECKING:
 
 # Each has a location and a scale on the unconstrained scale.
 LOCATION_SCALE = frozenset([dist.Normal, dist.LogNormal, dist.StudentT, dist.Cauchy, dist.Laplace])
+# A scale must span this many floating-point numbers about its location.
+_FEWEST_SPACINGS = 4
 
 
 class Point(NamedTuple):
@@ -89,7 +91,10 @@ class Noncentered(_hmc.Hamiltonian):
         # The form may have changed since the density was found.
         inner = states.hmc._replace(position=coordinates, known=jnp.zeros_like(states.hmc.known))
         inner, info = self._step(key, targets, inner, tuning.hmc, lambda *at: place(*at)[1])
-        return State(choose(info.accepted, targets.map(place, inner.position)[0], start), inner), info
+        point = choose(info.accepted, targets.map(place, inner.position)[0], start)
+        # Where σ is lost in the rounding of μ, the model's density is not the one that was written.
+        lost = jnp.exp(point.log_scale) < _FEWEST_SPACINGS * jnp.finfo(point.loc.dtype).eps * jnp.abs(point.loc)
+        return State(point, inner), info._replace(divergent=info.divergent | lost.any(0))
 
     @property
     def adaptation(self) -> Adaptation:

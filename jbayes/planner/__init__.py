@@ -8,7 +8,17 @@ from jbayes.planner._analysis.graph import Graph, graph_of
 from jbayes.planner._analysis.log_concavity import is_log_concave
 from jbayes.planner._analysis.nodes import Point
 from jbayes.planner._elimination import count_states, eliminate
-from jbayes.planner._plan import Plan, is_linear, kernels_for, plan, ready, require_latent, require_target
+from jbayes.planner._plan import (
+    Plan,
+    has_fixed_trajectories,
+    is_linear,
+    kernels_for,
+    plan,
+    ready,
+    require_latent,
+    require_target,
+    with_nuts,
+)
 from jbayes.planner._updates.base import ExactDraw, summarized
 from jbayes.planner._updates.shortcuts import is_exact
 

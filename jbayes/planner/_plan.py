@@ -9,9 +9,23 @@ import weakref
 from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
+import jax
+
 from jbayes._core.precision import entry_point, float_dtype, tracing
 from jbayes.errors import ModelError
-from jbayes.mcmc import Adaptation, Gibbs, HmcMap, Info, Kernel, Schedule, Targets, VectorizedKernel, gibbs, keyed_moves
+from jbayes.mcmc import (
+    Adaptation,
+    Gibbs,
+    HmcMap,
+    Info,
+    Kernel,
+    Schedule,
+    Targets,
+    VectorizedKernel,
+    as_nuts,
+    gibbs,
+    keyed_moves,
+)
 from jbayes.models import Batch, Model, Target, Values, member_of, suggest
 from jbayes.planner._analysis.graph import Signature, graph_of, signature_of
 from jbayes.planner._rules import derived, revised, shortcut_for
@@ -88,6 +102,19 @@ def kernels_for(kernel: Kernel, member: Target) -> tuple[Kernel | None, Kernel]:
         kernel = _plan(member, kernel._own, kernel._batched)
     first = shortcut_for(member, kernel.schedule(member)) if tries_shortcut else None
     return first.kernel if first else None, kernel
+
+
+def with_nuts(kernel: Kernel) -> Kernel:
+    """With NUTS in place of any HMC that the planner chose. The user's own kernels stay as they are."""
+    if not isinstance(kernel, Plan):
+        return kernel
+    return kernel._with(b.kernel if b.update == _OWN else b.kernel._map_hmc(as_nuts, b.names) for b in kernel.blocks)
+
+
+def has_fixed_trajectories(kernel: Kernel) -> bool:
+    """Whether :func:`with_nuts` would change it."""
+    structure: Any = jax.tree.structure(kernel)
+    return bool(structure != jax.tree.structure(with_nuts(kernel)))
 
 
 def is_linear(target: Target) -> bool:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import jax
 import numpy as np
 
-from jbayes._backend import Effort, Hosts, OnThreads, Program, Shards, prefers_batch_last
+from jbayes._backend import Effort, Hosts, OnThreads, Program, Shards, one_blas_thread, prefers_batch_last
 from jbayes._core.precision import float_dtype
 from jbayes.models import Values
 from jbayes.sampling import _programs
@@ -138,7 +138,8 @@ class Chains:
             totals = jax.tree.map(lambda leaf: leaf.sum(1, leaf.dtype), self._collect(lambda carry: carry.statistics))
             pooled = [jax.tree.map(lambda leaf: leaf[self.tiles[k][0]], totals) for k in self.own]  # noqa: B023
         own = self.shards.zip(self._fields, self.shards.send(pooled))
-        self._carries = self.shards.run(self._program(_programs.retune), self._carries, (self._common, last), own)
+        with one_blas_thread():
+            self._carries = self.shards.run(self._program(_programs.retune), self._carries, (self._common, last), own)
 
     def _collect(self, select: Callable[[Carry], Any]) -> Any:
         """This part of the carries of every host."""

@@ -157,11 +157,14 @@ class DataSets:
 
     def mend_gradients(self, starts: Values) -> bool:
         """Whether a lone target's kernel had gradients that are not finite at these starts, and has been replaced."""
-        sampler, starts = self.sampler, {name: value[0] for name, value in starts.items()}
-        kernel = with_usable_gradients(sampler.kernel, sampler.bucket.shared, starts)
+        starts = {name: value[0] for name, value in starts.items()}
+        return self.change_kernel(with_usable_gradients(self.sampler.kernel, self.sampler.bucket.shared, starts))
+
+    def change_kernel(self, kernel: Kernel) -> bool:
+        """Give a lone target this kernel, and say whether it had another."""
         structure: Any = jax.tree.structure(kernel)
-        if changed := structure != jax.tree.structure(sampler.kernel):
-            sampler.replace_kernel(kernel)
+        if changed := structure != jax.tree.structure(self.sampler.kernel):
+            self.sampler.replace_kernel(kernel)
             self._prepared.clear()
         return changed
 

@@ -8,9 +8,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from jbayes.diagnostics import MIN_ESS
+from jbayes.diagnostics import MIN_ESS, Mixing
 from jbayes.models import blank, trimmed, without_padding
-from jbayes.planner import is_exact
+from jbayes.planner import is_exact, with_nuts
 from jbayes.sampling._chains import MANY_CHAINS, Chains, Span
 from jbayes.sampling._data_sets import DataSets
 from jbayes.sampling._mode_search import STREAMS, Found, locate, search
@@ -115,6 +115,8 @@ class Group:
         job, sets, attempts = self.job, self.sets, [self._attempts[row] for row in rows.tolist()]
         streams = STREAMS * np.array([attempt.number for attempt in attempts])
         sets.retries[rows] = [attempt.retries for attempt in attempts]
+        if stage.nuts and not stage.steps_taken:
+            sets.change_kernel(with_nuts(sets.sampler.kernel))
         sets.prepare(stage.planned, self._starts)
         record, kept = self._record(stage, rows)
         lengths = job.settings.lengths(
@@ -181,10 +183,11 @@ class Group:
         total = job.num_chains * stage.num_draws
         if exact and total >= max(MIN_ESS, job.rule.ess) and (not job.earlier or results["searched"][rows].all()):
             # Each is worth one draw. R-hat could only raise false alarms, in one data set of a hundred.
-            mixed, shortfall, ess = sound, np.ones(len(rows)), np.full(len(rows), float(total))
+            mixing = Mixing(sound, np.ones(len(rows)), np.full(len(rows), float(total)), np.zeros(len(rows), bool))
         else:
             effort: Any = dict(exactly=True) if job.settings.min_ess else dict(bulk_goal=job.rule.ess)
-            mixed, shortfall, ess = judge_each(sets.member, record.draws, running, job.superchains, **effort)
+            mixing = judge_each(sets.member, record.draws, running, job.superchains, **effort)
+        mixed, shortfall, ess, _ = mixing
         diverged = too_divergent(results["totals"][rows, 3], results["totals"][rows, 0])
         passed, missed, lost = sound & mixed & ~diverged, np.zeros(len(rows), bool), np.zeros(len(rows), bool)
         if exact or not (passed.any() and sets.sampler.may_have_other_modes):
@@ -212,7 +215,7 @@ class Group:
 
         steps, carries, queued = chains.first_step + chains.done, None, np.zeros(len(rows), bool)
         for k in np.flatnonzero(going_on | missed).tolist():
-            row, facts = int(rows[k]), (sound, mixed, shortfall, ess, diverged, missed, lost)
+            row, facts = int(rows[k]), (sound, *mixing, diverged, missed, lost)
             attempt = job.rule.next(self._attempts[row], Outcome(steps, *(fact[k].item() for fact in facts)))
             nearly = attempt and attempt.stage.steps_taken and attempt.number == 1
             if not (passed[k] or nearly) and self._mend_gradients():

@@ -15,7 +15,7 @@ from jbayes._core.records import record, static
 from jbayes.diagnostics import MIN_ESS
 from jbayes.mcmc import Kernel
 from jbayes.models import Batch, Bucket, Target, Values, member_of
-from jbayes.planner import ready
+from jbayes.planner import has_fixed_trajectories, ready
 from jbayes.sampling import _stopping
 from jbayes.sampling._programs import Totals
 from jbayes.sampling._settings import Settings
@@ -135,6 +135,7 @@ class Job:
             most_warmup=_stopping.LONGEST_WARMUP if warmup and total >= MIN_ESS else 1,
             may_retry=settings.num_warmup != 0,
             may_move=self.dispersed,
+            may_use_nuts=self.lone and has_fixed_trajectories(self.kernel),
             thin_for_ess=ess < total and not most_draws,
         )
 

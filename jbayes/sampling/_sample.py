@@ -48,10 +48,10 @@ def sample(
 ) -> Draws:
     """Draw from the posterior with many chains on all cores and devices, and warn if they have not converged.
 
-    The run goes on until it has converged with an effective sample size (ESS) of 1,000, or 400 for each data set of a
-    batch. What you set is obeyed. Chains move to any mode that a search finds beside theirs, and take smaller steps if
-    they diverge. In a batch, each data set is tuned, judged and lengthened on its own. Ctrl-C ends the run with what
-    was drawn.
+    The run goes on until it has converged with an effective sample size (ESS) of 1,000, or 400 if you set
+    ``num_draws`` and for each data set of a batch. What you set is obeyed. Chains move to any mode that a search finds
+    beside theirs, and take smaller steps if they diverge. In a batch, each data set is tuned, judged and lengthened on
+    its own. Ctrl-C ends the run with what was drawn.
 
     Args:
         key: A JAX random key. The same key and settings give the same draws on the same hardware.

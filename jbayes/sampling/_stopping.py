@@ -32,7 +32,7 @@ class Stage(NamedTuple):
     """What data sets must have in common to step together. ``thin`` and ``warmup`` multiply the first lengths.
 
     It is ``planned`` unless it runs a batch's shortcut. Of its ``num_draws``, ``kept`` are there already. If there are
-    ``steps_taken``, the chains go on from where they stood, with no warm-up.
+    ``steps_taken``, the chains go on from where they stood, with no warm-up. With ``nuts``, NUTS replaces HMC.
     """
 
     planned: bool
@@ -41,6 +41,7 @@ class Stage(NamedTuple):
     num_draws: int
     kept: int = 0
     steps_taken: int = 0
+    nuts: bool = False
 
 
 class Attempt(NamedTuple):
@@ -56,7 +57,7 @@ class Outcome(NamedTuple):
     """What an attempt showed, after so many ``steps``. It is ``sound`` unless a shortcut proved unfit.
 
     The chains have ``mixed`` if R-hat and ESS pass, and otherwise need about ``shortfall`` times their length. They may
-    have ``diverged``, have ``missed`` a mode, or be ``stuck`` in one of no mass.
+    have settled ``apart``, have ``diverged``, have ``missed`` a mode, or be ``stuck`` in one of no mass.
     """
 
     steps: int
@@ -64,6 +65,7 @@ class Outcome(NamedTuple):
     mixed: bool
     shortfall: float
     ess: float
+    apart: bool
     diverged: bool
     missed: bool
     stuck: bool
@@ -86,6 +88,7 @@ class StoppingRule:
     most_warmup: int = 1
     may_retry: bool = False
     may_move: bool = False
+    may_use_nuts: bool = False
     thin_for_ess: bool = False
     final: bool = False
 
@@ -107,9 +110,9 @@ class StoppingRule:
                 return attempt._replace(stage=_twice_as_long(stage, outcome.steps))
             return Attempt(self.first, number=attempt.number)
         # Chains that diverge are more often stuck than untuned, and smaller steps cost less than a longer warm-up.
-        if not outcome.mixed and self._needs_longer_warmup(stage, needed) and not (smaller and not attempt.retries):
-            thin = min(_WARMUP_GROWTH * stage.thin, self.most_thin)
-            return anew._replace(stage=anew.stage._replace(thin=thin, warmup=_WARMUP_GROWTH * stage.warmup))
+        failed = not outcome.mixed and FAILED_WARMUP <= needed < math.inf and not (smaller and not attempt.retries)
+        if failed and (tuned_anew := self._new_warmup(anew.stage, outcome)):
+            return anew._replace(stage=tuned_anew)
         if smaller:
             return anew
         if outcome.missed or (outcome.mixed and outcome.diverged and not self.most_draws):
@@ -117,10 +120,18 @@ class StoppingRule:
         longer = self._more_draws(stage, outcome, needed) or self._more_steps(stage, outcome, needed)
         return longer and attempt._replace(stage=longer)
 
-    def _needs_longer_warmup(self, stage: Stage, needed: float) -> bool:
-        """One longer warm-up is always tried, since the shortfall of untuned chains says little."""
-        hopeful = math.isfinite(needed) and (stage.warmup == 1 or stage.thin * needed <= self.most_thin)
-        return needed >= FAILED_WARMUP and hopeful and stage.warmup < self.most_warmup
+    def _new_warmup(self, stage: Stage, outcome: Outcome) -> Stage | None:
+        """One longer warm-up is always tried, since the shortfall of untuned chains says little.
+
+        If that fails too, no one length of trajectory may suit the posterior. NUTS finds each one's own, but it cannot
+        join separate regions either.
+        """
+        if stage.warmup > 1 and self.may_use_nuts and not stage.nuts and not outcome.apart:
+            return stage._replace(nuts=True)
+        if stage.warmup >= self.most_warmup or (stage.warmup > 1 and stage.thin * outcome.shortfall > self.most_thin):
+            return None
+        thin = min(_WARMUP_GROWTH * stage.thin, self.most_thin)
+        return stage._replace(thin=thin, warmup=_WARMUP_GROWTH * stage.warmup)
 
     def _more_draws(self, stage: Stage, outcome: Outcome, needed: float) -> Stage | None:
         count = stage.num_draws

@@ -13,7 +13,7 @@ from numpyro.distributions import constraints
 from jbayes import diagnostics
 from jbayes._core.inputs import warn
 from jbayes._core.precision import float_dtype, tracing
-from jbayes.diagnostics import Running, check_each, from_sums
+from jbayes.diagnostics import Mixing, Running, check_each, from_sums
 from jbayes.errors import PrecisionWarning
 from jbayes.models import Batch, Target
 from jbayes.planner import graph_of
@@ -65,22 +65,19 @@ def running_figures(record: Record, drawn: int, superchains: Any) -> dict[str, R
 
 def judge_each(
     member: Target, stored: Mapping[str, Any], running: Mapping[str, Running], superchains: Any, **effort: Any
-) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """For each data set: whether R-hat and ESS pass, how many times longer it must run if not, and its least ESS.
-
-    ``effort`` says how well that must be known, as in :func:`check_each`.
-    """
+) -> Mixing:
+    """``effort`` says how well the ESS must be known, as in :func:`check_each`."""
     free, count = free_entries(member, stored), len(jax.tree.leaves((stored, running))[0])
-    mixed, shortfall, ess = np.ones(count, bool), np.ones(count), np.full(count, np.inf)
+    mixed, shortfall, ess, apart = np.ones(count, bool), np.ones(count), np.full(count, np.inf), np.zeros(count, bool)
     if free:
-        mixed, needed, ess = check_each(free, superchains, angles(member, free), **effort)
+        mixed, needed, ess, apart = check_each(free, superchains, angles(member, free), **effort)
         # Length does not measure a fault such as a frozen chain, and going on would not mend it.
         shortfall = np.where(mixed, 1, np.where(needed > 1, needed, FAILED_WARMUP))
     for figures in free_entries(member, running).values():
         needed = figures.shortfall().reshape(count, -1).max(1)
         mixed, shortfall = mixed & (needed <= 1), np.maximum(shortfall, needed)
         ess = np.fmin(ess, np.fmin.reduce(figures.ess_bulk.reshape(count, -1), 1))
-    return mixed, shortfall, np.fmax(ess, 1)
+    return Mixing(mixed, shortfall, np.fmax(ess, 1), apart)
 
 
 def too_divergent(divergent: Any, steps: Any) -> Any:

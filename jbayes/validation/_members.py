@@ -25,7 +25,7 @@ def sample_of(
     for bucket in batch._buckets:
         member, rows = bucket.member(0), slice(None) if len(bucket.index) == len(batch) else bucket.index
         own = free_entries(member, {name: trimmed(member, name, array[rows]) for name, array in arrays.items()})
-        converged, _, ess = check_each(own, getattr(draws, "superchains", None), angles(member, own), exactly=True)
+        converged, _, ess, _ = check_each(own, getattr(draws, "superchains", None), angles(member, own), exactly=True)
         quality[:, rows] = np.nan_to_num(ess), converged
         members |= {index: (bucket, row) for row, index in enumerate(bucket.index.tolist())}
     first = next(array for array in arrays.values() if array.size).reshape(len(batch), -1)[:, 0]

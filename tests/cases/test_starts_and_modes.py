@@ -13,7 +13,7 @@ import jbayes as jb
 from jbayes.errors import ConvergenceWarning
 from jbayes.planner._analysis.graph import graph_of
 from jbayes.planner._analysis.log_concavity import is_log_concave
-from jbayes.sampling import _modes
+from jbayes.sampling import _mode_search, _modes
 
 pytestmark = pytest.mark.slow
 KEY = jax.random.key(0)
@@ -98,6 +98,19 @@ def test_chains_that_were_started_in_one_mode_have_not_converged():
     # The default kernel may leave that mode by itself.
     draws = quietly(KEY, target, init={"m": 52.0})
     assert draws.converged == (abs(draws["m"].mean() - 25) < 1)
+
+
+def test_an_extension_remembers_the_mode_that_was_missed(tmp_path, monkeypatch):
+    target = BUMP.condition(x=X, y=bumps(np.random.default_rng(0)), unit=1.0)
+    draws = quietly(KEY, target, init={"m": 52.0}, kernel=jb.mcmc.random_walk(1.0, adapt=False))
+    jb.save(tmp_path / "draws.npz", draws)
+    flags, modes = jb.load(tmp_path / "draws.npz")._sequel.missed
+    assert flags.all()
+    assert np.all(np.abs(modes["m"] - 25) < 3)
+    # No new start of the search finds that mode.
+    monkeypatch.setattr(_mode_search, "_starts", lambda *_: {"m": np.full((1, 16), 52.0)})
+    with pytest.warns(ConvergenceWarning, match="a mode that the chains never visit"):
+        assert not draws.extend(100).converged
 
 
 def test_each_data_set_of_a_batch_finds_its_main_mode():

@@ -105,7 +105,7 @@ def test_smaller_steps_end_the_divergences(assert_moments):
 @pytest.mark.slow
 def test_divergences_that_remain_are_not_converged_and_get_advice_that_fits():
     options = dict(kernel=jb.mcmc.hmc(max_steps=16), num_chains=16, num_draws=200, thin=1)
-    with pytest.warns(ConvergenceWarning, match="HMC diverged.*Write effects in the non-centred form"):
+    with pytest.warns(ConvergenceWarning, match="HMC diverged.*shows effects as non-centred, write it so"):
         assert not jb.sample(KEY, funnel(10.0), **options).converged
     wall = jb.Model(x=dist.Normal().expand([3]), wall=lambda x: dist.Unit(-1e12 * jnp.sum(jnp.maximum(x, 0) ** 2)))
     with pytest.warns(ConvergenceWarning, match="HMC diverged") as caught:

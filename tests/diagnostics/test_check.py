@@ -106,7 +106,7 @@ def test_a_goal_for_bulk_ess_is_met_when_arviz_says_so(ar1, shape):
     times = np.maximum(np.prod(shape) / np.array([100, 700, 900, 1100, 1400, 5000, 50_000]), 1)
     batch = np.stack([np.exp(ar1(k, (*shape, 9), (time - 1) / (time + 1)) / 2) for k, time in enumerate(times)])
     with precision_scope(np.float64):
-        converged, _, ess = check_each({"x": batch}, None, (), bulk_goal=1000)
+        converged, _, ess, _ = check_each({"x": batch}, None, (), bulk_goal=1000)
         alone = [check_each({"x": x[None]}, None, ())[0][0] for x in batch]
     assert converged.tolist() == alone == [check({"x": x}).converged for x in batch]
     expected = np.array([min(float(az.ess(x[..., k])) for k in range(9)) for x in batch])

@@ -28,7 +28,7 @@ def test_each_fault_of_a_small_data_set_is_found_among_sound_ones():
     x[4, :20, :, 1] += 1
     x[5, :, :, 0] = x[5, :, ::20, 0].repeat(20, 1)
     with precision_scope(np.float64):
-        converged, shortfall, ess = check_each({"x": x}, None, (), exactly=True)
+        converged, shortfall, ess, _ = check_each({"x": x}, None, (), exactly=True)
     assert converged.tolist() == [True, False, False, False, False, False, True, True]
     assert (shortfall[converged] == 1).all()
     assert (ess[converged] > 3000).all()

@@ -1,3 +1,5 @@
+import dataclasses
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -11,7 +13,7 @@ from tests.planner.geweke import geweke
 from tests.planner.zoo import prior_of
 
 KEY = jax.random.key(0)
-KERNELS = {"hmc": jb.mcmc.hmc(), "mala": jb.mcmc.mala(), "independence": jb.mcmc.independence(), "planned": None}
+KERNELS = {name: getattr(jb.mcmc, name)() for name in ("hmc", "nuts", "mala", "independence")} | {"planned": None}
 CURVED = dict(
     s=dist.Gamma(3.0, 3.0),
     w=dist.Normal(np.zeros(2), 1.0),
@@ -76,6 +78,26 @@ def test_divergences_are_counted_and_warned_of():
     with pytest.warns(ConvergenceWarning, match="HMC diverged"):
         draws = jb.sample(KEY, target, kernel=jb.mcmc.hmc(target_acceptance=0.5), num_draws=100, thin=1)
     assert draws.num_divergent.sum() > 0.002 * 128 * 100
+
+
+@pytest.mark.slow
+def test_the_edge_of_the_support_is_no_divergence_of_nuts(assert_moments):
+    target = jb.from_log_density(lambda v: jnp.where(v["x"] > 0, -(v["x"] ** 2) / 2, -jnp.inf), {"x": 1.0})
+    draws = jb.sample(KEY, target, kernel=jb.mcmc.nuts())
+    assert not draws.num_divergent.any()
+    assert_moments(draws["x"], stats.halfnorm.mean(), stats.halfnorm.std())
+
+
+@pytest.mark.slow
+def test_nuts_takes_over_where_trajectories_are_too_short(assert_moments):
+    """A thin ring takes hundreds of leapfrog steps to go round, whatever the metric."""
+    model = jb.Model(x=dist.Normal(0.0, 3.0).expand([2]), r=lambda x: dist.Normal(jnp.sqrt(x @ x), 0.03))
+    target = model.condition(r=4.0)
+    short = jb.plan(target)._map_hmc(lambda block, _: dataclasses.replace(block, max_steps=2), ())
+    options = dict(thin=1, init={"x": np.array([4.0, 0.0])})
+    assert_moments(jb.sample(KEY, target, kernel=short, **options)["x"], 0, np.sqrt(8))
+    with pytest.warns(ConvergenceWarning):
+        jb.sample(KEY, target, kernel=jb.plan(target, replace={"x": jb.mcmc.hmc(max_steps=2)}), **options)
 
 
 def test_bad_settings():

@@ -76,6 +76,27 @@ def test_the_neck_of_neals_funnel_is_reached_in_any_units(unit, assert_moments):
     assert_moments(jb.sample(KEY, target)["s"], 0, 3)
 
 
+def test_a_scale_that_is_lost_in_rounding_has_not_converged():
+    """A tenth of this prior's scales are below the spacing of the numbers near 10⁶."""
+    model = jb.Model(
+        s=dist.Gamma(0.1, 1.0),
+        x=lambda s: dist.Normal(1e6, s).expand([5]),
+        nothing=lambda x: dist.Unit(0 * jnp.sin(x).sum()),
+    )
+    with pytest.warns(jb.errors.ConvergenceWarning, match="diverged"):
+        assert not jb.sample(KEY, model.condition(), num_warmup=300, num_draws=250).converged
+
+
+def test_a_scale_that_a_label_picks_is_no_hierarchy():
+    model = jb.Model(
+        mean=dist.Normal(),
+        wide=dist.Bernoulli(0.5).expand([3]),
+        x=lambda mean, wide: dist.Normal(mean, 1.0 + wide),
+        y=lambda x: dist.Bernoulli(logits=x),
+    )
+    assert ("mean",) in [block.names for block in jb.plan(model.condition(y=[0, 1, 1])).blocks]
+
+
 def test_a_batch_and_cuda(lowers_for_cuda, assert_moments):
     trials, y = np.full(5, 10), np.array([[5, 4, 6, 5, 5], [1, 9, 5, 2, 8]])
     draws = jb.sample(KEY, BINOMIALS.condition(trials=trials).condition_each(y=y), min_ess=2000)

@@ -6,6 +6,7 @@ import pytest
 
 import jbayes as jb
 from jbayes.errors import ConvergenceWarning, DataError
+from jbayes.sampling._stopping import Attempt, Outcome, Stage, StoppingRule
 
 KEY = jax.random.key(0)
 TARGET = jb.Model(x=dist.Normal(1.0, 2.0)).condition()
@@ -76,6 +77,13 @@ def test_given_sizes_are_obeyed_however_long_the_run_goes_on(options, shape):
     draws = jb.sample(KEY, TARGET, kernel=jb.mcmc.random_walk(2.0, adapt=False), **options)
     assert draws["x"].shape == shape
     assert draws._steps[0] > shape[1]
+
+
+def test_an_extension_keeps_no_draw_of_a_shortcut_that_proves_unfit():
+    first = Stage(planned=True, thin=1, warmup=1, num_draws=300, kept=250)
+    unfit = Outcome(600, False, True, 1.0, 900.0, False, False, False, False)
+    attempt = StoppingRule(first, final=True).next(Attempt(first._replace(planned=False)), unfit)
+    assert attempt.stage == first._replace(kept=0)
 
 
 @pytest.mark.slow

@@ -112,6 +112,13 @@ def test_a_checkpoint_of_another_call_is_refused(tmp_path, monkeypatch):
     assert_same(jobs.run("single", checkpoint=tmp_path, model=same, max_memory=1000), draws)
 
 
+def test_a_call_that_finds_no_start_leaves_the_folder_free(tmp_path):
+    nowhere = jb.Model(m=dist.Normal(), y=lambda m: dist.Normal(m, -1.0 - m**2))
+    with pytest.raises(jb.errors.JbayesError, match="start"):
+        jobs.run("single", checkpoint=tmp_path, model=nowhere)
+    assert jobs.run("single", checkpoint=tmp_path).converged
+
+
 @pytest.mark.usefixtures("often")
 def test_a_full_disk_and_a_damaged_file_leave_the_last_good_state(tmp_path, monkeypatch):
     def full(descriptor):

@@ -42,7 +42,7 @@ def test_plan(name):
     assert result.calibrated, result
 
 
-@pytest.mark.parametrize("name", ["default", "random_walk", "independence", "mala", "hmc"])
+@pytest.mark.parametrize("name", ["default", "random_walk", "independence", "mala", "hmc", "nuts"])
 def test_kernel(name):
     kernel = None if name == "default" else getattr(jb.mcmc, name)()
     result = jb.validation.calibrate(KEY, COUNTS, functools.partial(jb.sample, kernel=kernel))

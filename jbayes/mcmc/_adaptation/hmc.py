@@ -10,11 +10,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from jbayes._core.records import record
+from jbayes.mcmc._acceptance import choose
+from jbayes.mcmc._adaptation.low_rank import Sketch, fit_low_rank
 from jbayes.mcmc._adaptation.metric import Moments, fit_to_gradients, typical_chains, variances_under
 from jbayes.mcmc._adaptation.step_size import Average, StepSizeAdaptation, earliness, pooled_if_last
 from jbayes.mcmc._adaptation.trajectory_length import TrajectoryLength
 from jbayes.mcmc._kernel import Adaptation, Info
-from jbayes.mcmc._metric import Metric
+from jbayes.mcmc._metric import LowRankMetric, Metric
 from jbayes.models import Target
 
 if TYPE_CHECKING:
@@ -31,22 +33,27 @@ _DIVERGENCE_PENALTY = 0.3
 
 @record
 class HmcTuning:
-    """``mean_log_step_size`` turns the trajectory's length into one number of leapfrog steps for all chains."""
+    """``mean_log_step_size`` turns the trajectory's length into one number of leapfrog steps for all chains.
+
+    ``updates`` counts the steps that it has learned from.
+    """
 
     metric: Metric
     log_step_size: Float[Array, " chain"]
     mean_log_step_size: Array
     trajectory: TrajectoryLength
+    updates: Array
 
 
 class Statistics(NamedTuple):
-    """Sums over steps and typical chains. Positions and gradients are white."""
+    """Sums over steps and typical chains. Positions and gradients are white, but for any low-rank axes."""
 
     positions: Moments
     gradients: Moments
     accepted: Array
     log_step_size: Average
     log_length: Average
+    sketch: Sketch | None
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -58,12 +65,15 @@ class HmcAdaptation(Adaptation):
     def init(self, target: Target, state: Any, num_chains: int) -> HmcTuning:
         size = len(state.position)
         metric = Metric.of_scales(state.position, jnp.ones(size), target.unconstrained.angles, self.dense)
+        metric = metric.with_low_rank() if self.dense is None else metric
         # The best step size falls as size^(-1/4) (Beskos et al., 2013).
         first = jnp.full((), math.log(0.3 * max(size, 1) ** -0.25))
-        return HmcTuning(metric, jnp.full(num_chains, first), first, TrajectoryLength.initial(size, self.max_steps))
+        trajectory = TrajectoryLength.initial(size, self.max_steps)
+        return HmcTuning(metric, jnp.full(num_chains, first), first, trajectory, jnp.zeros((), int))
 
     def update(self, tuning: HmcTuning, states: Any, info: Info, progress: Array) -> tuple[HmcTuning, Statistics]:
-        metric, early = tuning.metric, earliness(progress)
+        metric = tuning.metric.diagonal if isinstance(tuning.metric, LowRankMetric) else tuning.metric
+        position, early = metric.whiten(states.position), earliness(progress)
         # A flat circle has no gradient, yet its width is finite.
         gradient = states.gradient - np.array(metric.angles)[:, None] * metric.offset(states.position) / 4
         gradient = metric.whiten_gradient(gradient)
@@ -84,24 +94,35 @@ class HmcAdaptation(Adaptation):
         ascent, outside = average(states.chees_gradient).mean(), average(states.outside).mean()
         trajectory = tuning.trajectory.updated(ascent, outside, len(counted), steps.mean(), self.max_steps, progress)
         statistics = Statistics(
-            Moments.of(metric.whiten(states.position), metric.dense, counted),
+            Moments.of(position, metric.dense, counted),
             Moments.of(gradient, metric.dense, counted),
             average(info.accepted).total,
             steps,
             Average(steps.count * trajectory.log_length, steps.count),
+            None if metric is tuning.metric else Sketch.of(position, gradient, counted, tuning.updates),
         )
-        return HmcTuning(metric, log_step_size, steps.mean(), trajectory), statistics
+        return HmcTuning(tuning.metric, log_step_size, steps.mean(), trajectory, tuning.updates + 1), statistics
 
     def retune(self, tuning: HmcTuning, statistics: Statistics, last: Array) -> HmcTuning:
-        positions, gradients = statistics.positions, statistics.gradients
-        metric = fit_to_gradients(tuning.metric, positions, gradients, statistics.accepted)
-        variances, curvature = variances_under(tuning.metric, metric, positions, gradients)
+        metric, variances, lowered = _fit_metric(tuning.metric, statistics, last)
         # The step size stays in proportion to the curvature, which the gradients' variance measures.
-        shift = jnp.nan_to_num(jnp.log(gradients.variances.sum() / curvature) / 2, nan=0, posinf=0, neginf=0)
+        shift = jnp.nan_to_num(jnp.log(lowered) / 2, nan=0, posinf=0, neginf=0)
         pooled = pooled_if_last(tuning.log_step_size, statistics.log_step_size, last)
         own, mean = (
             jnp.minimum(log_step_size + shift, _MOST_LOG_STEP_SIZE)
             for log_step_size in (pooled, jnp.where(last, pooled[0], tuning.mean_log_step_size))
         )
         trajectory = tuning.trajectory.retuned(statistics.log_length, variances, self.max_steps, last)
-        return HmcTuning(metric, own, mean, trajectory)
+        return HmcTuning(metric, own, mean, trajectory, tuning.updates)
+
+
+def _fit_metric(old: Metric, statistics: Statistics, last: Array) -> tuple[Metric, Array, Array]:
+    """The new metric, its white positions' variances, and the factor by which it lowers those of the gradients."""
+    positions, gradients, accepted, *_, sketch = statistics
+    if sketch is not None and isinstance(old, LowRankMetric):
+        new, variances, lowered = fit_low_rank(old, positions, gradients, sketch, accepted)
+        # The narrowest direction that a fit overlooks limits the step size, so the last window tunes that alone.
+        return choose(last, old, new), variances, jnp.where(last, 1, lowered)
+    metric = fit_to_gradients(old, positions, gradients, accepted)
+    variances, curvature = variances_under(old, metric, positions, gradients)
+    return metric, variances, gradients.variances.sum() / curvature

@@ -115,9 +115,17 @@ def fit_to_gradients(metric: Metric, positions: Moments, gradients: Moments, acc
     if not metric.dense:
         return fitted
     ridge = metric.size / (accepted + 1)
-    # With Cov(g) = L Lᵀ, Σ = L⁻ᵀ (Lᵀ Cov(x) L)^½ L⁻¹.
     spread = _regularized(positions.covariance, 1 / stretch, ridge)
-    curvatures, directions = jnp.linalg.eigh(_regularized(gradients.covariance, stretch, ridge))
+    factor, inverse = balancing_factor(spread, _regularized(gradients.covariance, stretch, ridge))
+    return dataclasses.replace(fitted, factor=fitted.factor @ factor, inverse=inverse @ fitted.inverse)
+
+
+def balancing_factor(spread: Array, curvature: Array) -> tuple[Array, Array]:
+    """F and F⁻¹, where Σ = F Fᵀ solves Σ · curvature · Σ = spread.
+
+    With curvature = L Lᵀ, Σ = L⁻ᵀ (Lᵀ spread L)^½ L⁻¹.
+    """
+    curvatures, directions = jnp.linalg.eigh(curvature)
     root = _bounded(jnp.sqrt(jnp.abs(curvatures) / curvatures.mean())) * jnp.sqrt(curvatures.mean())
     lower = directions * root
     products, axes = jnp.linalg.eigh(lower.T @ spread @ lower)
@@ -126,8 +134,7 @@ def fit_to_gradients(metric: Metric, positions: Moments, gradients: Moments, acc
     turn = axes.T @ directions.T
     factor, inverse = (directions / root) @ (axes * quarter) @ turn, turn.T @ (axes / quarter).T @ lower.T
     usable = jnp.isfinite(factor).all() & jnp.isfinite(inverse).all()
-    factor, inverse = (jnp.where(usable, matrix, jnp.eye(metric.size)) for matrix in (factor, inverse))
-    return dataclasses.replace(fitted, factor=fitted.factor @ factor, inverse=inverse @ fitted.inverse)
+    return jnp.where(usable, factor, jnp.eye(len(root))), jnp.where(usable, inverse, jnp.eye(len(root)))
 
 
 def variances_under(old: Metric, new: Metric, positions: Moments, gradients: Moments) -> tuple[Array, Array]:
