@@ -2,7 +2,7 @@
 
 from jbayes.mcmc._acceptance import accept_finite, choose, metropolis
 from jbayes.mcmc._discrete import enumeration, matrix_metropolis, states_of
-from jbayes.mcmc._general import general_kernel
+from jbayes.mcmc._general import general_kernel, learning_hmc, mixes_kernels
 from jbayes.mcmc._gibbs import Gibbs, gibbs
 from jbayes.mcmc._gradient_check import with_finite_gradients, with_usable_gradients
 from jbayes.mcmc._hmc import ACCEPTANCES, as_nuts, hmc, mala, nuts, with_smaller_steps

@@ -47,7 +47,8 @@ def general_kernel(target: Target, alone: bool, batched: bool, scaled: tuple[str
     the shapes of the target's data count.
     """
     size, fault = target.unconstrained.size, gradient_fault(target)
-    smooth_kernel = dataclasses.replace(hmc(), fixed=_HMC_IN_A_BATCH if batched else None)  # type: ignore[type-var]
+    schedule = _HMC_IN_A_BATCH if batched else None
+    smooth_kernel = learning_hmc((), schedule)
     rough = () if fault else stepwise(target)
     if rough:
         fault = f"the density is piecewise constant in {', '.join(rough)}"
@@ -59,19 +60,26 @@ def general_kernel(target: Target, alone: bool, batched: bool, scaled: tuple[str
     if fault:
         return random_walk(), f"{fault}: a random walk"
     if scaled:
-        learning = Noncentered(**vars(smooth_kernel), names=scaled)
-        return learning, f"HMC, with {', '.join(scaled)} non-centred as far as warm-up shows best"
-    if alone and batched and size <= _FEW:
-        return _HmcOrIndependence(
-            smooth_kernel, True
-        ), "HMC, with independence proposals if warm-up shows that they work"
-    if alone and not batched and size <= _MODEST:
-        return _HmcOrIndependence(
-            hmc(), False
-        ), "independence proposals if warm-up shows that they work, and HMC if not"
+        description = f"HMC, with {', '.join(scaled)} non-centred as far as warm-up shows best"
+        return learning_hmc(scaled, schedule), description
+    if alone and size <= (_FEW if batched else _MODEST):
+        proposals = "independence proposals if warm-up shows that they work"
+        description = f"HMC, with {proposals}" if batched else f"{proposals}, and HMC if not"
+        return _HmcOrIndependence(smooth_kernel, both=batched), description
     if size == 1:
         return independence(), "one number: independence proposals and a random walk, mixed as warm-up shows best"
     return smooth_kernel, f"HMC, since the density has a gradient in all {size:,} dimensions"
+
+
+def learning_hmc(scaled: tuple[str, ...], schedule: Schedule | None = None) -> Kernel:
+    """Default HMC, which learns how far to non-centre any ``scaled`` variables."""
+    fields = vars(hmc()) | {"fixed": schedule}
+    return Noncentered(**fields, names=scaled) if scaled else _hmc.Hamiltonian(**fields)
+
+
+def mixes_kernels(kernel: Kernel) -> bool:
+    """Whether it holds both HMC and independence proposals for a whole posterior."""
+    return isinstance(kernel, _HmcOrIndependence)
 
 
 class State(NamedTuple):

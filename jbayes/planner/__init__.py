@@ -9,6 +9,7 @@ from jbayes.planner._analysis.log_concavity import is_log_concave
 from jbayes.planner._analysis.nodes import Point
 from jbayes.planner._elimination import count_states, eliminate
 from jbayes.planner._plan import (
+    MANY_CHAINS,
     Plan,
     has_fixed_trajectories,
     is_linear,

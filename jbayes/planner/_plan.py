@@ -38,6 +38,8 @@ if TYPE_CHECKING:
 # The sweep of each draft that has passed the guard, in and out of a batch.
 _sweeps: weakref.WeakKeyDictionary[Draft, dict[bool, tuple[Block, ...]]] = weakref.WeakKeyDictionary()
 _OWN = "your own kernel"
+# A run of fewer chains than this spends longer compiling than stepping.
+MANY_CHAINS = 64
 
 
 @entry_point
@@ -46,7 +48,7 @@ def plan(target: Target | Batch, *, replace: Mapping[Any, Any] | None = None, dt
 
     Args:
         target: The plan serves every target of the same model whose data have the same shapes and types. A batch has
-            one plan, in which a small, smooth model first tries a cheaper kernel than the sweep.
+            one plan. A small, smooth model may first try a cheaper kernel than the sweep.
         replace: Your own blocks, as for :func:`jbayes.mcmc.gibbs`. The other variables are planned around them.
         dtype: ``np.float32`` for a plan that samples in single precision.
 
@@ -58,12 +60,12 @@ def plan(target: Target | Batch, *, replace: Mapping[Any, Any] | None = None, dt
     >>> jb.plan(target, replace={"rate": jb.mcmc.hmc()}).blocks[0].update
     'your own kernel'
     """
-    if not isinstance(target, Batch):
-        return _plan(target, replace, batched=False)
-    found = _plan(member := member_of(target), replace, batched=True)
-    if replace or not (first := shortcut_for(member, found.schedule(member))):
+    member = member_of(target) if isinstance(target, Batch) else target
+    found = _plan(member, replace, batched=member is not target)
+    if replace or not (first := found._first(member)):
         return found
-    return dataclasses.replace(found, _shortcut=f"Each data set {first.update}. Where {first.reason}, it gets:")
+    who = "Each data set" if found._batched else f"A run of under {MANY_CHAINS} chains"
+    return dataclasses.replace(found, _shortcut=f"{who} {first.update}. Where {first.reason}, it gets:")
 
 
 def _plan(target: Target, replace: Mapping[Any, Any] | None, batched: bool) -> Plan:
@@ -93,14 +95,15 @@ def ready(kernel: Kernel | None, target: Target | Batch) -> Kernel:
     return kernel._with(keyed_moves(block.kernel, member, batched, block.names) for block in blocks)
 
 
-def kernels_for(kernel: Kernel, member: Target) -> tuple[Kernel | None, Kernel]:
-    """For one bucket of a batch: the kernel to try first, if any, and the one that is sure to serve."""
+def kernels_for(kernel: Kernel, member: Target, batched: bool = True) -> tuple[Kernel | None, Kernel]:
+    """For one target, or one bucket of a batch: the kernel to try first, if any, and the one that is sure to serve."""
     if not isinstance(kernel, Plan):
         return None, kernel
-    tries_shortcut = bool(kernel._shortcut)
-    if kernel._signature != signature_of(member) and kernel._signature.program.model == member.program.model:
+    tries_shortcut = bool(kernel._shortcut) and kernel._batched == batched
+    same_model = kernel._signature.program.model == member.program.model
+    if batched and same_model and kernel._signature != signature_of(member):
         kernel = _plan(member, kernel._own, kernel._batched)
-    first = shortcut_for(member, kernel.schedule(member)) if tries_shortcut else None
+    first = kernel._first(member) if tries_shortcut else None
     return first.kernel if first else None, kernel
 
 
@@ -168,6 +171,9 @@ class Plan(VectorizedKernel):
     @property
     def _own(self) -> dict[tuple[str, ...], Kernel]:
         return {block.names: block.kernel for block in self.blocks if block.update == _OWN}
+
+    def _first(self, member: Target) -> Block | None:
+        return shortcut_for(member, self.blocks, self.schedule(member), self._batched)
 
     def _with(self, kernels: Iterable[Any]) -> Plan:
         blocks = (dataclasses.replace(block, kernel=new) for block, new in zip(self.blocks, kernels, strict=True))

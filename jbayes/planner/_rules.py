@@ -28,7 +28,7 @@ from jbayes.planner._updates.integer_walk import IntegerWalk, PairedWalk, Single
 from jbayes.planner._updates.label_swaps import add_label_swaps
 from jbayes.planner._updates.linear_gaussian import linear_gaussian
 from jbayes.planner._updates.scale_metropolis import ScaleMetropolis
-from jbayes.planner._updates.shortcuts import independent_draws, proposals_about_the_mode
+from jbayes.planner._updates.shortcuts import hmc_alone, independent_draws, proposals_about_the_mode
 from jbayes.planner._updates.wishart import WishartDraw
 
 RULES: list[Rule] = [
@@ -53,9 +53,10 @@ RULES: list[Rule] = [
     Revision(drop_what_fails_the_guard),
     Revision(give_the_rest_a_general_kernel),
     Revision(add_label_swaps),
-    # The data sets of a batch try the first of these that suits them, and only then the sweep.
-    Shortcut(independent_draws),
-    Shortcut(proposals_about_the_mode),
+    # A run tries the first of these that suits it, and only then the sweep.
+    Shortcut(batched=True, find=independent_draws),
+    Shortcut(batched=True, find=proposals_about_the_mode),
+    Shortcut(batched=False, find=hmc_alone),
 ]
 
 
@@ -87,5 +88,6 @@ def revised(draft: Draft, target: Target, batched: bool) -> tuple[Block, ...]:
     return draft.blocks
 
 
-def shortcut_for(member: Target, sweep: Schedule) -> Block | None:
-    return next(filter(None, (rule.find(member, sweep) for rule in RULES if isinstance(rule, Shortcut))), None)
+def shortcut_for(member: Target, blocks: tuple[Block, ...], sweep: Schedule, batched: bool) -> Block | None:
+    rules = (rule for rule in RULES if isinstance(rule, Shortcut) and rule.batched == batched)
+    return next(filter(None, (rule.find(member, blocks, sweep) for rule in rules)), None)

@@ -84,7 +84,7 @@ def bias_variance(parts: Any, *, ax: Axes | None = None) -> Axes:
     ax, numeric = axes(ax), parts.settings is not None and np.ndim(parts.settings) == 1
     places = np.asarray(parts.settings, float) if numeric else np.arange(len(parts.error))
     order = np.argsort(places)
-    pairs = (np.array(parts._pair(name))[:, order] for name in parts._parts)
+    pairs = (np.array([getattr(parts, name), getattr(parts, f"{name}_se")])[:, order] for name in parts._parts)
     lines = [ax.errorbar(places[order], value, 2 * error, marker=".") for value, error in pairs]
     legend(ax, lines, [name.replace("_squared", "²").replace("_plus_", " + ") for name in parts._parts])
     if not numeric:

@@ -12,6 +12,7 @@ import numpy as np
 from jbayes._backend import Effort, Hosts, OnThreads, Program, Shards, one_blas_thread, prefers_batch_last
 from jbayes._core.precision import float_dtype
 from jbayes.models import Values
+from jbayes.planner import MANY_CHAINS
 from jbayes.sampling import _programs
 from jbayes.sampling._layout import Layout
 from jbayes.sampling._programs import Carry, Chunk, Lengths, Shard, Totals
@@ -23,8 +24,6 @@ if TYPE_CHECKING:
 # A chunk grows until it takes about this long, which keeps progress and Ctrl-C prompt.
 _CHUNK_SECONDS, _FEWEST_STEPS = 0.1, 1
 _MOST_ROWS = 256
-# A run of fewer chains than this spends longer compiling than stepping.
-MANY_CHAINS = 64
 
 
 class Span(NamedTuple):

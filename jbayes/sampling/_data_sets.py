@@ -36,9 +36,8 @@ class Sampler:
 
     def __init__(self, job: Job, bucket: Bucket, num_hosts: int) -> None:
         self.job, self.bucket, self.member = job, bucket, bucket.member(0)
-        shortcut, self.kernel = (None, job.kernel) if job.lone else kernels_for(job.kernel, self.member)
-        # The shortcut goes straight to a mode, so it would not use given starts as they are.
-        self.shortcut = shortcut if job.starts is None or job.earlier else None
+        shortcut, self.kernel = kernels_for(job.kernel, self.member, not job.lone)
+        self.shortcut = shortcut if job.tries_shortcut else None
         # A kernel that has summarised the data for good cannot give the density, and is known to have one mode.
         self.sees_density = self.kernel._sees(self.member) is self.member
         self._schedules: dict[bool, Schedule] = {}
@@ -145,15 +144,14 @@ class DataSets:
         kernel = with_finite_gradients(kernel, shared, self._each, first)
         self._prepared[planned] = self._map(_prepared, np.arange(len(self.index)), None, kernel)
 
-    def compile_ahead(self) -> None:
+    def compile_ahead(self, planned: bool) -> None:
         """Begin to compile a lone target's run, which needs only the shapes of its starts."""
         job = self.job
-        self.prepare(True, {})
+        self.prepare(planned, {})
         record = Record(self.member, job.settings.kept(self.member), (1, job.num_chains, 1))
-        shard = Shard(with_smaller_steps(self._prepared[True], self.retries[0]), self._seen)
-        Chains(self._shards, self._hosts, self.sampler.layout, shard, record, Span(Lengths(0, 0, 1))).compile_ahead(
-            job.key
-        )
+        shard = Shard(with_smaller_steps(self._prepared[planned], self.retries[0]), self._seen)
+        chains = Chains(self._shards, self._hosts, self.sampler.layout, shard, record, Span(Lengths(0, 0, 1)))
+        chains.compile_ahead(job.key)
 
     def mend_gradients(self, starts: Values) -> bool:
         """Whether a lone target's kernel had gradients that are not finite at these starts, and has been replaced."""

@@ -10,8 +10,8 @@ import numpy as np
 
 from jbayes.diagnostics import MIN_ESS, Mixing
 from jbayes.models import blank, trimmed, without_padding
-from jbayes.planner import is_exact, with_nuts
-from jbayes.sampling._chains import MANY_CHAINS, Chains, Span
+from jbayes.planner import MANY_CHAINS, is_exact, with_nuts
+from jbayes.sampling._chains import Chains, Span
 from jbayes.sampling._data_sets import DataSets
 from jbayes.sampling._mode_search import STREAMS, Found, locate, search
 from jbayes.sampling._modes import regrouped, stuck
@@ -69,7 +69,7 @@ class Group:
     def run(self) -> None:
         """Fill the results, until every data set has stopped or Ctrl-C comes."""
         if self.job.lone and self.job.num_chains < MANY_CHAINS:
-            self.sets.compile_ahead()
+            self.sets.compile_ahead(self._attempts[0].stage.planned)
         if not self.sets.watch.stopped:
             self._find_starts()
         while self._queue and not self.sets.watch.stopped:
@@ -156,8 +156,8 @@ class Group:
     def _take(self, stage: Stage, rows: np.ndarray, chains: Chains) -> tuple[np.ndarray, dict[str, Any]]:
         """Keep what was drawn, unless a shortcut was unfit or Ctrl-C left fewer draws than there were."""
         job, results, record, totals = self.job, self.results, chains.record, chains.totals()
-        # The proposals of a shortcut report it as a divergence if they find mass that they do not cover.
-        sound = stage.planned | ~totals.divergent.any(1)
+        # The proposals of a batch's shortcut report it as a divergence if they find mass that they do not cover.
+        sound = (stage.planned or job.lone) | ~totals.divergent.any(1)
         taken = sound & (chains.drawn >= results["drawn"][rows])
         running, summed = running_figures(record, chains.drawn, job.superchains), np.stack(totals, 1)
         if stage.kept and not stage.steps_taken:
@@ -189,6 +189,9 @@ class Group:
             mixing = judge_each(sets.member, record.draws, running, job.superchains, **effort)
         mixed, shortfall, ess, _ = mixing
         diverged = too_divergent(results["totals"][rows, 3], results["totals"][rows, 0])
+        if not (stage.planned or job.earlier) and stage.num_draws == job.num_draws:
+            # Even one may be the sign of a funnel, which the plan would remove.
+            diverged = results["totals"][rows, 3].any(1)
         passed, missed, lost = sound & mixed & ~diverged, np.zeros(len(rows), bool), np.zeros(len(rows), bool)
         if exact or not (passed.any() and sets.sampler.may_have_other_modes):
             results["searched"][rows] |= passed
@@ -217,8 +220,8 @@ class Group:
         for k in np.flatnonzero(going_on | missed).tolist():
             row, facts = int(rows[k]), (sound, *mixing, diverged, missed, lost)
             attempt = job.rule.next(self._attempts[row], Outcome(steps, *(fact[k].item() for fact in facts)))
-            nearly = attempt and attempt.stage.steps_taken and attempt.number == 1
-            if not (passed[k] or nearly) and self._mend_gradients():
+            explained = attempt and attempt.number == 1 and (attempt.stage.steps_taken or attempt.moves)
+            if not (passed[k] or explained) and self._mend_gradients():
                 attempt, results["drawn"][row] = Attempt(job.rule.first, number=self._attempts[row].number + 1), 0
             if attempt:
                 self._attempts[row], queued[k] = attempt, True

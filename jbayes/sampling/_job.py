@@ -15,7 +15,7 @@ from jbayes._core.records import record, static
 from jbayes.diagnostics import MIN_ESS
 from jbayes.mcmc import Kernel
 from jbayes.models import Batch, Bucket, Target, Values, member_of
-from jbayes.planner import has_fixed_trajectories, ready
+from jbayes.planner import MANY_CHAINS, has_fixed_trajectories, ready
 from jbayes.sampling import _stopping
 from jbayes.sampling._programs import Totals
 from jbayes.sampling._settings import Settings
@@ -104,6 +104,17 @@ class Job:
     def num_earlier(self) -> int:
         return next(iter(self.earlier.draws.values())).shape[2] if self.earlier else 0
 
+    @property
+    def tries_shortcut(self) -> bool:
+        """Those of a batch go straight to a mode, and so would not use given starts as they are.
+
+        That of one target saves only compiling, and is wasted on a run that is too short to converge.
+        """
+        if self.earlier or not self.lone:
+            return bool(self.earlier) or self.dispersed
+        long_enough = self.settings.num_warmup is None and self.num_chains * self.num_draws >= _stopping.DEFAULT_ESS
+        return long_enough and self.num_chains < MANY_CHAINS
+
     @functools.cached_property
     def affordable_draws(self) -> int:
         """The most draws of each chain, if old and new ones are both to be held for a moment."""
@@ -136,6 +147,7 @@ class Job:
             may_retry=settings.num_warmup != 0,
             may_move=self.dispersed,
             may_use_nuts=self.lone and has_fixed_trajectories(self.kernel),
+            most_shortcut_thin=_stopping.LONGEST_SHORTCUT if self.lone else 2,
             thin_for_ess=ess < total and not most_draws,
         )
 

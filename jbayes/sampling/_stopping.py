@@ -22,6 +22,8 @@ _WARMUP_GROWTH, LONGEST_WARMUP = 4, 16
 LONGEST_RUN, LONGEST_BATCH_RUN = 256, 32
 # Among thousands of data sets, some fail a shortcut by chance. They fall short by less than this.
 _BY_CHANCE = 4
+# One target's shortcut may reach this many times its first length, in about the time that the plan takes to compile.
+LONGEST_SHORTCUT = 8
 # More draws aim this far beyond the estimate of those needed, which is noisy, and within these factors.
 _MARGIN, _GROWTH = 1.15, (1.15, 10)
 # How often chains may move: out of poor modes, to one that a search found, and once more.
@@ -31,7 +33,7 @@ _MOST_MOVES = 3
 class Stage(NamedTuple):
     """What data sets must have in common to step together. ``thin`` and ``warmup`` multiply the first lengths.
 
-    It is ``planned`` unless it runs a batch's shortcut. Of its ``num_draws``, ``kept`` are there already. If there are
+    It is ``planned`` unless it runs the plan's shortcut. Of its ``num_draws``, ``kept`` are there already. If there are
     ``steps_taken``, the chains go on from where they stood, with no warm-up. With ``nuts``, NUTS replaces HMC.
     """
 
@@ -76,8 +78,8 @@ class StoppingRule:
     """A data set stops once it has converged with this ``ess``. Until then it takes the remedies that it is allowed.
 
     Its draws may grow to ``most_draws``, for ``min_ess`` alone or for any shortfall if they ``grow_to_converge``. Its
-    thinning and warm-up may grow by ``most_thin`` and ``most_warmup``. ``first`` is its first stage on the plan, and
-    with a ``final`` rule it takes no remedy but that.
+    thinning and warm-up may grow by ``most_thin`` and ``most_warmup``, and a shortcut's thinning by less. ``first`` is
+    its first stage on the plan, and with a ``final`` rule it takes no remedy but that.
     """
 
     first: Stage
@@ -86,6 +88,7 @@ class StoppingRule:
     grow_to_converge: bool = False
     most_thin: int = 1
     most_warmup: int = 1
+    most_shortcut_thin: int = 1
     may_retry: bool = False
     may_move: bool = False
     may_use_nuts: bool = False
@@ -106,9 +109,7 @@ class StoppingRule:
         if (outcome.missed or outcome.stuck) and self.may_move and attempt.moves < _MOST_MOVES:
             return anew._replace(moves=attempt.moves + 1)
         if not stage.planned:
-            if stage.thin == 1 < self.most_thin and needed <= _BY_CHANCE and not outcome.missed:
-                return attempt._replace(stage=_twice_as_long(stage, outcome.steps))
-            return Attempt(self.first, number=attempt.number)
+            return self._after_shortcut(attempt, outcome, needed)
         # Chains that diverge are more often stuck than untuned, and smaller steps cost less than a longer warm-up.
         failed = not outcome.mixed and FAILED_WARMUP <= needed < math.inf and not (smaller and not attempt.retries)
         if failed and (tuned_anew := self._new_warmup(anew.stage, outcome)):
@@ -119,6 +120,16 @@ class StoppingRule:
             return None
         longer = self._more_draws(stage, outcome, needed) or self._more_steps(stage, outcome, needed)
         return longer and attempt._replace(stage=longer)
+
+    def _after_shortcut(self, attempt: Attempt, outcome: Outcome, needed: float) -> Attempt | None:
+        """It goes on if it lacks only draws, or has nearly mixed. Otherwise the plan takes over."""
+        stage = attempt.stage
+        nearly = needed <= _BY_CHANCE and stage.thin < self.most_shortcut_thin
+        if not (outcome.missed or outcome.diverged) and (nearly or (outcome.mixed and self.most_draws)):
+            longer = self._more_draws(stage, outcome, needed) or self._more_steps(stage, outcome, needed)
+            if longer or outcome.mixed:
+                return longer and attempt._replace(stage=longer)
+        return Attempt(self.first, number=attempt.number)
 
     def _new_warmup(self, stage: Stage, outcome: Outcome) -> Stage | None:
         """One longer warm-up is always tried, since the shortfall of untuned chains says little.

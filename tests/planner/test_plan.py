@@ -217,4 +217,4 @@ def test_all_that_sets_a_smooth_scale_moves_together():
         y=lambda mean, level, size, bends, X: dist.Normal(mean, jnp.exp(level + X @ (size * bends))),
     )
     blocks = jb.plan(model.condition(X=np.eye(10).repeat(3, 0), y=np.arange(30.0))).blocks
-    assert any({"level", "size", "bends"} <= {*block.names} and block.update.startswith("HMC") for block in blocks)
+    assert any({"level", "size", "bends"} <= {*block.names} and "HMC" in block.update for block in blocks)

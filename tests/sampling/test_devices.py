@@ -21,7 +21,7 @@ Y = np.linspace(-3, 3, 100)
 def runs():
     """A walk learns from all chains, and at first falls short, so that every program runs and some chains go on."""
     walk = dict(kernel=jb.mcmc.random_walk(), num_warmup=100)
-    many = jb.sample(KEY, MODEL.condition(y=1.0), num_chains=1030, num_draws=10, thin=2, **walk)
+    many = jb.sample(KEY, MODEL.condition(y=1.0), num_chains=16_390, num_draws=10, thin=2, **walk)
     return {
         "many": many["m"],
         "longer": many.extend(3)["m"],

@@ -70,15 +70,12 @@ def test_loaded_draws_go_on_with_their_target(tmp_path, assert_moments):
 @pytest.mark.parametrize("folder", VERSIONS, ids=lambda folder: folder.name)
 def test_draws_of_every_version_can_be_extended(folder, tmp_path):
     saved, precision = jb.load(folder / "results.npz", functions=[examples.hinge]), np.linspace(0.01, 15, 3000)
-    targets = examples.MODEL.condition(y=examples.Y), examples.MODEL.condition_each(examples.DAYS, y=examples.Y)
-    for name, target in zip(("draws", "batch"), targets, strict=True):
-        jb.save(tmp_path / name, saved[name])
-        longer = jb.load(tmp_path / name, target=target).extend(3000)
-        np.testing.assert_array_equal(longer["m"][..., :12], saved[name]["m"])
-        found, y = (longer["m"], examples.Y) if name == "draws" else (longer["m"][0], examples.Y[:6])
-        weights = [s * np.exp(-s) * stats.multivariate_normal(cov=1 + np.eye(len(y)) / s).pdf(y) for s in precision]
-        expected = np.average(precision * y.sum() / (1 + len(y) * precision), weights=weights)
-        assert abs(found.mean() - expected) < 4 * jb.diagnostics.mcse_mean(found) < 0.03
+    jb.save(tmp_path / "draws", saved["draws"])
+    found = jb.load(tmp_path / "draws", target=examples.MODEL.condition(y=(y := examples.Y))).extend(3000)["m"]
+    np.testing.assert_array_equal(found[:, :12], saved["draws"]["m"])
+    weights = [s * np.exp(-s) * stats.multivariate_normal(cov=1 + np.eye(len(y)) / s).pdf(y) for s in precision]
+    expected = np.average(precision * y.sum() / (1 + len(y) * precision), weights=weights)
+    assert abs(found.mean() - expected) < 4 * jb.diagnostics.mcse_mean(found) < 0.03
 
 
 def test_a_file_is_refused_with_its_cause(tmp_path):

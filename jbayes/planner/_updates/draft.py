@@ -37,9 +37,10 @@ class Revision(NamedTuple):
 
 
 class Shortcut(NamedTuple):
-    """A kernel that the data sets of a batch try before the sweep, whose schedule it is given."""
+    """A kernel to try before the sweep, whose blocks and schedule it is given: in a batch, or else for one target."""
 
-    find: Callable[[Target, Schedule], Block | None]
+    batched: bool
+    find: Callable[[Target, Sequence[Block], Schedule], Block | None]
 
 
 Rule = Joint | Single | Revision | Shortcut

@@ -21,7 +21,7 @@ _MODEST = 40
 _OUTNUMBERED = 20
 
 
-def _scaled(graph: Graph, names: Collection[str], parents: Collection[str]) -> tuple[str, ...]:
+def scaled_by(graph: Graph, names: Collection[str], parents: Collection[str]) -> tuple[str, ...]:
     """Those of ``names`` whose prior has a location and a scale, with one of the ``parents`` in that scale."""
     terms = (graph.terms[name] for name in names)
     plain = (t for t in terms if t.kind in LOCATION_SCALE and "mask" not in t.nodes and t.name not in t.parents)
@@ -38,7 +38,7 @@ def join_hierarchies(draft: Draft, target: Target) -> None:
     """Effects that need HMC take their location and scale along. In turns, they would stick in the funnel's neck."""
     graph = draft.graph
     continuous = {name for name in draft.names if not is_discrete(graph, name)}
-    for name in reversed(_scaled(graph, draft.names, continuous)):
+    for name in reversed(scaled_by(graph, draft.names, continuous)):
         if name not in draft.free or gradient_fault(_given_the_rest(graph, target, [name])):
             continue
         for block in draft.blocks:
@@ -85,6 +85,6 @@ def give_the_rest_a_general_kernel(draft: Draft, target: Target) -> None:
             draft.add(Block((name,), integer_walk(), "integer walk", draft.misses[name]))
     if names := draft.free:
         given, alone = _given_the_rest(graph, target, names), len(names) == len(graph.latent)
-        kernel, description = general_kernel(given, alone, draft.batched, _scaled(graph, names, names))
+        kernel, description = general_kernel(given, alone, draft.batched, scaled_by(graph, names, names))
         reason = "; ".join(dict.fromkeys(filter(None, map(draft.misses.get, names))))
         draft.add(Block(names, kernel, description, reason or "no exact update is known for its prior"))

@@ -1,23 +1,28 @@
-"""What the data sets of a batch try before the plan: independent draws, or proposals about their modes.
-
-A shortcut's block prints as "Each data set ``update``. Where ``reason``, it gets:", above the sweep.
-"""
+"""What a run tries before the sweep. A plan prints a shortcut's ``update``, and the ``reason`` to give it up."""
 
 from __future__ import annotations
+
+from collections.abc import Sequence
 
 import numpy as np
 
 from jbayes._core.precision import float_dtype, tracing
-from jbayes.mcmc import Kernel, LaplaceIndependence, Schedule, gradient_fault, stepwise
-from jbayes.models import Target
-from jbayes.planner._analysis.graph import graph_of
+from jbayes.mcmc import Kernel, LaplaceIndependence, Schedule, gradient_fault, learning_hmc, mixes_kernels, stepwise
+from jbayes.models import Target, working_bytes
+from jbayes.planner._analysis.graph import graph_of, is_real
 from jbayes.planner._analysis.nodes import Unproved
 from jbayes.planner._updates.base import Block
+from jbayes.planner._updates.collapsed import Collapsed
+from jbayes.planner._updates.general import scaled_by
 from jbayes.planner._updates.guard import failures
 from jbayes.planner._updates.independent import SemiConjugate, semi_conjugate
 
 # In more dimensions, too few proposals are accepted.
 _MOST_DIMENSIONS = 16
+# HMC's metric is dense in this many dimensions, and on a model of this many bytes its first run takes about a second.
+_MOST_FOR_HMC, _SMALL_BYTES = 100, 1 << 16
+# More scales than this are local ones, as a horseshoe's are, among which HMC would diverge.
+_FEW_SCALES = 10
 
 
 def is_exact(shortcut: Kernel | None) -> bool:
@@ -25,7 +30,7 @@ def is_exact(shortcut: Kernel | None) -> bool:
     return isinstance(shortcut, SemiConjugate)
 
 
-def independent_draws(target: Target, sweep: Schedule) -> Block | None:
+def independent_draws(target: Target, blocks: Sequence[Block], sweep: Schedule) -> Block | None:
     if tracing() or float_dtype() != np.float64:
         return None
     try:
@@ -35,7 +40,7 @@ def independent_draws(target: Target, sweep: Schedule) -> Block | None:
     return None if failures(target, [update]) else Block.of(update)
 
 
-def proposals_about_the_mode(target: Target, sweep: Schedule) -> Block | None:
+def proposals_about_the_mode(target: Target, blocks: Sequence[Block], sweep: Schedule) -> Block | None:
     """A sweep on sufficient statistics is cheaper still, since a proposal must read every row."""
     latent = [target.variables[name] for name in target.latent]
     if any(variable.unconstrained_size is None or variable.circular for variable in latent):
@@ -44,7 +49,26 @@ def proposals_about_the_mode(target: Target, sweep: Schedule) -> Block | None:
     summarized = sweep.work is not None and sweep.work <= size * (size + 8) // 4 + size
     if summarized or not 0 < size <= _MOST_DIMENSIONS:
         return None
-    if any(term.has_kink for term in graph_of(target).terms.values()) or gradient_fault(target) or stepwise(target):
+    if not _is_smooth(target):
         return None
     description = "first tries independence proposals about its mode, since the model is small and smooth"
     return Block(target.latent, LaplaceIndependence(), description, "they do not cover the posterior")
+
+
+def hmc_alone(target: Target, blocks: Sequence[Block], sweep: Schedule) -> Block | None:
+    """A collapsed update, or proposals beside HMC, double the time to compile, which few chains never repay."""
+    graph, names = graph_of(target), target.latent
+    if any(graph.variables[name].unconstrained_size is None for name in names):
+        return None
+    scales = graph.dimension([name for name in names if not is_real(graph, name)])
+    small = graph.dimension(names) <= _MOST_FOR_HMC and working_bytes(target) <= _SMALL_BYTES and scales <= _FEW_SCALES
+    collapses = small and any(isinstance(block.kernel, Collapsed) for block in blocks)
+    if not (mixes_kernels(blocks[0].kernel) or (collapses and _is_smooth(target))):
+        return None
+    kernel = learning_hmc(scaled_by(graph, names, names))
+    return Block(names, kernel, "first tries HMC alone, which compiles sooner", "that diverges or falls well short")
+
+
+def _is_smooth(target: Target) -> bool:
+    kinked = any(term.has_kink for term in graph_of(target).terms.values())
+    return not (kinked or gradient_fault(target) or stepwise(target))
