@@ -21,6 +21,8 @@ T = TypeVar("T")
 
 # Data sets are judged in groups of about this many bytes, whose work outweighs the calls into NumPy.
 _GROUP_BYTES = 1 << 23
+# With fewer values than this each, threads spend longer waiting for Python's lock than they save.
+_LEAST_VALUES = 1 << 17
 
 
 def mean_direction(angles: Float[Array | np.ndarray, "chain draw *shape"]) -> Float[Array, "*shape"]:
@@ -122,7 +124,7 @@ class Components:
             return function(self.take(0, self.count))
         count = self.count if chosen is None else len(chosen)
         # Ranks, scores and Fourier transforms take several times the memory of the draws.
-        size = shard_size(count, 32 * self.length, least=max(1, (1 << 15) // self.length))
+        size = shard_size(count, 32 * self.length, least=max(1, _LEAST_VALUES // self.length))
 
         def task(rows: slice) -> T:
             if chosen is None:

@@ -17,9 +17,10 @@ from jbayes.mcmc._integer_walk import (
 from jbayes.mcmc._kernel import Adaptation, HmcMap, Info, Kernel, Schedule, Targets, VectorizedKernel
 from jbayes.mcmc._keyed import keyed_moves
 from jbayes.mcmc._laplace import LaplaceIndependence
-from jbayes.mcmc._noncentered import LOCATION_SCALE
+from jbayes.mcmc._noncentered import LOCATION_SCALE, LONGEST_VECTOR
 from jbayes.mcmc._random_walk import random_walk
 from jbayes.mcmc._smoothness import gradient_fault, stepwise
+from jbayes.mcmc._split_hmc import SplitHmc
 from jbayes.mcmc._student_t import StudentTMixture
 from jbayes.mcmc._user_moves import conditional, metropolis_hastings
 

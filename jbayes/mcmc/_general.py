@@ -73,7 +73,7 @@ def general_kernel(target: Target, alone: bool, batched: bool, scaled: tuple[str
 
 def learning_hmc(scaled: tuple[str, ...], schedule: Schedule | None = None) -> Kernel:
     """Default HMC, which learns how far to non-centre any ``scaled`` variables."""
-    fields = vars(hmc()) | {"fixed": schedule}
+    fields: Any = vars(hmc()) | {"fixed": schedule}
     return Noncentered(**fields, names=scaled) if scaled else _hmc.Hamiltonian(**fields)
 
 

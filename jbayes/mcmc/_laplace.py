@@ -8,7 +8,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import math
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -32,6 +32,15 @@ _NEWTON_STEPS = 60
 _CLOSE_ENOUGH = 1e-4
 
 
+def laplace_approximation(target: Target, start: Float[Array, " size"]) -> tuple[Any, Float[Array, " size"]]:
+    """The mode, and the white shift from there to the mean: the mean gradient at the sigma points, to first order."""
+    density = functools.partial(unconstrained.log_density, target)
+    mode = find_mode(density, start, _NEWTON_STEPS, tolerance=_CLOSE_ENOUGH)
+    points = mode.position + math.sqrt(len(start)) * jnp.concatenate([mode.root.T, -mode.root.T])
+    shift = jax.vmap(jax.grad(density))(points).mean(0) @ mode.root
+    return mode, jnp.where(jnp.isfinite(shift).all(), shift, 0)
+
+
 class State(NamedTuple):
     """``log_weight`` is the log of the posterior over the proposal, whose points are ``center`` + ``root`` · t."""
 
@@ -50,14 +59,9 @@ class LaplaceIndependence(VectorizedKernel):
     """
 
     def init(self, target: Target, values: Values) -> State:
-        density = functools.partial(unconstrained.log_density, target)
-        mode = find_mode(density, unconstrained.to_vector(target, values), _NEWTON_STEPS, tolerance=_CLOSE_ENOUGH)
-        size = len(mode.position)
-        # The mean gradient at the sigma points moves the centre from the mode to the mean, to first order in the skew.
-        points = mode.position + math.sqrt(size) * jnp.concatenate([mode.root.T, -mode.root.T])
-        shift = jax.vmap(jax.grad(density))(points).mean(0) @ mode.root
-        shift = jnp.where(jnp.isfinite(shift).all(), shift / jnp.maximum(jnp.sqrt(shift @ shift), 1), 0)
-        log_weight = mode.log_density - _PROPOSAL.log_density(shift @ shift, size)
+        mode, shift = laplace_approximation(target, unconstrained.to_vector(target, values))
+        shift /= jnp.maximum(jnp.sqrt(shift @ shift), 1)
+        log_weight = mode.log_density - _PROPOSAL.log_density(shift @ shift, len(shift))
         peak = jnp.where(mode.found, mode.log_density, jnp.nan)
         return State(mode.position, log_weight, mode.position + mode.root @ shift, mode.root, peak)
 

@@ -4,7 +4,7 @@
 ``_rules`` says which update gets what. ``_elimination`` uses the same updates to integrate variables out.
 """
 
-from jbayes.planner._analysis.graph import Graph, graph_of
+from jbayes.planner._analysis.graph import SCALES, Graph, graph_of
 from jbayes.planner._analysis.log_concavity import is_log_concave
 from jbayes.planner._analysis.nodes import Point
 from jbayes.planner._elimination import count_states, eliminate

@@ -28,7 +28,7 @@ from jbayes.planner._updates.integer_walk import IntegerWalk, PairedWalk, Single
 from jbayes.planner._updates.label_swaps import add_label_swaps
 from jbayes.planner._updates.linear_gaussian import linear_gaussian
 from jbayes.planner._updates.scale_metropolis import ScaleMetropolis
-from jbayes.planner._updates.shortcuts import hmc_alone, independent_draws, proposals_about_the_mode
+from jbayes.planner._updates.shortcuts import hmc_alone, independent_draws, proposals_about_the_mode, split_hmc
 from jbayes.planner._updates.wishart import WishartDraw
 
 RULES: list[Rule] = [
@@ -56,6 +56,7 @@ RULES: list[Rule] = [
     # A run tries the first of these that suits it, and only then the sweep.
     Shortcut(batched=True, find=independent_draws),
     Shortcut(batched=True, find=proposals_about_the_mode),
+    Shortcut(batched=True, find=split_hmc),
     Shortcut(batched=False, find=hmc_alone),
 ]
 

@@ -147,7 +147,6 @@ class Job:
             may_retry=settings.num_warmup != 0,
             may_move=self.dispersed,
             may_use_nuts=self.lone and has_fixed_trajectories(self.kernel),
-            most_shortcut_thin=_stopping.LONGEST_SHORTCUT if self.lone else 2,
             thin_for_ess=ess < total and not most_draws,
         )
 

@@ -20,10 +20,9 @@ FAILED_WARMUP = 8
 _WARMUP_GROWTH, LONGEST_WARMUP = 4, 16
 # How many times its first length a run may reach, for one target and for each of the many data sets of a batch.
 LONGEST_RUN, LONGEST_BATCH_RUN = 256, 32
-# Among thousands of data sets, some fail a shortcut by chance. They fall short by less than this.
-_BY_CHANCE = 4
-# One target's shortcut may reach this many times its first length, in about the time that the plan takes to compile.
-LONGEST_SHORTCUT = 8
+# A shortcut goes on while it falls short by less than the first factor, as some do by chance, up to the second times
+# its first length. That takes about as long as the plan would to compile or to warm up.
+_BY_CHANCE, _LONGEST_SHORTCUT = 4, 8
 # More draws aim this far beyond the estimate of those needed, which is noisy, and within these factors.
 _MARGIN, _GROWTH = 1.15, (1.15, 10)
 # How often chains may move: out of poor modes, to one that a search found, and once more.
@@ -78,8 +77,8 @@ class StoppingRule:
     """A data set stops once it has converged with this ``ess``. Until then it takes the remedies that it is allowed.
 
     Its draws may grow to ``most_draws``, for ``min_ess`` alone or for any shortfall if they ``grow_to_converge``. Its
-    thinning and warm-up may grow by ``most_thin`` and ``most_warmup``, and a shortcut's thinning by less. ``first`` is
-    its first stage on the plan, and with a ``final`` rule it takes no remedy but that.
+    thinning and warm-up may grow by ``most_thin`` and ``most_warmup``. ``first`` is its first stage on the plan, and
+    with a ``final`` rule it takes no remedy but that.
     """
 
     first: Stage
@@ -88,7 +87,6 @@ class StoppingRule:
     grow_to_converge: bool = False
     most_thin: int = 1
     most_warmup: int = 1
-    most_shortcut_thin: int = 1
     may_retry: bool = False
     may_move: bool = False
     may_use_nuts: bool = False
@@ -108,6 +106,8 @@ class StoppingRule:
 
         if (outcome.missed or outcome.stuck) and self.may_move and attempt.moves < _MOST_MOVES:
             return anew._replace(moves=attempt.moves + 1)
+        if not stage.planned and smaller and not attempt.retries and needed <= _BY_CHANCE:
+            return anew
         if not stage.planned:
             return self._after_shortcut(attempt, outcome, needed)
         # Chains that diverge are more often stuck than untuned, and smaller steps cost less than a longer warm-up.
@@ -124,7 +124,7 @@ class StoppingRule:
     def _after_shortcut(self, attempt: Attempt, outcome: Outcome, needed: float) -> Attempt | None:
         """It goes on if it lacks only draws, or has nearly mixed. Otherwise the plan takes over."""
         stage = attempt.stage
-        nearly = needed <= _BY_CHANCE and stage.thin < self.most_shortcut_thin
+        nearly = needed <= _BY_CHANCE and stage.thin < _LONGEST_SHORTCUT
         if not (outcome.missed or outcome.diverged) and (nearly or (outcome.mixed and self.most_draws)):
             longer = self._more_draws(stage, outcome, needed) or self._more_steps(stage, outcome, needed)
             if longer or outcome.mixed:

@@ -16,7 +16,7 @@ from jbayes._core.precision import float_dtype, tracing
 from jbayes.diagnostics import Mixing, Running, check_each, from_sums
 from jbayes.errors import PrecisionWarning
 from jbayes.models import Batch, Target
-from jbayes.planner import graph_of
+from jbayes.planner import SCALES, graph_of
 from jbayes.sampling._programs import Totals
 from jbayes.sampling._record import Record
 from jbayes.sampling._stopping import FAILED_WARMUP
@@ -35,8 +35,6 @@ _FREE_DIAGONAL = {
 }
 # A larger share of divergent steps is a sign of a region that the chains cannot enter.
 _MOST_DIVERGENT = 0.002
-# The parameters of a location-scale family that set its width.
-_SCALES = frozenset(["scale", "scale_tril", "covariance_matrix", "precision_matrix"])
 # Rounding is measured on this many chains, and may make a difference of log densities this far wrong.
 _ROUNDED_CHAINS, _MOST_ROUNDING = 16, 0.03
 
@@ -107,7 +105,7 @@ def _divergence_advice(target: Target) -> str:
     graph = graph_of(target)
     for name in sorted(graph.latent, key=lambda name: -graph.variables[name].size):
         term = graph.terms[name]
-        scales = [parent for parent in graph.latent if term.uses(parent) & _SCALES]
+        scales = [parent for parent in graph.latent if term.uses(parent) & SCALES]
         if scales and "loc" in term.nodes:
             return (
                 f"{name} is scaled by {', '.join(scales)}, which makes a funnel. Unless jb.plan shows {name} as "

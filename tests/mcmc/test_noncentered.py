@@ -37,6 +37,33 @@ def test_any_form_keeps_the_joint_distribution():
     assert moved > 0.3
 
 
+def test_any_form_of_correlated_effects_keeps_the_joint_distribution():
+    variables = dict(
+        sd=dist.Gamma(np.full(3, 2.0), 2.0),
+        L=dist.LKJCholesky(3, 2.0),
+        effects=lambda sd, L: dist.MultivariateNormal(jnp.ones(3), scale_tril=sd[:, None] * L).expand([2]),
+        y=lambda effects: dist.Bernoulli(logits=effects),
+    )
+
+    def partly(tuning):
+        return tuning._replace(form=Noncentering(jnp.linspace(0.2, 1, 12), jnp.full(12, -0.5)))
+
+    p, moved = geweke(*prior_of(variables), jb.plan, partly)
+    assert p > 1e-3
+    assert moved > 0.3
+
+
+def test_the_funnel_of_correlated_effects_is_removed(assert_moments):
+    model = jb.Model(
+        s=dist.Normal(0.0, 2.0).expand([2]),
+        x=lambda s: dist.MultivariateNormal(
+            jnp.ones(2), scale_tril=jnp.exp(s)[:, None] * jnp.array([[1, 0], [0.8, 0.6]])
+        ).expand([6]),
+        nothing=lambda x: dist.Unit(0 * jnp.sin(x).sum()),
+    )
+    assert_moments(jb.sample(KEY, model.condition())["s"], 0, 2)
+
+
 def by_quadrature(trials, y):
     """The mean and sd of log(sd), with each effect integrated out on a grid."""
     mean, sd, z = np.linspace(-2, 2, 161)[:, None, None], np.geomspace(1e-5, 4, 200)[:, None], np.linspace(-6, 6, 241)

@@ -22,6 +22,10 @@ from jbayes.models import Target
 if TYPE_CHECKING:
     from jaxtyping import Array, Float
 
+# Over n draws, E[(σg)²] exceeds 1 by chance by up to this over √n. Taken for data, that would centre an entry at large
+# σ, and the chains would seldom go there.
+_NOISE = 6.0
+
 
 @record
 class Noncentering:
@@ -29,9 +33,6 @@ class Noncentering:
 
     weight: Float[Array, " size"]
     log_scale: Float[Array, " size"]
-
-    def of(self, entries: slice) -> Noncentering:
-        return Noncentering(self.weight[entries], self.log_scale[entries])
 
     def log_stretch(self, log_scale: Array) -> Array:
         """log k, where 1/k² = w σ₀²/σ² + 1 - w."""
@@ -70,7 +71,8 @@ class NoncenteringAdaptation(Adaptation):
     def retune(self, tuning: NoncenteringTuning, statistics: Any, last: Array) -> NoncenteringTuning:
         old, of_hmc, window = tuning.form, self.hmc.retune(tuning.hmc, statistics[0], last), statistics[1]
         loc, log_scale, variance, square = window.mean()
-        weight = 1 / (1 + jnp.maximum(square - 1, 0) * jnp.exp(2 * log_scale) / variance)
+        excess = jnp.maximum(square - 1 - _NOISE / jnp.sqrt(window.count), 0)
+        weight = 1 / (1 + excess * jnp.exp(2 * log_scale) / variance)
         new = Noncentering(weight, log_scale)
         # At the typical μ and σ, the new coordinates are an affine function of the old.
         center = new.coordinates(old.position(of_hmc.metric.center, loc, log_scale), loc, log_scale)

@@ -24,6 +24,8 @@ from jbayes.planner._analysis.nodes import Node, ancestry, flatten
 
 # The distributions whose parameters the planner reads: those of the conjugate pairs, and two that are log-concave.
 _KNOWN = {kind for pairs in PAIRS.values() for kind, _ in pairs} | {dist.BernoulliLogits, dist.BinomialLogits}
+# The parameters of a location-scale family that set its width.
+SCALES = frozenset(["scale", "scale_tril", "covariance_matrix", "precision_matrix"])
 
 
 @dataclasses.dataclass(frozen=True)

@@ -12,7 +12,7 @@ import numpyro.distributions as dist
 from jbayes._core import variates
 from jbayes.mcmc import Adaptation, Info, Kernel, Schedule, Targets, choose
 from jbayes.models import Program, Target, Values, Visitor, flat
-from jbayes.planner._analysis.graph import Graph
+from jbayes.planner._analysis.graph import SCALES, Graph
 from jbayes.planner._analysis.nodes import Point
 from jbayes.planner._updates.base import Update
 from jbayes.planner._updates.gaussian import Gaussian, System
@@ -22,7 +22,6 @@ if TYPE_CHECKING:
 
 # These prefixes keep a marginal target's own data apart from the model's names.
 _SUMMARY, _PRECISION = "\0summary ", "\0precision "
-_LOCATIONS_AND_SCALES = {"loc", "scale", "scale_tril", "covariance_matrix", "precision_matrix"}
 
 
 class Hyperparameters:
@@ -42,7 +41,7 @@ def can_collapse(graph: Graph, system: System, name: str) -> bool:
     variable = graph.variables[name]
     if variable.support is None or not variable.unconstrained_size:
         return False
-    return all(factor.term.uses(name) <= _LOCATIONS_AND_SCALES for factor in system.factors)
+    return all(factor.term.uses(name) <= {"loc", *SCALES} for factor in system.factors)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -5,11 +5,12 @@ from __future__ import annotations
 from collections.abc import Collection
 
 import numpy as np
+import numpyro.distributions as dist
 
 from jbayes._core.precision import float_dtype
-from jbayes.mcmc import LOCATION_SCALE, general_kernel, gradient_fault, integer_walk
+from jbayes.mcmc import LOCATION_SCALE, LONGEST_VECTOR, general_kernel, gradient_fault, integer_walk
 from jbayes.models import Target, observe
-from jbayes.planner._analysis.graph import Graph, is_discrete, is_real
+from jbayes.planner._analysis.graph import SCALES, Graph, is_discrete, is_real
 from jbayes.planner._updates.base import Block
 from jbayes.planner._updates.collapsed import Collapsed
 from jbayes.planner._updates.draft import Draft
@@ -23,9 +24,14 @@ _OUTNUMBERED = 20
 
 def scaled_by(graph: Graph, names: Collection[str], parents: Collection[str]) -> tuple[str, ...]:
     """Those of ``names`` whose prior has a location and a scale, with one of the ``parents`` in that scale."""
-    terms = (graph.terms[name] for name in names)
-    plain = (t for t in terms if t.kind in LOCATION_SCALE and "mask" not in t.nodes and t.name not in t.parents)
-    return tuple(term.name for term in plain if any("scale" in term.uses(parent) for parent in parents))
+
+    def is_scaled(name: str) -> bool:
+        term = graph.terms[name]
+        short = term.kind is dist.MultivariateNormal and graph.variables[name].shape[-1] <= LONGEST_VECTOR
+        plain = (short or term.kind in LOCATION_SCALE) and "mask" not in term.nodes and name not in term.parents
+        return plain and any(term.uses(parent) & SCALES for parent in parents)
+
+    return tuple(filter(is_scaled, names))
 
 
 def _given_the_rest(graph: Graph, target: Target, names: Collection[str]) -> Target:

@@ -7,11 +7,21 @@ from collections.abc import Sequence
 import numpy as np
 
 from jbayes._core.precision import float_dtype, tracing
-from jbayes.mcmc import Kernel, LaplaceIndependence, Schedule, gradient_fault, learning_hmc, mixes_kernels, stepwise
+from jbayes.mcmc import (
+    Kernel,
+    LaplaceIndependence,
+    Schedule,
+    SplitHmc,
+    gradient_fault,
+    learning_hmc,
+    mixes_kernels,
+    stepwise,
+)
 from jbayes.models import Target, working_bytes
 from jbayes.planner._analysis.graph import graph_of, is_real
+from jbayes.planner._analysis.log_concavity import is_log_concave
 from jbayes.planner._analysis.nodes import Unproved
-from jbayes.planner._updates.base import Block
+from jbayes.planner._updates.base import Block, Update
 from jbayes.planner._updates.collapsed import Collapsed
 from jbayes.planner._updates.general import scaled_by
 from jbayes.planner._updates.guard import failures
@@ -55,14 +65,25 @@ def proposals_about_the_mode(target: Target, blocks: Sequence[Block], sweep: Sch
     return Block(target.latent, LaplaceIndependence(), description, "they do not cover the posterior")
 
 
+def split_hmc(target: Target, blocks: Sequence[Block], sweep: Schedule) -> Block | None:
+    """It serves where there are too many dimensions for independence proposals, and the sweep is HMC with a warm-up."""
+    graph = graph_of(target)
+    general = not any(isinstance(block.kernel, Update) for block in blocks)
+    if not (general and is_log_concave(graph) and _MOST_DIMENSIONS < graph.dimension(graph.latent) <= _MOST_FOR_HMC):
+        return None
+    description = "first tries HMC about its mode, with no tuning, since the posterior is log-concave"
+    return Block(target.latent, SplitHmc(), description, "that diverges or falls short") if _is_smooth(target) else None
+
+
 def hmc_alone(target: Target, blocks: Sequence[Block], sweep: Schedule) -> Block | None:
     """A collapsed update, or proposals beside HMC, double the time to compile, which few chains never repay."""
     graph, names = graph_of(target), target.latent
     if any(graph.variables[name].unconstrained_size is None for name in names):
         return None
+    if graph.dimension(names) > _MOST_FOR_HMC or working_bytes(target) > _SMALL_BYTES or graph.has_solver:
+        return None
     scales = graph.dimension([name for name in names if not is_real(graph, name)])
-    small = graph.dimension(names) <= _MOST_FOR_HMC and working_bytes(target) <= _SMALL_BYTES and scales <= _FEW_SCALES
-    collapses = small and any(isinstance(block.kernel, Collapsed) for block in blocks)
+    collapses = scales <= _FEW_SCALES and any(isinstance(block.kernel, Collapsed) for block in blocks)
     if not (mixes_kernels(blocks[0].kernel) or (collapses and _is_smooth(target))):
         return None
     kernel = learning_hmc(scaled_by(graph, names, names))

@@ -1,0 +1,100 @@
+"""What a run tries before the sweep, and when it gives that up."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import numpyro.distributions as dist
+import pytest
+from scipy import special, stats
+
+import jbayes as jb
+from jbayes.mcmc import SplitHmc
+from tests.planner.geweke import geweke
+from tests.planner.zoo import prior_of
+
+pytestmark = pytest.mark.slow
+KEY = jax.random.key(0)
+SCHOOLS = jb.Model(
+    sd=dist.HalfNormal(5.0),
+    effects=lambda sd, y_sd: dist.Normal(0.0, sd).expand(y_sd.shape),
+    y=lambda effects, y_sd: dist.Normal(effects, y_sd),
+)
+Y, Y_SD = np.array([20.0, 0, -11, -1, -9, -7, 10, 4]), np.array([15.0, 10, 16, 11, 9, 11, 10, 18])
+# Each weight has rows of its own, so that its posterior is a quadrature.
+COINS = jb.Model(w=lambda sd: dist.Normal(0.0, sd).expand([20]), y=lambda w: dist.Binomial(12, logits=w))
+
+
+def moments(grid, log_density):
+    weights = special.softmax(log_density, -1)
+    return weights @ grid, np.sqrt(weights @ grid**2 - (weights @ grid) ** 2)
+
+
+def sd_of_schools():
+    grid = np.linspace(1e-4, 30, 30_000)
+    return moments(grid, stats.norm.logpdf(grid, 0, 5) + stats.norm.logpdf(Y, 0, np.hypot(grid[:, None], Y_SD)).sum(1))
+
+
+@pytest.mark.parametrize(("num_chains", "shortcut"), [(16, True), (64, False)])
+def test_only_few_chains_try_hmc_alone(num_chains, shortcut, assert_moments):
+    target = SCHOOLS.condition(y=Y, y_sd=Y_SD)
+    assert "first tries HMC alone" in repr(jb.plan(target))
+    draws = jb.sample(KEY, target, num_chains=num_chains)
+    assert draws._sequel.shortcut == shortcut
+    assert_moments(draws["sd"], *sd_of_schools())
+    longer = draws.extend(300)
+    np.testing.assert_array_equal(longer["sd"][:, :250], draws["sd"])
+    assert_moments(longer["sd"], *sd_of_schools())
+
+
+def test_a_funnel_that_hmc_cannot_see_gets_the_collapsed_update(assert_moments):
+    """Nothing non-centres a vector of this length."""
+    model = jb.Model(
+        sd=dist.HalfNormal(5.0),
+        effects=lambda sd: dist.MultivariateNormal(jnp.zeros(8), scale_tril=sd * jnp.eye(8)),
+        y=lambda effects: dist.Normal(effects, Y_SD),
+    )
+    target = model.condition(y=Y)
+    assert "first tries HMC alone" in repr(jb.plan(target))
+    draws = jb.sample(KEY, target)
+    assert not draws._sequel.shortcut
+    assert not draws.num_divergent.any()
+    assert_moments(draws["sd"], *sd_of_schools())
+
+
+def test_a_costly_model_has_no_shortcut():
+    model = jb.Model(w=dist.Normal(), y=lambda w, x: dist.Bernoulli(logits=w * x))
+    small, large = (repr(jb.plan(model.condition(x=np.ones(n), y=np.arange(n) % 2))) for n in (100, 100_000))
+    assert "first tries" in small
+    assert "first tries" not in large
+
+
+def test_split_hmc_keeps_the_joint_distribution():
+    variables = dict(w=dist.Normal(np.zeros(3), 2.0), y=lambda w, X: dist.Bernoulli(logits=X[:4, :3] @ w))
+
+    class Undispersed(SplitHmc):
+        def prepare(self, target):
+            return Undispersed(**vars(super().prepare(target)))
+
+        def init(self, target, values):
+            white = jnp.linalg.solve(self.root, values["w"] - self.center)
+            return super().init(target, values)._replace(white=white, log_density=self._log_density(target, white))
+
+    p, moved = geweke(*prior_of(variables), lambda target: Undispersed())
+    assert p > 1e-3
+    assert moved > 0.3
+
+
+def test_a_log_concave_batch_needs_no_tuning_unless_it_is_far_from_gaussian(assert_moments, lowers_for_cuda):
+    y = np.random.default_rng(0).integers(2, 11, (18, 20))
+    y[0], sds = 0, np.r_[30.0, np.full(17, 2.0)]
+    batch = COINS.condition_each(y=y, sd=sds)
+    assert "first tries HMC about its mode" in repr(jb.plan(batch))
+    draws = jb.sample(KEY, batch, min_ess=2000)
+    assert draws._sequel.shortcut.tolist() == [False] + [True] * 17
+    grid = np.linspace(-200, 20, 44_000)
+    for k in (0, 1, 17):
+        fits = y[k][:, None] * grid - 12 * np.logaddexp(0, grid)
+        assert_moments(draws["w"][k], *moments(grid, fits + stats.norm.logpdf(grid, 0, sds[k])))
+    lowers_for_cuda(
+        lambda key, y: jb.sample(key, COINS.condition(y=y, sd=2.0), kernel=SplitHmc())["w"], jax.random.PRNGKey(0), y[1]
+    )
