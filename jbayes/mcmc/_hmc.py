@@ -200,7 +200,7 @@ class Hamiltonian(VectorizedKernel):
         moved, position = (tree.point[0] != states.position).any(0), wrap_where(tuning.metric.angles, tree.point[0])
         no, chees = jnp.zeros_like(moved), jnp.zeros_like(log_density)
         states = State(position, *tree.point[1:], ~no, tree.acceptance_probability, chees, no)
-        return states, Info(moved, no, divergent=tree.divergent)
+        return states, Info(moved, tree.undefined, divergent=tree.divergent)
 
     @property
     def adaptation(self) -> Adaptation:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import jax.numpy as jnp
 from numpyro.infer import hmc_util
 
+from jbayes.mcmc._acceptance import is_defined
 from jbayes.mcmc._integrator import DIVERGENCE_THRESHOLD, IntegratorState, leapfrog
 from jbayes.mcmc._metric import Metric
 
@@ -21,11 +22,12 @@ Point = tuple["Array", "Array", "Array"]
 class Tree(NamedTuple):
     """The ``point`` drawn from a trajectory, and the mean probability of accepting one of its points.
 
-    One that merely ends at the edge of the support is not ``divergent``.
+    One that merely ends at the edge of the support is not ``divergent``. It is ``undefined`` if it met NaN.
     """
 
     point: Point
     acceptance_probability: Array
+    undefined: Array
     divergent: Array
 
 
@@ -59,5 +61,6 @@ def grow_tree(
         return ~jnp.isfinite(end[1]) & (kinetic_change < DIVERGENCE_THRESHOLD)
 
     outside = left_the_support(tree.z_left, tree.r_left) | left_the_support(tree.z_right, tree.r_right)
+    undefined = outside & ~(is_defined(tree.z_left[1]) & is_defined(tree.z_right[1]))
     probability = tree.sum_accept_probs / tree.num_proposals
-    return Tree((*tree.z_proposal, tree.z_proposal_grad), probability, tree.diverging & ~outside)
+    return Tree((*tree.z_proposal, tree.z_proposal_grad), probability, undefined, tree.diverging & ~outside)

@@ -157,7 +157,7 @@ class Draws(Mapping[str, Any]):
         """These draws and ``num_draws`` more of each chain, judged together. The keywords are those of ``jb.sample``.
 
         Fresh draws of one target go on exactly as a longer run would have. The chains of a batch, and of loaded draws,
-        go on from their last draws after another warm-up.
+        go on from their last draws after another warm-up. A data set whose shortcut then proves unfit is drawn anew.
 
         >>> target = jb.Model(p=dist.Beta(1.0, 1.0), y=lambda p: dist.Binomial(8, p)).condition(y=6)
         >>> jb.sample(jax.random.key(0), target).extend(100)["p"].shape

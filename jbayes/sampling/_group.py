@@ -13,12 +13,13 @@ from jbayes.models import blank, trimmed, without_padding
 from jbayes.planner import MANY_CHAINS, is_exact, with_nuts
 from jbayes.sampling._chains import Chains, Span
 from jbayes.sampling._data_sets import DataSets
+from jbayes.sampling._job import SERVED_BY
 from jbayes.sampling._mode_search import STREAMS, Found, locate, search
 from jbayes.sampling._modes import regrouped, stuck
 from jbayes.sampling._record import Record, Room, new_room, rows_of
 from jbayes.sampling._results import Results, no_results
 from jbayes.sampling._starts import restarts
-from jbayes.sampling._stopping import FAILED_WARMUP, LONGEST_WARMUP, Attempt, Outcome, Stage
+from jbayes.sampling._stopping import FAILED_WARMUP, Attempt, Outcome, Stage
 from jbayes.sampling._verdict import judge_each, running_figures, too_divergent
 
 
@@ -51,16 +52,17 @@ class Group:
             array[:] = results["draws"][name][:, :, job.num_earlier - 1]
         results["totals"][:], results["searched"][:] = np.stack(totals, 1)[index], converged[index]
         results["drawn"][~job.skipped[index]] = job.num_earlier
-        for name in ("factor", "shortcut", "retries"):
+        for name in SERVED_BY:
             results[name][:] = np.broadcast_to(getattr(state, name), converged.shape)[index]
         if state.missed:
             results["missed"][:] = state.missed[0][index]
             for name, array in results["modes"].items():
                 array[:] = trimmed(self.sets.member, name, state.missed[1][name][index])
         results["shortcut"] &= self.sets.sampler.shortcut is not None
-        for row, (factor, shortcut) in enumerate(zip(results["factor"].tolist(), results["shortcut"], strict=True)):
-            stage = job.rule.first._replace(planned=not shortcut, thin=factor, warmup=min(factor, LONGEST_WARMUP))
-            self._attempts[row] = Attempt(stage, int(results["retries"][row]))
+        for row in range(len(index)):
+            factor, shortcut, retries, warmup, nuts = (results[name][row].item() for name in SERVED_BY)
+            stage = job.rule.first._replace(planned=not shortcut, thin=factor, warmup=warmup, nuts=nuts)
+            self._attempts[row] = Attempt(stage, retries)
         if state.carries is not None and state.size == self.sets.sampler.layout.chains_per_shard:
             self.resume = state.carries, state.next_step
             self._carries[0] = [leaf[0] for leaf in state.carries]
@@ -164,6 +166,7 @@ class Group:
             summed += results["totals"][rows]
         found = dict(last=record.last, totals=summed, running={name: vars(own) for name, own in running.items()})
         alike = dict(drawn=chains.drawn, factor=stage.thin, shortcut=not stage.planned, converged=False)
+        alike |= dict(warmup=stage.warmup, nuts=stage.nuts)
         found |= {name: np.full(len(rows), value) for name, value in alike.items()}
         found["retries"] = self.sets.retries[rows]
         if not job.lone:

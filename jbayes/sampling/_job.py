@@ -32,16 +32,18 @@ _MOST_DRAWS_FOR_ESS = 100
 class ResumeState:
     """How the chains of a finished run go on. ``key`` holds a key's two words, and a ``kernel`` of None is the plan.
 
-    ``num_warmup`` and ``thin`` are None for the kernel's own, and are multiplied by ``factor``. That, whether the
-    ``shortcut`` served, and the ``retries`` with smaller steps are per data set in a batch. If any has missed a mode,
-    ``missed`` holds a flag for each, and starts in those modes. ``carries`` are the states of shards of ``size`` chains
-    before the step ``next_step``. They and the kernel are not saved.
+    ``thin`` and ``num_warmup`` are None for the kernel's own, and are multiplied by ``factor`` and ``warmup``. Those,
+    whether the ``shortcut`` or ``nuts`` served, and the ``retries`` with smaller steps are per data set in a batch. If
+    any has missed a mode, ``missed`` holds a flag for each, and starts in those modes. ``carries`` are the states of
+    shards of ``size`` chains before the step ``next_step``. They and the kernel are not saved.
     """
 
     key: Any
     factor: Any
     shortcut: Any
     retries: Any
+    warmup: Any
+    nuts: Any
     num_warmup: int | None = static()
     thin: int | None = static()
     dtype: str = static()
@@ -50,6 +52,10 @@ class ResumeState:
     carries: list[Any] | None = None
     size: int = static(default=0)
     next_step: int = static(default=0)
+
+
+# The fields of a resume state that say how each data set was served.
+SERVED_BY = "factor", "shortcut", "retries", "warmup", "nuts"
 
 
 class Earlier(NamedTuple):

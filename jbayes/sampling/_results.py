@@ -36,10 +36,11 @@ def no_results(job: Job, member: Target, index: np.ndarray, room: Room) -> Resul
         "running": {name: {field: np.full(shape, np.nan) for field in figures} for name, shape in shapes.items()},
         "totals": np.zeros((count, 4, job.num_chains)),
         "ess": np.zeros(count),
-        "factor": np.ones(count, int),
+        **{name: np.ones(count, int) for name in ("factor", "warmup")},
+        **{name: np.zeros(count, bool) for name in ("shortcut", "nuts")},
         **{name: np.zeros(count, int) for name in ("drawn", "retries")},
         # A data set is "searched" once no search for other modes is owed, or one has found none.
-        **{name: np.zeros(count, bool) for name in ("finished", "converged", "searched", "shortcut", "startless")},
+        **{name: np.zeros(count, bool) for name in ("finished", "converged", "searched", "startless")},
     }
 
 

@@ -18,7 +18,7 @@ from jbayes._core.precision import float_dtype
 from jbayes.sampling._data_sets import DataSets, Sampler
 from jbayes.sampling._group import Group
 from jbayes.sampling._identity import identity
-from jbayes.sampling._job import Job, ResumeState
+from jbayes.sampling._job import SERVED_BY, Job, ResumeState
 from jbayes.sampling._layout import Layout
 from jbayes.sampling._record import Room, new_room
 from jbayes.sampling._results import Gathered, Results
@@ -45,7 +45,7 @@ def run(job: Job) -> Finished:
     interrupted = not results["finished"].all()
     if interrupted and not results["drawn"].any():
         raise KeyboardInterrupt
-    each = (results[name][0] if job.lone else results[name] for name in ("factor", "shortcut", "retries"))
+    each = (results[name][0] if job.lone else results[name] for name in SERVED_BY)
     missed = (results["missed"], results["modes"]) if results["missed"].any() else None
     state = ResumeState(key, *each, *options, float_dtype().name, missed, job.kernel)  # type: ignore[call-arg]
     if job.lone:

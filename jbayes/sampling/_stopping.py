@@ -129,7 +129,8 @@ class StoppingRule:
             longer = self._more_draws(stage, outcome, needed) or self._more_steps(stage, outcome, needed)
             if longer or outcome.mixed:
                 return longer and attempt._replace(stage=longer)
-        return Attempt(self.first, number=attempt.number)
+        # Fewer draws would not replace those that the results hold.
+        return Attempt(self.first._replace(num_draws=stage.num_draws), number=attempt.number)
 
     def _new_warmup(self, stage: Stage, outcome: Outcome) -> Stage | None:
         """One longer warm-up is always tried, since the shortfall of untuned chains says little.

@@ -20,7 +20,7 @@ _ADDED: dict[Any, dict[str, Any]] = {
     Encoding: {"exact_levels": False, "logical": True},
     FormulaFit: {"_priors": None},
     gp.Fit: {"_learned": None},
-    ResumeState: {"retries": 0, "missed": None},
+    ResumeState: {"retries": 0, "missed": None, "nuts": False},
 }
 
 
@@ -33,6 +33,9 @@ def fields_of(kind: Any) -> tuple[str, ...]:
 
 def build(kind: Any, fields: dict[str, Any]) -> Any:
     fields = _ADDED.get(kind, {}) | fields
+    if kind is ResumeState and "factor" in fields:
+        # In format versions 1 and 2, one factor lengthens both the thinning and the warm-up.
+        fields = {"warmup": fields["factor"]} | fields
     if fields.keys() != {*fields_of(kind)}:
         raise ValueError(f"its {NAMES[kind]} has the fields {', '.join(fields)}")
     if issubclass(kind, Batched):

@@ -9,6 +9,7 @@ from scipy import stats
 
 import jbayes as jb
 from jbayes.errors import ConvergenceWarning, DataError
+from jbayes.planner import has_fixed_trajectories
 from tests.planner.geweke import geweke
 from tests.planner.zoo import prior_of
 
@@ -81,21 +82,28 @@ def test_divergences_are_counted_and_warned_of():
 
 
 @pytest.mark.slow
-def test_the_edge_of_the_support_is_no_divergence_of_nuts(assert_moments):
-    target = jb.from_log_density(lambda v: jnp.where(v["x"] > 0, -(v["x"] ** 2) / 2, -jnp.inf), {"x": 1.0})
+@pytest.mark.parametrize("beyond", [-np.inf, np.nan])
+def test_the_edge_of_the_support_is_no_divergence_of_nuts(beyond, assert_moments):
+    target = jb.from_log_density(lambda v: jnp.where(v["x"] > 0, -(v["x"] ** 2) / 2, beyond), {"x": 1.0})
     draws = jb.sample(KEY, target, kernel=jb.mcmc.nuts())
     assert not draws.num_divergent.any()
+    assert draws.num_undefined.any() == np.isnan(beyond)
     assert_moments(draws["x"], stats.halfnorm.mean(), stats.halfnorm.std())
 
 
 @pytest.mark.slow
-def test_nuts_takes_over_where_trajectories_are_too_short(assert_moments):
+def test_nuts_takes_over_where_trajectories_are_too_short(tmp_path, assert_moments):
     """A thin ring takes hundreds of leapfrog steps to go round, whatever the metric."""
     model = jb.Model(x=dist.Normal(0.0, 3.0).expand([2]), r=lambda x: dist.Normal(jnp.sqrt(x @ x), 0.03))
     target = model.condition(r=4.0)
     short = jb.plan(target)._map_hmc(lambda block, _: dataclasses.replace(block, max_steps=2), ())
     options = dict(thin=1, init={"x": np.array([4.0, 0.0])})
-    assert_moments(jb.sample(KEY, target, kernel=short, **options)["x"], 0, np.sqrt(8))
+    draws = jb.sample(KEY, target, kernel=short, **options)
+    assert_moments(draws["x"], 0, np.sqrt(8))
+    jb.save(tmp_path / "draws.npz", draws)
+    longer = jb.load(tmp_path / "draws.npz", target=target).extend(100)
+    assert not has_fixed_trajectories(longer._sequel.kernel)
+    assert longer._sequel.warmup == draws._sequel.warmup > 1
     with pytest.warns(ConvergenceWarning):
         jb.sample(KEY, target, kernel=jb.plan(target, replace={"x": jb.mcmc.hmc(max_steps=2)}), **options)
 

@@ -9,6 +9,7 @@ from scipy import special, stats
 
 import jbayes as jb
 from jbayes.mcmc import SplitHmc
+from jbayes.sampling import _group
 from tests.planner.geweke import geweke
 from tests.planner.zoo import prior_of
 
@@ -58,6 +59,25 @@ def test_a_funnel_that_hmc_cannot_see_gets_the_collapsed_update(assert_moments):
     draws = jb.sample(KEY, target)
     assert not draws._sequel.shortcut
     assert not draws.num_divergent.any()
+    assert_moments(draws["sd"], *sd_of_schools())
+
+
+def test_the_plan_replaces_all_draws_of_a_shortcut_that_fails_late(monkeypatch, assert_moments):
+    judge = _group.judge_each
+
+    def fails_once_grown(member, draws, *arguments, **options):
+        found = judge(member, draws, *arguments, **options)
+        if draws["sd"].shape[2] > 250 and not failed:
+            failed.append(draws["sd"].copy())
+            return found._replace(mixed=np.array([False]), shortfall=np.array([50.0]))
+        return found
+
+    failed = []
+    monkeypatch.setattr(_group, "judge_each", fails_once_grown)
+    monkeypatch.setattr(_group, "stuck", lambda where: np.zeros(where.log_density.shape, bool))
+    draws = jb.sample(KEY, SCHOOLS.condition(y=Y, y_sd=Y_SD), min_ess=6000)
+    assert not draws._sequel.shortcut
+    assert not np.isin(draws["sd"][:, -1], failed[0]).any()
     assert_moments(draws["sd"], *sd_of_schools())
 
 
