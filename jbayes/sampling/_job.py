@@ -152,7 +152,7 @@ class Job:
             most_warmup=_stopping.LONGEST_WARMUP if warmup and total >= MIN_ESS else 1,
             may_retry=settings.num_warmup != 0,
             may_move=self.dispersed,
-            may_use_nuts=self.lone and has_fixed_trajectories(self.kernel),
+            may_use_nuts=self.lone and not self.quiet and has_fixed_trajectories(self.kernel),
             thin_for_ess=ess < total and not most_draws,
         )
 

@@ -112,14 +112,20 @@ class StoppingRule:
             return self._after_shortcut(attempt, outcome, needed)
         # Chains that diverge are more often stuck than untuned, and smaller steps cost less than a longer warm-up.
         failed = not outcome.mixed and FAILED_WARMUP <= needed < math.inf and not (smaller and not attempt.retries)
-        if failed and (tuned_anew := self._new_warmup(anew.stage, outcome)):
-            return anew._replace(stage=tuned_anew)
+        if failed and stage.nuts:
+            return None
+        if failed and self._needs_longer_warmup(stage, needed):
+            thin = min(_WARMUP_GROWTH * stage.thin, self.most_thin)
+            return anew._replace(stage=anew.stage._replace(thin=thin, warmup=_WARMUP_GROWTH * stage.warmup))
         if smaller:
             return anew
         if outcome.missed or (outcome.mixed and outcome.diverged and not self.most_draws):
             return None
-        longer = self._more_draws(stage, outcome, needed) or self._more_steps(stage, outcome, needed)
-        return longer and attempt._replace(stage=longer)
+        if longer := self._more_draws(stage, outcome, needed) or self._more_steps(stage, outcome, needed):
+            return attempt._replace(stage=longer)
+        if failed and self._tries_nuts(stage, outcome):
+            return anew._replace(stage=self.first._replace(nuts=True))
+        return None
 
     def _after_shortcut(self, attempt: Attempt, outcome: Outcome, needed: float) -> Attempt | None:
         """It goes on if it lacks only draws, or has nearly mixed. Otherwise the plan takes over."""
@@ -132,18 +138,16 @@ class StoppingRule:
         # Fewer draws would not replace those that the results hold.
         return Attempt(self.first._replace(num_draws=stage.num_draws), number=attempt.number)
 
-    def _new_warmup(self, stage: Stage, outcome: Outcome) -> Stage | None:
-        """One longer warm-up is always tried, since the shortfall of untuned chains says little.
+    def _needs_longer_warmup(self, stage: Stage, needed: float) -> bool:
+        """One longer warm-up is always tried, since the shortfall of untuned chains says little."""
+        return stage.warmup < self.most_warmup and (stage.warmup == 1 or stage.thin * needed <= self.most_thin)
 
-        If that fails too, no one length of trajectory may suit the posterior. NUTS finds each one's own, but it cannot
-        join separate regions either.
+    def _tries_nuts(self, stage: Stage, outcome: Outcome) -> bool:
+        """Where all else has failed, no one length of trajectory may suit. But NUTS cannot join separate regions.
+
+        Its steps may cost ten times as much, so it gets one run of the first length to show that it does better.
         """
-        if stage.warmup > 1 and self.may_use_nuts and not stage.nuts and not outcome.apart:
-            return stage._replace(nuts=True)
-        if stage.warmup >= self.most_warmup or (stage.warmup > 1 and stage.thin * outcome.shortfall > self.most_thin):
-            return None
-        thin = min(_WARMUP_GROWTH * stage.thin, self.most_thin)
-        return stage._replace(thin=thin, warmup=_WARMUP_GROWTH * stage.warmup)
+        return self.may_use_nuts and stage.warmup > 1 and stage.num_draws == self.first.num_draws and not outcome.apart
 
     def _more_draws(self, stage: Stage, outcome: Outcome, needed: float) -> Stage | None:
         count = stage.num_draws

@@ -92,6 +92,7 @@ def test_the_edge_of_the_support_is_no_divergence_of_nuts(beyond, assert_moments
 
 
 @pytest.mark.slow
+@pytest.mark.optimized
 def test_nuts_takes_over_where_trajectories_are_too_short(tmp_path, assert_moments):
     """A thin ring takes hundreds of leapfrog steps to go round, whatever the metric."""
     model = jb.Model(x=dist.Normal(0.0, 3.0).expand([2]), r=lambda x: dist.Normal(jnp.sqrt(x @ x), 0.03))
@@ -103,7 +104,6 @@ def test_nuts_takes_over_where_trajectories_are_too_short(tmp_path, assert_momen
     jb.save(tmp_path / "draws.npz", draws)
     longer = jb.load(tmp_path / "draws.npz", target=target).extend(100)
     assert not has_fixed_trajectories(longer._sequel.kernel)
-    assert longer._sequel.warmup == draws._sequel.warmup > 1
     with pytest.warns(ConvergenceWarning):
         jb.sample(KEY, target, kernel=jb.plan(target, replace={"x": jb.mcmc.hmc(max_steps=2)}), **options)
 
