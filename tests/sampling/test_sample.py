@@ -102,7 +102,8 @@ def test_starts_without_a_finite_density():
 @pytest.mark.slow
 def test_starts_are_found_where_the_data_push_a_support(assert_moments):
     model = jb.Model(top=jb.flat(support=dist.constraints.positive), y=lambda top: dist.Uniform(0.0, top))
-    draws, law = jb.sample(KEY, model.condition(y=np.linspace(1, 500, 20)), thin=3), stats.pareto(19, scale=500)
+    draws = jb.sample(KEY, model.condition(y=np.linspace(1, 500, 20)), thin=3, min_ess=5000)
+    law = stats.pareto(19, scale=500)
     assert_moments(draws["top"], law.mean(), law.std())
 
 
