@@ -64,17 +64,17 @@ def test_the_funnel_of_correlated_effects_is_removed(assert_moments):
     assert_moments(jb.sample(KEY, model.condition())["s"], 0, 2)
 
 
-def by_quadrature(trials, y):
-    """The mean and sd of log(sd), with each effect integrated out on a grid."""
-    mean, sd, z = np.linspace(-2, 2, 161)[:, None, None], np.geomspace(1e-5, 4, 200)[:, None], np.linspace(-6, 6, 241)
+def by_quadrature(trials, y, function=np.log):
+    """The mean and sd of function(sd), with each effect integrated out on a grid."""
+    mean, sd, z = np.linspace(-4, 4, 161)[:, None, None], np.geomspace(1e-5, 4, 200)[:, None], np.linspace(-6, 6, 241)
     chance = special.expit(mean + sd * z)
     groups = (
         special.logsumexp(stats.binom.logpmf(k, n, chance) - z**2 / 2, -1) for k, n in zip(y, trials, strict=True)
     )
     log = sum(groups) + stats.norm.logpdf(mean[..., 0], 0, 2) + (stats.norm.logpdf(sd) + np.log(sd))[:, 0]
-    weights, logs = np.exp(log - log.max()).sum(0), np.log(sd[:, 0])
-    center = np.average(logs, weights=weights)
-    return center, np.sqrt(np.average((logs - center) ** 2, weights=weights))
+    weights, values = np.exp(log - log.max()).sum(0), function(sd[:, 0])
+    center = np.average(values, weights=weights)
+    return center, np.sqrt(np.average((values - center) ** 2, weights=weights))
 
 
 @pytest.mark.parametrize(
@@ -128,7 +128,8 @@ def test_a_batch_and_cuda(lowers_for_cuda, assert_moments):
     trials, y = np.full(5, 10), np.array([[5, 4, 6, 5, 5], [1, 9, 5, 2, 8]])
     draws = jb.sample(KEY, BINOMIALS.condition(trials=trials).condition_each(y=y), min_ess=2000)
     for own, counts in zip(draws["sd"], y, strict=True):
-        assert_moments(np.log(own), *by_quadrature(trials, counts))
+        # The second has a thousandth of its mass far out in log(sd), which so few draws cannot weigh.
+        assert_moments(own, *by_quadrature(trials, counts, np.positive))
     lowers_for_cuda(
         lambda key, y: jb.sample(key, BINOMIALS.condition(trials=trials, y=y))["sd"], jax.random.PRNGKey(0), y[0]
     )
