@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import compileall
 import importlib.util
 import inspect
 import os
@@ -134,6 +135,8 @@ def main() -> int:
     if options.child:
         _child(options)
         return 0
+    # An installed package has its bytecode, as the peers do.
+    compileall.compile_dir(Path(__file__).parents[1] / "jbayes", quiet=1)
     functions = {name: f for name, f in runpy.run_path(options.models).items() if inspect.isfunction(f)}
     names = options.names or [n for n, f in functions.items() if f.__module__ == "<run_path>" and n[0] != "_"]
     samplers = [sampler for sampler in SAMPLERS if importlib.util.find_spec(sampler.lower())]

@@ -105,6 +105,12 @@ def uniform(key: Array, shape: Shape = ()) -> Array:
     return jnp.abs(_signed_unit(key, shape, float_dtype()))
 
 
+def stored_uniform(key: Array, shape: Shape) -> Array:
+    """:func:`uniform` for several uses. XLA stores a quotient, and would otherwise compile the generator into each."""
+    numbers = uniform(key, shape)
+    return numbers / jnp.ceil(numbers)
+
+
 def normal(key: Array, shape: Shape = ()) -> Array:
     """Standard normal, with tails out to 8.3 (5.4 in float32)."""
     return normal_quantile(_signed_unit(key, shape, float_dtype()))

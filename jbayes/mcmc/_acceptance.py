@@ -34,9 +34,14 @@ def acceptance_probability(log_ratio: Array) -> Array:
 
 def metropolis(key: Array, current: T, proposed: T, log_ratio: Array) -> tuple[T, Info]:
     """Accept with the :func:`acceptance_probability`, for one chain or all."""
+    return metropolis_at(variates.uniform(key, log_ratio.shape), current, proposed, log_ratio)
+
+
+def metropolis_at(uniform: Array, current: T, proposed: T, log_ratio: Array) -> tuple[T, Info]:
+    """:func:`metropolis` with its uniform numbers given."""
     defined = is_defined(log_ratio)
     # XLA stores a quotient, whereas a bare uniform would be generated again for each coordinate that uses it.
-    accept = defined & (jnp.exp(log_ratio) / variates.uniform(key, log_ratio.shape) > 1)
+    accept = defined & (jnp.exp(log_ratio) / uniform > 1)
     return choose(accept, proposed, current), Info(accept, ~defined)
 
 

@@ -15,10 +15,11 @@ from jax import lax
 
 from jbayes._core import variates
 from jbayes._core.angles import wrap_where
+from jbayes._core.elementary import normal_quantile
 from jbayes._core.inputs import as_count
 from jbayes._tracing.cotangents import with_finite_cotangents
 from jbayes.errors import DataError, ModelError
-from jbayes.mcmc._acceptance import acceptance_probability, choose, metropolis
+from jbayes.mcmc._acceptance import acceptance_probability, choose, metropolis_at
 from jbayes.mcmc._adaptation.hmc import HmcAdaptation, HmcTuning
 from jbayes.mcmc._integrator import DIVERGENCE_THRESHOLD, IntegratorState, leapfrog
 from jbayes.mcmc._kernel import Adaptation, HmcMap, Info, Kernel, Schedule, Targets, VectorizedKernel
@@ -154,11 +155,12 @@ class Hamiltonian(VectorizedKernel):
     ) -> tuple[State, Info]:
         if self.no_u_turn:
             return self._nuts_step(key, targets, states, tuning, log_density_at)
-        metric, trajectory, keys = tuning.metric, tuning.trajectory, variates.split(key, 4)
-        momentum = variates.normal(keys[0], states.position.shape)
-        fraction = _SHORTEST_FRACTION + (1 - _SHORTEST_FRACTION) * variates.uniform(keys[1])
+        metric, trajectory, (size, chains) = tuning.metric, tuning.trajectory, states.position.shape
+        uniforms = variates.stored_uniform(key, (size + 3, chains))
+        momentum, (for_length, for_jitter, for_acceptance) = normal_quantile(2 * uniforms[3:] - 1), uniforms[:3]
+        fraction = _SHORTEST_FRACTION + (1 - _SHORTEST_FRACTION) * for_length[0]
         num_steps = jnp.ceil(fraction * trajectory.num_steps(tuning.mean_log_step_size)).astype(int)
-        jitter = (1 - _SHORTEST_STEP) / _JITTER_PROBABILITY * variates.uniform(keys[2], tuning.log_step_size.shape)
+        jitter = (1 - _SHORTEST_STEP) / _JITTER_PROBABILITY * for_jitter
         step_size = jnp.exp(tuning.log_step_size) * jnp.minimum(1, _SHORTEST_STEP + jitter)
         evaluate = functools.partial(targets.map, functools.partial(self._density_and_gradient, log_density_at))
 
@@ -172,7 +174,7 @@ class Hamiltonian(VectorizedKernel):
         start, end = (states.position, *at_start), (wrap_where(metric.angles, last.position), *last[1:3])
         kinetic_change = jnp.sum(last.momentum**2 - momentum**2, axis=0) / 2
         log_ratio = last.log_density - start[1] - kinetic_change
-        (position, log_density, gradient), info = metropolis(keys[3], start, end, log_ratio)
+        (position, log_density, gradient), info = metropolis_at(for_acceptance, start, end, log_ratio)
 
         outside = ~jnp.isfinite(last.log_density) & (kinetic_change < DIVERGENCE_THRESHOLD)
         divergent = ~outside & ~(log_ratio > -DIVERGENCE_THRESHOLD)

@@ -99,9 +99,10 @@ def _dispersed_starts(
         # Every other round draws only some variables, since one vague prior can spoil each draw of them all.
         widened = widening * jnp.where(old.draws % 2, 0.5, 1.0)
         keys = variates.split(variates.fold_in(key, old.attempts + old.draws), count)
-        new, log_density, log_likelihood = jax.vmap(
-            lambda own: scatter(own, target, jnp.where(widening, 1.0, reach), widened, widening & search)
-        )(keys)
+        # Under jit, vmap meets plain primitives, which it maps several times faster than jax.numpy's functions.
+        new, log_density, log_likelihood = jax.vmap(jax.jit(scatter), (0, None, None, None, None))(
+            keys, target, jnp.where(widening, 1.0, reach), widened, widening & search
+        )
         least = old.log_likelihood - jnp.where(contested, 0.0, jnp.where(search, jnp.inf, slack))
         taken = jnp.isfinite(log_density) & (~old.found | (widening & ~old.settled & (log_likelihood >= least)))
         pick = jax.vmap(lambda flag, new, old: jax.tree.map(functools.partial(jnp.where, flag), new, old))
@@ -133,24 +134,29 @@ def scatter(
     Both are the target's own or else the prior's. With probability ``widened`` it is spread as widely as its
     prior instead. One that has no prior then gets a reach of any magnitude, if the start may be ``blind``.
     """
-    keys = {name: variates.fold_in(key, number) for number, name in enumerate(target.latent)}
+    sizes = {name: 2 + (target.variables[name].unconstrained_size or 0) for name in target.latent}
+    # One copy of the generator serves all variables, since each copy takes longer to compile than a small model.
+    numbers = variates.stored_uniform(variates.fold_in(key, len(sizes)), (sum(sizes.values()),))
+    uniforms = dict(zip(sizes, lax.split(numbers, list(sizes.values())) if sizes else (), strict=True))
+
+    def key_of(name: str) -> Array:
+        return variates.fold_in(key, target.latent.index(name))
 
     def choose(name: str, distribution: Any) -> Array:
-        variable, own_key = target.variables[name], keys[name]
+        variable = target.variables[name]
         if variable.unconstrained_size is None:
             if name in target.starts:
                 return target.starts[name][0]
             if variable.improper:
                 return distribution.support.feasible_like(jnp.zeros(variable.shape))
-            return draw(own_key, distribution, variable.shape)
+            return draw(key_of(name), distribution, variable.shape)
         transform = bijection(distribution)
         if name in target.starts:
             center, spread, width = transform.inv(target.starts[name][0]), target.starts[name][1], None
         else:
             center, spread, width = _prior(distribution)
-        shape = transform.inverse_shape(variable.shape)
-        uniforms = variates.uniform(own_key, (math.prod(shape) + 2,))
-        coin, magnitude, uniform = uniforms[-1], uniforms[-2], uniforms[:-2].reshape(shape)
+        shape, own = transform.inverse_shape(variable.shape), uniforms[name]
+        coin, magnitude, uniform = own[-1], own[-2], own[:-2].reshape(shape)
         center = jnp.where(jnp.isfinite(center), center, 0.0)
         jitter = jnp.where(spread > 0, spread, 1.0) * (4 * uniform - 2)
         central = center + reach * jitter
@@ -158,14 +164,14 @@ def scatter(
             return constrain(distribution, central)
         if width is not None:
             far = center + width / _LOGISTIC_SD * jnp.log(uniform / (1 - uniform))
-        elif name in target.starts or (far := _prior_draw(own_key, distribution, variable.shape)) is None:
+        elif name in target.starts or (far := _prior_draw(key_of(name), distribution, variable.shape)) is None:
             far = jnp.where(blind, center + _blind_reach(distribution, center, magnitude) * jitter, central)
         return constrain(distribution, jnp.where((coin < widened) & jnp.isfinite(far), far, central))
 
-    unmapped = (name for name in keys if target.variables[name].unconstrained_size is None)
-    drawn = {name: keys[name] for name in unmapped if not target.variables[name].improper}
+    unmapped = (name for name in sizes if target.variables[name].unconstrained_size is None)
+    drawn = {name: key_of(name) for name in unmapped if not target.variables[name].improper}
     trace = _evaluate.run(target, choose, drawn)
-    fits = [name for name, own in trace.distributions.items() if name not in keys and type(own) is not PseudoPrior]
+    fits = [name for name, own in trace.distributions.items() if name not in sizes and type(own) is not PseudoPrior]
     log_likelihood = sum((term.sum() for name, term in trace.log_probs.items() if name in fits), jnp.zeros(()))
     return {name: trace.values[name] for name in target.latent}, trace.log_density(), log_likelihood
 
@@ -175,7 +181,7 @@ def _prior_draw(key: Array, distribution: Any, shape: tuple[int, ...]) -> Array 
     if is_improper(distribution) or type(core(distribution)).sample is dist.Distribution.sample:
         return None
     try:
-        return bijection(distribution).inv(draw(variates.fold_in(key, 2**31), distribution, shape))
+        return bijection(distribution).inv(draw(key, distribution, shape))
     except NotImplementedError:
         return None
 

@@ -11,6 +11,7 @@ from jbayes.planner._elimination import count_states, eliminate
 from jbayes.planner._plan import (
     MANY_CHAINS,
     Plan,
+    guarded,
     has_fixed_trajectories,
     is_linear,
     kernels_for,
@@ -18,6 +19,7 @@ from jbayes.planner._plan import (
     ready,
     require_latent,
     require_target,
+    tentative_plan,
     with_nuts,
 )
 from jbayes.planner._updates.base import ExactDraw, summarized

@@ -35,8 +35,8 @@ from jbayes.planner._updates.draft import Draft
 if TYPE_CHECKING:
     from jaxtyping import Array
 
-# The sweep of each draft that has passed the guard, in and out of a batch.
-_sweeps: weakref.WeakKeyDictionary[Draft, dict[bool, tuple[Block, ...]]] = weakref.WeakKeyDictionary()
+# The sweeps of each draft: in and out of a batch, with and without the guard.
+_sweeps: weakref.WeakKeyDictionary[Draft, dict[tuple[bool, bool], tuple[Block, ...]]] = weakref.WeakKeyDictionary()
 _OWN = "your own kernel"
 # A run of fewer chains than this spends longer compiling than stepping.
 MANY_CHAINS = 64
@@ -62,21 +62,37 @@ def plan(target: Target | Batch, *, replace: Mapping[Any, Any] | None = None, dt
     """
     member = member_of(target) if isinstance(target, Batch) else target
     found = _plan(member, replace, batched=member is not target)
-    if replace or not (first := found._first(member)):
+    return found if replace else _with_shortcut(found, member)
+
+
+def _with_shortcut(found: Plan, member: Target) -> Plan:
+    if not (first := found._first(member)):
         return found
     who = "Each data set" if found._batched else f"A run of under {MANY_CHAINS} chains"
     return dataclasses.replace(found, _shortcut=f"{who} {first.update}. Where {first.reason}, it gets:")
 
 
-def _plan(target: Target, replace: Mapping[Any, Any] | None, batched: bool) -> Plan:
+def _plan(target: Target, replace: Mapping[Any, Any] | None, batched: bool, guard: bool = True) -> Plan:
     require_latent(target, "plan")
     graph, own = graph_of(target), [] if replace is None else _own_blocks(target, replace)
     draft = derived(graph, tuple(name for name in graph.latent if not any(name in block.names for block in own)))
-    if (blocks := _sweeps.get(draft, {}).get(batched)) is None:
-        blocks = revised(draft, target, batched)
+    if (blocks := _sweeps.get(draft, {}).get((batched, guard))) is None:
+        blocks = revised(draft, target, batched, guard)
         if not tracing():
-            _sweeps.setdefault(draft, {})[batched] = blocks
-    return Plan((*blocks, *own), graph.signature, batched)
+            _sweeps.setdefault(draft, {})[batched, guard] = blocks
+    return Plan((*blocks, *own), graph.signature, batched, _guarded=guard)
+
+
+def tentative_plan(target: Target | Batch) -> Plan:
+    """The plan, but for a guard that a shortcut may make needless. It must be :func:`guarded` before it runs."""
+    if isinstance(target, Batch) or tracing():
+        return plan(target, dtype=float_dtype())
+    return _with_shortcut(_plan(target, None, batched=False, guard=False), target)
+
+
+def guarded(kernel: Kernel, target: Target) -> Kernel:
+    """The plan in place of a tentative one, and any other kernel as it is."""
+    return plan(target, dtype=float_dtype()) if isinstance(kernel, Plan) and not kernel._guarded else kernel
 
 
 def ready(kernel: Kernel | None, target: Target | Batch) -> Kernel:
@@ -162,6 +178,7 @@ class Plan(VectorizedKernel):
     _signature: Signature
     _batched: bool
     _shortcut: str = ""
+    _guarded: bool = True
 
     @property
     def _sweep(self) -> Kernel:
@@ -224,7 +241,7 @@ class Plan(VectorizedKernel):
 def _reduce(whole: Plan) -> tuple[Any, ...]:
     """A derived update holds JAX's primitives, which cannot be pickled. So :func:`ready` derives it again."""
     bare = whole._with(None if isinstance(block.kernel, Update) else block.kernel for block in whole.blocks)
-    return Plan, (bare.blocks, bare._signature, bare._batched, bare._shortcut)
+    return Plan, (bare.blocks, bare._signature, bare._batched, bare._shortcut, bare._guarded)
 
 
 copyreg.pickle(Plan, _reduce)

@@ -28,7 +28,13 @@ from jbayes.planner._updates.integer_walk import IntegerWalk, PairedWalk, Single
 from jbayes.planner._updates.label_swaps import add_label_swaps
 from jbayes.planner._updates.linear_gaussian import linear_gaussian
 from jbayes.planner._updates.scale_metropolis import ScaleMetropolis
-from jbayes.planner._updates.shortcuts import hmc_alone, independent_draws, proposals_about_the_mode, split_hmc
+from jbayes.planner._updates.shortcuts import (
+    hmc_alone,
+    independent_draws,
+    proposals_about_the_mode,
+    split_hmc,
+    without_gradients,
+)
 from jbayes.planner._updates.wishart import WishartDraw
 
 RULES: list[Rule] = [
@@ -58,6 +64,7 @@ RULES: list[Rule] = [
     Shortcut(batched=True, find=proposals_about_the_mode),
     Shortcut(batched=True, find=split_hmc),
     Shortcut(batched=False, find=hmc_alone),
+    Shortcut(batched=False, find=without_gradients),
 ]
 
 
@@ -80,11 +87,11 @@ def derived(graph: Graph, names: tuple[str, ...]) -> Draft:
     return draft
 
 
-def revised(draft: Draft, target: Target, batched: bool) -> tuple[Block, ...]:
-    """The whole sweep."""
+def revised(draft: Draft, target: Target, batched: bool, guard: bool) -> tuple[Block, ...]:
+    """The whole sweep. Without its ``guard``, it tells what a run would be like, and must not run."""
     draft = dataclasses.replace(draft, misses=dict(draft.misses), batched=batched)
     for rule in RULES:
-        if isinstance(rule, Revision):
+        if isinstance(rule, Revision) and (guard or rule.revise is not drop_what_fails_the_guard):
             rule.revise(draft, target)
     return draft.blocks
 

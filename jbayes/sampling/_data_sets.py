@@ -9,12 +9,13 @@ from typing import TYPE_CHECKING, Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
-from jbayes._backend import Hosts, Shards, map_problems, worker_devices
+from jbayes._backend import Effort, Hosts, Shards, jit, map_problems, worker_devices
 from jbayes._core import variates
 from jbayes.mcmc import Kernel, Schedule, with_finite_gradients, with_smaller_steps, with_usable_gradients
 from jbayes.models import USUAL_COUNT, Bucket, Target, Values, evaluate, observe, trimmed, working_bytes
-from jbayes.planner import graph_of, is_exact, is_linear, is_log_concave, kernels_for
+from jbayes.planner import graph_of, guarded, is_exact, is_linear, is_log_concave, kernels_for
 from jbayes.sampling._chains import Chains, Span
 from jbayes.sampling._job import Job
 from jbayes.sampling._layout import Costs, chains_per_shard, layout_for
@@ -38,6 +39,8 @@ class Sampler:
         self.job, self.bucket, self.member = job, bucket, bucket.member(0)
         shortcut, self.kernel = kernels_for(job.kernel, self.member, not job.lone)
         self.shortcut = shortcut if job.tries_shortcut else None
+        if self.shortcut is None:
+            self.kernel = guarded(self.kernel, self.member)
         # A kernel that has summarised the data for good cannot give the density, and is known to have one mode.
         self.sees_density = self.kernel._sees(self.member) is self.member
         self._schedules: dict[bool, Schedule] = {}
@@ -67,11 +70,15 @@ class Sampler:
         self.kernel, self._schedules = kernel, {}
 
     def kernel_of(self, planned: bool) -> Any:
+        """The one that is to run. Until then, a plan that stands behind a shortcut may be tentative."""
+        if planned and (checked := guarded(self.kernel, self.member)) is not self.kernel:
+            self.replace_kernel(checked)
         return self.kernel if planned else self.shortcut
 
     def schedule(self, planned: bool) -> Schedule:
         if planned not in self._schedules:
-            self._schedules[planned] = self.kernel_of(planned).schedule(self.member)
+            kernel: Any = self.kernel if planned else self.shortcut
+            self._schedules[planned] = kernel.schedule(self.member)
         return self._schedules[planned]
 
     @functools.cached_property
@@ -130,7 +137,7 @@ class DataSets:
 
     def log_density(self, rows: np.ndarray, values: Values) -> np.ndarray:
         """At two draws of each chain."""
-        return self._map(_log_densities, rows, values, None, (self.job.num_chains, 2))
+        return self._map(_log_densities, rows, values, None, self.sampler.layout.chains_per_shard)
 
     def prepare(self, planned: bool, starts: Values) -> None:
         """Compute what a kernel needs of the data. A batch's has its gradients mended, given the starts of all rows."""
@@ -156,7 +163,8 @@ class DataSets:
     def mend_gradients(self, starts: Values) -> bool:
         """Whether a lone target's kernel had gradients that are not finite at these starts, and has been replaced."""
         starts = {name: value[0] for name, value in starts.items()}
-        return self.change_kernel(with_usable_gradients(self.sampler.kernel, self.sampler.bucket.shared, starts))
+        kernel = self.sampler.kernel_of(planned=True)
+        return self.change_kernel(with_usable_gradients(kernel, self.sampler.bucket.shared, starts))
 
     def change_kernel(self, kernel: Kernel) -> bool:
         """Give a lone target this kernel, and say whether it had another."""
@@ -218,5 +226,7 @@ def _usable(target: Target, starts: Values, _: None) -> Array:
     return jnp.all(jax.vmap(is_usable, (None, 0))(target, starts))
 
 
-def _log_densities(target: Target, values: Values, _: None, leading: tuple[int, ...]) -> Array:
-    return evaluate.over_leading(evaluate.joint, target, values, leading)
+@jit(effort=Effort.ONCE, static_argnums=3)
+def _log_densities(target: Target, values: Values, _: None, at_once: int) -> Array:
+    flat = {name: value.reshape(2 * len(value), *value.shape[2:]) for name, value in values.items()}
+    return lax.map(functools.partial(jax.jit(evaluate.joint), target), flat, batch_size=at_once).reshape(-1, 2)

@@ -143,7 +143,7 @@ class Job:
         elif grows and draws and not thin:
             most_draws = _stopping.LONGEST_BATCH_RUN * self.num_draws
         longest = _stopping.LONGEST_RUN if self.lone and not self.quiet else _stopping.LONGEST_BATCH_RUN
-        return StoppingRule(
+        rule = StoppingRule(
             first,
             ess,
             most_draws=min(most_draws, self.affordable_draws),
@@ -155,6 +155,8 @@ class Job:
             may_use_nuts=self.lone and not self.quiet and has_fixed_trajectories(self.kernel),
             thin_for_ess=ess < total and not most_draws,
         )
+        # The plan of one target has yet to compile, which takes longer than many runs of a small model.
+        return dataclasses.replace(rule, patience=_stopping.FAILED_WARMUP) if self.lone else rule
 
 
 def extension(target: Target | Batch, settings: Settings, superchains: Any, earlier: Earlier, more: int) -> Job:

@@ -18,7 +18,7 @@ import numpy as np
 from jbayes.models import Values
 from jbayes.sampling._chains import Span
 from jbayes.sampling._data_sets import DataSets
-from jbayes.sampling._modes import Locations, found_elsewhere, in_turn, locations_of, stuck, where
+from jbayes.sampling._modes import Locations, all_joined, found_elsewhere, in_turn, locations_of, stuck, where
 from jbayes.sampling._programs import Lengths
 from jbayes.sampling._record import Record
 from jbayes.sampling._settings import affordable_chains
@@ -27,6 +27,8 @@ from jbayes.sampling._settings import affordable_chains
 _FEWEST_CHAINS = 12
 # One target gets as many as work through this many numbers in a step, in up to so many runs of its own chains.
 _MOST_WORK, _MOST_RUNS = 1 << 17, 8
+# It may stop once all have come to the run's own mode, if they are this many or work through this many numbers.
+_ENOUGH_CHAINS, _ENOUGH_WORK = 32, 1 << 15
 # Any further chains of a run share these starts.
 _MOST_STARTS = 256
 # A short chain need only settle, not tune well: it gets this share of the kernel's warm-up, or at least these steps.
@@ -69,9 +71,12 @@ def search(
         return None if sets.watch.stopped else locate(sets, rows[among], record)
 
     count, everyone, runs = -(-_FEWEST_CHAINS // job.num_chains), np.ones(len(rows), bool), []
+    enough = max(affordable_chains(member, schedule, _ENOUGH_WORK), _ENOUGH_CHAINS)
     if job.lone:
         count = max(count, min(affordable_chains(member, schedule, _MOST_WORK) // job.num_chains, _MOST_RUNS))
     for number in range(count):
+        if number * job.num_chains >= enough and all(all_joined(settled, chains) for settled in runs):
+            break
         starts = _starts(sets, rows, streams + 1 + number)
         if not number:
             starts = where(before.missed[:, None] & (np.arange(job.num_chains) % 2 == 0), before.modes, starts)

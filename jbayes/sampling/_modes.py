@@ -101,6 +101,12 @@ def found_elsewhere(others: Locations, chains: Locations) -> np.ndarray:
 
 
 @np.errstate(all="ignore")
+def all_joined(others: Locations, chains: Locations) -> bool:
+    """Whether every one of the ``others`` has come to where the chains are."""
+    return not others.apart_from(chains.pooled()).any()
+
+
+@np.errstate(all="ignore")
 def stuck(chains: Locations) -> np.ndarray:
     """Which chains have settled where there is next to no mass."""
     best = chains.best()

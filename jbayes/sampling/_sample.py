@@ -14,7 +14,7 @@ from jbayes._core import variates
 from jbayes._core.precision import entry_point, tracing
 from jbayes.errors import DataError, ModelError
 from jbayes.models import Batch, Target, Values, member_of, observe
-from jbayes.planner import kernels_for, ready, require_latent
+from jbayes.planner import kernels_for, ready, require_latent, tentative_plan
 from jbayes.sampling._draws import Draws, counts, draws_of, naming
 from jbayes.sampling._job import Job
 from jbayes.sampling._programs import run_traced
@@ -86,7 +86,7 @@ def sample(
         num_chains = chains_in(target, init)
     sizes = num_chains, num_warmup, num_draws, thin, min_ess, max_draws
     settings = Settings(*sizes, keep, max_memory, checkpoint, distributed, progress)
-    return sample_with(key, target, ready(kernel, target), settings, init)
+    return sample_with(key, target, tentative_plan(target) if kernel is None else ready(kernel, target), settings, init)
 
 
 def sample_quietly(key: Array, target: Target) -> Draws:
@@ -94,7 +94,7 @@ def sample_quietly(key: Array, target: Target) -> Draws:
 
     It has the default number of chains, and so shares the programs of a default run.
     """
-    schedule = (kernel := ready(None, target)).schedule(target)
+    schedule = (kernel := tentative_plan(target)).schedule(target)
     count = affordable_chains(target, schedule) * MANY_DRAWS // Settings().shape(target, schedule)[0]
     settings = Settings(num_draws=max(count // 2, MANY_DRAWS), distributed=False, progress=False)
     return sample_with(key, target, kernel, settings, quiet=True)

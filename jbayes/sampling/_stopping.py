@@ -78,7 +78,7 @@ class StoppingRule:
 
     Its draws may grow to ``most_draws``, for ``min_ess`` alone or for any shortfall if they ``grow_to_converge``. Its
     thinning and warm-up may grow by ``most_thin`` and ``most_warmup``. ``first`` is its first stage on the plan, and
-    with a ``final`` rule it takes no remedy but that.
+    with a ``final`` rule it takes no remedy but that. A shortcut gives way once it falls short by ``patience``.
     """
 
     first: Stage
@@ -92,6 +92,7 @@ class StoppingRule:
     may_use_nuts: bool = False
     thin_for_ess: bool = False
     final: bool = False
+    patience: float = _BY_CHANCE
 
     def next(self, attempt: Attempt, outcome: Outcome) -> Attempt | None:
         """None if the data set has converged, or no remedy is likely to help."""
@@ -106,7 +107,7 @@ class StoppingRule:
 
         if (outcome.missed or outcome.stuck) and self.may_move and attempt.moves < _MOST_MOVES:
             return anew._replace(moves=attempt.moves + 1)
-        if not stage.planned and smaller and not attempt.retries and needed <= _BY_CHANCE:
+        if not stage.planned and smaller and not attempt.retries and needed <= self.patience:
             return anew
         if not stage.planned:
             return self._after_shortcut(attempt, outcome, needed)
@@ -130,7 +131,7 @@ class StoppingRule:
     def _after_shortcut(self, attempt: Attempt, outcome: Outcome, needed: float) -> Attempt | None:
         """It goes on if it lacks only draws, or has nearly mixed. Otherwise the plan takes over."""
         stage = attempt.stage
-        nearly = needed <= _BY_CHANCE and stage.thin < _LONGEST_SHORTCUT
+        nearly = needed <= self.patience and stage.thin < _LONGEST_SHORTCUT
         if not (outcome.missed or outcome.diverged) and (nearly or (outcome.mixed and self.most_draws)):
             longer = self._more_draws(stage, outcome, needed) or self._more_steps(stage, outcome, needed)
             if longer or outcome.mixed:

@@ -13,6 +13,7 @@ from jbayes.mcmc import (
     Schedule,
     SplitHmc,
     gradient_fault,
+    independence,
     learning_hmc,
     mixes_kernels,
     stepwise,
@@ -88,6 +89,17 @@ def hmc_alone(target: Target, blocks: Sequence[Block], sweep: Schedule) -> Block
         return None
     kernel = learning_hmc(scaled_by(graph, names, names))
     return Block(names, kernel, "first tries HMC alone, which compiles sooner", "that diverges or falls well short")
+
+
+def without_gradients(target: Target, blocks: Sequence[Block], sweep: Schedule) -> Block | None:
+    """A solver's gradient costs many solutions. An adjoint one can also be far off, as it is for a fast decay."""
+    graph, names = graph_of(target), target.latent
+    if not graph.has_solver or any(graph.variables[name].unconstrained_size is None for name in names):
+        return None
+    if graph.dimension(names) > _MOST_DIMENSIONS or type(blocks[0].kernel) is type(kernel := independence()):
+        return None
+    description = "first tries independence proposals and a random walk, since a solver's gradient is costly"
+    return Block(names, kernel, description, "they fall well short")
 
 
 def _is_smooth(target: Target) -> bool:
