@@ -10,7 +10,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from scipy.spatial import KDTree
-from scipy.stats import rankdata
 
 from jbayes._backend import map_indices
 from jbayes._core.precision import tracing
@@ -33,7 +32,8 @@ def select_starts(
     of Törn and Viitanen (1992). Distances are in ranks, so no unit affects them.
     """
     values = np.where(values < np.inf, values, -np.inf)
-    ranks, order = rankdata(points, axis=0), np.argsort(-values)
+    # scipy.stats, which has rankdata, takes half a second to import.
+    ranks, order = np.stack([np.searchsorted(np.sort(x), x) for x in points.T], 1), np.argsort(-values)
     # Only the higher quarter is examined, since the peaks that matter lie there.
     higher, places = order[: -(-len(order) // 4)], 1 + np.arange(min(1 + _NEIGHBORS, len(order)))
     nearest = KDTree(ranks).query(ranks[higher], places)[1]

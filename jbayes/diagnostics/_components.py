@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import jax.numpy as jnp
 import numpy as np
 
-from jbayes._backend import map_slices, shard_size
+from jbayes._backend import map_slices, one_blas_thread, shard_size
 from jbayes._core.inputs import as_array, label
 from jbayes._core.precision import array_module, float_dtype, tracing
 from jbayes.errors import DataError
@@ -131,7 +131,8 @@ class Components:
                 return function(self.take(rows.start, rows.stop))
             return function(np.concatenate([self.take(k, k + 1) for k in chosen[rows]]))
 
-        return map_slices(task, count, size, equal=True)
+        with one_blas_thread():
+            return map_slices(task, count, size, equal=True)
 
 
 def is_batch(arrays: Any, batched: bool | None) -> bool:

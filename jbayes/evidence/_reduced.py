@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
 import weakref
 from collections.abc import Collection
 from typing import TYPE_CHECKING, Any
@@ -219,7 +218,7 @@ def data_of(target: Target) -> Fingerprint | None:
     return _fingerprint(target, names) if names else None
 
 
-@functools.partial(jax.jit, static_argnums=1)
+@jit(effort=Effort.ONCE, static_argnums=1)
 def _fingerprint(target: Target, names: tuple[str, ...]) -> Fingerprint:
     trace, parts = evaluate.run_anywhere(target), []
     for name in names:

@@ -5,7 +5,6 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from scipy.stats import iqr
 
 from jbayes._core import variates
 from jbayes._solve.optimize import LBFGS
@@ -40,7 +39,8 @@ def search(
     """The optima from ``count`` starts among the dispersed ``points``."""
     keys, start = list(variates.split(key, 3)), np.median(points, axis=0)
     # A first step of 1 would leap over all of a prior that is much narrower than that.
-    units = np.where((spread := iqr(points, axis=0)) > 0, np.minimum(spread, 1), 1).astype(points.dtype)
+    spread = np.subtract(*np.quantile(points, [0.75, 0.25], axis=0))
+    units = np.where(spread > 0, np.minimum(spread, 1), 1).astype(points.dtype)
 
     def by_optax() -> Optima | None:
         inner = candidates(keys[0], reduced) if reduced.size else np.zeros((1, 0), points.dtype)

@@ -70,7 +70,8 @@ def search(
         sets.run(planned, rows[among], streams[among] + number, starts, record, Span(lengths), kind="search")
         return None if sets.watch.stopped else locate(sets, rows[among], record)
 
-    count, everyone, runs = -(-_FEWEST_CHAINS // job.num_chains), np.ones(len(rows), bool), []
+    runs: list[Locations] = []
+    count, everyone = -(-_FEWEST_CHAINS // job.num_chains), np.ones(len(rows), bool)
     enough = max(affordable_chains(member, schedule, _ENOUGH_WORK), _ENOUGH_CHAINS)
     if job.lone:
         count = max(count, min(affordable_chains(member, schedule, _MOST_WORK) // job.num_chains, _MOST_RUNS))

@@ -75,6 +75,19 @@ def test_a_narrow_mode_among_many_is_found(assert_moments):
     assert_moments(jb.sample(KEY, model.condition(t=t, y=y))["f"], *moments(grid, fits / 2))
 
 
+def test_a_costly_search_stops_early_only_if_all_its_chains_agree(monkeypatch):
+    starts, runs, rng = _mode_search._starts, [], np.random.default_rng(0)
+    monkeypatch.setattr(_mode_search, "_starts", lambda *arguments: runs.append(1) or starts(*arguments))
+    model = jb.Model(m=dist.Normal(0.0, 2.0), y=lambda m: dist.Normal(jnp.sinh(m), 10.0))
+    assert jb.sample(KEY, model.condition(y=rng.normal(1, 10, 1000))).converged
+    assert len(runs) == 2
+    runs.clear()
+    y = np.array([bumps(rng) for _ in range(10)])
+    draws = jb.sample(KEY, BUMP.condition(x=np.tile(X, 10), y=y.ravel(), unit=1.0))
+    assert len(runs) >= 8
+    assert abs(draws["m"].mean() - bump_posterior(y.mean(0))[0]) < 0.05
+
+
 def test_a_log_density_is_searched_beyond_its_init(assert_moments):
     y = bumps(np.random.default_rng(0))
 

@@ -1,14 +1,19 @@
 """What a run tries before the sweep, and when it gives that up."""
 
+import warnings
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
 import pytest
+from jax.experimental.ode import odeint
 from scipy import special, stats
 
 import jbayes as jb
+from jbayes.errors import ConvergenceWarning
 from jbayes.mcmc import SplitHmc
+from jbayes.planner._updates.collapsed import Collapsed
 from jbayes.sampling import _group
 from tests.planner.geweke import geweke
 from tests.planner.zoo import prior_of
@@ -21,6 +26,12 @@ SCHOOLS = jb.Model(
     y=lambda effects, y_sd: dist.Normal(effects, y_sd),
 )
 Y, Y_SD = np.array([20.0, 0, -11, -1, -9, -7, 10, 4]), np.array([15.0, 10, 16, 11, 9, 11, 10, 18])
+# Nothing non-centres a vector of this length.
+FUNNEL = dict(
+    sd=dist.HalfNormal(5.0),
+    effects=lambda sd: dist.MultivariateNormal(jnp.zeros(8), scale_tril=sd * jnp.eye(8)),
+    y=lambda effects: dist.Normal(effects, Y_SD),
+)
 # Each weight has rows of its own, so that its posterior is a quadrature.
 COINS = jb.Model(w=lambda sd: dist.Normal(0.0, sd).expand([20]), y=lambda w: dist.Binomial(12, logits=w))
 
@@ -48,13 +59,7 @@ def test_only_few_chains_try_hmc_alone(num_chains, shortcut, assert_moments):
 
 
 def test_a_funnel_that_hmc_cannot_see_gets_the_collapsed_update(assert_moments):
-    """Nothing non-centres a vector of this length."""
-    model = jb.Model(
-        sd=dist.HalfNormal(5.0),
-        effects=lambda sd: dist.MultivariateNormal(jnp.zeros(8), scale_tril=sd * jnp.eye(8)),
-        y=lambda effects: dist.Normal(effects, Y_SD),
-    )
-    target = model.condition(y=Y)
+    target = jb.Model(**FUNNEL).condition(y=Y)
     assert "first tries HMC alone" in repr(jb.plan(target))
     draws = jb.sample(KEY, target)
     assert not draws._sequel.shortcut
@@ -79,6 +84,38 @@ def test_the_plan_replaces_all_draws_of_a_shortcut_that_fails_late(monkeypatch, 
     assert not draws._sequel.shortcut
     assert not np.isin(draws["sd"][:, -1], failed[0]).any()
     assert_moments(draws["sd"], *sd_of_schools())
+
+
+def test_a_plan_behind_a_shortcut_is_guarded_only_before_it_runs(monkeypatch):
+    """The priors are this test's own, since a guard that has passed is remembered."""
+
+    def wrong(self, point, values):
+        asked.append(True)
+        return jnp.float64(1e6)
+
+    asked, easy = [], jb.Model(**{**FUNNEL, "sd": dist.LogNormal(2.0, 0.2)})
+    monkeypatch.setattr(Collapsed, "log_ratio", wrong)
+    monkeypatch.setattr(Collapsed, "step_all", lambda *_: pytest.fail("An update that failed the guard has run."))
+    assert jb.sample(KEY, easy.condition(y=Y))._sequel.shortcut
+    assert not asked
+    with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
+        draws = jb.sample(KEY, jb.Model(**{**FUNNEL, "sd": dist.HalfNormal(4.0)}).condition(y=Y), num_draws=250, thin=1)
+    assert not draws._sequel.shortcut
+    assert "failed a numerical check" in " ".join(repr(draws._sequel.kernel).split())
+
+
+def test_a_fast_decay_needs_no_adjoint_gradient(assert_moments):
+    """Solved backward over the last gap, this equation blows up by e⁴⁰ or so."""
+    t, y = np.array([0.0, 0.2, 0.5, 1.0, 15.0]), np.array([1.02, 0.5, 0.25, 0.03, 0.02])
+    model = jb.Model(
+        k=dist.LogNormal(1.0, 0.5), y=lambda k: dist.Normal(odeint(lambda z, _, k: -k * z, 1.0, t, k), 0.05)
+    )
+    target, grid = model.condition(y=y), np.linspace(1, 8, 7000)
+    assert "a solver's gradient is costly" in " ".join(repr(jb.plan(target)).split())
+    draws = jb.sample(KEY, target)
+    assert draws._sequel.shortcut
+    fits = stats.norm.logpdf(y, np.exp(-grid[:, None] * t), 0.05).sum(1)
+    assert_moments(draws["k"], *moments(grid, fits + stats.lognorm.logpdf(grid, 0.5, scale=np.e)))
 
 
 def test_a_costly_model_has_no_shortcut():

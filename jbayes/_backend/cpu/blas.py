@@ -1,7 +1,8 @@
-"""Keeping small factorisations on their own thread.
+"""Keeping small factorisations and products on their own thread.
 
-OpenBLAS spreads one of about 100 rows over threads that spin while they wait. Where the cores are busy, as they are
-with a shard on each, it then takes up to ten times as long.
+OpenBLAS spreads a matrix of about 100 rows over threads that spin while they wait. Where the cores are busy, as they
+are with a shard on each, it then takes up to ten times as long. They spin on for a tenth of a second after the call,
+which halves the speed of whatever runs next.
 """
 
 from __future__ import annotations
