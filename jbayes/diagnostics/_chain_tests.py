@@ -79,7 +79,8 @@ def _regions(means: Float[Array, "component chain 2"], variances: Array) -> tupl
 
     W is the variance within a chain. D, the mean of (first half's mean - second half's)²/4, is the variance that a
     chain's mean would have if all chains explored one region. Where W ≥ 8D each chain has settled, and the variance V
-    of the chains' means must not exceed 2D + 0.02W by four standard errors.
+    of the chains' means must not exceed 2D + 0.02W by four standard errors. Nor may it exceed W: a few chains far from
+    the rest inflate that error.
     """
     xp, chains = array_module(), means.shape[1]
     wander = (means[..., 0] - means[..., 1]) ** 2 / 4
@@ -88,8 +89,8 @@ def _regions(means: Float[Array, "component chain 2"], variances: Array) -> tupl
     between = (middle - middle.mean(1, keepdims=True)) ** 2 * (chains / (chains - 1))
     excess = between - 2 * wander - _ONE_REGION * within
     d, w, v = wander.mean(1), within.mean(1), between.mean(1)
-    apart = (w >= 8 * d) & (excess.mean(1) > 4 * xp.sqrt((excess.var(1) + 10 * d**2) / chains))
-    return (v - d) / (v + w), apart, w / d
+    shown = (excess.mean(1) > 4 * xp.sqrt((excess.var(1) + 10 * d**2) / chains)) | (v > w)
+    return (v - d) / (v + w), (w >= 8 * d) & shown, w / d
 
 
 def chain_tests(x: Float[Array, "component chain draw"], ranked: Ranked, num_components: int) -> ChainTests:

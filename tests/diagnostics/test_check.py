@@ -227,3 +227,9 @@ def test_lowers_for_cuda(lowers_for_cuda):
 def test_bad_input(arrays, options, message):
     with pytest.raises(jb.errors.DataError, match=message):
         check(arrays, **options)
+
+
+@pytest.mark.parametrize(("chains", "apart"), [(4, 1), (8, 2), (12, 3), (16, 5)])
+def test_a_minority_of_chains_in_another_mode_is_named(chains, apart):
+    x = np.random.default_rng(0).normal(size=(chains, 500)) + 24 * (np.arange(chains) < apart)[:, None]
+    assert "different regions" in jb.diagnostics.check({"x": x}).reasons[0]
