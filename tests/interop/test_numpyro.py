@@ -45,8 +45,8 @@ def test_the_kernel_stands_in_for_nuts(options, assert_moments, capsys):
     run = MCMC(Kernel(line), num_warmup=50, num_samples=2000, **{"progress_bar": False} | options)
     run.warmup(jax.random.PRNGKey(0), X, y=Y)
     # NumPyro lets a run go on from warm-up with other data.
-    for y in (Y, 3 - Y):
-        run.run(jax.random.PRNGKey(1), X, y=y, extra_fields=("potential_energy",))
+    for key, y in zip(jax.random.split(jax.random.PRNGKey(1)), (Y, 3 - Y), strict=True):
+        run.run(key, X, y=y, extra_fields=("potential_energy",))
         draws = run.get_samples(group_by_chain=True)
         assert_moments(draws["slope"], *slope_given(y))
     assert_moments(draws["shape"], *(lambda d: (d.mean(), d.std()))(stats.weibull_min(3, scale=2)))

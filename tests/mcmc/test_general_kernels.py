@@ -97,7 +97,8 @@ def test_nuts_takes_over_where_trajectories_are_too_short(tmp_path, assert_momen
     """A thin ring takes hundreds of leapfrog steps to go round, whatever the metric."""
     model = jb.Model(x=dist.Normal(0.0, 3.0).expand([2]), r=lambda x: dist.Normal(jnp.sqrt(x @ x), 0.03))
     target = model.condition(r=4.0)
-    short = jb.plan(target)._map_hmc(lambda block, _: dataclasses.replace(block, max_steps=2), ())
+    sweep = dataclasses.replace(jb.plan(target), _shortcut="")
+    short = sweep._map_hmc(lambda block, _: dataclasses.replace(block, max_steps=2), ())
     options = dict(thin=1, init={"x": np.array([4.0, 0.0])})
     draws = jb.sample(KEY, target, kernel=short, **options)
     assert_moments(draws["x"], 0, np.sqrt(8))
