@@ -8,22 +8,20 @@ from pathlib import Path
 from matplotlib.figure import Figure
 
 PAGE = Path(__file__).parents[1] / "docs" / "speed.md"
-# The name, work, ratio and next cell of each workload that has a peer, but for the single posteriors.
-_ROW = re.compile(r"^\| ([A-OVZ]\d*r?|P) \| ([^|]+) \|[^|]*\|[^|]*\| ([\d.,]+)× \|([^|]*)\|", re.MULTILINE)
+# The name, work and ratio of each workload that has a peer, but for the single posteriors.
+_ROW = re.compile(r"^\| ([A-OVZ]\d*r?|P) \| ([^|]+) \|[^|]*\|[^|]*\| ([\d.,]+)× \|", re.MULTILINE)
 
 
 def draw(text: str) -> Figure:
     rows = _ROW.findall(text)
     figure = Figure(figsize=(9, 0.8 + 0.24 * len(rows)), layout="constrained")
     axes = figure.subplots()
-    for place, (_, _, printed, marks) in enumerate(rows):
+    for place, (_, _, printed) in enumerate(rows):
         ratio = float(printed.replace(",", ""))
-        axes.barh(place, ratio - 1, left=1, color="C1" if "missed" in marks else "C0")
-        aims = [float(mark) for mark in re.findall(r"([\d.]+)×", marks)[-1:]]
-        axes.plot(aims, [place] * len(aims), "k|")
-        axes.text(1.12 * max(1, ratio, *aims), place, f"{printed}×", va="center", fontsize=8)
+        axes.barh(place, ratio - 1, left=1, color="C0")
+        axes.text(1.12 * max(1, ratio), place, f"{printed}×", va="center", fontsize=8)
     axes.axvline(1, color="k", linewidth=0.8)
-    axes.set_yticks(range(len(rows)), [f"{work}  {name}" for name, work, _, _ in rows], fontsize=8)
+    axes.set_yticks(range(len(rows)), [f"{work}  {name}" for name, work, _ in rows], fontsize=8)
     axes.set(xscale="log", xmargin=0.15, ylim=(len(rows), -1), xlabel="Times the peer's speed")
     axes.use_sticky_edges = False
     return figure
