@@ -143,7 +143,7 @@ class Job:
         elif grows and draws and not thin:
             most_draws = _stopping.LONGEST_BATCH_RUN * self.num_draws
         longest = _stopping.LONGEST_RUN if self.lone and not self.quiet else _stopping.LONGEST_BATCH_RUN
-        rule = StoppingRule(
+        return StoppingRule(
             first,
             ess,
             most_draws=min(most_draws, self.affordable_draws),
@@ -154,9 +154,9 @@ class Job:
             may_move=self.dispersed,
             may_use_nuts=self.lone and not self.quiet and has_fixed_trajectories(self.kernel),
             thin_for_ess=ess < total and not most_draws,
+            # The plan of one target has yet to compile, which takes longer than many runs of a small model.
+            patience=_stopping.FAILED_WARMUP if self.lone else _stopping.BY_CHANCE,
         )
-        # The plan of one target has yet to compile, which takes longer than many runs of a small model.
-        return dataclasses.replace(rule, patience=_stopping.FAILED_WARMUP) if self.lone else rule
 
 
 def extension(target: Target | Batch, settings: Settings, superchains: Any, earlier: Earlier, more: int) -> Job:

@@ -22,7 +22,7 @@ _WARMUP_GROWTH, LONGEST_WARMUP = 4, 16
 LONGEST_RUN, LONGEST_BATCH_RUN = 256, 32
 # A shortcut goes on while it falls short by less than the first factor, as some do by chance, up to the second times
 # its first length. That takes about as long as the plan would to compile or to warm up.
-_BY_CHANCE, _LONGEST_SHORTCUT = 4, 8
+BY_CHANCE, _LONGEST_SHORTCUT = 4, 8
 # More draws aim this far beyond the estimate of those needed, which is noisy, and within these factors.
 _MARGIN, _GROWTH = 1.15, (1.15, 10)
 # How often chains may move: out of poor modes, to one that a search found, and once more.
@@ -92,7 +92,7 @@ class StoppingRule:
     may_use_nuts: bool = False
     thin_for_ess: bool = False
     final: bool = False
-    patience: float = _BY_CHANCE
+    patience: float = BY_CHANCE
 
     def next(self, attempt: Attempt, outcome: Outcome) -> Attempt | None:
         """None if the data set has converged, or no remedy is likely to help."""

@@ -53,8 +53,7 @@ def independent_draws(target: Target, blocks: Sequence[Block], sweep: Schedule) 
 
 def proposals_about_the_mode(target: Target, blocks: Sequence[Block], sweep: Schedule) -> Block | None:
     """A sweep on sufficient statistics is cheaper still, since a proposal must read every row."""
-    latent = [target.variables[name] for name in target.latent]
-    if any(variable.unconstrained_size is None or variable.circular for variable in latent):
+    if not _is_continuous(target) or any(target.variables[name].circular for name in target.latent):
         return None
     size = target.unconstrained.size
     summarized = sweep.work is not None and sweep.work <= size * (size + 8) // 4 + size
@@ -79,7 +78,7 @@ def split_hmc(target: Target, blocks: Sequence[Block], sweep: Schedule) -> Block
 def hmc_alone(target: Target, blocks: Sequence[Block], sweep: Schedule) -> Block | None:
     """A collapsed update, or proposals beside HMC, double the time to compile, which few chains never repay."""
     graph, names = graph_of(target), target.latent
-    if any(graph.variables[name].unconstrained_size is None for name in names):
+    if not _is_continuous(target):
         return None
     if graph.dimension(names) > _MOST_FOR_HMC or working_bytes(target) > _SMALL_BYTES or graph.has_solver:
         return None
@@ -94,12 +93,17 @@ def hmc_alone(target: Target, blocks: Sequence[Block], sweep: Schedule) -> Block
 def without_gradients(target: Target, blocks: Sequence[Block], sweep: Schedule) -> Block | None:
     """A solver's gradient costs many solutions. An adjoint one can also be far off, as it is for a fast decay."""
     graph, names = graph_of(target), target.latent
-    if not graph.has_solver or any(graph.variables[name].unconstrained_size is None for name in names):
+    if not (graph.has_solver and _is_continuous(target)):
         return None
     if graph.dimension(names) > _MOST_DIMENSIONS or type(blocks[0].kernel) is type(kernel := independence()):
         return None
     description = "first tries independence proposals and a random walk, since a solver's gradient is costly"
     return Block(names, kernel, description, "they fall well short")
+
+
+def _is_continuous(target: Target) -> bool:
+    """Whether every latent variable maps to real numbers."""
+    return all(target.variables[name].unconstrained_size is not None for name in target.latent)
 
 
 def _is_smooth(target: Target) -> bool:
