@@ -13,6 +13,7 @@ __all__ = [
     "ModelError",
     "PrecisionWarning",
     "StorageError",
+    "ThinningWarning",
 ]
 
 
@@ -62,3 +63,7 @@ class ModelCheckWarning(JbayesWarning):
 
 class PrecisionWarning(JbayesWarning):
     """Digits were lost before jbayes saw the numbers, or float32 has too few."""
+
+
+class ThinningWarning(JbayesWarning):
+    """A result would have been too large, so it is of only some of the draws."""
