@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from jbayes._core.inputs import label, warn
+from jbayes._core.inputs import warn
 from jbayes._core.precision import entry_point, tracing
 from jbayes.diagnostics._components import Components, in_groups, is_batch, mean_direction
 from jbayes.diagnostics._ess import has_ess, is_short
@@ -59,10 +60,18 @@ def _table(components: Components, superchains: Any) -> tuple[np.ndarray, np.nda
     return components.by_set(np.where(finite[:, None], rows, np.nan)), components.by_set(finite)
 
 
-def row_labels(shapes: Mapping[str, tuple[int, ...]], data_sets: Sequence[Any] | None) -> pd.Index:
+def row_labels(
+    shapes: Mapping[str, tuple[int, ...]],
+    data_sets: Sequence[Any] | None,
+    ticks: Mapping[str, Sequence[Sequence[Any] | None]] | None = None,
+) -> pd.Index:
+    """``ticks`` has, for some variables, the labels along each axis or None. Other entries go by position."""
     import pandas as pd
 
-    names = [label(name, index) for name, shape in shapes.items() for index in np.ndindex(shape)]
+    names = []
+    for name, shape in shapes.items():
+        axes = [own or range(n) for own, n in zip((ticks or {}).get(name, [None] * len(shape)), shape, strict=True)]
+        names += [f"{name}[{', '.join(map(str, at))}]" if at else name for at in itertools.product(*axes)]
     if data_sets is None:
         return pd.Index(names)
     return pd.MultiIndex.from_product(

@@ -18,7 +18,7 @@ from jbayes._core.precision import float_dtype, tracing
 from jbayes._core.records import record, static
 from jbayes.errors import DataError, ModelError
 from jbayes.models._outline import Shape, Signature, Variable
-from jbayes.models._program import Program, Values, suggest, types_of
+from jbayes.models._program import PREFIX, Program, Values, suggest, types_of
 from jbayes.models._traced import Traced, traced_within
 
 
@@ -68,6 +68,11 @@ def inspectable(target: Conditioned) -> Traced | None:
     if program is None or program.signature.precision != np.float64:
         return None
     return None if any(map(is_tracer, [*target.data.values(), *program.current().jaxpr.consts])) else program
+
+
+def key_of(target: Conditioned, name: str) -> str | None:
+    """Where a target keeps the array of this name; None if it is part of the program."""
+    return next((key for key in (name, PREFIX + name) if key in target.data), None)
 
 
 def latent_arrays(target: Conditioned, values: Values, what: str, partial: bool = False) -> dict[str, Any]:

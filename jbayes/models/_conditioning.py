@@ -14,12 +14,14 @@ import numpy as np
 
 from jbayes._core.inputs import as_array, is_tracer, require, require_finite
 from jbayes._core.precision import float_dtype, precision_scope, to_numpy
-from jbayes.errors import ModelError
+from jbayes.errors import DataError, ModelError
 from jbayes.models import _evaluate
 from jbayes.models._conditioned import Conditioned, T, inspectable
 from jbayes.models._dependence import layout_of
+from jbayes.models._gaps import SEEN, without_gaps
 from jbayes.models._indices.check import check_indices
 from jbayes.models._mask_analysis import with_pseudo_priors
+from jbayes.models._missing import split_masks, with_gaps
 from jbayes.models._outline import Variable
 from jbayes.models._program import PREFIX, Values, Written, frozen, types_of
 from jbayes.models._traced import traced, untraced
@@ -30,15 +32,19 @@ if TYPE_CHECKING:
 
 
 _REMEDY = "Correct the data, or choose a distribution that allows them."
+_MISSING = "Drop or fill it, or mark it as missing with np.ma.masked_invalid."
 # The characters of a support that an error shows, as it may have a bound for every row.
 _LONGEST_SUPPORT = 100
 
 
 def condition(target: T, values: Values, checked: bool = True) -> T:
     """Within one call, the model is traced once for each shape. Unless ``checked``, only shapes can be wrong."""
+    values, flags = split_masks(values)
     target.program.check_names(values)
-    stated = _evaluate.as_stated(target)
-    program, data, values = untraced(target.program).take_inputs(stated.data, values)
+    stated, earlier = _evaluate.as_stated(target), untraced(target.program)
+    program, data = without_gaps(earlier, stated.data)
+    data = {key: array for key, array in data.items() if not (key.startswith(SEEN) and key[len(SEEN) :] in values)}
+    program, data, values = program.take_inputs(data | flags, values)
     constants = dict(stated.constants)
     for name, value in values.items():
         data.pop(name, None)
@@ -47,6 +53,11 @@ def condition(target: T, values: Values, checked: bool = True) -> T:
             constants[name] = value
         else:
             data[name] = store(name, value)
+    for name in [key.removeprefix(SEEN) for key in data if key.startswith(SEEN)]:
+        if name in program.static_arrays:
+            raise DataError(f"{name} has masked entries, but the model needs its values concretely. Use jax.numpy.")
+        if name not in data and PREFIX + name not in data:
+            del data[SEEN + name]
     pairs = tuple(sorted(constants.items()))
     target = dataclasses.replace(target, program=program, constants=pairs, data=dict(sorted(data.items())))
     if missing := program.missing_inputs([*data, *constants]):
@@ -55,6 +66,8 @@ def condition(target: T, values: Values, checked: bool = True) -> T:
         return target
     if isinstance(program, Written):
         target = dataclasses.replace(target, program=traced(program, pairs, data))
+        if any(key.startswith(SEEN) for key in data):
+            target = with_gaps(target, earlier, stated.data, bool(flags))
     if checked:
         _check_data(target)
         check_indices(target)
@@ -66,7 +79,7 @@ def store(name: str, value: Any) -> Any:
     array = as_array(name, value)
     if not is_tracer(array):
         # A censoring limit may be infinite, so infinity is checked once the variables are known.
-        require_finite(name, np.where(np.isinf(array), 0, array))
+        require(name, array, ~np.isnan(array), f"all values must be finite. {_MISSING}")
     return frozen(array)
 
 
@@ -110,7 +123,7 @@ def _check_data(target: Conditioned) -> None:
 
 def _require_number(name: str, variable: Variable, value: Any, kept: Any, defined: Any) -> None:
     rule = "limits must be in order, and an exact value" if variable.censored else "an observation must be"
-    require(name, value, ~kept | defined, f"{rule} finite. Drop, fill or mask it.")
+    require(name, value, ~kept | defined, f"{rule} finite. {_MISSING}")
     if variable.discrete and not variable.censored:
         require(name, value, ~kept | (np.nan_to_num(value) % 1 == 0), f"its distribution is discrete. {_REMEDY}")
 

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import numpyro.distributions as dist
 
 from jbayes._backend import map_problems, result_bytes
@@ -17,7 +18,7 @@ from jbayes._core.memory import require_memory
 from jbayes._core.precision import entry_point, float_dtype, tracing
 from jbayes.errors import DataError
 from jbayes.models._conditioned import Conditioned, T, latent_arrays, leading_shape
-from jbayes.models._program import Choice, Values, Visitor, suggest
+from jbayes.models._program import Choice, Known, Values, Visitor, suggest
 from jbayes.models.distributions import (
     MASKED,
     cast,
@@ -70,11 +71,16 @@ def as_stated(target: T) -> T:
     return dataclasses.replace(target, constants=constants, data=data)
 
 
-def run(target: Conditioned, choose: Choice, keys: Mapping[str, Array] | None = None) -> Trace:
+def run(
+    target: Conditioned,
+    choose: Choice,
+    keys: Mapping[str, Array] | None = None,
+    known: Mapping[str, Known] | None = None,
+) -> Trace:
     """Run the program with ``choose(name, distribution)`` as the value of each latent variable.
 
     Inside a scan, ``choose`` sees only a distribution of the right shape and support. So the variables that it draws
-    need ``keys``, with which the scan draws them instead.
+    need ``keys``, with which the scan draws them instead, given any entries that are ``known``.
     """
     trace, chosen, masked = Trace(), set(keys or ()), masked_latents(target.constants)
 
@@ -96,7 +102,7 @@ def run(target: Conditioned, choose: Choice, keys: Mapping[str, Array] | None = 
             record(f"the masked entries of {name}", term, value)
         return value
 
-    trace.values.update(target.program.run(inputs_of(target), Visitor(value_of, record, keys or {})))
+    trace.values.update(target.program.run(inputs_of(target), Visitor(value_of, record, keys or {}, known or {})))
     return trace
 
 
@@ -147,18 +153,37 @@ def derived(target: Conditioned, values: Values, names: tuple[str, ...]) -> dict
     return {name: found[name] for name in names or known}
 
 
+def derived_entries(target: Conditioned, draws: Values, name: str, start: int, width: int) -> Any:
+    """So many consecutive entries of a flattened derived quantity, for each draw."""
+    arrays = latent_arrays(target, draws, "draws")
+    leading = leading_shape(target, arrays)
+    return over_leading(_some_entries, target, (arrays, np.full(leading, start)), leading, name, width)
+
+
+def _some_entries(target: Conditioned, own: tuple[Values, Array], name: str, width: int) -> Array:
+    return jax.lax.dynamic_slice_in_dim(run_at(target, own[0]).values[name].ravel(), own[1], width)
+
+
 def working_bytes(target: Conditioned) -> int:
     """Roughly the memory that one evaluation needs."""
     return float_dtype().itemsize * sum(variable.size for variable in target.variables.values())
 
 
-def over_leading(function: Callable[..., Any], target: Conditioned, arrays: Any, leading: Any, *options: Any) -> Any:
+def over_leading(
+    function: Callable[..., Any],
+    target: Any,
+    arrays: Any,
+    leading: Any,
+    *options: Any,
+    item_bytes: int | None = None,
+    remedy: str = "Pass fewer draws, or a part of them at a time.",
+) -> Any:
     """``function(target, one entry of arrays, *options)`` for each index of the arrays' ``leading`` axes."""
     arguments = {"target": (target, ()), "arrays": (arrays, tuple(leading))}
     if leading and not tracing():
-        what, remedy = f"The results for {math.prod(leading):,} draws", "Pass fewer draws, or a part of them at a time."
+        what = f"The results for {math.prod(leading):,} draws"
         require_memory(result_bytes(function, *options, **arguments), what, remedy)
-    return map_problems(function, *options, item_bytes=working_bytes(target), **arguments)
+    return map_problems(function, *options, item_bytes=item_bytes or working_bytes(target), **arguments)
 
 
 def over_draws(function: Callable[..., Any], target: Conditioned, draws: Values, *options: Any) -> Any:

@@ -170,4 +170,4 @@ class _Pruned(Wrapper):
         def record(name: str, distribution: Any, value: Array) -> Array:
             return value if name in self.leaves else visit.record(name, distribution, value)
 
-        return self.inner.run(data, Visitor(choose, record, visit.keys)) | blanks
+        return self.inner.run(data, dataclasses.replace(visit, choose=choose, record=record)) | blanks

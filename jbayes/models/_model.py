@@ -98,6 +98,10 @@ class _Graph(Written):
     def random_names(self) -> Collection[str]:
         return self.nodes
 
+    @property
+    def labelled_inputs(self) -> Collection[str]:
+        return self.inputs
+
     def run(self, data: Values, visit: Visitor) -> dict[str, Array]:
         known, derived = dict(data), {}
         for name in self.order:

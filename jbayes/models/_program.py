@@ -8,7 +8,7 @@ import difflib
 import inspect
 import sys
 from collections.abc import Callable, Collection, Hashable, Iterable, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -32,6 +32,13 @@ Choice = Callable[[str, Any], "Array"]
 PREFIX = "argument "
 
 
+class Known(NamedTuple):
+    """Entries that a draw must keep: those of ``values`` that are ``seen``, or else all, as its first ones."""
+
+    values: Array
+    seen: Array | None = None
+
+
 @dataclasses.dataclass(frozen=True)
 class Visitor:
     """What a program is run with.
@@ -39,12 +46,13 @@ class Visitor:
     ``choose(name, distribution)`` gives a variable's value, and ``record(name, distribution, value)`` takes its term
     and returns the value to go on with. A call does both. A scan needs a whole sequence before it knows the
     distribution, so it calls them apart, and shows ``choose`` one of the right shape and support only. It draws the
-    variables that have ``keys`` itself, step by step.
+    variables that have ``keys`` itself, step by step, given any entries that are ``known``.
     """
 
     choose: Choice
     record: Callable[[str, Any, Array], Array] = lambda name, distribution, value: value
     keys: Mapping[str, Array] = dataclasses.field(default_factory=dict)
+    known: Mapping[str, Known] = dataclasses.field(default_factory=dict)
 
     def __call__(self, name: str, distribution: Any, value: Array | None = None) -> Array:
         if isinstance(distribution, dist.Unit):
@@ -87,6 +95,11 @@ class Program(abc.ABC):
         A term of the density that belongs to no variable is visited as a ``Unit`` distribution. A program that works
         out an observation itself passes it as a third argument.
         """
+
+    @property
+    def labelled_inputs(self) -> Collection[str]:
+        """The inputs that may be given as labels, and then arrive as codes."""
+        return ()
 
     def check_names(self, given: Collection[str]) -> None:  # noqa: B027
         """Raise an error if one of these names cannot be conditioned on."""
@@ -186,6 +199,7 @@ class Wrapper(Program):
     model = _of_inner("model")
     parents = _of_inner("parents")
     random_names = _of_inner("random_names")
+    labelled_inputs = _of_inner("labelled_inputs")
     static_arrays = _of_inner("static_arrays")
     check_names = _of_inner("check_names")
     missing_inputs = _of_inner("missing_inputs")

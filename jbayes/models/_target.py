@@ -3,23 +3,29 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
 
 import jax
+import numpy as np
 
 from jbayes._core.calls import one_call
 from jbayes._core.inputs import as_count
-from jbayes._core.precision import entry_point
+from jbayes._core.precision import entry_point, tracing
 from jbayes._core.records import format_table, record
 from jbayes.models import _evaluate, _predictive
+from jbayes.models._axes import dims_and_coords
 from jbayes.models._batches.batch import Batch, batch_of
+from jbayes.models._coding import coded
 from jbayes.models._conditioned import Conditioned
 from jbayes.models._conditioning import condition
+from jbayes.models._gaps import gaps_of
+from jbayes.models._intervals import interval_tables
 from jbayes.models._program import Values
 from jbayes.models._unconstrained import Unconstrained
 
 if TYPE_CHECKING:
+    import pandas as pd
     from jaxtyping import Array
 
 
@@ -36,9 +42,17 @@ class Target(Conditioned):
 
         An input that is a Python int, bool, string or ``None`` is a constant of the compiled program, so it can set a
         shape. Everything else becomes an array. All inputs must be there once a variable is observed.
+
+        The masked entries of a masked array are missing observations. A ``Model`` gets a text or categorical input
+        ``g`` as codes from 0, and the number of its labels as the input ``num_g``.
+
+        >>> model = jb.Model(a=lambda num_g: dist.Normal().expand([num_g]), y=lambda a, g: dist.Normal(a[g], 1.0))
+        >>> target = model.condition(g=["oak", "ash", "oak"], y=np.ma.masked_invalid([0.3, 1.2, np.nan]))
+        >>> target.dims, target.coords
+        ({'a': ('g',)}, {'g': ('ash', 'oak')})
         """
         with one_call(new=True):
-            return condition(self, values)
+            return condition(*coded(self, values))
 
     def condition_each(self, groups: Any = None, /, **values: Any) -> Batch[Target]:
         """A batch of targets, one for each entry of the values' leading axis, which share what this one was given.
@@ -55,8 +69,22 @@ class Target(Conditioned):
 
     @property
     def observations(self) -> dict[str, Any]:
-        """The value of each observed variable, unless it depends on latent ones."""
-        return _evaluate.observations(self)
+        """The value of each observed variable, unless it depends on latent ones. Missing entries are masked."""
+        found = _evaluate.observations(self)
+        if tracing():
+            return found
+        seen = {name: self.data[gap.flags] for name, gap in gaps_of(self.program).items()}
+        return {name: np.ma.array(x, mask=~np.asarray(seen[name])) if name in seen else x for name, x in found.items()}
+
+    @property
+    def coords(self) -> dict[str, tuple[Any, ...]]:
+        """The labels along each labelled dimension, in the order of their codes."""
+        return dims_and_coords(self)[1]
+
+    @property
+    def dims(self) -> dict[str, tuple[str | None, ...]]:
+        """For each variable that has labels, the dimension along each of its axes, or None."""
+        return dims_and_coords(self)[0]
 
     @property
     def unconstrained(self) -> Unconstrained:
@@ -86,20 +114,69 @@ class Target(Conditioned):
         >>> {name: value.shape for name, value in target.sample_prior(jax.random.key(0), 50).items()}
         {'p': (50,), 'y': (50, 3)}
         """
-        return _predictive.simulate(key, self, {}, (as_count("num_draws", num_draws, 1),), {})
+        return _predictive.sample_prior(key, self, as_count("num_draws", num_draws, 1))
 
     @entry_point
-    def predict(self, key: Array, draws: Values, /, **inputs: Any) -> dict[str, Array]:
+    def predict(
+        self, key: Array, draws: Values, /, *names: str, lengthen: str | Iterable[str] = (), **inputs: Any
+    ) -> dict[str, Array]:
         """Posterior predictive draws of the observed and derived variables, one per draw, at new inputs if given.
 
-        A latent variable that ``draws`` leaves out is drawn afresh given its parents, as for a new group.
+        A latent variable that ``draws`` leaves out is drawn afresh given its parents, and is among the results.
 
-        >>> model = jb.Model(w=dist.Normal(0.0, 1.0), y=lambda w, x: dist.Normal(w * x, 0.1))
-        >>> target = model.condition(x=[1.0, 2.0], y=[0.5, 1.1])
-        >>> target.predict(jax.random.key(0), {"w": np.full((4, 10), 0.5)}, x=[3.0, 4.0, 5.0])["y"].shape
-        (4, 10, 3)
+        Args:
+            names: The variables to return. By default all that are predicted.
+            lengthen: The variables that have more entries at these inputs, as for later times or new groups. Each keeps
+                its draws, or its observations, as its first entries. The model draws the others given those.
+
+        >>> model = jb.Model(x=lambda n: dist.GaussianRandomWalk(1.0, n), y=lambda x: dist.Normal(x, 0.1))
+        >>> target, draws = model.condition(n=2, y=[0.5, 1.1]), {"x": np.tile([0.5, 1.0], (4, 10, 1))}
+        >>> later = target.predict(jax.random.key(0), draws, n=5, lengthen="x")
+        >>> later["y"].shape, later["x"][0, 0, :2]
+        ((4, 10, 5), array([0.5, 1. ]))
         """
-        return _predictive.predict(key, self, draws, inputs)
+        return _predictive.draw_all(*_predictive.prepare(key, self, draws, inputs, names, lengthen))
+
+    @entry_point
+    def predict_intervals(
+        self,
+        key: Array,
+        draws: Values,
+        /,
+        *names: str,
+        level: float = 0.95,
+        lengthen: str | Iterable[str] = (),
+        max_memory: float | None = None,
+        **inputs: Any,
+    ) -> dict[str, pd.DataFrame]:
+        """The ``mean``, ``sd``, ``lower`` and ``upper`` of what :meth:`predict` draws: a table for each variable.
+
+        A table has a row for each entry, by label if it has one. The draws are made in chunks, and never all held.
+
+        Args:
+            level: The probability of the central interval from ``lower`` to ``upper``.
+            max_memory: The bytes that the draws in hand may take. By default 512 MiB.
+
+        >>> model = jb.Model(w=dist.Normal(0.0, 1.0), y=lambda w, x: dist.Normal(w * x, 1.0))
+        >>> target, draws = model.condition(x=[1.0, 2.0], y=[0.5, 1.1]), {"w": np.full(20_000, 0.5)}
+        >>> target.predict_intervals(jax.random.key(0), draws, x=[10.0, 20.0])["y"].round()
+           mean   sd  lower  upper
+        0   5.0  1.0    3.0    7.0
+        1  10.0  1.0    8.0   12.0
+        """
+        return interval_tables(*_predictive.prepare(key, self, draws, inputs, names, lengthen), level, max_memory)
+
+    @entry_point
+    def impute(self, key: Array, draws: Values, /, *names: str) -> dict[str, Array]:
+        """For each draw, the named variables with their missing entries filled in; by default all that have any.
+
+        >>> model = jb.Model(m=dist.Normal(0.0, 1.0), y=lambda m: dist.Normal(m, 0.01))
+        >>> target = model.condition(y=np.ma.masked_invalid([4.0, np.nan]))
+        >>> target.impute(jax.random.key(0), {"m": np.array([3.0, 5.0])})["y"].round()
+        array([[4., 3.],
+               [4., 5.]])
+        """
+        return _predictive.impute(key, self, draws, names)
 
     def to_numpyro(self) -> Callable[..., None]:
         """A NumPyro model of this posterior, which needs no argument.

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import dataclasses
+import itertools
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -12,25 +14,30 @@ import numpyro
 
 from jbayes._core import variates
 from jbayes._core.extras import optional
+from jbayes._core.inputs import warn
 from jbayes._core.precision import precision_scope
-from jbayes.errors import DataError
-from jbayes.models import Target, member_of, suggest
+from jbayes.errors import DataError, ThinningWarning
+from jbayes.models import Target, gaps_of, member_of, suggest, untraced, without_gaps
 
-# The groups with a number for each draw and observation are thinned to about this many numbers each.
-_MOST_POINTWISE = 1 << 26
+# By default, the groups with a number for each draw and observation are thinned to this many numbers each.
+MAX_SIZE = 1 << 26
 
 
 def to_arviz(
-    draws: Any, key: Any, dims: Mapping[str, Sequence[str]], coords: Mapping[str, Any], pointwise: bool
+    draws: Any, key: Any, dims: Mapping[str, Sequence[str]], coords: Mapping[str, Any], pointwise: bool, max_size: int
 ) -> Any:
-    arviz, (groups, hidden) = optional("arviz", "arviz", "to_arviz"), _groups(draws, key, pointwise)
+    arviz = optional("arviz", "arviz", "to_arviz")
+    if not draws._stored:
+        raise DataError("No draws were kept, so there is nothing for ArviZ. Name some variables in keep=.")
+    groups, hidden = _groups(draws, key, pointwise, thinning := _Thinning(draws, max_size))
     import xarray
 
     known = [name for arrays, _ in groups.values() for name in arrays]
     for name in (name for name in dims if name not in known):
         raise DataError(f"dims names {name!r}, which is no variable of these draws. {suggest(str(name), known)}")
     given = {name: [own] if isinstance(own, str) else list(own) for name, own in dims.items()}
-    named, labels = _plates(draws.target) | given, {"data_set": list(draws.labels or ()), **coords}
+    named = _plates(draws.target) | draws.dims | given
+    labels = {"data_set": list(draws.labels or ()), **draws.coords, **coords}
 
     def dataset(arrays: Mapping[str, Any], numbers: Any) -> xarray.Dataset:
         sampled = [] if numbers is None else ["chain", "draw"]
@@ -53,6 +60,12 @@ def to_arviz(
         raise DataError(f"coords names {dim!r}, which is no dimension. Give it in dims too. {suggest(str(dim), used)}")
     if "log_likelihood" in datasets and hidden:
         datasets["log_likelihood"] = _without_hidden(datasets["log_likelihood"], hidden, draws.batched)
+    if thinning.sentences:
+        advice = "Raise max_size for more."
+        warn(
+            " ".join([f"Some groups would hold over {max_size:,} numbers.", *thinning.sentences, advice]),
+            ThinningWarning,
+        )
     tree = xarray.DataTree.from_dict(datasets)
     return arviz.from_datatree(tree) if arviz.__version__.startswith("0.") else tree
 
@@ -88,44 +101,81 @@ def _hidden_points(target: Any, log_likelihood: Mapping[str, Any], batched: bool
 
 
 def _blanked(array: Any, flags: np.ndarray) -> np.ndarray:
-    return np.where(np.expand_dims(flags, tuple(range(flags.ndim, np.ndim(array)))), np.nan, array)
+    """With NaN where the flags of its leading axes are set, and in the masked entries of a masked array."""
+    flags = np.expand_dims(flags, tuple(range(flags.ndim, np.ndim(array)))) | np.ma.getmask(array)
+    return np.where(flags, np.nan, np.ma.getdata(array))
 
 
-def _groups(draws: Any, key: Any, pointwise: bool) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
+class _Thinning:
+    """Evenly thinned draws for what is too large, and the sentences that say so."""
+
+    def __init__(self, draws: Any, max_size: int) -> None:
+        self.draws, self.max_size = draws, max_size
+        self.shape = next(iter(draws._stored.values())).shape[: 2 + draws.batched]
+        self.sentences: list[str] = []
+
+    def stride(self, size: int) -> int:
+        """For what has ``size`` numbers in each draw of each data set."""
+        most = max(1, self.max_size // max(1, math.prod(self.shape[:-1]) * size))
+        return -(-self.shape[-1] // most)
+
+    def latent(self, stride: int) -> dict[str, Any]:
+        index = (slice(None),) * (1 + self.draws.batched) + (np.s_[::stride],)
+        return {name: self.draws[name][index] for name in self.draws.target.latent}
+
+    def numbers(self, stride: int, what: str) -> np.ndarray:
+        numbers = np.arange(0, self.shape[-1], stride)
+        self.sentences += [f"{what} {len(numbers):,} of each chain's {self.shape[-1]:,} draws."] * (stride > 1)
+        return numbers
+
+
+def _posterior(draws: Any, thinning: _Thinning) -> dict[str, Any]:
+    """The smallest derived quantities join the stored draws, for as long as they fit."""
+    derived, numbers = [name for name in draws if name not in draws._stored], np.arange(thinning.shape[-1])
+    sizes = {name: member_of(draws.target).variables[name].size for name in derived}
+    ordered = sorted(derived, key=sizes.__getitem__)
+    totals = itertools.accumulate(sizes[name] for name in ordered)
+    large = [name for name, total in zip(ordered, totals, strict=True) if thinning.stride(total) > 1]
+    groups = {"posterior": ({name: draws[name] for name in draws if name not in large}, numbers)}
+    if large:
+        stride = thinning.stride(sum(sizes[name] for name in derived))
+        what = f"The group derived has {', '.join(large)}, in place of posterior, for"
+        groups["derived"] = draws.target.derived(thinning.latent(stride), *large), thinning.numbers(stride, what)
+    return groups
+
+
+def _groups(draws: Any, key: Any, pointwise: bool, thinning: _Thinning) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
     """The arrays of each group with the numbers of their draws, and the masked points."""
-    if not draws._stored:
-        raise DataError("No draws were kept, so there is nothing for ArviZ. Name some variables in keep=.")
-    shape = next(iter(draws._stored.values())).shape[: 2 + draws.batched]
-    numbers, target = np.arange(shape[-1]), draws.target
+    shape, target, groups = thinning.shape, draws.target, _posterior(draws, thinning)
     means = {
         "acceptance_rate": draws.acceptance_rate,
         "divergence_rate": draws.num_divergent / np.fmax(draws._steps, 1),
     }
     statistics = {name: np.broadcast_to(mean[..., None], shape) for name, mean in means.items()}
-    groups: dict[str, Any] = {"posterior": (dict(draws), numbers), "sample_stats": (statistics, numbers)}
+    groups["sample_stats"] = statistics, np.arange(shape[-1])
     if target is None:
         return groups, {}
-    groups["observed_data"] = (observed := target.observations), None
+    observed = {n: _blanked(x, np.zeros((), bool)) if np.ma.isMA(x) else x for n, x in target.observations.items()}
+    groups["observed_data"] = observed, None
     if draws._running:
         return groups, {}
-    latent = {name: draws[name] for name in target.latent}
-    statistics["lp"] = target.log_density(latent)
-    if not observed or not (pointwise or any(member_of(target).variables[name].masked for name in observed)):
+    statistics["lp"] = target.log_density(thinning.latent(1))
+    variables = member_of(target).variables
+    if not observed or not (pointwise or any(variables[name].masked for name in observed)):
         return groups, {}
-    stride = math.ceil(math.prod(shape[-2:]) * sum(map(np.size, observed.values())) / _MOST_POINTWISE) or 1
-    stride = stride if pointwise else shape[-1]
-    some = {name: value[(slice(None),) * (1 + draws.batched) + (np.s_[::stride],)] for name, value in latent.items()}
+    stride = thinning.stride(sum(own.size for own in variables.values() if own.role == "observed"))
+    some = thinning.latent(stride if pointwise else shape[-1])
     terms = target.log_likelihood(some)
     hidden = _hidden_points(target, terms, draws.batched)
     for name, flags in hidden.items():
-        terms[name] = _blanked(terms[name], np.expand_dims(flags, (int(draws.batched), 1 + draws.batched)))
+        np.copyto(terms[name], np.nan, where=np.expand_dims(flags, (int(draws.batched), 1 + draws.batched)))
         if name in observed:
             observed[name] = _blanked(observed[name], flags)
     if pointwise:
         own = variates.fold_in(variates.as_key(draws._sequel.key), 2**31 - 1) if draws._sequel else jax.random.key(0)
-        predicted = target.predict(own if key is None else key, some)
-        groups["log_likelihood"] = terms, numbers[::stride]
-        groups["posterior_predictive"] = {name: predicted[name] for name in observed}, numbers[::stride]
+        numbers = thinning.numbers(stride, "log_likelihood and posterior_predictive are for")
+        groups["log_likelihood"] = terms, numbers
+        groups["posterior_predictive"] = target.predict(own if key is None else key, some, *observed), numbers
     return groups, hidden
 
 
@@ -134,6 +184,10 @@ def _plates(target: Any) -> dict[str, list[Any]]:
     found: dict[str, list[Any]] = {}
     if not isinstance(target, Target):
         return found
+    # Missing entries change no plate, and NumPyro cannot be told of all of them.
+    program, data = without_gaps(untraced(target.program), target.data)
+    if gaps_of(target.program):
+        target = dataclasses.replace(target, program=program, data=data)
     variables = target.variables
 
     def run() -> None:

@@ -13,12 +13,12 @@ import numpy as np
 
 from jbayes import diagnostics
 from jbayes._core.inputs import as_count, warn
-from jbayes._core.precision import precision_scope, to_numpy, tracing
+from jbayes._core.precision import entry_point, precision_scope, to_numpy, tracing
 from jbayes._core.records import format_table, record, static
 from jbayes.diagnostics import COLUMNS, Running, explained, row_labels
 from jbayes.errors import ConvergenceWarning, DataError
-from jbayes.models import Batch, Target, member_of, position_of, suggest, trimmed
-from jbayes.sampling._arviz import to_arviz
+from jbayes.models import Batch, Target, dims_and_coords, evaluate, member_of, position_of, suggest, trimmed
+from jbayes.sampling._arviz import MAX_SIZE, to_arviz
 from jbayes.sampling._job import Earlier, Job, ResumeState, extension
 from jbayes.sampling._programs import Totals
 from jbayes.sampling._results import Results
@@ -32,6 +32,8 @@ if TYPE_CHECKING:
 
 # A larger derived quantity, such as a mean for every row, is summarised only on request.
 _SMALL_DERIVED = 20
+# A derived quantity is summarised so many numbers at a time.
+_BLOCK = 1 << 25
 _STARTLESS = "No start with a finite density was found or given. jb.sample(key, batch[{}]) names the cause."
 
 
@@ -63,6 +65,9 @@ class Draws(Mapping[str, Any]):
     interrupted: bool = static(default=False)
     # Loaded draws that have no target remember a digest of its data.
     _digest: str | None = static(default=None)
+    # The items of `dims` and of `coords`.
+    _dims: tuple[tuple[str, tuple[str | None, ...]], ...] = static(default=())
+    _coords: tuple[tuple[str, tuple[Any, ...]], ...] = static(default=())
 
     # Mapping would compare the arrays with ==.
     __eq__ = object.__eq__
@@ -100,6 +105,16 @@ class Draws(Mapping[str, Any]):
     def batched(self) -> bool:
         """Whether these are the draws of a batch."""
         return self.labels is not None
+
+    @property
+    def coords(self) -> dict[str, tuple[Any, ...]]:
+        """The labels along each labelled dimension, in the order of the draws' entries."""
+        return dict(self._coords)
+
+    @property
+    def dims(self) -> dict[str, tuple[str | None, ...]]:
+        """For each variable that has labels, the dimension along each of its own axes, or None."""
+        return dict(self._dims)
 
     @property
     def converged(self) -> Any:
@@ -195,6 +210,8 @@ class Draws(Mapping[str, Any]):
                 missing = np.full_like(figures["mean"], np.nan)
                 rows, axes = np.stack([figures.get(column, missing) for column in COLUMNS], axis=-1), self.batched
                 shapes[name] = missing.shape[axes:]
+            elif name not in self._stored and name in self._names and not self.batched and self._is_large(name):
+                shapes[name], rows = self.target.variables[name].shape, self._summary_in_blocks(name)
             else:
                 value, circular = self[name], [name] * (name in self._circular)
                 shapes[name], rows = value.shape[2 + self.batched :], np.zeros(0)
@@ -204,7 +221,26 @@ class Draws(Mapping[str, Any]):
                     ).to_numpy()
             blocks.append(rows.reshape(sets, math.prod(shapes[name]), len(COLUMNS)))
         table = np.concatenate(blocks, axis=1).reshape(-1, len(COLUMNS))
-        return pd.DataFrame(table, index=row_labels(shapes, self.labels), columns=COLUMNS)
+        coords = self.coords
+        ticks = {name: [coords[dim] if dim else None for dim in axes] for name, axes in self._dims}
+        return pd.DataFrame(table, index=row_labels(shapes, self.labels, ticks), columns=COLUMNS)
+
+    @property
+    def _count(self) -> int:
+        """The number of draws of all chains of one data set."""
+        return math.prod(next(iter(self._stored.values())).shape[self.batched : 2 + self.batched])
+
+    def _is_large(self, name: str) -> bool:
+        return self.target.variables[name].size * self._count > _BLOCK
+
+    def _summary_in_blocks(self, name: str) -> np.ndarray:
+        """The rows of a derived quantity, whose draws are computed for a block of its entries at a time."""
+        size = self.target.variables[name].size
+        rows, width = np.empty((size, len(COLUMNS))), max(1, _BLOCK // self._count)
+        for start in (min(start, size - width) for start in range(0, size, width)):
+            block = entry_point(evaluate.derived_entries)(self.target, self._stored, name, start, width)
+            rows[start : start + width] = diagnostics.summary({name: block}, self.superchains).to_numpy()
+        return rows
 
     def to_arviz(
         self,
@@ -213,17 +249,20 @@ class Draws(Mapping[str, Any]):
         dims: Mapping[str, Sequence[str]] | None = None,
         coords: Mapping[str, Any] | None = None,
         pointwise: bool = True,
+        max_size: int = MAX_SIZE,
     ) -> Any:
         """The run as ArviZ takes it: ``InferenceData`` before 1.0, and a ``DataTree`` since.
 
         Args:
             key: For the predictive draws. By default one that follows from the run's.
-            dims: Names for the axes of each variable. By default those of a NumPyro model's plates.
+            dims: Names for the axes of each variable. By default those of ``dims``, or a NumPyro model's plates.
             coords: The labels along each named axis.
-            pointwise: Whether to add predictive draws and the pointwise log-likelihood. If either would hold over 2²⁶
-                numbers, they are for evenly thinned draws.
+            pointwise: Whether to add predictive draws and the pointwise log-likelihood.
+            max_size: About the most numbers that those two may hold each, and the derived quantities together. What is
+                larger is computed for evenly thinned draws, with a warning. Thinned derived quantities are in the group
+                ``derived``, so that ``posterior`` keeps every draw.
         """
-        return to_arviz(self, key, dims or {}, coords or {}, pointwise)
+        return to_arviz(self, key, dims or {}, coords or {}, pointwise, as_count("max_size", max_size, 1))
 
     def __repr__(self) -> str:
         shapes = [(name, np.shape(value)) for name, value in self._stored.items()]
@@ -240,7 +279,9 @@ def naming(target: Target | Batch, stored: Mapping[str, Any]) -> dict[str, Any]:
     small = {name for name in names if name in stored or variables[name].size <= _SMALL_DERIVED}
     shown = tuple(name for name, variable in variables.items() if name in small or variable.role == "latent")
     labels = target.labels if isinstance(target, Batch) else None
-    return dict(target=target, _names=names, _shown=shown, _circular=angles(member, member.latent), labels=labels)
+    dims, coords = (tuple(own.items()) for own in dims_and_coords(member))
+    fields = dict(_names=names, _shown=shown, _circular=angles(member, member.latent), _dims=dims, _coords=coords)
+    return dict(target=target, labels=labels, **fields)
 
 
 def counts(totals: Totals) -> dict[str, Any]:

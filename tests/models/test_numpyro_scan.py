@@ -13,7 +13,7 @@ from jbayes.errors import ModelError
 from jbayes.models._evaluate import joint, run_at
 from jbayes.models._starts import dispersed_starts
 from jbayes.models.distributions import log_prob, unwrap
-from jbayes.models.distributions._stacking import _PARAMETERS, stack
+from jbayes.models.distributions._stacking import PARAMETERS, stack
 
 KEY = jax.random.key(0)
 RNG = np.random.default_rng(0)
@@ -164,11 +164,11 @@ def test_prior_draws_and_starts_follow_the_chain():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("family", list(_PARAMETERS), ids=lambda family: family.__name__)
+@pytest.mark.parametrize("family", list(PARAMETERS), ids=lambda family: family.__name__)
 def test_a_rebuilt_family_keeps_its_density(family):
     def of_step(shift):
         given = {}
-        for number, name in enumerate(_PARAMETERS[family]):
+        for number, name in enumerate(PARAMETERS[family]):
             constraint = family.arg_constraints[name]
             shape = (2,) * (number == 0) + (3,) * constraint.event_dim
             value = 0.2 + shift + 0.1 * jnp.arange(np.prod(shape)).reshape(shape) / 6 + 0.4 * (name == "high")

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import operator
-from collections.abc import Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, Generic
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jbayes._core import variates
@@ -17,12 +18,15 @@ from jbayes._core.precision import entry_point, precision_scope, tracing
 from jbayes._core.records import record, static
 from jbayes.errors import DataError, FitWarning, ModelError
 from jbayes.models import _evaluate, _predictive
-from jbayes.models._batches.buckets import Bucket, Sorter, blank, is_blank, join, key_of, trimmed, without_padding
-from jbayes.models._batches.data_sets import DataSets, as_columns
+from jbayes.models._batches.buckets import Bucket, Sorter, blank, is_blank, join, trimmed, without_padding
+from jbayes.models._batches.data_sets import DataSets, as_columns, example_of
 from jbayes.models._batches.padding import unpadded
-from jbayes.models._conditioned import Conditioned, T, latent_arrays
+from jbayes.models._coding import coded, recoded
+from jbayes.models._conditioned import Conditioned, T, key_of, latent_arrays
 from jbayes.models._conditioning import condition
+from jbayes.models._gaps import SEEN, gaps_of
 from jbayes.models._indices.check import check_indices, may_stray
+from jbayes.models._lengthening import require_continuation
 from jbayes.models._program import PREFIX, Values, suggest
 from jbayes.models._traced import require_unchanged
 
@@ -96,8 +100,10 @@ class Batch(Generic[T]):
         return self._map(_over_draws, self._latent(draws), _evaluate.derived, names)
 
     @entry_point
-    def predict(self, key: Array, draws: Values, /, **inputs: Any) -> dict[str, Array]:
-        """Posterior predictive draws for each data set, at new inputs if given.
+    def predict(
+        self, key: Array, draws: Values, /, *names: str, lengthen: str | Iterable[str] = (), **inputs: Any
+    ) -> dict[str, Array]:
+        """Posterior predictive draws for each data set, at new inputs if given. See :meth:`Target.predict`.
 
         A new input with the axes that one data set's has is shared. With one more in front, each data set has its own.
 
@@ -108,6 +114,8 @@ class Batch(Generic[T]):
         """
         member = self._buckets[0].member(0)
         member.program.check_names(inputs)
+        latent, lengthen = self._latent(draws, partial=True), _predictive.as_names("lengthen", lengthen)
+        inputs = recoded(member, inputs, latent, lengthen)[0]
         constants = tuple((name, value) for name, value in inputs.items() if isinstance(value, int | str | None))
         arrays = {name: as_array(name, value) for name, value in inputs.items() if name not in dict(constants)}
         own = {}
@@ -120,11 +128,17 @@ class Batch(Generic[T]):
         if renewed and (stale := ragged - inputs.keys() - {*member.program.random_names}):
             raise DataError(f"{min(renewed)} has new rows, so {min(stale)} needs them too. Give it as well.")
         shared = {name: array for name, array in arrays.items() if name not in own}
-        programs, faults = self._inspect_inputs({**dict(constants), **shared}, own)
+        if kept := [name for name in lengthen if name not in member.latent and ragged]:
+            raise DataError(f"The data sets differ in length, so {kept[0]} must be lengthened for one at a time.")
+        programs, faults = self._inspect_inputs({**dict(constants), **shared}, own, lengthen)
+        if lengthen and not tracing():
+            self._require_continuation(key, latent, {**dict(constants), **shared}, own, lengthen, faults)
         found = self._map(
             _predict,
-            self._latent(draws, partial=True),
+            latent,
             constants,
+            _predictive.as_names("Each name", names),
+            lengthen,
             programs,
             own=(own, np.arange(len(self))),
             shared=(shared, variates.as_key(key)),
@@ -136,7 +150,33 @@ class Batch(Generic[T]):
                 array[list(faults)] = blank(array.dtype)
         return found
 
-    def _inspect_inputs(self, shared: Values, own: Values) -> tuple[tuple[Any, ...], dict[int, str]]:
+    @entry_point
+    def impute(self, key: Array, draws: Values, /, *names: str) -> dict[str, Array]:
+        """For each draw, the named variables with their missing entries filled in; by default all that have any."""
+        names, numbers = _predictive.imputed_names(member_of(self), names), np.arange(len(self))
+        return self._map(_impute, self._latent(draws), names, own=(numbers,), shared=(variates.as_key(key),))
+
+    def _require_continuation(
+        self,
+        key: Array,
+        latent: Values,
+        shared: Values,
+        own: Values,
+        lengthen: tuple[str, ...],
+        faults: Collection[int],
+    ) -> None:
+        """It is a matter of the model, so one data set of each bucket stands for the others."""
+        drawn = ~np.any([is_blank(x.reshape(len(self), -1)).all(1) for x in latent.values()], axis=0)
+        for bucket in self._buckets:
+            for index in [k for k in bucket.index.tolist() if drawn[k] and k not in {*faults, *self.faults}][:1]:
+                target, inputs = self[index], {**shared, **{name: array[index] for name, array in own.items()}}
+                values = {name: trimmed(target, name, array[index]) for name, array in latent.items()}
+                given = _predictive.posterior_draws(key, target, values, True)
+                require_continuation(target, _predictive.predictor_at(target, values, inputs, (), lengthen), given)
+
+    def _inspect_inputs(
+        self, shared: Values, own: Values, lengthen: tuple[str, ...]
+    ) -> tuple[tuple[Any, ...], dict[int, str]]:
         """The programs that predict at new inputs, and the data sets in which an index is then out of range."""
         programs, errors = [], {}
 
@@ -144,7 +184,7 @@ class Batch(Generic[T]):
             return {**shared, **{name: array[index] for name, array in own.items()}}
 
         for bucket in self._buckets:
-            template = _predictive.unobserved_at(unpadded(bucket.member(0)), inputs(0), checked=False)
+            template = _predictive.unobserved_at(unpadded(bucket.member(0)), inputs(0), False, lengthen)
             programs.append(template.program)
             if tracing():
                 continue
@@ -156,7 +196,7 @@ class Batch(Generic[T]):
                 continue
             for index in set(bucket.index[may_stray(template, each)].tolist()) - self.faults.keys():
                 try:
-                    _predictive.unobserved_at(self[index], inputs(index))
+                    _predictive.unobserved_at(self[index], inputs(index), True, lengthen)
                 except (DataError, ModelError) as error:
                     errors[index] = error
         if errors and len(errors) + len(self._faults) == len(self):
@@ -247,15 +287,31 @@ def member_of(target: T | Batch[T]) -> T:
 
 
 def batch_of(base: T, groups: Any, values: Values) -> Batch[T]:
-    columns, labels = as_columns(groups, values)
-    sorter = Sorter(base, columns)
     with one_call(new=True), contextlib.nullcontext() if tracing() else precision_scope(np.float64):
+        base, values = coded(base, values, lambda plain: example_of(as_columns(groups, plain)[0]))
+        columns, labels = as_columns(groups, values)
+        if masked := [name.removeprefix(SEEN) for name in columns if name.startswith(SEEN)]:
+            _require_masks_suffice(base, example_of(columns), masked)
+        sorter = Sorter(base, columns)
         buckets = tuple(sorter.buckets())
     return Batch(base, columns, buckets, labels, tuple((k, str(error)) for k, error in sorted(sorter.faults.items())))
 
 
+def _require_masks_suffice(base: Conditioned, example: Values, masked: list[str]) -> None:
+    """Data sets share a program only if a mask is all that their missing entries need, whichever those are."""
+    hidden = {SEEN + name: np.zeros_like(example[SEEN + name]) for name in masked}
+    for gap in gaps_of(condition(base, {**example, **hidden}, checked=False).program).values():
+        if not {*masked}.isdisjoint(gap.sources) and (gap.read or gap.event_dim or not gap.flags.startswith(SEEN)):
+            raise ModelError(
+                f"In a batch, the missing entries of {gap.name} must be single numbers, observed as they are given, "
+                "that nothing else in the model reads. Fit these data sets one at a time."
+            )
+
+
 def _observations(target: Conditioned, *_: Any) -> dict[str, Array]:
-    return _evaluate.observations(target)
+    seen = {name: target.data[gap.flags] for name, gap in gaps_of(target.program).items()}
+    found = _evaluate.observations(target)
+    return {name: jnp.where(seen[name], x, blank(x.dtype)) if name in seen else x for name, x in found.items()}
 
 
 def _events(target: Conditioned) -> dict[str, int]:
@@ -280,8 +336,15 @@ def _predict(
     shared: Values,
     key: Array,
     constants: Any,
+    names: tuple[str, ...],
+    lengthen: tuple[str, ...],
     programs: Any,
 ) -> dict[str, Array]:
     """``programs`` only key the compiled function, since a model may read a value that it needs just to predict."""
     inputs = {**dict(constants), **shared, **own}
-    return _predictive.predict(variates.fold_in(key, index), unpadded(target), draws, inputs)
+    given = _predictive.posterior_draws(variates.fold_in(key, index), target := unpadded(target), draws, True)
+    return _predictive.draw_all(_predictive.predictor_at(target, draws, inputs, names, lengthen), given)
+
+
+def _impute(target: Conditioned, draws: Values, index: Array, key: Array, names: tuple[str, ...]) -> dict[str, Array]:
+    return _predictive.impute(variates.fold_in(key, index), target, draws, names)

@@ -20,11 +20,12 @@ from jbayes.errors import DataError, FitWarning, ModelError
 from jbayes.models import _evaluate
 from jbayes.models._batches.data_sets import DataSets, odd_ones
 from jbayes.models._batches.padding import LENGTHS, Unpaddable, by_size, length_groups, padded_program, real_entries
-from jbayes.models._conditioned import Conditioned, T
+from jbayes.models._conditioned import Conditioned, T, key_of
 from jbayes.models._conditioning import condition
+from jbayes.models._gaps import SEEN
 from jbayes.models._indices.check import may_stray
 from jbayes.models._mask_analysis import flat_entries_of_each
-from jbayes.models._program import PREFIX, Values
+from jbayes.models._program import Values
 from jbayes.models._starts import scatter
 
 if TYPE_CHECKING:
@@ -74,11 +75,6 @@ def _same_figures(first: Any, second: Any) -> Any:
     return np.all(np.abs(first - second) <= _ROUNDING * first[..., 1:], axis=(-2, -1))
 
 
-def key_of(target: Conditioned, name: str) -> str | None:
-    """Where a target keeps the array of this name; None if it is part of the program."""
-    return next((key for key in (name, PREFIX + name) if key in target.data), None)
-
-
 class Sorter:
     """A data set is bad if ``condition`` refuses it. Quick checks of all of them say which are worth asking about."""
 
@@ -88,7 +84,7 @@ class Sorter:
         self._asked: set[int] = set()
 
     def buckets(self) -> list[Bucket]:
-        self.base.program.check_names(self.columns)
+        self.base.program.check_names([name for name in self.columns if not name.startswith(SEEN)])
         spread = np.unique(np.linspace(0, self.count - 1, _TRIALS).astype(int)).tolist()
         ragged = [name for name, column in self.columns.items() if isinstance(column, list)]
         spread.sort(key=lambda index: -min(2, *(self.columns[name][index].size for name in ragged), 2))

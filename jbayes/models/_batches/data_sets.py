@@ -10,6 +10,8 @@ import numpy as np
 
 from jbayes._core.inputs import as_array, is_tracer
 from jbayes.errors import DataError
+from jbayes.models._gaps import SEEN
+from jbayes.models._missing import split_masks
 from jbayes.models._program import frozen
 
 # An array whose leading axis is the data set, or a list of arrays of unequal shapes.
@@ -20,6 +22,7 @@ def as_columns(groups: Any, values: Mapping[str, Any]) -> tuple[dict[str, DataSe
     """Copies that the caller cannot change, and the label of each data set if ``groups`` gave them."""
     if not values:
         raise DataError("condition_each needs at least one value that differs by data set, such as y=....")
+    values = _without_masks(values)
     if groups is not None:
         return _by_group(groups, values)
     columns = {name: _as_column(name, value) for name, value in values.items()}
@@ -33,6 +36,23 @@ def as_columns(groups: Any, values: Mapping[str, Any]) -> tuple[dict[str, DataSe
     if not count:
         raise DataError(f"{first} holds no data set.")
     return columns, None
+
+
+def example_of(columns: Mapping[str, DataSets]) -> dict[str, Any]:
+    """The largest data set, without NaN."""
+    ragged = [column for column in columns.values() if isinstance(column, list)]
+    index = int(np.argmax([part.size for part in ragged[0]])) if ragged else 0
+    return {name: own[index] if is_tracer(own) else np.nan_to_num(own[index]) for name, own in columns.items()}
+
+
+def _without_masks(values: Mapping[str, Any]) -> dict[str, Any]:
+    """The flags of a masked array's seen entries are one more value, also where it is a list of such arrays."""
+    plain, flags = split_masks(values)
+    for name, value in values.items():
+        if isinstance(value, list | tuple) and any(map(np.ma.is_masked, value)):
+            flags[SEEN + name] = [~np.ma.getmaskarray(part) for part in value]
+            plain[name] = [split_masks({name: part})[0][name] for part in value]
+    return plain | flags
 
 
 def _as_column(name: str, value: Any) -> DataSets:

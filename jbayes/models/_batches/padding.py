@@ -55,6 +55,7 @@ class Padded(Wrapper):
             lambda name, distribution: visit.choose(name, hide(name, distribution)),
             lambda name, distribution, value: visit.record(name, hide(name, distribution), value),
             visit.keys,
+            visit.known,
         )
         return self.inner.run(data, hiding)
 

@@ -24,6 +24,7 @@ from jbayes._tracing.fingerprints import Same
 from jbayes.errors import JbayesError, ModelError
 from jbayes.models._conditioning import condition
 from jbayes.models._dependence import layout_of
+from jbayes.models._missing import split_masks
 from jbayes.models._numpyro.arguments import Constant, Form, Numbers, numbers_in, put_together, take_apart
 from jbayes.models._numpyro.handler import Handler, Message, distribution_of, observation_of
 from jbayes.models._numpyro.scan import CHOSEN, Scan
@@ -43,7 +44,8 @@ def from_numpyro(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Target
     """The posterior of the NumPyro model ``fn(*args, **kwargs)``.
 
     Arrays and floats among the arguments are traced, so new data of the same shape compile nothing. Python ints, bools,
-    strings and ``None`` are constants, and so is an array whose values the model needs concretely.
+    strings and ``None`` are constants, and so is an array whose values the model needs concretely. The masked entries
+    of a masked array are missing observations.
 
     >>> import numpyro
     >>> def model(x, y=None):
@@ -64,8 +66,9 @@ def from_numpyro(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Target
     names += [f"args[{index}]" for index in range(len(names), len(args))]
     program = _NumPyro(fn if isinstance(fn, types.MethodType) else Same(fn), tuple(names))
     with one_call(new=True):
-        bound, data = program.bind({}, {**dict(zip(names, args, strict=True)), **kwargs})
-        return condition(Target(bound, data=data), {})
+        given, flags = split_masks({**dict(zip(names, args, strict=True)), **kwargs})
+        bound, data = program.bind({}, given)
+        return condition(Target(bound, data=data), flags)
 
 
 def _parameters(fn: Callable[..., Any]) -> list[inspect.Parameter]:

@@ -22,7 +22,17 @@ from jbayes.errors import DataError, ModelError
 from jbayes.models._dependence import Mark, Sliced, as_tracer, sources
 from jbayes.models._numpyro.handler import RENAME, Handler, Message, distribution_of, numbers, observation_of
 from jbayes.models._program import Choice, Values, Visitor
-from jbayes.models.distributions import base_support, cast, draw, feasible_value, parameters, require_shape, stack
+from jbayes.models.distributions import (
+    base_support,
+    cast,
+    completed,
+    draw,
+    feasible_value,
+    lengthened,
+    parameters,
+    require_shape,
+    stack,
+)
 
 if TYPE_CHECKING:
     from jaxtyping import Array
@@ -74,11 +84,8 @@ class _Step(Handler):
             msg["value"] = value = numbers(msg["name"], value)
             if value.ndim > len(msg["kwargs"]["sample_shape"] + msg["fn"].shape()):
                 if len(value) != self.owner.length:
-                    raise DataError(
-                        f"{msg['name']} is given for {len(value)} steps, but its scan takes {self.owner.length}. "
-                        "Give every step, and hide the missing ones with handlers.mask."
-                    )
-                msg["value"] = value[self.index]
+                    self.owner.given_steps[msg["name"]] = len(value)
+                msg["value"] = value[jnp.minimum(self.index, len(value) - 1) if self.owner.given_steps else self.index]
 
     def scan(self, msg: Message) -> None:
         raise ModelError("A scan inside a scan is not supported. Use jax.lax.scan for an inner loop that has no site.")
@@ -97,6 +104,8 @@ class Scan:
         self.length = len(jax.tree.leaves(self.xs)[0]) if length is None else int(length)
         self.indices = jnp.arange(self.length)
         self.full_names: dict[str, str] = {}
+        # The sites that a handler gives another number of steps. NumPyro forecasts in this way.
+        self.given_steps: dict[str, int] = {}
 
     def in_order(self, tree: Any) -> Any:
         return jax.tree.map(lambda leaf: leaf[::-1], tree) if self.reverse else tree
@@ -133,11 +142,28 @@ class Scan:
                     "increment or a fraction instead, and make the site a deterministic function of that."
                 )
         keys = {name: key for name in first.chosen if (key := self.visit.keys.get(self.full_name(name))) is not None}
+        for name, count in self.given_steps.items():
+            self.require_steps(name, count, name in first.chosen, name in keys)
         values = self.in_order(self.declare([name for name in first.chosen if name not in keys]))
         values.update(self.simulate(keys, values))
         carries, ys, messages = self.evaluate(self.carries(values), values)
         last = self.structure.unflatten([leaf[-1] for leaf in carries])
         return (self.length, None, last), (types.SimpleNamespace(trace=messages), ys)
+
+    def require_steps(self, name: str, count: int, chosen: bool, drawn: bool) -> None:
+        """A site may be given for fewer steps than the scan takes only if it is being lengthened from those."""
+        problem = f"{name} is given for {count} steps, but its scan takes {self.length}."
+        known = self.visit.known.get(self.full_name(name))
+        if not chosen or count > self.length:
+            raise DataError(f"{problem} Fit the given steps alone, or give every step and mask the missing ones.")
+        if drawn and known is None:
+            raise DataError(
+                f"{problem} To keep those and draw the later ones, add {self.full_name(name)!r} to lengthen=."
+            )
+        if drawn and known is not None and len(known.values) != count:
+            raise DataError(
+                f"{problem} The fit had {len(known.values)}. Condition on the new data before you forecast."
+            )
 
     def probe(self) -> tuple[_Step, set[str]]:
         """An abstract step, and the continuous sites whose support moves with the loop. It settles the carry's type."""
@@ -190,12 +216,26 @@ class Scan:
             def choose(name: str, distribution: Any) -> Array:
                 if name in given:
                     return given[name]
-                return cast(draw(variates.fold_in(keys[name], index), distribution, distribution.shape()), distribution)
+                return cast(
+                    self.draw_step(name, variates.fold_in(keys[name], index), distribution, index), distribution
+                )
 
             new, _, sites = self.step(carry, index, x, choose)
             return _like(new, carry), {name: sites.values[name] for name in keys}
 
         return lax.scan(one, self.init, (self.indices, self.xs, values))[1] if keys else {}
+
+    def draw_step(self, name: str, key: Array, distribution: Any, index: Array) -> Array:
+        shape = distribution.shape()
+        if (known := self.visit.known.get(self.full_name(name))) is None:
+            return draw(key, distribution, shape)
+        if known.seen is not None:
+            return completed(key, distribution, *(array[index] for array in self.in_order(known)))
+        if self.reverse:
+            raise ModelError(f"{name} cannot be lengthened, as its scan has reverse=True. Reverse the inputs instead.")
+        count = len(known.values)
+        kept = lengthened(name, key, distribution, shape, known.values[jnp.minimum(index, count - 1)])
+        return jnp.where(index < count, kept, draw(key, distribution, shape))
 
     def carries(self, values: Values) -> list[Array]:
         """The carry that enters each step."""

@@ -1,6 +1,14 @@
 """What jbayes needs of a NumPyro distribution: its density, draws, support and masks."""
 
 from jbayes.models.distributions._censoring import Limits
+from jbayes.models.distributions._conditionals import (
+    completed,
+    grown_axis,
+    is_sequence,
+    leading,
+    lengthened,
+    stepwise_log_prob,
+)
 from jbayes.models.distributions._densities import (
     Weighted,
     base_support,
@@ -31,6 +39,7 @@ from jbayes.models.distributions._densities import (
     unscaled,
     unwrap,
 )
+from jbayes.models.distributions._parts import UnseenGivenSeen, seen_part, some_events, whole_of
 from jbayes.models.distributions._pseudo_priors import (
     MASKED,
     Kind,

@@ -32,7 +32,7 @@ if TYPE_CHECKING:
 Builder = Callable[[list["Array"]], Any]
 
 # The families that are rebuilt from their parameters alone, and so keep their type. Any other becomes `Steps`.
-_PARAMETERS: dict[type, tuple[str, ...]] = {
+PARAMETERS: dict[type, tuple[str, ...]] = {
     getattr(dist, name): tuple(getattr(dist, name).arg_constraints)
     for name in """BernoulliLogits BernoulliProbs Beta BetaBinomial BinomialLogits BinomialProbs CategoricalLogits
     CategoricalProbs Cauchy Chi2 Dirichlet Exponential Gamma GammaPoisson GeometricLogits GeometricProbs Gumbel
@@ -95,8 +95,8 @@ def stack(distribution: Any, length: int, arrays: list[Array], rank: int | None 
             return lambda stacked: inner(stacked).expand(batch)
         extra = keep(distribution.weight if kind is Weighted else mask_of(distribution), rank)
         return lambda stacked: kind(inner(stacked), extra(stacked))
-    if kind in _PARAMETERS:
-        axes = {name: rank + kind.arg_constraints[name].event_dim for name in _PARAMETERS[kind]}
+    if kind in PARAMETERS:
+        axes = {name: rank + kind.arg_constraints[name].event_dim for name in PARAMETERS[kind]}
         parts = {name: keep(getattr(distribution, name), axes[name]) for name in axes}
         return lambda stacked: kind(**{name: part(stacked) for name, part in parts.items()}).expand(batch)
 
