@@ -17,6 +17,7 @@ NAMES = {kind: name for name, kind in TYPES.items()}
 _NOT_SAVED = {FormulaFit: ("_source",), Draws: ("target",), ResumeState: ("kernel", "carries", "size", "next_step")}
 # The fields that a type has gained, each with the value that stands for it in a file that lacks it.
 _ADDED: dict[Any, dict[str, Any]] = {
+    Draws: {"_dims": (), "_coords": ()},
     Encoding: {"exact_levels": False, "logical": True},
     FormulaFit: {"_priors": None},
     gp.Fit: {"_learned": None},
