@@ -1,58 +1,136 @@
-"""G1, M1 and E1 at the sizes that suit a GPU. They run on a CPU too, slowly."""
+"""Check jbayes's answers on a GPU and measure its marks there, in under ten minutes and with no network.
+
+Each stage has a process and a time limit of its own, and reports as it goes. So one that fails or overruns costs only
+what it has not yet reported. The status is 1 if an answer is wrong or was not checked. A missed mark leaves it 0.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import argparse
+import json
+import os
+import subprocess
+import sys
+import time
+import traceback
+import warnings
+from importlib import metadata
+from pathlib import Path
 from typing import Any
 
 import jax
 
 import jbayes as jb
-from bench import chains, nuts, plain_models, regression
-from bench.harness import Contest, Side, Workload
+from bench.gpu_checks import CHECKS
+from bench.gpu_marks import workloads
+from bench.harness import Workload, measure
 
-# Ranking every draw on the host would take minutes. Chains are independent, so ESS is in proportion to their number.
-_RANKED_CHAINS = 1024
+WORKLOADS = workloads(small=False)
+# The seconds that are held for each stage. What one leaves unused goes to the next, and the longest is last.
+_SECONDS = {"checks": 200, "H3": 70, "H2": 90, "H1": 210}
 
-
-def _some(draws: Mapping[str, Any]) -> tuple[dict[str, Any], float]:
-    """Chains from all over the run, and how many each stands for."""
-    count = len(next(iter(draws.values())))
-    some = {name: value[:: -(-count // _RANKED_CHAINS)] for name, value in draws.items()}
-    return some, count / len(next(iter(some.values())))
+Report = dict[str, Any]
 
 
-def _ess(draws: Mapping[str, Any]) -> float:
-    some, factor = _some(draws)
-    return factor * nuts.smallest_ess(some)
+def _say(**report: Any) -> None:
+    print(json.dumps(report), flush=True)
 
 
-def gibbs(count: int = 16_384, peer_counts: Sequence[int] = (256, 2048, 16_384)) -> Contest:
-    problem = plain_models.load("G1")
+def _cause(error: Exception) -> str:
+    traceback.print_exception(error)
+    return f"{type(error).__name__}: {' '.join(str(error).split()):.200}"
 
-    def peers() -> list[Side]:
-        runs = {n: nuts.vectorized_nuts(problem.model, problem.args, n) for n in peer_counts}
-        return [Side(run, _ess, f"NUTS, {n:,} chains", once=True) for n, run in runs.items()]
 
-    def check(ours: Any, theirs: Any) -> None:
-        assert ours.converged
-        nuts.check_moments(_some(ours)[0], _some(theirs)[0])
+def _check() -> None:
+    for name, check in CHECKS.items():
+        try:
+            check()
+            _say(check=name, error=None)
+        except Exception as error:
+            _say(check=name, error=_cause(error))
 
-    return Contest(
-        Side(lambda: jb.sample(jax.random.key(0), problem.target(), num_chains=count, num_draws=500), _ess),
-        peers,
-        check,
+
+def _race(workload: Workload) -> None:
+    """A peer is reported only once its answer agrees with that of jbayes."""
+    try:
+        contest = workload.build()
+        figures, ours = measure(contest.ours)
+        _say(jbayes=figures)
+        for side in contest.peers():
+            figures, theirs = measure(side)
+            contest.check(ours, theirs)
+            _say(peer=figures)
+            del theirs
+    except Exception as error:
+        _say(error=_cause(error))
+
+
+def run_stage(stage: str, small: bool, seconds: float) -> tuple[list[Report], str | None]:
+    """What a stage reported, and why it ended early if it did."""
+    command = [sys.executable, "-m", "bench.gpu", stage, "--child", *["--small"] * small]
+    try:
+        child = subprocess.run(command, stdout=subprocess.PIPE, timeout=seconds, cwd=Path(__file__).parents[1])
+        output, ending = child.stdout, f"ended with status {child.returncode}" if child.returncode else None
+    except subprocess.TimeoutExpired as stopped:
+        output, ending = stopped.stdout or b"", f"stopped after {seconds:.0f} s"
+    lines = output.decode(errors="replace").splitlines()
+    return [json.loads(line) for line in lines if line.startswith('{"') and line.endswith("}")], ending
+
+
+def checks_text(reports: list[Report], ending: str | None) -> tuple[str, bool]:
+    """The lines to print, and whether every answer is right."""
+    errors = dict.fromkeys(CHECKS, f"not checked, {ending}") | {own["check"]: own["error"] for own in reports}
+    lines = [f"FAILED  {name}: {error}" if error else f"right   {name}" for name, error in errors.items()]
+    return "\n".join(lines), not any(errors.values())
+
+
+def mark_text(workload: Workload, reports: list[Report], ending: str | None, judged: bool) -> tuple[str, bool]:
+    """The lines to print, and whether the answer agrees with a peer's and with no peer's disagrees."""
+    ours, peers, errors = ([own[key] for own in reports if key in own] for key in ("jbayes", "peer", "error"))
+    head, (mark,) = f"{workload.name}  {workload.title}", workload.marks
+    lines = [
+        f"    jbayes: {own['rate']:,.0f} {workload.unit}; warm {own['warm_s']:.3g} s, cold {own['cold_s']:.3g} s"
+        for own in ours
+    ]
+    lines += [f"    {own['label']}: {own['rate']:,.0f} {workload.unit}" for own in peers]
+    if errors or not peers:
+        return "\n".join([f"{head}: FAILED, {errors[0] if errors else ending}", *lines]), False
+    ratio = ours[0]["rate"] / max(own["rate"] for own in peers)
+    verdict = "not judged" if not judged or (ending and ratio >= mark) else "met" if ratio >= mark else "missed"
+    lines += [f"    The next peer {ending}, and may be faster."] * bool(ending)
+    return "\n".join([f"{head}: {ratio:,.1f}× the peer. The mark of {mark:,}× on one H100 is {verdict}.", *lines]), True
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser("python -m bench.gpu", description=__doc__)
+    parser.add_argument("stages", nargs="*", metavar="STAGE", help=f"any of {', '.join(_SECONDS)}; by default all")
+    parser.add_argument(
+        "--small", action="store_true", help="run at small sizes, which needs no GPU and judges no mark"
     )
+    parser.add_argument("--child", action="store_true", help=argparse.SUPPRESS)
+    options = parser.parse_args()
+    if unknown := [stage for stage in options.stages if stage not in _SECONDS]:
+        parser.error(f"there is no stage named {unknown[0]}")
+    known = {workload.name: workload for workload in workloads(options.small)}
+    if options.child:
+        warnings.simplefilter("error", jb.errors.JbayesWarning)
+        _race(known[stage]) if (stage := options.stages[0]) in known else _check()
+        return 0
+    # Each process takes a GPU's memory as it needs it, so that this one leaves room for its children.
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    deadline, right = time.monotonic(), True
+    if jax.default_backend() != "gpu" and not options.small:
+        parser.error("JAX has found no GPU. Install its CUDA plugin, or pass --small to try this command on a CPU")
+    versions = ", ".join(f"{name} {metadata.version(name)}" for name in ("jax", "numpyro"))
+    print(f"{jax.device_count()} × {jax.devices()[0].device_kind}, {versions}", flush=True)
+    for stage in (stage for stage in _SECONDS if stage in (options.stages or _SECONDS)):
+        deadline += _SECONDS[stage]
+        found = run_stage(stage, options.small, deadline - time.monotonic())
+        text, passed = mark_text(known[stage], *found, not options.small) if stage in known else checks_text(*found)
+        print(f"\n{text}", flush=True)
+        right &= passed
+    return int(not right)
 
 
-WORKLOADS = [
-    Workload("H1", "G1 with 16,384 chains", "ESS/s", (100,), gibbs),
-    Workload("H2", "M1 with 65,536 chains", "steps/s", (2,), lambda: chains.random_walk(65_536)),
-    Workload(
-        "H3",
-        "E1 with 100,000 regressions",
-        "fits/s",
-        (1000,),
-        lambda: regression.contest((100_000,), (100_000,), 200, 10),
-    ),
-]
+if __name__ == "__main__":
+    sys.exit(main())
