@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 import jax
 
-from jbayes._backend.cpu import batch_last, lapack, options
+from jbayes._backend.cpu import batch_last, lapack, loops, options
 from jbayes._backend.cpu.options import Effort
 from jbayes._core.platform import on_cpu
 from jbayes._core.precision import float_dtype, precision_scope, tracing
@@ -70,6 +70,11 @@ class _WithEffort:
 def vmap_last(function: Callable[..., T], *arguments: Any) -> T:
     """``jax.vmap(function, -1, -1)(*arguments)``, up to rounding. Derivatives must be taken inside ``function``."""
     return batch_last.vmap(function, *arguments) if on_cpu() else jax.vmap(function, -1, -1)(*arguments)
+
+
+def tight_loop(function: Callable[..., T], *arguments: Any) -> T:
+    """``function(*arguments)``, which is a long loop of a few gathers and entrywise operations, with one result."""
+    return loops.as_one_kernel(function, *arguments) if on_cpu() else function(*arguments)
 
 
 def prefers_batch_last(count: int) -> bool:

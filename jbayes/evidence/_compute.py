@@ -19,6 +19,7 @@ from jbayes._core.precision import entry_point, tracing
 from jbayes.diagnostics import mean_direction, unwrap
 from jbayes.errors import ConvergenceWarning, DataError, ModelError
 from jbayes.evidence import _quadrature
+from jbayes.evidence._annealing import by_annealing
 from jbayes.evidence._batch import exact_evidences, for_each, gathered
 from jbayes.evidence._estimate import Estimate
 from jbayes.evidence._importance import Proposal, by_bridge, by_importance, held_to_mode
@@ -36,9 +37,17 @@ from jbayes.models import (
     trimmed,
     without_leaves,
 )
-from jbayes.planner import count_states, require_target
+from jbayes.planner import (
+    count_states,
+    field_kernels,
+    has_wide_integral,
+    kernels_for,
+    require_target,
+    space_of,
+    tentative_plan,
+)
 from jbayes.results import Evidence
-from jbayes.sampling import Draws, sample_quietly
+from jbayes.sampling import Draws, Settings, sample_quietly, sample_with
 
 if TYPE_CHECKING:
     from jaxtyping import Array
@@ -49,6 +58,8 @@ Method = Literal["exact", "quadrature", "importance", "bridge", "smc", "laplace"
 MOST_LAPLACE = 500
 # Fewer posterior draws than this cannot fit a proposal, and more than that are thinned.
 _LEAST_DRAWS, _MOST_DRAWS = 256, 65_536
+# Once the exact integrals leave no more dimensions than this, a latent Gaussian field has nothing to add.
+_FEW_LEFT = 16
 # A larger standard error is itself too uncertain to be quoted.
 _LARGEST_SE = 0.5
 
@@ -158,6 +169,9 @@ def _estimate(
     if method == "exact":
         raise ModelError(f"{left} cannot be integrated out exactly. Leave method out.")
 
+    if method is None and (found := _by_field(keys[4], reduced, draws, tolerance)):
+        return found, dataclasses.replace(reduced, integrals=())
+
     modes = Modes([], False)
 
     def checked(found: Estimate) -> Estimate:
@@ -195,6 +209,29 @@ def _estimate(
     return tempered() if found.reasons and may_temper else (found._replace(reasons=(*faults, *found.reasons)), reduced)
 
 
+def _by_field(key: Array, reduced: Reduced, draws: Any, tolerance: float) -> Estimate | None:
+    """From the planner's latent Gaussian field. None where the exact integrals or another method do better."""
+    target = reduced.target
+    if reduced.held or reduced.discrete or (reduced.size <= _FEW_LEFT and not has_wide_integral(reduced.integrals)):
+        return None
+    if len(kernels := field_kernels(kernels_for(tentative_plan(target), target, batched=False)[0])) != 1:
+        return None
+    whitening, keys = kernels[0].whitening, variates.split(key)
+    if draws is None:
+        draws = sample_with(
+            keys[0], target, tentative_plan(target), Settings(distributed=False, progress=False), quiet=True
+        )
+    names = whitening.field.hyperparameters
+    values, shape = _checked_draws(reduced, draws, names)
+    positions = np.asarray(space_of(whitening.field).unconstrained.to_vector(values))
+    whitening = dataclasses.replace(whitening, density=dataclasses.replace(whitening.density, dropped=reduced.dropped))
+    _require_inside(positions)
+    found = by_annealing(keys[1], whitening, target.data, positions, tolerance)
+    faults = _faults(draws, positions.reshape(*shape, -1))
+    found = found._replace(reasons=(*faults, *found.reasons))
+    return found if not found.reasons or reduced.size > MOST_LAPLACE else None
+
+
 def _at_modes(key: Array, reduced: Reduced, method: str, tolerance: float) -> Estimate:
     most = MOST_LAPLACE if method == "laplace" else max(_quadrature.NODES)
     if fault := smoothness_fault(reduced) or (reduced.size > most and f"{reduced.size:,} dimensions are left"):
@@ -222,25 +259,37 @@ def thinned(draws: Values, names: Collection[str], most: int) -> tuple[dict[str,
     return {name: value.reshape(-1, *value.shape[2:]) for name, value in kept.items()}, shape
 
 
-def _posterior_vectors(key: Array, reduced: Reduced, draws: Any) -> tuple[np.ndarray, Reduced, tuple[str, ...]]:
-    """Draws as (chain, draw, size), the density with each angle's turn centred on them, and what is wrong with them."""
-    if draws is None:
-        draws = posterior_draws(key, reduced)
+def _checked_draws(reduced: Reduced, draws: Any, names: Collection[str]) -> tuple[dict[str, Any], tuple[int, int]]:
+    """The draws of these variables, :func:`thinned`."""
     # A Draws would compute each derived quantity on being read.
     stored = draws._stored if isinstance(draws, Draws) else draws
     arrays = latent_arrays(observe(reduced.target, reduced.held), stored, "draws", partial=True)
-    if missing := [name for name in reduced.continuous if name not in arrays]:
+    if missing := [name for name in names if name not in arrays]:
         raise DataError(f"draws lacks {', '.join(missing)}. Give every latent variable.")
     if len(shape := leading_shape(reduced.target, arrays)) != 2 or math.prod(shape) < _LEAST_DRAWS:
         raise DataError(f"draws must lead with (chain, draw) and hold {_LEAST_DRAWS} or more, not {shape}.")
     for name, value in arrays.items():
         require_finite(name, value)
-    values, shape = thinned(arrays, reduced.continuous, _MOST_DRAWS)
-    vectors, angles = reduced.locate_all(values)[0].reshape(*shape, -1), reduced.angles
+    return thinned(arrays, names, _MOST_DRAWS)
+
+
+def _require_inside(vectors: np.ndarray) -> None:
     if not np.isfinite(vectors).all():
         raise DataError("Some draws lie outside the support or on its edge. Pass draws of this target.")
+
+
+def _faults(draws: Any, vectors: np.ndarray) -> tuple[str, ...]:
+    verdict = draws.convergence if isinstance(draws, Draws) else diagnostics.check({"draws": vectors})
+    return () if verdict.converged else ("The chains have not converged.", *verdict.reasons)
+
+
+def _posterior_vectors(key: Array, reduced: Reduced, draws: Any) -> tuple[np.ndarray, Reduced, tuple[str, ...]]:
+    """Draws as (chain, draw, size), the density with each angle's turn centred on them, and what is wrong with them."""
+    if draws is None:
+        draws = posterior_draws(key, reduced)
+    values, shape = _checked_draws(reduced, draws, reduced.continuous)
+    vectors, angles = reduced.locate_all(values)[0].reshape(*shape, -1), reduced.angles
+    _require_inside(vectors)
     center = np.where(angles, mean_direction(vectors), 0)
     vectors = np.where(angles, unwrap(vectors, center), vectors)
-    verdict = draws.convergence if isinstance(draws, Draws) else diagnostics.check({"draws": vectors})
-    faults = () if verdict.converged else ("The chains have not converged.", *verdict.reasons)
-    return vectors, dataclasses.replace(reduced, center=center.astype(vectors.dtype)), faults
+    return vectors, dataclasses.replace(reduced, center=center.astype(vectors.dtype)), _faults(draws, vectors)

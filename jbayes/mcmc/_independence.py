@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import jax.numpy as jnp
 import numpy as np
@@ -21,6 +22,8 @@ from jbayes.models import Target, Values, unconstrained
 if TYPE_CHECKING:
     from jaxtyping import Array, Bool, Float
 
+T = TypeVar("T")
+Evaluate = Callable[["Array"], tuple["Array", Any]]
 # Fewer chains than this could all gather in one mode by chance, and the next fit would then forget the others.
 FEW_CHAINS = 16
 # A valley is this far below both ends of a move. Only a mode this far below another may be left across one.
@@ -51,8 +54,10 @@ class State(NamedTuple):
     independent: Bool[Array, "*chain"]
 
 
-def _keeping_to_modes(key: Array, targets: Targets, states: State, position: Array, tuning: IndependenceTuning) -> Any:
-    """The log density of the proposals, and which of them cross a valley while the approximation is still learning.
+def _keeping_to_modes(
+    key: Array, evaluate: Evaluate, states: State, held: Any, position: Array, tuning: IndependenceTuning
+) -> Any:
+    """The evaluated proposals, and which of them cross a valley while the approximation is still learning.
 
     The test is the same in both directions, so rejecting those leaves the move valid.
     """
@@ -60,13 +65,45 @@ def _keeping_to_modes(key: Array, targets: Targets, states: State, position: Arr
     fraction = 0.3 + 0.4 * variates.uniform(key, states.log_density.shape)
     between = states.position + fraction * wrap_where(tuning.metric.angles, position - states.position)
 
-    def evaluate(index: Array, found: tuple[Array, Array]) -> tuple[Array, Array]:
-        density = targets.map(unconstrained.log_density, jnp.where(index == 0, position, between))
-        return jnp.where(index == 0, density, found[0]), density
+    def visit(index: Array, found: tuple[Any, Array]) -> tuple[Any, Array]:
+        return evaluate(jnp.where(index == 0, between, position)), found[0][0]
 
-    density, middle = lax.fori_loop(0, 1 + learning, evaluate, (states.log_density,) * 2)
+    (density, held), middle = lax.fori_loop(1 - learning, 2, visit, ((states.log_density, held), states.log_density))
     valley = middle < jnp.minimum(density, states.log_density) - _VALLEY
-    return density, valley & (jnp.abs(density - states.log_density) < _NEGLIGIBLE)
+    return (density, held), valley & (jnp.abs(density - states.log_density) < _NEGLIGIBLE)
+
+
+def independence_step(
+    key: Array, evaluate: Evaluate, states: State, held: T, tuning: IndependenceTuning
+) -> tuple[State, T, Info]:
+    """One transition of all chains. What ``evaluate`` gives beside a log density is ``held`` with its position."""
+    metric, mixture, keys = tuning.metric, tuning.mixture, variates.split(key, 4)
+    noise = variates.normal(keys[0], states.position.shape)
+    kind, *uniforms = variates.stored_uniform(keys[1], (mixture.num_uniforms, *states.log_density.shape))
+    independent = kind > tuning.walk_probability
+    # Given that, what is left of the same number is uniform again, and picks the mixture's part.
+    white = mixture.draw(noise, ((1 - kind) / (1 - tuning.walk_probability), *uniforms))
+    offset, stepped = metric.displacement(white), states.position + tuning.walk.step(noise)
+    position = wrap_where(metric.angles, jnp.where(independent, metric.center[:, None] + offset, stepped))
+    if len(independent) < FEW_CHAINS:
+        (density, found), crossing = _keeping_to_modes(keys[3], evaluate, states, held, position, tuning)
+    else:
+        (density, found), crossing = evaluate(position), None
+
+    def log_proposal(white: Array) -> Array:
+        return mixture.log_density(jnp.sum(white**2, axis=0), metric.size)
+
+    correction = log_proposal(metric.whiten(states.position)) - log_proposal(white)
+    if any(metric.angles):
+        # Rejecting what is over half a turn from the centre leaves one way to propose each angle.
+        beyond = jnp.any(jnp.abs(offset[np.array(metric.angles)]) > math.pi, axis=0)
+        correction = jnp.where(beyond, -jnp.inf, correction)
+    log_ratio = density - states.log_density + jnp.where(independent, correction, 0)
+    old = *states[:2], held
+    new, info = metropolis(keys[2], old, (position, density, found), log_ratio)
+    # A move across a valley still counts as accepted, since it will be once the tuning is frozen.
+    position, density, held = new if crossing is None else choose(crossing, old, new)
+    return State(position, density, independent), held, info
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -79,31 +116,11 @@ class Independence(VectorizedKernel):
         return unconstrained.to_values(target, state.position)
 
     def step_all(self, key: Array, targets: Targets, states: State, tuning: IndependenceTuning) -> tuple[State, Info]:
-        metric, mixture, keys = tuning.metric, tuning.mixture, variates.split(key, 4)
-        noise = variates.normal(keys[0], states.position.shape)
-        kind, *uniforms = variates.uniform(keys[1], (mixture.num_uniforms, *states.log_density.shape))
-        independent = kind > tuning.walk_probability
-        # Given that, what is left of the same number is uniform again, and picks the mixture's part.
-        white = mixture.draw(noise, ((1 - kind) / (1 - tuning.walk_probability), *uniforms))
-        offset, stepped = metric.displacement(white), states.position + tuning.walk.step(noise)
-        position = wrap_where(metric.angles, jnp.where(independent, metric.center[:, None] + offset, stepped))
-        if len(independent) < FEW_CHAINS:
-            density, crossing = _keeping_to_modes(keys[3], targets, states, position, tuning)
-        else:
-            density, crossing = targets.map(unconstrained.log_density, position), None
+        def evaluate(position: Array) -> tuple[Array, None]:
+            return targets.map(unconstrained.log_density, position), None
 
-        def log_proposal(white: Array) -> Array:
-            return mixture.log_density(jnp.sum(white**2, axis=0), metric.size)
-
-        correction = log_proposal(metric.whiten(states.position)) - log_proposal(white)
-        if any(metric.angles):
-            # Rejecting what is over half a turn from the centre leaves one way to propose each angle.
-            beyond = jnp.any(jnp.abs(offset[np.array(metric.angles)]) > math.pi, axis=0)
-            correction = jnp.where(beyond, -jnp.inf, correction)
-        log_ratio = density - states.log_density + jnp.where(independent, correction, 0)
-        point, info = metropolis(keys[2], states[:2], (position, density), log_ratio)
-        # A move across a valley still counts as accepted, since it will be once the tuning is frozen.
-        return State(*(point if crossing is None else choose(crossing, states[:2], point)), independent), info
+        states, _, info = independence_step(key, evaluate, states, None, tuning)
+        return states, info
 
     @property
     def adaptation(self) -> Adaptation:

@@ -25,6 +25,8 @@ from jbayes.planner._updates.scale_mixtures import MIXTURES
 
 # Discrete variables that are all that is left are summed over, up to this many joint states.
 _MOST_STATES = 2**16
+# An integral of up to this many dense columns is cheap.
+_FEW_COLUMNS = 64
 
 
 def count_states(graph: Graph, names: Collection[str]) -> float:
@@ -34,6 +36,11 @@ def count_states(graph: Graph, names: Collection[str]) -> float:
         return math.inf
     bits = sum(variable.size * math.log2(len(states_of(variable) or ())) for variable in variables)
     return round(2**bits) if bits <= math.log2(_MOST_STATES) else math.inf
+
+
+def has_wide_integral(integrals: Sequence[ExactDraw]) -> bool:
+    """Whether one of them factorises so many dense columns that a sparse field would be faster."""
+    return any(isinstance(own, Gaussian) and own.system.layout.counts[0] > _FEW_COLUMNS for own in integrals)
 
 
 def eliminate(target: Target, names: tuple[str, ...], keep_prior: bool, may_sum: bool) -> tuple[ExactDraw, ...]:

@@ -28,6 +28,7 @@ from jbayes.mcmc import (
 )
 from jbayes.models import Batch, Model, Target, Values, member_of, suggest
 from jbayes.planner._analysis.graph import Signature, graph_of, signature_of
+from jbayes.planner._fields.shortcut import only_saves_compiling
 from jbayes.planner._rules import derived, revised, shortcut_for
 from jbayes.planner._updates.base import Block, Update, summarized
 from jbayes.planner._updates.draft import Draft
@@ -66,10 +67,12 @@ def plan(target: Target | Batch, *, replace: Mapping[Any, Any] | None = None, dt
 
 
 def _with_shortcut(found: Plan, member: Target) -> Plan:
-    if not (first := found._first(member)):
-        return found
-    who = "Each data set" if found._batched else f"A run of under {MANY_CHAINS} chains"
-    return dataclasses.replace(found, _shortcut=f"{who} {first.update}. Where {first.reason}, it gets:")
+    first, miss = found._first(member)
+    if not first:
+        return dataclasses.replace(found, _miss=miss)
+    who = f"A run of under {MANY_CHAINS} chains" if only_saves_compiling(first.kernel) else "A run"
+    text = f"{'Each data set' if found._batched else who} {first.update}. Where {first.reason}, it gets:"
+    return dataclasses.replace(found, _shortcut=text, _miss=miss)
 
 
 def _plan(target: Target, replace: Mapping[Any, Any] | None, batched: bool, guard: bool = True) -> Plan:
@@ -119,7 +122,7 @@ def kernels_for(kernel: Kernel, member: Target, batched: bool = True) -> tuple[K
     same_model = kernel._signature.program.model == member.program.model
     if batched and same_model and kernel._signature != signature_of(member):
         kernel = _plan(member, kernel._own, kernel._batched)
-    first = kernel._first(member) if tries_shortcut else None
+    first = kernel._first(member)[0] if tries_shortcut else None
     return first.kernel if first else None, kernel
 
 
@@ -179,6 +182,7 @@ class Plan(VectorizedKernel):
     _batched: bool
     _shortcut: str = ""
     _guarded: bool = True
+    _miss: str = ""
 
     @property
     def _sweep(self) -> Kernel:
@@ -189,7 +193,7 @@ class Plan(VectorizedKernel):
     def _own(self) -> dict[tuple[str, ...], Kernel]:
         return {block.names: block.kernel for block in self.blocks if block.update == _OWN}
 
-    def _first(self, member: Target) -> Block | None:
+    def _first(self, member: Target) -> tuple[Block | None, str]:
         return shortcut_for(member, self.blocks, self.schedule(member), self._batched)
 
     def _with(self, kernels: Iterable[Any]) -> Plan:
@@ -233,6 +237,7 @@ class Plan(VectorizedKernel):
         for block in self.blocks:
             lines.append(f"{', '.join(block.names)}: {block.update}")
             lines += textwrap.wrap(block.reason, 100, initial_indent=" " * 4, subsequent_indent=" " * 4)
+        lines += textwrap.wrap(self._miss, 104)
         if static := self._signature.program.static_arrays:
             lines.append(f"The model needs the values of {', '.join(static)}, so other values compile it again.")
         return "\n".join(lines)
@@ -241,7 +246,7 @@ class Plan(VectorizedKernel):
 def _reduce(whole: Plan) -> tuple[Any, ...]:
     """A derived update holds JAX's primitives, which cannot be pickled. So :func:`ready` derives it again."""
     bare = whole._with(None if isinstance(block.kernel, Update) else block.kernel for block in whole.blocks)
-    return Plan, (bare.blocks, bare._signature, bare._batched, bare._shortcut, bare._guarded)
+    return Plan, (bare.blocks, bare._signature, bare._batched, bare._shortcut, bare._guarded, bare._miss)
 
 
 copyreg.pickle(Plan, _reduce)

@@ -192,7 +192,7 @@ class Group:
             mixing = judge_each(sets.member, record.draws, running, job.superchains, **effort)
         mixed, shortfall, ess, _ = mixing
         diverged = too_divergent(results["totals"][rows, 3], results["totals"][rows, 0])
-        if not (stage.planned or job.earlier) and stage.num_draws == job.num_draws:
+        if not (stage.planned or job.earlier or job.samples_field) and stage.num_draws == job.num_draws:
             # Even one may be the sign of a funnel, which the plan would remove.
             diverged = results["totals"][rows, 3].any(1)
         passed, missed, lost = sound & mixed & ~diverged, np.zeros(len(rows), bool), np.zeros(len(rows), bool)

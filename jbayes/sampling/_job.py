@@ -15,7 +15,7 @@ from jbayes._core.records import record, static
 from jbayes.diagnostics import MIN_ESS
 from jbayes.mcmc import Kernel
 from jbayes.models import Batch, Bucket, Target, Values, member_of
-from jbayes.planner import MANY_CHAINS, has_fixed_trajectories, ready
+from jbayes.planner import MANY_CHAINS, field_kernels, has_fixed_trajectories, kernels_for, only_saves_compiling, ready
 from jbayes.sampling import _stopping
 from jbayes.sampling._programs import Totals
 from jbayes.sampling._settings import Settings
@@ -26,6 +26,8 @@ if TYPE_CHECKING:
 
 # Without max_draws, min_ess may keep this many times the first draws.
 _MOST_DRAWS_FOR_ESS = 100
+# A field's kernel starts the field afresh, so a shorter warm-up would not use given starts as they are.
+_LEAST_WARMUP = 100
 
 
 @record
@@ -65,6 +67,15 @@ class Earlier(NamedTuple):
     totals: Totals
     converged: np.ndarray
     state: ResumeState
+
+
+def tries_shortcut(shortcut: Kernel | None, settings: Settings, num_chains: int, num_draws: int) -> bool:
+    """Whether one target does. A shortcut is wasted on a run that is too short to converge."""
+    if only_saves_compiling(shortcut):
+        suits = settings.num_warmup is None and num_chains < MANY_CHAINS
+    else:
+        suits = settings.num_warmup is None or settings.num_warmup >= _LEAST_WARMUP
+    return suits and num_chains * num_draws >= _stopping.DEFAULT_ESS
 
 
 @dataclasses.dataclass(frozen=True)
@@ -110,16 +121,16 @@ class Job:
     def num_earlier(self) -> int:
         return next(iter(self.earlier.draws.values())).shape[2] if self.earlier else 0
 
-    @property
-    def tries_shortcut(self) -> bool:
-        """Those of a batch go straight to a mode, and so would not use given starts as they are.
-
-        That of one target saves only compiling, and is wasted on a run that is too short to converge.
-        """
+    def tries(self, shortcut: Kernel | None) -> bool:
+        """Those of a batch go straight to a mode, and so would not use given starts as they are."""
         if self.earlier or not self.lone:
             return bool(self.earlier) or self.dispersed
-        long_enough = self.settings.num_warmup is None and self.num_chains * self.num_draws >= _stopping.DEFAULT_ESS
-        return long_enough and self.num_chains < MANY_CHAINS
+        return tries_shortcut(shortcut, self.settings, self.num_chains, self.num_draws)
+
+    @functools.cached_property
+    def samples_field(self) -> bool:
+        """Whether its shortcut is a latent Gaussian field's, which few plans could replace."""
+        return isinstance(self.target, Target) and bool(field_kernels(kernels_for(self.kernel, self.target, False)[0]))
 
     @functools.cached_property
     def affordable_draws(self) -> int:
@@ -156,6 +167,7 @@ class Job:
             thin_for_ess=ess < total and not most_draws,
             # The plan of one target has yet to compile, which takes longer than many runs of a small model.
             patience=_stopping.FAILED_WARMUP if self.lone else _stopping.BY_CHANCE,
+            persists=self.samples_field,
         )
 
 

@@ -142,7 +142,7 @@ def step(kernel: Kernel, target: Target, carry: Carry, number: Any) -> tuple[Car
 def _step_all(kernel: Kernel, target: Target, key: Array, number: Array, states: Any, tuning: Any) -> tuple[Any, Info]:
     """Under ``jit`` it is traced once, for all the programs that hold it or need its shapes."""
     states, info = kernel.step_all(variates.fold_in(variates.as_key(key), number), Targets(target), states, tuning)
-    return states, jax.tree.map(lambda leaf: jnp.asarray(leaf, float), info)
+    return _strong(states), jax.tree.map(lambda leaf: jnp.asarray(leaf, float), info)
 
 
 def _init(kernel: Kernel, target: Target, key: Array, starts: Values, first: Values | None) -> Carry:

@@ -14,9 +14,9 @@ from jbayes._core import variates
 from jbayes._core.precision import entry_point, tracing
 from jbayes.errors import DataError, ModelError
 from jbayes.models import Batch, Target, Values, member_of, observe
-from jbayes.planner import kernels_for, ready, require_latent, tentative_plan
+from jbayes.planner import field_kernels, kernels_for, ready, require_latent, tentative_plan
 from jbayes.sampling._draws import Draws, counts, draws_of, naming
-from jbayes.sampling._job import Job
+from jbayes.sampling._job import Job, tries_shortcut
 from jbayes.sampling._programs import run_traced
 from jbayes.sampling._settings import MANY_DRAWS, Settings, affordable_chains
 from jbayes.sampling._starts import chains_in, default_starts, given_starts, starts_of_batch, superchains_for
@@ -112,8 +112,10 @@ def sample_with(
 ) -> Draws:
     """:func:`sample` with checked arguments. ``disperse`` may take the place of :func:`default_starts`."""
     member, num_sets = member_of(target), len(target) if isinstance(target, Batch) else None
-    planned = kernel if num_sets is None else kernels_for(kernel, member)[1]
+    shortcut, planned = kernels_for(kernel, member, num_sets is not None)
     count, num_draws = settings.shape(member, planned.schedule(member), num_sets is not None)
+    if shortcut and field_kernels(shortcut) and tries_shortcut(shortcut, settings, count, num_draws):
+        count, num_draws = settings.shape(member, shortcut.schedule(member))
     settings.require_room(member, count, num_draws, num_sets)
     superchains = superchains_for(count) if init is None else None
     start_key, key = (variates.fold_in(variates.as_key(key), index) for index in range(2))

@@ -79,6 +79,7 @@ class StoppingRule:
     Its draws may grow to ``most_draws``, for ``min_ess`` alone or for any shortfall if they ``grow_to_converge``. Its
     thinning and warm-up may grow by ``most_thin`` and ``most_warmup``. ``first`` is its first stage on the plan, and
     with a ``final`` rule it takes no remedy but that. A shortcut gives way once it falls short by ``patience``.
+    One that ``persists`` first takes the remedies that the plan would.
     """
 
     first: Stage
@@ -93,6 +94,7 @@ class StoppingRule:
     thin_for_ess: bool = False
     final: bool = False
     patience: float = BY_CHANCE
+    persists: bool = False
 
     def next(self, attempt: Attempt, outcome: Outcome) -> Attempt | None:
         """None if the data set has converged, or no remedy is likely to help."""
@@ -107,10 +109,20 @@ class StoppingRule:
 
         if (outcome.missed or outcome.stuck) and self.may_move and attempt.moves < _MOST_MOVES:
             return anew._replace(moves=attempt.moves + 1)
-        if not stage.planned and smaller and not attempt.retries and needed <= self.patience:
+        if stage.planned:
+            return self._remedy(attempt, anew, outcome, needed)
+        if self.persists:
+            briefer = dataclasses.replace(self, most_thin=min(self.most_thin, LONGEST_BATCH_RUN), may_use_nuts=False)
+            remedy = briefer._remedy(attempt, anew, outcome, needed)
+            served = outcome.mixed and not (outcome.diverged or outcome.missed)
+            return remedy if remedy or served or briefer.most_thin == 1 else self._on_the_plan(attempt)
+        if smaller and not attempt.retries and needed <= self.patience:
             return anew
-        if not stage.planned:
-            return self._after_shortcut(attempt, outcome, needed)
+        return self._after_shortcut(attempt, outcome, needed)
+
+    def _remedy(self, attempt: Attempt, anew: Attempt, outcome: Outcome, needed: float) -> Attempt | None:
+        """``anew`` is the attempt that starts again, with smaller steps if those are called for."""
+        stage, smaller = attempt.stage, anew.retries > attempt.retries
         # Chains that diverge are more often stuck than untuned, and smaller steps cost less than a longer warm-up.
         failed = not outcome.mixed and FAILED_WARMUP <= needed < math.inf and not (smaller and not attempt.retries)
         if failed and stage.nuts:
@@ -136,8 +148,11 @@ class StoppingRule:
             longer = self._more_draws(stage, outcome, needed) or self._more_steps(stage, outcome, needed)
             if longer or outcome.mixed:
                 return longer and attempt._replace(stage=longer)
-        # Fewer draws would not replace those that the results hold.
-        return Attempt(self.first._replace(num_draws=stage.num_draws), number=attempt.number)
+        return self._on_the_plan(attempt)
+
+    def _on_the_plan(self, attempt: Attempt) -> Attempt:
+        """Fewer draws would not replace those that the results hold."""
+        return Attempt(self.first._replace(num_draws=attempt.stage.num_draws), number=attempt.number)
 
     def _needs_longer_warmup(self, stage: Stage, needed: float) -> bool:
         """One longer warm-up is always tried, since the shortfall of untuned chains says little."""

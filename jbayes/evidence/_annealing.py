@@ -1,0 +1,123 @@
+"""The evidence of a latent Gaussian field, by annealed importance sampling (Neal, 2001).
+
+The path leads from q(θ) N(u) to the posterior, where θ are the hyperparameters and u is the noise that the planner's
+sparse Gaussian maps to the field. If that Gaussian is exact or nearly so, it has no steps, and is importance sampling.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from typing import TYPE_CHECKING, Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jbayes._backend import Effort, jit, map_slices, worker_devices
+from jbayes._core import variates
+from jbayes.evidence._estimate import Estimate, defined, efficiency, log_mean
+from jbayes.evidence._importance import Proposal, from_weights
+from jbayes.mcmc import acceptance_probability, choose, metropolis
+from jbayes.models import Values
+from jbayes.planner import QUARTER_TURN, Held, Whitening, trajectory
+
+if TYPE_CHECKING:
+    from jaxtyping import Array, Float
+
+# So many chains step together. The pilot has so many lots of them, and an annealed run so many.
+_CHAINS, _PILOT_LOTS, _ANNEALED_LOTS = 8, 32, 12
+# All chains together may take this many steps, or as many as work through this many numbers.
+_FEWEST_STEPS, _MOST_WORK = 8000, 1 << 29
+# Plain importance sampling serves if this share of the pilot's draws is effective.
+_EFFICIENT = 0.4
+# The variance of an annealed log weight is about this many times the pilot's, over the number of steps.
+_AUTOCORRELATION = 1.5
+# The path gets enough steps to bring that variance to this, even at up to so many times the cost.
+_VARIANCE, _MOST_OVERRUN = 0.5, 4
+# Annealed weights are trusted if this share of them is effective.
+_LEAST_EFFICIENCY = 0.3
+# Steps of HMC are shortened by this factor, up to so many times, until a short path accepts this share of them.
+_SHORTER, _MOST_SHORTENINGS, _SHORT_PATH, _ACCEPTANCE = 1.5, 8, 10, 0.8
+
+
+@jit(effort=Effort.SHORT)
+def _lot(key: Array, whitening: Whitening, data: Values, proposal: Proposal, steps: Array, step_size: Array) -> Any:
+    """The log weight of each chain, and its last trajectory's acceptance probability."""
+
+    def propose(key: Array, noise: Array) -> tuple[Array, Array, Held]:
+        """The log weight, the proposal's log density, and what a chain would hold."""
+        position = proposal.draw(key, _CHAINS)
+        values, factor = whitening.factor(data, {}, position.T)
+        vector = whitening.gaussian.sample(factor, noise)
+        weight = defined(whitening.log_weight(factor, values, vector, noise))
+        return weight, proposal.log_density(position), Held(values, vector, factor, noise)
+
+    def power(index: Array) -> Array:
+        """It rises slowly at first, since a draw from the proposal's tails may have a tiny weight."""
+        return (index / (steps + 1)) ** 1.5
+
+    def step(index: Array, carry: Any) -> Any:
+        (old, total, accepted), keys = carry, variates.split(variates.fold_in(key, index + 1), 3)
+        new = propose(keys[0], old[2].noise)
+        moved = metropolis(keys[1], old, new, power(index) * (new[0] - new[1] - old[0] + old[1]))[0]
+        weight, log_proposal, held = choose(index == 0, new, moved)
+        if whitening.field.predictors:
+            sizes = jnp.full(_CHAINS, step_size)
+            go = lambda: trajectory(keys[2], whitening, held, weight, sizes, power(index))  # noqa: E731
+            held, weight, log_ratio = lax.cond(index > 0, go, lambda: (held, weight, jnp.zeros(_CHAINS)))
+            accepted = acceptance_probability(log_ratio)
+        return (
+            (weight, log_proposal, held),
+            total + (power(index + 1) - power(index)) * (weight - log_proposal),
+            accepted,
+        )
+
+    noise, zeros = variates.normal(variates.fold_in(key, 0), (whitening.field.size, _CHAINS)), jnp.zeros(_CHAINS)
+    propose = jax.jit(propose)
+    weight, log_proposal, held = jax.tree.map(jnp.zeros_like, jax.eval_shape(propose, key, noise))
+    return lax.fori_loop(0, steps + 1, step, ((weight, log_proposal, held._replace(noise=noise)), zeros, zeros))[1:]
+
+
+@dataclasses.dataclass
+class _Runs:
+    """Each lot of chains that it runs has a key of its own."""
+
+    key: Array
+    arguments: tuple[Whitening, Values, Proposal]
+    made: int = 0
+
+    def __call__(self, lots: int, steps: int, step_size: float) -> tuple[np.ndarray, np.ndarray]:
+        keys = variates.fold_in(self.key, np.arange(self.made, self.made + lots))
+        words, self.made = np.asarray(jax.random.key_data(keys)), self.made + lots
+
+        def some(own: slice) -> np.ndarray:
+            sizes = np.int32(steps), np.float64(step_size)
+            return np.array([_lot(variates.as_key(key), *self.arguments, *sizes) for key in words[own]])
+
+        found = map_slices(some, lots, -(-lots // len(worker_devices())))
+        return found[:, 0].ravel(), found[:, 1].ravel()
+
+
+def by_annealing(
+    key: Array, whitening: Whitening, data: Values, positions: Float[np.ndarray, "draw size"], tolerance: float
+) -> Estimate:
+    """``positions`` are posterior draws of θ. Pilots set the effort, and take no part in the estimate."""
+    run = _Runs(key, jax.device_put((whitening, dict(data), Proposal.fit(positions))))
+    budget, pilot = max(_FEWEST_STEPS, _MOST_WORK // whitening.work), run(_PILOT_LOTS, 0, QUARTER_TURN)[0]
+    if (fraction := efficiency(pilot)) > _EFFICIENT or not whitening.field.predictors:
+        wanted = np.clip(np.nan_to_num(1.3 * (1 / fraction - 1) / tolerance**2, nan=0), 16 * len(pilot), budget)
+        return from_weights(run(math.ceil(wanted / _CHAINS), 0, QUARTER_TURN)[0])
+    step_size, count = QUARTER_TURN, _ANNEALED_LOTS * _CHAINS
+    for _ in range(_MOST_SHORTENINGS):
+        if run(2, _SHORT_PATH, step_size)[1].mean() > _ACCEPTANCE:
+            break
+        step_size /= _SHORTER
+    spread = _AUTOCORRELATION * np.nan_to_num(np.subtract(*np.quantile(pilot, [0.84, 0.16])) ** 2 / 4, nan=budget)
+    steps = max(min(spread / tolerance**2, budget) / count, min(spread / _VARIANCE, _MOST_OVERRUN * budget / count))
+    logs = run(_ANNEALED_LOTS, math.ceil(steps), step_size)[0]
+    if (fraction := efficiency(logs)) > _LEAST_EFFICIENCY:
+        return Estimate(*log_mean(logs), "importance")
+    reason = f"The annealed weights are too uneven to trust: {fraction:.0%} of the chains are effective."
+    return Estimate(*log_mean(logs), "importance", (reason,))

@@ -1,0 +1,194 @@
+"""A field's sparse design, read from the data.
+
+A path that is built from its innovations has a dense design in them, and a banded one in its states. So each state of
+a loop takes the place of an innovation among the unknowns.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple
+
+import numpy as np
+
+from jbayes._core.ragged import runs
+from jbayes.planner._analysis.indexing import moved
+from jbayes.planner._analysis.nodes import Node, Unproved
+from jbayes.planner._fields.polynomials import Polynomials, require_sparse, stacked
+from jbayes.planner._fields.recurrences import RECURRENT, STATE, recurrence_of
+from jbayes.planner._fields.sources import Source, is_expanded, keeps_order, parts, shape_of, sources_of
+from jbayes.planner._fields.structure import Field, Quadratic
+
+# A state with no innovation of its own, such as a lag, is traced back through up to 2 to this power of others.
+_DOUBLINGS = 9
+
+
+class Design(NamedTuple):
+    """In ``size`` unknowns w, numbered from 1: the log density is Σ ``left`` · ``right`` + f(``predictors``).
+
+    ``values`` are the field's variables, joined. Their Jacobian in w is the product of the ``stretches``.
+    """
+
+    size: int
+    left: Polynomials
+    right: Polynomials
+    predictors: Polynomials
+    values: Polynomials
+    stretches: Polynomials
+
+
+def _grid(shape: tuple[int, ...]) -> np.ndarray:
+    return np.arange(math.prod(shape)).reshape(shape)
+
+
+def _spread(operand: Polynomials, shape: tuple[int, ...], to: tuple[int, ...]) -> Polynomials:
+    return operand if operand.size == math.prod(to) else operand[np.broadcast_to(_grid(shape), to)]
+
+
+def _arranged(shape: tuple[int, ...], batch: tuple[int, ...], summed: tuple[int, ...]) -> np.ndarray:
+    """The places of an operand's entries, as (batch, free, summed)."""
+    free = [axis for axis in range(len(shape)) if axis not in (*batch, *summed)]
+    sizes = [math.prod(shape[axis] for axis in axes) for axes in (batch, free, summed)]
+    return _grid(shape).transpose(*batch, *free, *summed).reshape(sizes)
+
+
+def _pairs(sides: list[Polynomials], grids: list[np.ndarray]) -> tuple[Polynomials, Polynomials, np.ndarray]:
+    """The nonzero entries that meet in a matrix product, and the entry of the result to which each pair adds."""
+    found = []
+    for side, grid in zip(sides, grids, strict=True):
+        batch, summed, free = np.nonzero(np.bincount(side.rows, minlength=side.size)[grid.transpose(0, 2, 1)])
+        found.append((batch * grid.shape[2] + summed, free, grid[batch, free, summed]))
+    (keys, rows, lefts), (others, columns, rights) = found
+    starts = np.searchsorted(others, keys)
+    lengths = np.searchsorted(others, keys, "right") - starts
+    require_sparse(lengths.sum())
+    second, first = runs(starts, lengths)
+    into = (keys[first] // grids[0].shape[2] * grids[0].shape[1] + rows[first]) * grids[1].shape[1] + columns[second]
+    return sides[0][lefts[first]], sides[1][rights[second]], into
+
+
+def _dot_pairs(node: Node, sides: list[Polynomials]) -> tuple[Polynomials, Polynomials, np.ndarray]:
+    summed, batch = node.params["dimension_numbers"]
+    return _pairs(sides, [_arranged(x.shape, batch[k], summed[k]) for k, x in enumerate(node.inputs)])
+
+
+class _Reader:
+    """Works out each node as polynomials."""
+
+    def __init__(self, field: Field, data: Mapping[Source, np.ndarray]) -> None:
+        self.field, self.found, self.count = field, dict[Node, Polynomials](), 1
+        self.given = {source: array for source, array in data.items() if source.kind == "places"}
+        self.numbers = {s: Polynomials.of(x.size, x.ravel()) for s, x in data.items() if s not in self.given}
+        first = 1
+        for source in sources_of(field).of_atoms:
+            size = math.prod(shape_of(source))
+            self.numbers[source] = Polynomials.of(size, atoms=np.arange(first, first := first + 2 * size, 2))
+        self.variables = {name: self.unknowns(field.graph.variables[name].size) for name in field.names}
+        for node in sources_of(field).nodes:
+            self.found[node] = self.read(node)
+
+    def unknowns(self, size: int) -> Polynomials:
+        self.count += size
+        return Polynomials.of(size, unknowns=np.arange(self.count - size, self.count))
+
+    def read(self, node: Node) -> Polynomials:
+        if not is_expanded(self.field, node):
+            return self.numbers[Source("value", node)]
+        if node.op in ("input", STATE):
+            return self.unknowns(node.size) if node.op == STATE else self.variables[node.source]
+        given = [self.found[part] for part in parts(node)]
+        if node.op in RECURRENT:
+            return given[0]
+        if moved(node) is not None:
+            return self.move(node, given)
+        if node.op == "reduce_sum":
+            shape = node.inputs[0].shape
+            into = np.broadcast_to(np.expand_dims(_grid(node.shape), node.params["axes"]), shape)
+            return given[0].summed(into.ravel(), node.size)
+        if node.op in ("dot_general", "triangular_solve"):
+            left, right, into = _dot_pairs(node, given) if node.op == "dot_general" else self.solve(node, given[0])
+            return left.times(right).summed(into, node.size)
+        first, *rest = (_spread(own, x.shape, node.shape) for own, x in zip(given, node.inputs, strict=True))
+        if node.op in ("mul", "div"):
+            return first.times(rest[0] if node.op == "mul" else rest[0].reciprocal())
+        return -first if node.op == "neg" else first + (-rest[0] if node.op == "sub" else rest[0])
+
+    def move(self, node: Node, given: list[Polynomials]) -> Polynomials:
+        if not keeps_order(node):
+            return stacked([Polynomials.of(1, 0.0), *given])[self.given[Source("places", node)]]
+        if node.op != "broadcast_in_dim":
+            return given[0]
+        lengths = dict(zip(node.params["broadcast_dimensions"], node.inputs[0].shape, strict=True))
+        return _spread(given[0], tuple(lengths.get(axis, 1) for axis in range(len(node.shape))), node.shape)
+
+    def solve(self, node: Node, given: Polynomials) -> tuple[Polynomials, Polynomials, np.ndarray]:
+        """As a product with the inverse."""
+        sides = [(self.numbers[Source("inverse", node)], node.inputs[0].shape), (given, node.shape)]
+        (left, first), (right, second) = sides if node.params["left_side"] else sides[::-1]
+        batch = tuple(range(last := len(node.shape) - 2))
+        return _pairs([left, right], [_arranged(first, batch, (last + 1,)), _arranged(second, batch, (last,))])
+
+    def sides(self, quadratic: Quadratic) -> tuple[Polynomials, Polynomials]:
+        """Its two factors, with the weight in the first."""
+        node, weight = quadratic.node, self.numbers[Source("weight", quadratic.node)]
+        if node.op == "dot_general":
+            left, right, into = _dot_pairs(node, [self.found[x] for x in node.inputs])
+            return left.times(weight[into]), right
+        left, right = (_spread(self.found[x], x.shape, node.shape) for x in quadratic[1:3])
+        return left.times(weight), right
+
+
+def _innovations(equations: Polynomials, states: np.ndarray, count: int) -> np.ndarray:
+    """For each equation, the term that it is solved for, or -1.
+
+    That is an unknown that no other open equation holds, so the equations are solved in turn and the map is triangular.
+    """
+    chosen, fresh = np.full(equations.size, -1), ~np.isin(equations.unknowns, np.r_[0, states])
+    while True:
+        open_terms = np.flatnonzero(fresh & (chosen[equations.rows] < 0))
+        unknowns = equations.unknowns[open_terms]
+        alone = open_terms[np.bincount(unknowns, minlength=count)[unknowns] == 1][::-1]
+        if not len(alone):
+            return chosen
+        chosen[equations.rows[alone]] = alone
+
+
+def _in_states(table: Polynomials, states: Polynomials, updates: Polynomials) -> tuple[Polynomials, Polynomials]:
+    """The table of each unknown in those that are kept, once a loop's equations are solved; and the stretches."""
+    equations, everything = (states + -updates).substituted(table), np.arange(table.size)
+    chosen = _innovations(equations, states.unknowns, table.size)
+    own = np.flatnonzero(equations.unknowns == states.unknowns[equations.rows])
+    solved_for = np.where(chosen < 0, own, chosen)
+    stretches = equations.terms(solved_for).coefficients().reciprocal()
+    solutions = -equations.terms(np.setdiff1d(np.arange(len(equations.rows)), solved_for)).times(stretches)
+    gone, rows = equations.unknowns[solved_for], everything.copy()
+    rows[gone] = table.size + np.arange(len(gone))
+    step = stacked([Polynomials.of(table.size, unknowns=everything), solutions])[rows]
+    for _ in range(_DOUBLINGS):
+        if not np.isin(step.unknowns, gone).any():
+            return table.substituted(step), stretches
+        step = step.substituted(step)
+    raise Unproved("a state of its loop has no innovation of its own")
+
+
+def design_of(field: Field, data: Mapping[Source, np.ndarray]) -> Design:
+    """``data`` holds the value of each source that depends on the data alone."""
+    reader = _Reader(field, data)
+    table, stretches = Polynomials.of(reader.count, unknowns=np.arange(reader.count)), []
+    loops = (recurrence_of(node) for node in sources_of(field).nodes if node.op in RECURRENT and field.varies(node))
+    for loop in dict.fromkeys(loops):
+        states, updates = (stacked([reader.found[node] for node in nodes]) for nodes in loop[:2])
+        table, stretch = _in_states(table, states, updates)
+        stretches.append(stretch)
+    kept = np.unique(table.unknowns)
+    table = dataclasses.replace(table, unknowns=np.searchsorted(kept, table.unknowns))
+    sides = [reader.sides(quadratic) for quadratic in field.quadratics]
+
+    def joined(arrays: Iterable[Polynomials]) -> Polynomials:
+        return stacked(list(arrays)).substituted(table)
+
+    left, right = (joined(pair[k] for pair in sides) for k in range(2))
+    predictors, values = joined(reader.found[node] for node in field.predictors), joined(reader.variables.values())
+    return Design(len(kept) - 1, left, right, predictors, values, stacked(stretches))

@@ -1,0 +1,136 @@
+"""The Gaussian that stands for a field given its hyperparameters, as sums that no longer run over the rows.
+
+A *column* is an unknown times a product of atoms. With z the vector of all columns, log q = -zᵀ G z / 2, where the Gram
+matrix G depends on the data alone. Column 0 is the number 1.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import numpy as np
+import scipy.sparse
+
+from jbayes._core.ragged import distinct_rows, padded
+from jbayes._linalg.ordering import Ordering, minimum_degree
+from jbayes._linalg.sparse import Entries, Sparse
+from jbayes.planner._analysis.nodes import Unproved
+from jbayes.planner._fields.design import Design
+from jbayes.planner._fields.polynomials import Polynomials, require_sparse, stacked
+
+# A Gaussian row of more unknowns than this, as a constraint on a sum is, stays out of the sparse precision if there are
+# no more than this many such rows.
+_WIDE, _MOST_WIDE = 40, 3
+# A wide row adds this share of its squares to the diagonal, in case the rest is singular without it.
+_RIDGE = 1e-8
+# A factorisation may take this many products, and this many more for each unknown.
+_FREE_PRODUCTS, _PRODUCTS_PER_UNKNOWN = 300_000, 800
+# The Gram matrix may take this many products to work out.
+_MOST_GRAM_PRODUCTS = 1 << 27
+
+
+class Sites(NamedTuple):
+    """For each entry η of the predictors, the quadratic slope · η - curvature · η² / 2 that stands for its terms."""
+
+    slopes: np.ndarray
+    curvatures: np.ndarray
+
+
+def ordering_of(pattern: Any) -> Ordering | None:
+    """None if a factorisation would cost too much."""
+    return minimum_degree(pattern, _FREE_PRODUCTS + _PRODUCTS_PER_UNKNOWN * pattern.shape[0])
+
+
+@dataclasses.dataclass(frozen=True)
+class Columns:
+    """A design as sparse matrices over its columns, whose unknowns are numbered from 1 in the order of elimination.
+
+    ``gram`` is the part of G that the quadratics give, but for the ``wide`` rows, each of which adds its square.
+    """
+
+    design: Design
+    ordering: Ordering
+    unknowns: np.ndarray
+    atoms: np.ndarray
+    left: Any
+    right: Any
+    predictors: Any
+    values: Any
+    gram: Any
+    wide: Any
+
+    @classmethod
+    def of(cls, design: Design) -> Columns | None:
+        """None if the precision matrix would fill in too far."""
+        parts = design.left, design.right, design.predictors, design.values
+        whole = stacked([Polynomials.of(1), *parts])
+        first, columns = distinct_rows(whole.unknowns, *whole.atoms.T)
+        matrix = scipy.sparse.csr_array((whole.constants, (whole.rows, columns)), (whole.size, len(first)))
+        ends = np.cumsum([1, *(part.size for part in parts)])
+        left, right, predictors, values = (matrix[ends[k] : ends[k + 1]] for k in range(len(parts)))
+        unknowns = whole.unknowns[first]
+
+        rows, scales = _wide_rows(left, right, unknowns)
+        wide, narrow = scipy.sparse.diags_array(scales) @ right[rows], np.setdiff1d(np.arange(left.shape[0]), rows)
+        lengths = [np.diff(x.indptr).astype(float) for x in (left[narrow], right[narrow], predictors)]
+        if lengths[0] @ lengths[1] + lengths[2] @ lengths[2] > _MOST_GRAM_PRODUCTS:
+            raise Unproved("its design is too dense")
+        half = left[narrow].T @ right[narrow]
+        gram = scipy.sparse.diags_array(_RIDGE * (unknowns > 0) * (wide**2).sum(0)) - half - half.T
+        pattern = (abs(gram) + abs(predictors).T @ abs(predictors)).tocoo()
+        require_sparse(pattern.nnz)
+        size, pairs = design.size, (unknowns[pattern.row], unknowns[pattern.col])
+        graph = scipy.sparse.csr_array((np.ones(pattern.nnz, bool), pairs), (size + 1, size + 1))[1:, 1:]
+        if (ordering := ordering_of(graph)) is None:
+            return None
+        unknowns = np.r_[0, ordering.places + 1][unknowns]
+        return cls(design, ordering, unknowns, whole.atoms[first], left, right, predictors, values, gram, wide)
+
+    def gram_with(self, sites: Sites) -> Any:
+        slopes, count = self.predictors.T @ sites.slopes, len(self.unknowns)
+        linear = scipy.sparse.csr_array((slopes, (np.zeros(count, int), np.arange(count))), (count, count))
+        return self.gram + self.predictors.T @ (self.predictors * sites.curvatures[:, None]) - linear - linear.T
+
+    def scaling(self, atoms: np.ndarray) -> Any:
+        """The matrix that takes (1, w) to z, given the values of the atoms."""
+        count = len(self.unknowns)
+        entries = atoms[self.atoms].prod(1), self.unknowns, np.arange(count + 1)
+        return scipy.sparse.csr_array(entries, (count, self.design.size + 1))
+
+    def on_tapes(self, sites: Sites, invertible: bool) -> tuple[Sparse, np.ndarray]:
+        """The Gaussian for compiled code, and for each of its inputs the atoms whose product that is."""
+        gram, wide, values = self.gram_with(sites).tocoo(), self.wide.tocoo(), self.values.tocoo()
+        first, second = self.unknowns[gram.row], self.unknowns[gram.col]
+        lower, side = (first >= second) & (second > 0), (first == 0) & (second > 0)
+        # A wide row (vᵀw + c)² gives the column v, and adds -c v to b.
+        slope = self.unknowns[wide.col] > 0
+        across, offset = np.nonzero(wide.row[slope, None] == wide.row[~slope])
+        v, c = ((wide.col[own][index], wide.data[own][index]) for own, index in ((slope, across), (~slope, offset)))
+        groups = [
+            (first[lower] - 1, gram.row[lower], gram.col[lower], gram.data[lower]),
+            (0 * first[side], gram.row[side], gram.col[side], -gram.data[side]),
+            (0 * across, c[0], v[0], -c[1] * v[1]),
+            (1 + wide.row[slope], 0 * wide.col[slope], wide.col[slope], wide.data[slope]),
+            (values.row, 0 * values.col, values.col, values.data),
+        ]
+        rows, others, columns, constants = map(np.concatenate, zip(*groups, strict=True))
+        products = np.sort(np.hstack([self.atoms[others], self.atoms[columns]]), axis=1)
+        distinct, inputs = distinct_rows(0 * rows, *products.T)
+        products = padded(products[distinct][:, products.any(0)])
+        ends = np.cumsum([len(group[0]) for group in groups])[[0, -2]]
+        entries = rows, (self.unknowns[columns] - 1) % (self.design.size + 1), constants, inputs
+        parts = (Entries(*own) for own in zip(*(np.split(array, ends) for array in entries), strict=True))
+        return Sparse.of(self.ordering, len(products), next(parts), next(parts), next(parts), invertible), products
+
+
+def _wide_rows(left: Any, right: Any, unknowns: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The few wide rows that add -(scale · right)² / 2, with scales that are constants."""
+    rows = np.flatnonzero(np.diff(right.indptr) > _WIDE)
+    found = {}
+    for row in rows if len(rows) <= _MOST_WIDE else ():
+        own, other = left[[row]].toarray()[0], right[[row]].toarray()[0]
+        weight = -2 * (own @ other) / (other @ other)
+        if weight > 0 and np.allclose(-2 * own, weight * other, atol=0) and len({*unknowns[other != 0]}) > _WIDE:
+            found[row] = np.sqrt(weight)
+    return np.array(list(found), int), np.array(list(found.values()))

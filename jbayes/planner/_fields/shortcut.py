@@ -1,0 +1,66 @@
+"""The rule by which a run first tries a model's latent Gaussian field."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from jbayes._core.precision import float_dtype, tracing
+from jbayes.mcmc import Gibbs, Kernel, Schedule
+from jbayes.models import Target
+from jbayes.planner._analysis.graph import graph_of, is_real
+from jbayes.planner._analysis.nodes import Unproved
+from jbayes.planner._fields.kernel import FieldKernel
+from jbayes.planner._fields.structure import field_of
+from jbayes.planner._fields.whitening import Whitening, whitenings_of
+from jbayes.planner._updates.base import Block, Update
+from jbayes.planner._updates.collapsed import Collapsed
+
+# HMC serves a field of up to this many numbers as soon, and one of up to the second figure if it is not Gaussian.
+_SMALL, _SMALL_IF_NOT_GAUSSIAN = 16, 40
+# One collapsed update with up to this many dense columns makes more draws a second, once it has compiled.
+_FEW_DENSE = 32
+
+
+def field_kernels(kernel: Kernel | None) -> Sequence[FieldKernel]:
+    """The blocks of a shortcut that samples a field, and none for any other."""
+    return [own for own in (kernel.kernels if isinstance(kernel, Gibbs) else [kernel]) if isinstance(own, FieldKernel)]
+
+
+def only_saves_compiling(shortcut: Kernel | None) -> bool:
+    """Whether a lone target's sweep is the better kernel for a run that is long enough."""
+    return all(kernel.rivalled for kernel in field_kernels(shortcut))
+
+
+def latent_field(target: Target, blocks: Sequence[Block], sweep: Schedule) -> Block | None:
+    """It raises :class:`Unproved` for a model that is large enough to need a field, and has none that serves."""
+    graph, kernels = graph_of(target), [block.kernel for block in blocks]
+    real = [name for name in graph.latent if is_real(graph, name)]
+    general, collapsed = (
+        not all(isinstance(k, Update) for k in kernels),
+        [k for k in kernels if isinstance(k, Collapsed)],
+    )
+    if tracing() or float_dtype() != np.float64 or graph.dimension(real) <= _SMALL or not (general or collapsed):
+        return None
+    try:
+        field = field_of(graph)
+        if not field.hyperparameters or field.size <= (_SMALL_IF_NOT_GAUSSIAN if field.predictors else _SMALL):
+            return None
+        parts = whitenings_of(target)
+    except Unproved as error:
+        raise Unproved(f"{graph.largest_first(real)[0]} is not sampled as a latent Gaussian field: {error}.") from None
+    rivalled = not general and len(collapsed) == 1 and collapsed[0].gaussian.system.layout.counts[0] <= _FEW_DENSE
+    own = tuple(FieldKernel(part, rivalled) for part in parts)
+    names = tuple((*part.field.hyperparameters, *part.field.names) for part in parts)
+    description = f"first tries a latent Gaussian field: {'; then '.join(map(_described, parts))}"
+    return Block(target.latent, Gibbs(names, own, False) if own[1:] else own[0], description, "that falls well short")
+
+
+def _described(whitening: Whitening) -> str:
+    field = whitening.field
+    names, rest = (", ".join(own) for own in (field.names, field.hyperparameters))
+    if not field.predictors:
+        return f"Metropolis on {rest} with {names} integrated out, and a draw of those {field.size:,} numbers"
+    rows = "".join(f", with like rows of {name} merged" for name in whitening.density.merged)
+    return f"HMC on the {field.size:,} numbers of {names} and Metropolis on {rest}, under a sparse Gaussian fit{rows}"

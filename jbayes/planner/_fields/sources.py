@@ -1,0 +1,117 @@
+"""What a field's design reads from the rest of the graph: arrays of data, and the atoms."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from jbayes.models import Values
+from jbayes.planner._analysis.indexing import bind_moved, is_copy, moved
+from jbayes.planner._analysis.nodes import Node, Point
+from jbayes.planner._fields.structure import Field, Quadratic, in_order, operands
+
+if TYPE_CHECKING:
+    from jaxtyping import Array
+
+
+class Source(NamedTuple):
+    """A node's ``"value"``, the ``"places"`` from which a move copies, the ``"inverse"`` of a triangular solve's
+    matrix, or the ``"weight"`` of a quadratic.
+    """
+
+    kind: str
+    node: Node
+
+
+class Sources(NamedTuple):
+    """``nodes`` are those to be worked out as polynomials, each after its operands."""
+
+    nodes: tuple[Node, ...]
+    of_data: tuple[Source, ...]
+    of_atoms: tuple[Source, ...]
+
+
+def is_expanded(field: Field, node: Node) -> bool:
+    """Whether it is worked out from its operands. One that is free of the field then has one term in each entry."""
+    if field.varies(node) or not node.depends or node.dtype.kind != "f":
+        return field.varies(node)
+    fixed_copy = is_copy(node) and not any(index.depends for index in node.inputs[1:])
+    return fixed_copy or node.op in ("mul", "div", "neg")
+
+
+def parts(node: Node) -> Sequence[Node]:
+    """The operands that hold numbers to work with."""
+    if node.op == "triangular_solve":
+        return node.inputs[1:]
+    return operands(node) if (copied := moved(node)) is None else [node.inputs[k] for k in copied]
+
+
+@functools.lru_cache(maxsize=256)
+def sources_of(field: Field) -> Sources:
+    nodes = in_order(field.affine, lambda node: parts(node) if is_expanded(field, node) else ())
+    found = {Source("weight", quadratic.node): bool(quadratic.scaled) for quadratic in field.quadratics}
+    for node in nodes:
+        if not is_expanded(field, node):
+            found[Source("value", node)] = bool(node.depends)
+        elif node.op == "triangular_solve":
+            found[Source("inverse", node)] = bool(node.inputs[0].depends)
+        elif moved(node) is not None and not keeps_order(node):
+            found[Source("places", node)] = False
+    return Sources(tuple(nodes), *(tuple(s for s in found if found[s] == varies) for varies in (False, True)))
+
+
+def keeps_order(node: Node) -> bool:
+    """Whether a move only broadcasts or reshapes, which needs no data."""
+    plain = node.op in ("broadcast_in_dim", "squeeze", "convert_element_type")
+    return plain or (node.op == "reshape" and node.params["dimensions"] is None)
+
+
+def shape_of(source: Source) -> tuple[int, ...]:
+    return source.node.inputs[0].shape if source.kind == "inverse" else source.node.shape
+
+
+def evaluate(field: Field, sources: Sequence[Source], inputs: Values) -> list[Array]:
+    """Given the data and the hyperparameters. The field itself does not matter."""
+    point = Point({**inputs, **{name: jnp.zeros(field.graph.variables[name].shape) for name in field.names}})
+    weighted = [quadratic for quadratic in field.quadratics if Source("weight", quadratic.node) in sources]
+    weights = _weights(field, weighted, point.inputs) if weighted else {}
+
+    def one(kind: str, node: Node) -> Array:
+        if kind == "inverse":
+            matrix = point[node.inputs[0]]
+            return node.bind(matrix, jnp.broadcast_to(jnp.eye(matrix.shape[-1], dtype=matrix.dtype), matrix.shape))
+        return _places(node, point) if kind == "places" else weights[node] if kind == "weight" else point[node]
+
+    return [one(*source) for source in sources]
+
+
+def atoms(field: Field, inputs: Values) -> Array:
+    """The number 1, and then each atom and its reciprocal."""
+    found = jnp.concatenate([jnp.zeros(0), *map(jnp.ravel, evaluate(field, sources_of(field).of_atoms, inputs))])
+    return jnp.concatenate([jnp.ones(1), jnp.stack([found, 1 / found], 1).ravel()])
+
+
+def _places(node: Node, point: Point) -> Array:
+    """For each entry, its place from 1 on among the entries of all operands, or 0 if it is filled in."""
+    copied, start, given = moved(node) or (), 1, []
+    for k, operand in enumerate(node.inputs):
+        if k in copied:
+            given.append(jnp.arange(start, start := start + operand.size, dtype=jnp.int32).reshape(operand.shape))
+        else:
+            given.append(point[operand])
+    return bind_moved(node, given)
+
+
+def _weights(field: Field, quadratics: Sequence[Quadratic], inputs: Values) -> dict[Node, Array]:
+    """The log density is linear in each quadratic, so the weights are its gradient."""
+    nodes = [quadratic.node for quadratic in quadratics]
+
+    def total(values: list[Array]) -> Array:
+        point = Point(inputs, dict(zip(nodes, values, strict=True)))
+        return sum((point[term.log_prob].sum() for term in field.graph.touching(field.names)), jnp.zeros(()))
+
+    return dict(zip(nodes, jax.grad(total)([jnp.zeros(node.shape, node.dtype) for node in nodes]), strict=True))

@@ -1,0 +1,197 @@
+"""Finding a latent Gaussian field in a graph.
+
+The field is a set of real variables that enter the density only through affine nodes. The log density is then a sum of
+*quadratics* of such nodes, as every Gaussian term gives, and of any function of other such nodes, the *predictors*.
+"""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+import functools
+from collections.abc import Callable, Collection, Iterable, Sequence
+from typing import NamedTuple
+
+from jbayes.planner._analysis.axes import ENTRYWISE
+from jbayes.planner._analysis.graph import Graph, is_real
+from jbayes.planner._analysis.indexing import is_copy, moved
+from jbayes.planner._analysis.nodes import Node, Unproved, ancestry, literal
+from jbayes.planner._fields.recurrences import RECURRENT, recurrence_of
+
+# Independence proposals serve up to this many numbers beside the field.
+_MOST_HYPERPARAMETERS = 12
+# A real variable of up to this many entries that shares no affine node with the field is a hyperparameter.
+_FEW_ENTRIES = 2
+PRODUCTS = frozenset(["mul", "dot_general"])
+# The operands in which each of these is jointly linear.
+_LINEAR = {
+    **dict.fromkeys(["add", "add_any", "sub"], (0, 1)),
+    **dict.fromkeys(["neg", "div", "reduce_sum"], (0,)),
+    "triangular_solve": (1,),
+}
+
+
+class Quadratic(NamedTuple):
+    """A product of two affine nodes that is added to the log density. Its weight depends on those ``scaled``."""
+
+    node: Node
+    left: Node
+    right: Node
+    scaled: frozenset[str]
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Field:
+    """The variables ``names``, given the ``hyperparameters``. ``affine`` lists each such node after its operands."""
+
+    graph: Graph
+    names: tuple[str, ...]
+    hyperparameters: tuple[str, ...]
+    affine: tuple[Node, ...]
+    quadratics: tuple[Quadratic, ...]
+    predictors: tuple[Node, ...]
+
+    @property
+    def size(self) -> int:
+        return self.graph.dimension(self.names)
+
+    @property
+    def is_whole(self) -> bool:
+        """False for a block of a sweep, in which the other variables are given."""
+        return len(self.names) + len(self.hyperparameters) == len(self.graph.latent)
+
+    def varies(self, node: Node) -> bool:
+        return not node.depends.isdisjoint(self.names)
+
+
+def operands(node: Node) -> Sequence[Node]:
+    """What an affine node is read from. A loop is read from its equations."""
+    if node.op not in RECURRENT:
+        return node.inputs
+    recurrence = recurrence_of(node)
+    return recurrence.outputs[node.output], *recurrence.states, *recurrence.updates
+
+
+def in_order(roots: Iterable[Node], parents: Callable[[Node], Iterable[Node]]) -> list[Node]:
+    """The roots and all that they are read from, each after its parents."""
+    found: dict[Node, None] = {}
+    pending = [(root, False) for root in roots]
+    while pending:
+        node, ready = pending.pop()
+        if ready:
+            found.setdefault(node)
+        elif node not in found:
+            pending += [(node, True), *((parent, False) for parent in parents(node))]
+    return list(found)
+
+
+def _linear_in(node: Node, varying: list[int]) -> bool:
+    """Whether the operation is linear in the operands at these positions."""
+    linear = varying[:1] if node.op in PRODUCTS else moved(node) or _LINEAR.get(node.op, ())
+    return node.dtype.kind == "f" and {*varying} <= {*linear}
+
+
+def _affine_nodes(graph: Graph, names: Collection[str]) -> dict[Node, None]:
+    """Those whose pattern of nonzeros the data alone decide."""
+
+    def parents(node: Node) -> list[Node]:
+        return [parent for parent in operands(node) if not parent.depends.isdisjoint(names)]
+
+    affine: dict[Node, None] = {}
+    roots = (term.log_prob for term in graph.terms.values() if not term.log_prob.depends.isdisjoint(names))
+    for node in in_order(roots, parents):
+        copied = moved(node)
+        fixed = copied is None or not any(x.depends for k, x in enumerate(node.inputs) if k not in copied)
+        varying = [k for k, operand in enumerate(node.inputs) if not operand.depends.isdisjoint(names)]
+        linear = node.op in RECURRENT or _linear_in(node, varying)
+        if linear and fixed and node.dtype.kind == "f" and all(parent in affine for parent in parents(node)):
+            affine[node] = None
+    return affine
+
+
+def _grown(graph: Graph, names: list[str], candidates: Sequence[str]) -> list[str]:
+    """With each candidate that leaves affine what was, and that is large or is added to the others somewhere."""
+    affine = _affine_nodes(graph, names)
+    for name in candidates:
+        if name not in names and affine.keys() <= _affine_nodes(graph, [*names, name]).keys():
+            joins = any(name in node.depends for node in affine)
+            if joins or graph.variables[name].size > _FEW_ENTRIES:
+                return _grown(graph, [*names, name], candidates)
+    return names
+
+
+def _factors(node: Node, affine: Collection[Node]) -> tuple[Node, ...]:
+    """The two affine nodes of which this is the product, if it is one."""
+    powers = {"square": lambda: 2, "integer_pow": lambda: node.params["y"], "pow": lambda: literal(node.inputs[1])}
+    factors = node.inputs if node.op in PRODUCTS else node.inputs[:1] * 2 * (powers.get(node.op, int)() == 2)
+    return factors if all(factor in affine for factor in factors) else ()
+
+
+def _source(node: Node) -> Node:
+    """The first node of which this is an entrywise function, so that each predictor is found once."""
+    while len(varying := [operand for operand in node.inputs if operand.depends]) == 1:
+        if not ((node.op in ENTRYWISE and varying[0].size == node.size) or (is_copy(node) and _only_reshapes(node))):
+            break
+        node = varying[0]
+    return node
+
+
+def _only_reshapes(node: Node) -> bool:
+    return node.op in ("reshape", "squeeze", "broadcast_in_dim") and node.inputs[0].size == node.size
+
+
+def _smooth_depends(roots: Sequence[Node]) -> dict[Node, frozenset[str]]:
+    """The variables on which each node depends, but for tests of equality, as of a value with NaN."""
+    found: dict[Node, frozenset[str]] = collections.defaultdict(frozenset)
+    for node in ancestry(roots, lambda node: node.depends):
+        if node.op not in ("eq", "ne", "is_finite"):
+            found[node] = frozenset().union(*(found[x] for x in node.inputs)) if node.inputs else node.depends
+    return found
+
+
+def _terms(graph: Graph, names: Collection[str], affine: Collection[Node]) -> tuple[list[Quadratic], list[Node]]:
+    """From the terms backward: each node is added to the log density, or else reaches it in some other way."""
+    roots = [term.log_prob for term in graph.terms.values()]
+    depends, added = _smooth_depends(roots), collections.defaultdict[Node, frozenset[str]](frozenset)
+    other, quadratics, predictors = set[Node](), [], [root for root in roots if root in affine]
+    for node in reversed(ancestry(roots, lambda node: node not in affine and not depends[node].isdisjoint(names))):
+        if node not in other and (factors := _factors(node, affine)):
+            quadratics.append(Quadratic(node, factors[0], factors[1], added[node]))
+            continue
+        varying = {k: x for k, x in enumerate(node.inputs) if not depends[x].isdisjoint(names)}
+        predictors += [operand for operand in varying.values() if operand in affine]
+        if node in other or not _linear_in(node, [*varying]):
+            other.update(varying.values())
+        summed = tuple(moved(node) or _LINEAR.get(node.op) or varying)
+        weights = [depends[operand] for k, operand in enumerate(node.inputs) if k not in summed]
+        for operand in varying.values():
+            added[operand] = added[operand].union(added[node], *weights)
+    return quadratics, list(dict.fromkeys(map(_source, predictors)))
+
+
+@functools.lru_cache(maxsize=256)
+def field_of(graph: Graph) -> Field:
+    """The field that grows from the largest real variable."""
+    real = [name for name in graph.largest_first(graph.latent) if is_real(graph, name)]
+    if not real:
+        raise Unproved("no variable is real")
+    names = _grown(graph, real[:1], real)
+    rest = tuple(name for name in graph.latent if name not in names)
+    for name in rest:
+        variable = graph.variables[name]
+        if variable.support is None or variable.unconstrained_size is None or variable.circular:
+            raise Unproved(f"{name} has no fixed map to real numbers")
+    if (count := graph.dimension(rest)) > _MOST_HYPERPARAMETERS:
+        raise Unproved(
+            f"{', '.join(rest)} would leave {count:,} numbers beside it, and the most is {_MOST_HYPERPARAMETERS}"
+        )
+    return field_with(graph, tuple(name for name in graph.latent if name in names), rest)
+
+
+@functools.lru_cache(maxsize=256)
+def field_with(graph: Graph, names: tuple[str, ...], hyperparameters: tuple[str, ...]) -> Field:
+    affine = _affine_nodes(graph, names)
+    quadratics, predictors = _terms(graph, names, affine)
+    roots = [*predictors, *(side for quadratic in quadratics for side in quadratic[1:3])]
+    used = in_order(roots, lambda node: [parent for parent in operands(node) if parent in affine])
+    return Field(graph, names, hyperparameters, tuple(used), tuple(quadratics), tuple(predictors))

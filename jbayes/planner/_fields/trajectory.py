@@ -1,0 +1,70 @@
+"""Split HMC (Shahbaba, Lan, Johnson and Neal, 2014) on a field's noise, given its hyperparameters."""
+
+from __future__ import annotations
+
+import math
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import jax.numpy as jnp
+from jax import lax
+
+from jbayes._core import variates
+from jbayes._linalg.sparse import Factor
+from jbayes.mcmc import metropolis
+from jbayes.models import Values
+from jbayes.planner._fields.whitening import Whitening
+
+if TYPE_CHECKING:
+    from jaxtyping import Array, Float
+
+# A trajectory is a quarter turn, in up to this many steps. If they must be shorter than that, so is the trajectory.
+QUARTER_TURN, _MOST_STEPS = math.pi / 2, 32
+# It may fall short of that by this share of a step.
+_SLACK = 0.2
+# With this probability a chain takes shorter steps, down to this fraction, to get out of a steep region.
+_JITTER_PROBABILITY, _SHORTEST_STEP = 0.1, 0.1
+
+
+class Held(NamedTuple):
+    """What goes with a chain's θ: its values, the field's, and for HMC the map and the noise that it maps to those."""
+
+    hyperparameters: Values
+    vector: Float[Array, "size *chain"]
+    factor: Factor | None = None
+    noise: Any = None
+
+
+def trajectory(
+    key: Array, whitening: Whitening, held: Held, weight: Array, step_size: Float[Array, " chain"], power: Any = 1.0
+) -> tuple[Held, Array, Array]:
+    """One transition for N(u) · exp(``power`` · log weight). It returns the new log weight, and the log ratio.
+
+    The standard normal's dynamics are a rotation, so only the log weight needs kicks.
+    """
+    (values, _, factor, start), keys = held, variates.split(key, 3)
+    assert factor is not None
+    count = jnp.clip(jnp.ceil(QUARTER_TURN / jnp.exp(jnp.log(step_size).mean()) - _SLACK), 1, _MOST_STEPS).astype(int)
+    jitter = _SHORTEST_STEP + (1 - _SHORTEST_STEP) / _JITTER_PROBABILITY * variates.uniform(keys[0], step_size.shape)
+    time, first = step_size * jnp.minimum(jitter, 1), variates.normal(keys[1], start.shape)
+    cos, sin = jnp.cos(time / 2), jnp.sin(time / 2)
+
+    def rotate(noise: Array, momentum: Array) -> tuple[Array, Array]:
+        return cos * noise + sin * momentum, cos * momentum - sin * noise
+
+    def step(_: Array, point: tuple[Array, Array]) -> tuple[Array, Array]:
+        noise, momentum = rotate(*point)
+        return rotate(noise, momentum + power * time * whitening.force(factor, values, noise))
+
+    noise, last = lax.fori_loop(0, count, step, (start, first))
+    vector = whitening.gaussian.sample(factor, noise)
+    new = whitening.log_weight(factor, values, vector, noise)
+    log_ratio = power * (new - weight) - jnp.sum(noise**2 + last**2 - start**2 - first**2, axis=0) / 2
+    (weight, vector, noise), _ = metropolis(keys[2], (weight, held.vector, start), (new, vector, noise), log_ratio)
+    return Held(values, vector, factor, noise), weight, log_ratio
+
+
+def unmoved(whitening: Whitening, hyperparameters: Values, vector: Float[Array, " size"]) -> Held:
+    """What one chain holds until a step of θ has found the map. No trajectory from it is accepted."""
+    if not whitening.field.predictors:
+        return Held(hyperparameters, vector)
+    return Held(hyperparameters, vector, whitening.gaussian.blank_factor(), jnp.zeros_like(vector))

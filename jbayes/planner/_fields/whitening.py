@@ -1,0 +1,152 @@
+"""A posterior in the coordinates (θ, u): the hyperparameters, and the noise that a Gaussian maps to the field.
+
+Where that Gaussian is the field's conditional distribution, u is standard normal and independent of θ. Elsewhere it is
+nearly so (Murray and Adams, 2010; Osmundsen, Kleppe and Liesenfeld, 2021). The density is always the model's own times
+the map's Jacobian, so the posterior is exact whatever the Gaussian.
+"""
+
+from __future__ import annotations
+
+import functools
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jbayes._backend import Effort, jit, one_blas_thread, vmap_last
+from jbayes._core import variates
+from jbayes._core.ragged import padded
+from jbayes._core.records import record, static
+from jbayes._core.special import LOG_2PI
+from jbayes._linalg.sparse import Factor, Sparse
+from jbayes._linalg.tape import take
+from jbayes.models import USUAL_COUNT, Target, Values, central_starts, unconstrained
+from jbayes.planner._analysis.graph import graph_of
+from jbayes.planner._analysis.nodes import Point, Unproved
+from jbayes.planner._fields import sources
+from jbayes.planner._fields.approximation import fit_sites
+from jbayes.planner._fields.crossed import blocks_of
+from jbayes.planner._fields.density import Density, data_nodes
+from jbayes.planner._fields.design import design_of
+from jbayes.planner._fields.gaussian import Columns, Sites
+from jbayes.planner._fields.hyperparameters import hyperparameters_at, space_of, variables_in
+from jbayes.planner._fields.structure import Field, field_of
+
+if TYPE_CHECKING:
+    from jaxtyping import Array, Float
+
+
+class Stretch(NamedTuple):
+    """The log Jacobian of a field's variables in its unknowns: ``constant`` + Σ ``powers`` · log |``atoms``|."""
+
+    atoms: Any
+    powers: Any
+    constant: Any
+
+
+@record
+class Whitening:
+    """Each input of the ``gaussian`` is the product of a row of ``products``, which lists atoms."""
+
+    gaussian: Sparse
+    products: Any
+    stretch: Stretch | None
+    density: Density
+    field: Field = static()
+
+    @property
+    def work(self) -> int:
+        """About how many numbers a step of one chain works through."""
+        return self.gaussian.factoring.operands[:, 0].size + self.density.work
+
+    def factor(self, data: Values, given: Values, position: Float[Array, "_ chain"]) -> tuple[Values, Factor]:
+        """The hyperparameters' values, and the map there, whose log volume holds every Jacobian."""
+
+        def one(given: Values, position: Array) -> Any:
+            values, log_jacobian = hyperparameters_at(self.field, position)
+            return values, log_jacobian, sources.atoms(self.field, {**data, **given, **values})
+
+        values, log_jacobian, atoms = jax.vmap(one, -1, -1)(given, position)
+        inputs = functools.reduce(
+            jnp.multiply, take(atoms, self.products.T), jnp.ones((len(self.products), atoms.shape[1]))
+        )
+        factor = self.gaussian.factor(inputs)
+        if stretch := self.stretch:
+            log_jacobian += stretch.constant + stretch.powers @ jnp.log(jnp.abs(take(atoms, stretch.atoms)))
+        return values, factor._replace(log_volume=factor.log_volume + log_jacobian)
+
+    def _log_density(self, vector: Array, others: Values) -> Array:
+        return self.density({**others, **variables_in(self.field, vector)})
+
+    def log_weight(self, factor: Factor, others: Values, vector: Array, noise: Array) -> Float[Array, " chain"]:
+        """log p(θ, u) - log N(u), where the factor maps the noise u to the field's ``vector``."""
+        white = jnp.sum(noise**2, axis=0) + len(noise) * LOG_2PI
+        return vmap_last(self._log_density, vector, others) + factor.log_volume + white / 2
+
+    def force(self, factor: Factor, others: Values, noise: Float[Array, "size chain"]) -> Float[Array, "size chain"]:
+        """The gradient of the log weight in the noise."""
+        gradient = vmap_last(jax.grad(self._log_density), self.gaussian.sample(factor, noise), others)
+        return self.gaussian.whiten_gradient(factor, gradient) + noise
+
+
+@jit(effort=Effort.ONCE, static_argnums=0)
+def _read(field: Field, data: Values, starts: Values) -> Any:
+    """All that is needed of the data, and the starts' hyperparameters on the unconstrained scale."""
+    graph = field.graph
+    point = Point({**data, **{name: graph.blank(name) for name in graph.latent}})
+    positions = jax.vmap(functools.partial(unconstrained.to_vector, space_of(field)))(starts) if starts else None
+    found = sources.evaluate(field, sources.sources_of(field).of_data, point.inputs)
+    return found, [point[node] for node in data_nodes(graph)], positions
+
+
+def _whitenings(target: Target, field: Field) -> tuple[Whitening, ...]:
+    starts = {}
+    if field.predictors:
+        starts = central_starts(variates.as_key(np.zeros(2, np.uint32)), target, USUAL_COUNT)[0]
+        starts = {name: starts[name] for name in field.hyperparameters}
+    found, data, positions = jax.device_get(_read(field, target.data, starts))
+    design = design_of(field, dict(zip(sources.sources_of(field).of_data, found, strict=True)))
+    if (columns := Columns.of(design)) is None:
+        if not field.is_whole:
+            raise Unproved("its precision matrix fills in too far")
+        return tuple(part for block in blocks_of(field, design) for part in _whitenings(target, block))
+    density, sites = Density.of(field.graph, data), Sites(*np.zeros((2, 0)))
+    if field.predictors:
+        sites = fit_sites(field, columns, target.data, Density(data, {}, field.graph), np.median(positions, axis=0))
+    stretches, powers = np.unique(design.stretches.atoms, return_counts=True)
+    gaussian, products = columns.on_tapes(sites, invertible=not field.is_whole)
+    stretch = Stretch(padded(stretches), padded(1.0 * powers), np.log(np.abs(design.stretches.constants)).sum())
+    return (Whitening(gaussian, products, stretch if design.stretches.size else None, density, field),)
+
+
+class _Same:
+    """A target as a key, which equals another's if both hold the very same arrays."""
+
+    def __init__(self, target: Target) -> None:
+        self.target, self._key = target, (graph_of(target), *map(id, target.data.values()))
+
+    def __hash__(self) -> int:
+        return hash(self._key)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Same) and self._key == other._key
+
+
+@functools.lru_cache(maxsize=1)
+def _latest(key: _Same) -> tuple[Whitening, ...] | str:
+    try:
+        with one_blas_thread():
+            return _whitenings(key.target, field_of(graph_of(key.target)))
+    except Unproved as error:
+        return str(error)
+
+
+def whitenings_of(target: Target) -> tuple[Whitening, ...]:
+    """One for the whole field, or one for each block of a sweep.
+
+    It raises :class:`Unproved` where there is no field, or these data make it dense or far from Gaussian.
+    """
+    if isinstance(found := _latest(_Same(target)), str):
+        raise Unproved(found)
+    return found

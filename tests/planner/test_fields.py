@@ -1,0 +1,221 @@
+"""Latent Gaussian fields: what is recognised, that the map is exact, and the draws and evidence that come of it."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import numpyro.distributions as dist
+import pytest
+from jax.flatten_util import ravel_pytree
+from numpyro.infer.util import log_density
+from scipy import special, stats
+
+import jbayes as jb
+from jbayes._backend import jit
+from jbayes.planner._analysis.nodes import Point
+from jbayes.planner._fields import gaussian, whitening
+from jbayes.planner._fields.density import Density, data_nodes
+from jbayes.planner._fields.hyperparameters import hyperparameters_at
+from jbayes.planner._fields.kernel import FieldKernel
+from jbayes.planner._fields.trajectory import Held
+from tests.planner import fields
+from tests.planner.geweke import geweke
+
+pytestmark = pytest.mark.slow
+KEY = jax.random.key(0)
+
+
+def printed(target):
+    return " ".join(repr(jb.plan(target)).split())
+
+
+def moments(grid, log_density):
+    weights = special.softmax(log_density)
+    return weights @ grid, np.sqrt(weights @ grid**2 - (weights @ grid) ** 2)
+
+
+@pytest.mark.parametrize("model", fields.GAUSSIAN)
+def test_every_spelling_is_integrated_out_exactly(model):
+    """Whatever the noise, the weight is the marginal density, here from the dense Hessian of NumPyro's log density."""
+    target, rng = jb.from_numpyro(model), np.random.default_rng(1)
+    with jax.enable_x64():
+        (found,) = whitening.whitenings_of(target)
+        field = found.field
+        position = rng.normal(-0.3, 0.3, field.graph.dimension(field.hyperparameters))
+        zeros, unravel = ravel_pytree({name: np.zeros(target.variables[name].shape) for name in field.names})
+
+        @jit
+        def weights(found, noise):
+            values, factor = found.factor(target.data, {}, np.tile(position[:, None], 3))
+            return found.log_weight(factor, values, found.gaussian.sample(factor, noise), noise)
+
+        @jax.jit
+        def expansion(vector):
+            values, log_jacobian = hyperparameters_at(field, position)
+            joint = lambda vector: log_density(model, (), {}, values | unravel(vector))[0] + log_jacobian  # noqa: E731
+            return *jax.value_and_grad(joint)(vector), -jax.hessian(joint)(vector)
+
+        ours, (value, slope, precision) = jax.device_get(
+            (weights(found, rng.normal(size=(field.size, 3))), expansion(zeros))
+        )
+    marginal = value + slope @ np.linalg.solve(precision, slope) / 2 - np.linalg.slogdet(precision / (2 * np.pi))[1] / 2
+    assert not field.predictors
+    np.testing.assert_allclose(ours, marginal, atol=1e-5)
+
+
+@pytest.mark.parametrize("model", fields.TRAPS)
+def test_what_only_looks_like_a_field_is_refused_with_a_reason(model):
+    text = printed(jb.from_numpyro(model))
+    assert "is not sampled as a latent Gaussian field: " in text
+    assert "first tries a latent" not in text
+
+
+def walk(steps):
+    return jb.Model(
+        step=dist.HalfNormal(1.0),
+        z=dist.Normal().expand([steps]),
+        y=lambda step, z: dist.Normal(1e6 + jnp.cumsum(step * z), 0.5),
+    )
+
+
+def test_a_path_and_its_evidence_match_a_kalman_filter(assert_moments, no_compilation):
+    rng, grid = np.random.default_rng(2), np.linspace(0.1, 0.6, 2000)
+    y = np.cumsum(0.3 * rng.normal(size=400)) + 0.5 * rng.normal(size=400)
+    mean, variance, logs = 0 * grid, 0 * grid, stats.halfnorm.logpdf(grid)
+    for value in y:
+        variance = variance + grid**2
+        logs += stats.norm.logpdf(value, mean, np.sqrt(variance + 0.25))
+        mean, variance = mean + variance / (variance + 0.25) * (value - mean), variance * 0.25 / (variance + 0.25)
+    target, weights = walk(400).condition(y=1e6 + y), special.softmax(logs)
+    assert "A run first tries a latent Gaussian field: Metropolis on step with z integrated out" in printed(target)
+    draws = jb.sample(KEY, target, kernel=jb.plan(target), num_warmup=300)
+    assert draws._sequel.shortcut
+    longer = draws.extend(50)
+    assert_moments(longer["step"], *moments(grid, logs))
+    sd = np.sqrt(weights @ (variance + mean**2) - (weights @ mean) ** 2)
+    assert_moments(longer["step"] * longer["z"].sum(-1), weights @ mean, sd)
+    with no_compilation():
+        assert jb.sample(KEY, walk(400).condition(y=1e6 - y), num_warmup=300)._sequel.shortcut
+    evidence = jb.evidence.compute(KEY, target, draws=draws)
+    assert evidence.se < 0.006
+    assert abs(evidence.log_evidence - special.logsumexp(logs) - np.log(grid[1] - grid[0])) < 4 * evidence.se
+
+
+GROUPS = np.repeat(np.arange(150), 8)
+SPELLINGS = {
+    "centred": dict(u=lambda sd: dist.Normal(0.0, sd).expand([150]), y=lambda u, g: dist.Bernoulli(logits=u[g] - 1)),
+    "non-centred": dict(u=dist.Normal().expand([150]), y=lambda u, sd, g: dist.Bernoulli(logits=sd * u[g] - 1)),
+}
+
+
+@pytest.mark.parametrize("spelling", SPELLINGS)
+def test_binary_groups_and_their_evidence_match_quadrature(spelling, assert_moments):
+    rng, grid = np.random.default_rng(4), np.linspace(0.5, 3, 500)
+    y = rng.random(len(GROUPS)) < special.expit(1.5 * rng.normal(size=150)[GROUPS] - 1)
+    nodes, weights = np.polynomial.hermite_e.hermegauss(120)
+    effects, hits = grid[:, None, None] * nodes, np.bincount(GROUPS, y)[:, None]
+    each = np.exp(hits * special.log_expit(effects - 1) + (8 - hits) * special.log_expit(1 - effects)) * weights
+    logs = stats.lognorm.logpdf(grid, 1) + np.log(each.sum(-1) / weights.sum()).sum(-1)
+    first, second = (special.softmax(logs) @ ((each * effects**k).sum(-1) / each.sum(-1))[:, 0] for k in (1, 2))
+
+    target = jb.Model(sd=dist.LogNormal(), **SPELLINGS[spelling]).condition(g=GROUPS, y=y)
+    assert "with like rows of y merged" in printed(target)
+    draws = jb.sample(KEY, target)
+    assert draws._sequel.shortcut
+    assert_moments(draws["sd"], *moments(grid, logs))
+    assert_moments(
+        draws["u"][..., 0] * (1 if spelling == "centred" else draws["sd"]), first, np.sqrt(second - first**2)
+    )
+    if spelling == "centred":
+        evidence = jb.evidence.compute(KEY, target, draws=draws, tolerance=0.02)
+        assert evidence.se < 0.04
+        assert abs(evidence.log_evidence - special.logsumexp(logs) - np.log(grid[1] - grid[0])) < 4 * evidence.se
+
+
+def test_crossed_factors_that_fill_in_are_swept_in_blocks(monkeypatch, assert_moments):
+    monkeypatch.setattr(gaussian, "_FREE_PRODUCTS", 0)
+    monkeypatch.setattr(gaussian, "_PRODUCTS_PER_UNKNOWN", 12)
+    rng = np.random.default_rng(5)
+    rows, columns = rng.integers(0, 30, 200), rng.integers(0, 20, 200)
+    y = 1 + rng.normal(size=30)[rows] + 0.5 * rng.normal(size=20)[columns] + rng.normal(size=200)
+    target = jb.Model(
+        a=dist.Normal(0.0, 3.0),
+        row_sd=dist.HalfNormal(1.0),
+        column_sd=dist.HalfNormal(1.0),
+        row=lambda row_sd: dist.Normal(0.0, row_sd).expand([30]),
+        column=dist.Normal().expand([20]),
+        y=lambda a, row, column, column_sd: dist.Normal(a + row[rows] + column_sd * column[columns], 1.0),
+    ).condition(y=y)
+    assert "row_sd with a, row integrated out, and a draw of those 31 numbers; then Metropolis on column_sd" in printed(
+        target
+    )
+    draws = jb.sample(KEY, target)
+    assert draws._sequel.shortcut
+
+    grid, design = np.linspace(0.02, 2.5, 70), np.c_[np.ones(200), np.eye(30)[rows], np.eye(20)[columns]]
+    first, second = (axis.ravel() for axis in np.meshgrid(grid, grid))
+    sds = np.c_[np.full(len(first), 3), np.tile(first, (30, 1)).T, np.tile(second, (20, 1)).T]
+    precision = design.T @ design + np.eye(51) / sds[:, None] ** 2
+    means = np.linalg.solve(precision, (design.T @ y)[:, None])[..., 0]
+    logs = (means @ design.T @ y - np.linalg.slogdet(precision)[1] - first**2 - second**2) / 2 - np.log(sds).sum(1)
+    assert_moments(draws["row_sd"], *moments(first, logs))
+    assert_moments(draws["column_sd"], *moments(second, logs))
+    mean, spread = moments(means[:, 0], logs)
+    assert_moments(draws["a"], mean, np.sqrt(spread**2 + special.softmax(logs) @ np.linalg.inv(precision)[:, 0, 0]))
+
+
+class FromGivenValues(FieldKernel):
+    """It starts where it is told to, and keeps its Gaussian for other data, which that then fits badly."""
+
+    def prepare(self, target):
+        graph = self.whitening.field.graph
+        density = Density([Point(target.data)[node] for node in data_nodes(graph)], {}, graph)
+        return dataclasses.replace(self, whitening=dataclasses.replace(self.whitening, density=density))
+
+    def init(self, target, values):
+        state, own = super().init(target, values), self.whitening
+        values, factor = own.factor(target.data, {}, state.theta.position[:, None])
+        noise = own.gaussian.whiten(factor, vector := state.held.vector[:, None])
+        weight = own.log_weight(factor, values, vector, noise)[0]
+        held = (
+            state.held if self.is_gaussian else jax.tree.map(lambda x: x[..., 0], Held(values, vector, factor, noise))
+        )
+        return state._replace(theta=state.theta._replace(log_density=weight), held=held)
+
+
+@pytest.mark.parametrize("family", [lambda eta: dist.Normal(eta, 2.0), lambda eta: dist.Poisson(jnp.exp(eta))])
+def test_the_joint_distribution_is_kept_whatever_the_gaussian(family, monkeypatch):
+    on_tapes = gaussian.Columns.on_tapes
+    monkeypatch.setattr(gaussian.Columns, "on_tapes", lambda self, sites, invertible: on_tapes(self, sites, True))
+    prior = jb.Model(
+        sd=dist.LogNormal(-0.7, 0.4),
+        a=dist.Normal(0.0, 0.5),
+        u=lambda a, sd: dist.Normal(a, sd).expand([3]),
+        y=lambda u: family(u[np.array([0, 1, 1, 2])]),
+    ).condition()
+    with jax.enable_x64():
+        p, moved = geweke(prior, ["y"], lambda target: FromGivenValues(*whitening.whitenings_of(target)))
+    assert p > 1e-3
+    assert moved > 0.5
+
+
+def test_a_step_lowers_for_cuda(monkeypatch):
+    for module in ("_backend.compiling", "_linalg.tape"):
+        monkeypatch.setattr(f"jbayes.{module}.on_cpu", lambda: False)
+    target = jb.Model(sd=dist.LogNormal(), **SPELLINGS["centred"]).condition(
+        g=GROUPS, y=np.arange(1200) % 2 == GROUPS % 3
+    )
+
+    def step(kernel, target, values):
+        state = kernel.init(target, values)
+        return kernel.step(KEY, target, state, kernel.adaptation.init(target, state, 1))
+
+    with jax.enable_x64():
+        traced = jax.jit(step).trace(
+            FieldKernel(*whitening.whitenings_of(target)), target, dict(sd=1.0, u=np.zeros(150))
+        )
+        text = traced.lower(lowering_platforms=("cuda",)).as_text()
+    assert "stablehlo.while" in text
+    assert "callback" not in text
+    assert "xla_cpu" not in text
