@@ -224,6 +224,8 @@ class Group:
             row, facts = int(rows[k]), (sound, *mixing, diverged, missed, lost)
             attempt = job.rule.next(self._attempts[row], Outcome(steps, *(fact[k].item() for fact in facts)))
             explained = attempt and attempt.number == 1 and (attempt.stage.steps_taken or attempt.moves)
+            # A field's kernel does not use the gradients that would be mended.
+            explained = explained or (job.samples_field and not (attempt.stage if attempt else stage).planned)
             if not (passed[k] or explained) and self._mend_gradients():
                 attempt, results["drawn"][row] = Attempt(job.rule.first, number=self._attempts[row].number + 1), 0
             if attempt:
