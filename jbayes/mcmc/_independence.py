@@ -84,7 +84,9 @@ def independence_step(
     # Given that, what is left of the same number is uniform again, and picks the mixture's part.
     white = mixture.draw(noise, ((1 - kind) / (1 - tuning.walk_probability), *uniforms))
     offset, stepped = metric.displacement(white), states.position + tuning.walk.step(noise)
-    position = wrap_where(metric.angles, jnp.where(independent, metric.center[:, None] + offset, stepped))
+    position = wrap_where(metric.angles, jnp.where(independent, metric.position(offset), stepped))
+    # A skewed approximation puts some mass beyond all positions. Such a proposal is a rejection.
+    position = jnp.where(nowhere := jnp.isnan(position).any(0), states.position, position)
     if len(independent) < FEW_CHAINS:
         (density, found), crossing = _keeping_to_modes(keys[3], evaluate, states, held, position, tuning)
     else:
@@ -94,6 +96,9 @@ def independence_step(
         return mixture.log_density(jnp.sum(white**2, axis=0), metric.size)
 
     correction = log_proposal(metric.whiten(states.position)) - log_proposal(white)
+    correction = jnp.where(
+        nowhere, -jnp.inf, correction + metric.log_jacobian(states.position) - metric.log_jacobian(position)
+    )
     if any(metric.angles):
         # Rejecting what is over half a turn from the centre leaves one way to propose each angle.
         beyond = jnp.any(jnp.abs(offset[np.array(metric.angles)]) > math.pi, axis=0)

@@ -61,6 +61,13 @@ class Metric:
     def offset(self, position: Float[Array, "size chain"]) -> Float[Array, "size chain"]:
         return wrap_where(self.angles, position - self.center[:, None])
 
+    def position(self, offset: Float[Array, "size chain"]) -> Float[Array, "size chain"]:
+        return self.center[:, None] + offset
+
+    def log_jacobian(self, position: Float[Array, "size chain"]) -> Array | float:
+        """That of the offset in the position."""
+        return 0.0
+
     def whiten(self, position: Float[Array, "size chain"]) -> Float[Array, "size chain"]:
         return _multiply(self.inverse, self.offset(position))
 
@@ -88,6 +95,30 @@ class Metric:
             factor = self.factor @ (axes * stretch) @ axes.T
             inverse = (axes / stretch) @ axes.T @ self.inverse
         return dataclasses.replace(self, factor=factor, inverse=inverse)
+
+
+@record
+class SkewedMetric(Metric):
+    """Its offset is (exp(λ d) - 1) / λ, where d = position - center and λ are the ``powers``, none of which is 0.
+
+    On a log scale that is the transformation of Box and Cox (1964). It shortens the tail of an sd that may be near 0.
+    """
+
+    powers: Float[Array, " size"]
+
+    def offset(self, position: Float[Array, "size chain"]) -> Float[Array, "size chain"]:
+        return jnp.expm1(self.powers[:, None] * super().offset(position)) / self.powers[:, None]
+
+    def position(self, offset: Float[Array, "size chain"]) -> Float[Array, "size chain"]:
+        """NaN for an offset that no position has."""
+        return super().position(jnp.log1p(self.powers[:, None] * offset) / self.powers[:, None])
+
+    def log_jacobian(self, position: Float[Array, "size chain"]) -> Array:
+        return self.powers @ super().offset(position)
+
+    def moved(self, white: Float[Array, " size"]) -> Metric:
+        center = self.position(self.displacement(white[:, None]))[:, 0]
+        return dataclasses.replace(self, center=jnp.where(jnp.isfinite(center), center, self.center))
 
 
 @record

@@ -12,7 +12,7 @@ from jbayes._core.records import record
 from jbayes.mcmc._adaptation.metric import Moments, fit_to_positions, typical_chains
 from jbayes.mcmc._adaptation.random_walk import RandomWalkAdaptation, RandomWalkTuning
 from jbayes.mcmc._kernel import Adaptation, Info
-from jbayes.mcmc._metric import Metric
+from jbayes.mcmc._metric import Metric, SkewedMetric
 from jbayes.mcmc._student_t import StudentTMixture
 from jbayes.models import Target
 
@@ -27,6 +27,10 @@ _FIRST_WEIGHT, _LEAST_WEIGHT, _MOST_WEIGHT = 0.25, 0.08, 0.9
 _GOOD_RATE = 0.4
 # The bounds of its probability. While it is being tuned, it needs more steps.
 _LEAST_WALK, _LEAST_WALK_IN_TUNING, _MOST_WALK = 0.08, 0.3, 0.8
+# The least and the most that a skewed metric's power may be in size. The most holds for its product with the sd too.
+_LEAST_POWER, _MOST_POWER = 1e-100, 0.5
+# A window's skewness counts half once it has this many accepted proposals.
+_MOVES_FOR_SKEWNESS = 50
 
 
 @record
@@ -47,7 +51,8 @@ class IndependenceTuning:
 class Statistics(NamedTuple):
     """Sums over steps. The first three are of typical chains, and the next three of independence proposals.
 
-    ``heavy`` sums the probability that a white position belongs to the mixture's Student-t.
+    ``heavy`` sums the probability that a white position belongs to the mixture's Student-t. ``cubes`` are of the
+    offsets from a skewed metric's centre.
     """
 
     positions: Moments
@@ -57,17 +62,20 @@ class Statistics(NamedTuple):
     accepted: Array
     rejections: Array
     walk: Any
+    cubes: Array | None
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class IndependenceAdaptation(Adaptation):
-    """With no adaptation for the ``walk``, its steps take the approximation's shape."""
+    """With no adaptation for the ``walk``, its steps take the approximation's shape. It may be ``skewed``."""
 
     walk: RandomWalkAdaptation | None
+    skewed: bool = False
 
     def init(self, target: Target, state: Any, num_chains: int) -> IndependenceTuning:
         metric = Metric.of_scales(state.position, jnp.ones(len(state.position)), target.unconstrained.angles)
         walk = self.walk.init(target, state, num_chains) if self.walk else _walk_under(metric, num_chains)
+        metric = SkewedMetric(**vars(metric), powers=jnp.full(metric.size, _LEAST_POWER)) if self.skewed else metric
         mixture = StudentTMixture(jnp.full((), _FIRST_WEIGHT))
         return IndependenceTuning(metric, mixture, walk, jnp.ones(()), jnp.zeros(num_chains), jnp.zeros(()))
 
@@ -87,11 +95,14 @@ class IndependenceAdaptation(Adaptation):
             independent * rejections,
         )
         positions = Moments.of(white, tuning.metric.dense, counted)
-        statistics = Statistics(positions, *jnp.stack(sums).sum(1), walk_statistics)  # type: ignore[call-arg]
+        cubes = jnp.where(counted, tuning.metric.offset(states.position) ** 3, 0).sum(1) if self.skewed else None
+        statistics = Statistics(positions, *jnp.stack(sums).sum(1), walk_statistics, cubes)  # type: ignore[call-arg]
         return dataclasses.replace(tuning, walk=walk, rejections=rejections, progress=progress), statistics
 
     def retune(self, tuning: IndependenceTuning, statistics: Statistics, last: Array) -> IndependenceTuning:
         metric = fit_to_positions(tuning.metric, statistics.positions, statistics.moves)
+        if isinstance(metric, SkewedMetric):
+            metric = dataclasses.replace(metric, powers=_powers(tuning, statistics))
         if self.walk:
             walk = self.walk.retune(tuning.walk, statistics.walk, last)
         else:
@@ -103,6 +114,24 @@ class IndependenceAdaptation(Adaptation):
         least = jnp.where(last | (self.walk is None), _LEAST_WALK, _LEAST_WALK_IN_TUNING)
         probability = jnp.where(tuning.progress < FIRST_PROPOSAL, 1, jnp.clip(1 - rate / _GOOD_RATE, least, _MOST_WALK))
         return IndependenceTuning(metric, mixture, walk, probability, tuning.rejections, tuning.progress)
+
+
+def _powers(tuning: Any, statistics: Any) -> Array:
+    """Raising a power by ε adds 3 ε sd⁴ to the third moment, so this step removes it once the chains have settled."""
+    metric, positions = tuning.metric, statistics.positions
+    mean = metric.displacement(positions.mean)
+    variances = (
+        jnp.diagonal(metric.factor @ positions.covariance @ metric.factor.T)
+        if metric.dense
+        else metric.factor**2 * positions.variances
+    )
+    third = statistics.cubes / positions.count - 3 * mean * variances - mean**3
+    trust = (statistics.proposed > 0) * statistics.moves / (statistics.moves + _MOVES_FOR_SKEWNESS)
+    most = _MOST_POWER / jnp.fmax(jnp.sqrt(variances), 1)
+    powers = jnp.clip(
+        metric.powers - jnp.nan_to_num(trust * third / (3 * variances**2), posinf=0, neginf=0), -most, most
+    )
+    return jnp.where(jnp.abs(powers) > _LEAST_POWER, powers, _LEAST_POWER)
 
 
 def _walk_under(metric: Metric, num_chains: int) -> RandomWalkTuning:

@@ -136,7 +136,9 @@ class FieldKernel(VectorizedKernel):
 
     @property
     def adaptation(self) -> Adaptation:
-        return _FieldAdaptation(self, IndependenceAdaptation(RandomWalkAdaptation(np.full(1, _FIRST_STEP))))
+        return _FieldAdaptation(
+            self, IndependenceAdaptation(RandomWalkAdaptation(np.full(1, _FIRST_STEP)), skewed=True)
+        )
 
     def schedule(self, target: Target) -> Schedule:
         field = self.whitening.field
