@@ -113,6 +113,22 @@ def read_column(table: Table, index: int, as_categories: bool = False) -> Column
     return text.categories()
 
 
+def read_labels(table: Table, index: int) -> Column:
+    """The labels of groups or categories, as the user wrote them: a frame's text stays text, and 1.1 is not 1.10."""
+    column = read_column(table, index, as_categories=True)
+    if index in table.levels:
+        numbers = parse_labels(np.array(column.order, object), None)
+        if index in table.strings or pd.isna(numbers).any():
+            return column
+        values = np.array(list(map(dict(zip(column.order, numbers, strict=True)).get, column.values)), object)
+        return dataclasses.replace(column, values=values, order=tuple(numbers))
+    if table.columns[index].dtype != object:
+        return column
+    text = _Text(table, index)
+    merged = len(set(column.values) - {None}) < len(text.distinct)
+    return text.categories() if merged or index in table.strings else column
+
+
 def read_like(table: Table, name: str, kind: str | Sequence[Any], exact_levels: bool = True) -> Column:
     """A column as it was when a model was fitted: of a ``Column.kind``, or categories with these levels.
 

@@ -27,7 +27,7 @@ def table_of(data: Any) -> Table:
     except (TypeError, ValueError) as error:
         cause = str(error).partition("\n")[0]
         raise DataError(f"data must be a pandas or Polars frame, or a dict of equally long columns. {cause}") from None
-    columns, levels, durations, float32 = [], {}, {}, set()
+    columns, levels, durations, float32, strings, ordered = [], {}, {}, set(), set(), set()
     for index, name in enumerate(frame.columns):
         series = frame.get_column(name)
         if series.dtype.is_numeric():
@@ -39,13 +39,13 @@ def table_of(data: Any) -> Table:
                 continue
         cells = np.fromiter(series.to_list(), object, len(series))
         cells[absent := series.is_null().to_numpy()] = None
+        strings |= {index} if all(isinstance(cell, str) for cell in cells[~absent]) else set()
         if series.dtype in (nw.Categorical, nw.Enum):
+            ordered |= {index} if nw.is_ordered_categorical(series) and not _is_plain_polars(series) else set()
             if series.dtype == nw.Enum:
                 own = series.dtype.categories
             else:
-                # Polars gives its plain categories no order.
-                ordered = frame.implementation.is_pandas_like()
-                own = series.to_native().cat.categories if ordered else sorted(set(cells) - {None})
+                own = sorted(set(cells) - {None}) if _is_plain_polars(series) else series.to_native().cat.categories
             levels[index] = tuple(dict.fromkeys(map(_text, own)))
         elif not absent.all() and all(isinstance(cell, datetime.timedelta | np.timedelta64) for cell in cells[~absent]):
             # Polars lists its durations in whole microseconds.
@@ -53,7 +53,13 @@ def table_of(data: Any) -> Table:
             durations[index] = np.array(pd.to_timedelta(spans) / pd.Timedelta(days=1), float)
         columns.append(np.array([_text(cell) for cell in cells], object))
     names = [tidy(str(name)) for name in frame.columns]
-    return Table(names, columns, np.arange(len(frame)), levels=levels, durations=durations, float32=frozenset(float32))
+    kinds: Any = {"float32": frozenset(float32), "strings": frozenset(strings), "ordered": frozenset(ordered)}
+    return Table(names, columns, np.arange(len(frame)), levels=levels, durations=durations, **kinds)
+
+
+def _is_plain_polars(series: Any) -> bool:
+    """Polars gives its plain categories no order."""
+    return series.dtype == nw.Categorical and not series.implementation.is_pandas_like()
 
 
 def _with_all_digits(column: Any) -> Any:

@@ -24,7 +24,8 @@ class Table:
     those of each column that a data frame declares as categories. ``notes`` say how the file was read.
 
     The rest is by a column's index too: the days in each row of ``durations``, the columns that were stored as
-    ``float32``, and those that a workbook shows as ``percentages``.
+    ``float32``, those that a workbook shows as ``percentages``, those whose labels a frame holds as ``strings``, and
+    those whose levels it calls ``ordered``.
     """
 
     names: list[str]
@@ -38,9 +39,19 @@ class Table:
     durations: dict[int, np.ndarray] = dataclasses.field(default_factory=dict)
     float32: frozenset[int] = frozenset()
     percentages: frozenset[int] = frozenset()
+    strings: frozenset[int] = frozenset()
+    ordered: frozenset[int] = frozenset()
 
     def __len__(self) -> int:
         return len(self.positions)
+
+    def take(self, rows: Any) -> Table:
+        """These rows, which keep their positions."""
+        columns, durations = (
+            [cells[rows] for cells in self.columns],
+            {k: own[rows] for k, own in self.durations.items()},
+        )
+        return dataclasses.replace(self, columns=columns, positions=self.positions[rows], durations=durations)
 
     def where(self, row: int) -> str:
         return f"{self.unit} {self.positions[row]}"

@@ -14,8 +14,10 @@ import typer
 from typer import Argument, Option
 
 from jbayes import storage
-from jbayes.cli._output import as_csv, as_json, printable, show
-from jbayes.errors import JbayesError
+from jbayes.cli._csv import coefficients_csv, group_effects_csv, predictions_csv
+from jbayes.cli._output import as_json, printable, show
+from jbayes.errors import JbayesError, ModelError
+from jbayes.interop import FAMILIES, checked_link
 from jbayes.regression import Noise, Prior
 
 # Typer takes this class from Click or from its own copy of Click, by version, and exports only the subclass.
@@ -31,7 +33,7 @@ app = typer.Typer(add_completion=False, rich_markup_mode=None, pretty_exceptions
 
 @app.callback(invoke_without_command=True)
 def _commands(context: typer.Context) -> None:
-    """Bayesian regression on a table."""
+    """Bayesian regressions and multilevel models of a table."""
     if context.invoked_subcommand is None:
         typer.echo(context.get_help())
 
@@ -49,6 +51,8 @@ _Sheet = Annotated[str | None, Option(metavar="NAME", help="The sheet of a workb
 def fit(
     file: _File,
     formulas: Annotated[list[str], Argument(metavar="FORMULA...", help="Formulas for one response, each in quotes.")],
+    family: Annotated[str, Option(metavar="NAME", help=f"The response's family: {', '.join(FAMILIES)}.")] = "gaussian",
+    link: Annotated[str | None, Option(metavar="NAME", help="The link, if not the family's default.")] = None,
     noise: Annotated[Noise, Option(help="The distribution of the noise.")] = "gaussian",
     prior: Annotated[Prior, Option(help="The prior on the coefficients.")] = "gaussian",
     priors: Annotated[
@@ -59,6 +63,8 @@ def fit(
     crosscheck: Annotated[bool, Option("--crosscheck", help="Compare the draws with NumPyro's NUTS.")] = False,
     plot: Annotated[Path | None, Option(metavar="FILE", help="Draw the fit in a .png, .svg or .pdf file.")] = None,
     save: Annotated[Path | None, Option(metavar="FILE", help="Save the best fit, for jbayes predict.")] = None,
+    coefficients: Annotated[Path | None, Option(metavar="FILE", help="Write the best fit's summary as CSV.")] = None,
+    group_effects: Annotated[Path | None, Option(metavar="FILE", help="Write its group effects as CSV.")] = None,
     json: _Json = False,
     seed: Annotated[int, Option(min=0, max=2**32 - 1, metavar="N", help="The seed of the random draws.")] = 0,
     progress: Annotated[bool | None, Option(help="Name each step on stderr. By default on a terminal.")] = None,
@@ -73,6 +79,7 @@ def fit(
     \b
     Example:
       jbayes fit penguins.csv 'body_mass_g ~ 1' 'body_mass_g ~ species + sex'
+      jbayes fit herds.csv 'cbind(ill, size - ill) ~ age + (1 | herd)' --family binomial
 
     The exit status is 3 if a result is printed but cannot be trusted.
     """
@@ -80,11 +87,19 @@ def fit(
     from jbayes.cli._entries import Options
     from jbayes.cli._figure import draw, require_drawable
     from jbayes.cli._report import distrust, fit_report
+    from jbayes.interop.formula import split
 
     for formula in formulas:
         if "~" not in formula:
             _fail(f"{formula!r} has no ~. Put each whole formula in quotes, as in 'y ~ x + z'.", _BAD_USAGE)
-    _check_outputs({"--plot": plot, "--save": save}, file)
+    try:
+        checked_link(family, link)
+    except ModelError as error:
+        _fail(str(error), _BAD_USAGE)
+    if group_effects is not None and not any(split(formula).groups for formula in formulas):
+        _fail("--group-effects needs a formula with a group term, such as (1 | g).", _BAD_USAGE)
+    outputs = {"--plot": plot, "--save": save, "--coefficients": coefficients, "--group-effects": group_effects}
+    _check_outputs(outputs, file)
     if plot is not None:
         require_drawable(plot)
 
@@ -95,7 +110,7 @@ def fit(
     step(f"Reading {file}")
     names = [*filter(None, (by, *map("".join, _NAME.findall(" ".join(formulas)))))]
     table = read_table(Path(file), sep=sep, decimal=decimal, skip=skip, encoding=encoding, sheet=sheet, expected=names)
-    options = Options(noise, prior, by, seed, crosscheck, step, priors)
+    options = Options(noise, prior, by, seed, crosscheck, step, priors, family, link)
     outcome = fit_report(file, table, formulas, options, bool(save or plot))
     if json:
         typer.echo(as_json(outcome.report))
@@ -103,6 +118,10 @@ def fit(
         show(outcome.report)
     if save is not None:
         storage.save(save, outcome.saved)
+    if coefficients is not None:
+        coefficients.write_text(coefficients_csv(outcome.report), encoding="utf-8", newline="")
+    if group_effects is not None:
+        group_effects.write_text(group_effects_csv(outcome.saved), encoding="utf-8", newline="")
     if plot is not None:
         step(f"Drawing {plot}")
         draw(plot, table, outcome)
@@ -141,7 +160,7 @@ def predict(
     report = predictions(fits, table, level)
     for note in report["notes"]:
         typer.echo(f"Note: {printable(note)}", err=True)
-    text = as_json({"file": file, **report}) + "\n" if json else as_csv(table, report)
+    text = as_json({"file": file, **report}) + "\n" if json else predictions_csv(table, report)
     if out is None:
         sys.stdout.write(text)
     else:

@@ -6,15 +6,16 @@ import contextlib
 import dataclasses
 import re
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 from scipy.special import softmax
 
 from jbayes import diagnostics
 from jbayes.errors import ConvergenceWarning, JbayesWarning
-from jbayes.interop.formula import Design, Designs, Regression
+from jbayes.interop.formula import Design, Designs, Regression, Settings
 from jbayes.regression import sampled, scale_of
 from jbayes.validation import Crosscheck
 
@@ -22,6 +23,8 @@ from jbayes.validation import Crosscheck
 DISTRUST = "Do not trust"
 # The standard error of an estimated log evidence, which then moves a probability by half a percent at most.
 EVIDENCE_TOLERANCE = 0.02
+# NUTS checks the first group, and some others at even steps.
+CHECKED_GROUPS = 4
 # The library's own warning names arguments that the command does not have.
 NOISELESS = (
     DISTRUST + " {!r}: it can fit the response exactly or nearly so. The noise is not identified, and its evidence is "
@@ -40,6 +43,8 @@ class Options:
     crosscheck: bool
     step: Callable[[str], None]
     priors: str | None = None
+    family: str = "gaussian"
+    link: str | None = None
 
     @property
     def exact(self) -> bool:
@@ -48,6 +53,11 @@ class Options:
     @property
     def model(self) -> dict[str, Any]:
         return {"noise": self.noise, "prior": self.prior}
+
+    @property
+    def settings(self) -> Settings:
+        key, model = jax.random.key(self.seed), self.model
+        return Settings(self.family, self.link, self.priors, self.by, key=key, progress=False, **model)
 
     def regression(self, data: Designs, design: Design, rows: Any = slice(None)) -> Regression:
         return Regression(design, data.y[rows], data.intercept, self.noise, self.prior, self.priors, rows)
@@ -116,15 +126,15 @@ def fitted(
         posterior = _posterior(draws, design, options.noise, run)
         if check_key is not None:
             options.step("Running NUTS")
-            compared = _comparison(model.crosscheck(check_key, run.draws), design)
-    convergence = {"converged": bool(verdict), "reasons": [_named(reason, design) for reason in verdict.reasons]}
+            compared = comparison(model.crosscheck(check_key, run.draws), design.names)
+    convergence = {"converged": bool(verdict), "reasons": [_named(reason, design.names) for reason in verdict.reasons]}
     entries = dict(ranking=ranking, posterior=posterior, convergence=convergence, crosscheck=compared, notes=notes)
     return Fitted(model, exact if options.exact else sampled(draws, bool(verdict), options.noise, None), entries)
 
 
-def _named(text: str, design: Design) -> str:
+def _named(text: str, names: Sequence[str]) -> str:
     """``text`` with each coefficient's name in place of its index."""
-    return re.sub(r"\bcoef\[(\d+)\]", lambda found: design.names[int(found[1])], text)
+    return re.sub(r"\bcoef\[(\d+)\]", lambda found: names[int(found[1])], text) if names else text
 
 
 def _posterior(draws: Mapping[str, Any], design: Design, noise: str, run: Run) -> dict[str, Any]:
@@ -138,16 +148,17 @@ def _posterior(draws: Mapping[str, Any], design: Design, noise: str, run: Run) -
         "num_draws": scale.shape[1],
         "intercept": table.get("intercept"),
         "coefficients": [{"name": name, **table[f"coef[{k}]"]} for k, name in enumerate(design.names)],
+        "parameters": [],
         "noise_sd": table["noise_sd"],
     }
 
 
-def _comparison(result: Crosscheck, design: Design) -> dict[str, Any]:
+def comparison(result: Crosscheck, names: Sequence[str] = ()) -> dict[str, Any]:
     rows = result.table.to_dict("index")
     return {
         "verdict": result.verdict,
-        "reasons": [_named(reason, design) for reason in result.reasons],
+        "reasons": [_named(reason, names) for reason in result.reasons],
         "threshold": result.threshold,
         "divergences": int(result.divergences),
-        "parameters": [{"name": _named(name, design), "variable": name, **row} for name, row in rows.items()],
+        "parameters": [{"name": _named(name, names), "variable": name, **row} for name, row in rows.items()],
     }

@@ -10,13 +10,13 @@ import numpy as np
 
 from jbayes._core.extras import optional
 from jbayes._tables import Table, read_like
-from jbayes.cli._output import printable
+from jbayes.cli._output import printable, summaries
 from jbayes.cli._predict import figures_at
 from jbayes.cli._report import Outcome
 from jbayes.errors import DataError
 from jbayes.interop import FormulaFit
-from jbayes.interop.formula import NewRows, inputs_of
-from jbayes.plot import bands, grid, literal
+from jbayes.interop.formula import Designs, NewRows, inputs_of
+from jbayes.plot import bands, grid, literal, predictive_check
 
 # The probability of the intervals that the report has.
 _LEVEL = 0.9
@@ -40,10 +40,13 @@ def draw(path: Path, table: Table, outcome: Outcome) -> None:
     figure, fits = Figure(figsize=(10, 4.5), layout="constrained"), outcome.report["fits"]
     if isinstance(outcome.saved, FormulaFit):
         left, right = figure.subplots(1, 2)
-        _against_data(left, table, outcome, outcome.saved)
+        if outcome.data is None:
+            predictive_check(outcome.saved, ax=left).set_xlabel(_text(outcome.saved.response))
+        else:
+            _against_data(left, table, outcome.data, outcome.saved)
         posterior = fits[0]["posterior"]
-        terms = posterior["coefficients"] or [{"name": "noise", **posterior["noise_sd"]}]
-        _intervals(right, {row["name"]: row for row in terms[:_MOST_NAMES]})
+        terms = [(row["name"], row) for row in posterior["coefficients"]] or summaries(posterior, "noise")[-1:]
+        _intervals(right, dict(terms[:_MOST_NAMES]))
         right.axvline(0, color="0.8", linewidth=0.8, zorder=0)
         right.set_xlabel("mean and 90% interval")
         figure.suptitle(_text(posterior["formula"]))
@@ -54,13 +57,14 @@ def draw(path: Path, table: Table, outcome: Outcome) -> None:
             for row in [*posterior["coefficients"], {"name": "intercept", **(posterior["intercept"] or {})}]:
                 if "mean" in row:
                     panels.setdefault(row["name"], {})[fit["group"]] = row
-        panels = dict(list(panels.items())[:_MOST_PANELS]) or {
-            "noise": {f["group"]: f["posterior"]["noise_sd"] for f in fits}
-        }
+        for fit in () if panels else fits:
+            name, row = summaries(fit["posterior"], "noise")[-1]
+            panels.setdefault(name, {})[fit["group"]] = row
+        panels = dict(list(panels.items())[:_MOST_PANELS])
         for ax, name in zip(figure.subplots(1, len(panels), sharey=True, squeeze=False)[0], panels, strict=True):
             _intervals(ax, {fit["group"]: panels[name].get(fit["group"]) for fit in fits})
             ax.set_xlabel(_text(name))
-        figure.suptitle(_text(f"{outcome.data.response} by {outcome.saved.by}") + ": means and 90% intervals")
+        figure.suptitle(_text(f"{outcome.report['response']} by {outcome.saved.by}") + ": means and 90% intervals")
     figure.savefig(path, dpi=120)
 
 
@@ -74,9 +78,9 @@ def _intervals(ax: Any, rows: dict[Any, Any]) -> None:
     ax.locator_params("x", nbins=5)
 
 
-def _against_data(ax: Any, table: Table, outcome: Outcome, fit: FormulaFit) -> None:
+def _against_data(ax: Any, table: Table, data: Designs, fit: FormulaFit) -> None:
     """The curve, where the formula reads one numeric column. Otherwise each response against its prediction."""
-    data, encoding = outcome.data, fit._encoding
+    encoding = fit._encoding
     rows, inputs = np.arange(len(data.y))[:: -(-len(data.y) // _MOST_POINTS)], inputs_of(encoding)
     if len(inputs) == 1 and isinstance(kind := encoding.kinds[next(iter(inputs))], str):
         (name,) = inputs.values()

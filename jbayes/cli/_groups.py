@@ -1,7 +1,4 @@
-"""Fitting each group of a table on its own, as a batch.
-
-Fitted one by one as a whole table is, each group of another size would compile its own programs.
-"""
+"""Fitting each group of a table on its own, as a batch."""
 
 from __future__ import annotations
 
@@ -13,52 +10,24 @@ import numpy as np
 
 from jbayes import diagnostics, evidence, regression
 from jbayes.cli import _entries
-from jbayes.cli._entries import EVIDENCE_TOLERANCE, Fitted, Options, Run, noting
-from jbayes.interop.formula import Design, Designs
-from jbayes.models import Batch, by_size
-from jbayes.regression import as_problem, batch_of_regressions
+from jbayes.cli._entries import CHECKED_GROUPS, EVIDENCE_TOLERANCE, Fitted, Options, Run, noting
+from jbayes.interop.formula import Designs, Padded, one_of
+from jbayes.models import by_size
 from jbayes.sampling import sample, too_divergent
 
 # The draws of each group, which pin a mean down to a sixtieth of its sd if they are independent.
 _DRAWS = 4000
-# NUTS checks the first group, and some others at even steps.
-_CHECKED = 4
 
 
 def fit_groups(data: Designs, members: list[np.ndarray], options: Options) -> list[Fitted]:
     """``members`` has the rows of each group. Groups of like size are fitted together."""
     found: dict[int, Fitted] = {}
-    checked = set(np.linspace(0, len(members) - 1, _CHECKED * options.crosscheck).astype(int).tolist())
+    checked = set(np.linspace(0, len(members) - 1, CHECKED_GROUPS * options.crosscheck).astype(int).tolist())
     for number, index in enumerate(by_size(np.array([[len(rows)] for rows in members]))):
         key = jax.random.fold_in(jax.random.key(options.seed), number)
         bucket = _Bucket(data, [members[k] for k in index], options)
         found |= zip(index.tolist(), bucket.fit(key, [k in checked for k in index]), strict=True)
     return [found[k] for k in range(len(members))]
-
-
-class _Padded:
-    """One formula's regression in each of some groups, and their data as arrays of one shape.
-
-    Short groups are padded with rows of weight 0, and narrow ones with columns of zeros.
-    """
-
-    def __init__(self, data: Designs, design: Design, members: list[np.ndarray], options: Options) -> None:
-        self.design, self.intercept, self.options = design, data.intercept, options
-        self.models = [options.regression(data, design, rows) for rows in members]
-        self.lengths, width = np.array(list(map(len, members))), max(m.columns.shape[1] for m in self.models)
-        # Restating a fit takes as many rows as columns.
-        rows = np.arange(max(self.lengths.max(), width))
-        self.x = np.zeros((len(members), len(rows), width))
-        for x, model in zip(self.x, self.models, strict=True):
-            x[:, : model.columns.shape[1]] = model.columns[rows % len(model.columns)]
-        self.y = np.stack([np.resize(model.response, len(rows)) for model in self.models])
-        self.weights = 1.0 * (rows < self.lengths[:, None])
-
-    def batch(self, groups: Any) -> Batch:
-        with jax.enable_x64():
-            padded = as_problem(self.x[groups], self.y[groups], self.weights[groups], None)
-            xs, ys = ([array[k, : self.lengths[k]] for k in groups] for array in (self.x, self.y))
-            return batch_of_regressions(xs, ys, padded, intercept=self.intercept, **self.options.model)
 
 
 class _Bucket:
@@ -72,7 +41,9 @@ class _Bucket:
         data, options, found = self.data, self.options, {}
         options.step(f"Weighing {len(data.designs)} formula(s) in {len(self.members):,} group(s)")
         keys = jax.random.split(key, (3, len(data.designs)))
-        formulas = [_Padded(data, design, self.members, options) for design in data.designs]
+        formulas = [
+            Padded([options.regression(data, design, rows) for rows in self.members]) for design in data.designs
+        ]
         fits, numbers = zip(*map(self._weigh, keys[0], formulas), strict=True)
         rankings = [_entries.ranked(data.designs, *own) for own in np.transpose(numbers, (2, 1, 0))]
         for best in sorted({best for _, best in rankings}):
@@ -85,15 +56,13 @@ class _Bucket:
                 found[k] = _entries.fitted(model, exact, rankings[k][0], run, check_key, options, self.notes[k])
         return [found[k] for k in range(len(self.members))]
 
-    def _weigh(self, key: Any, formula: _Padded) -> tuple[Any, Any]:
+    def _weigh(self, key: Any, formula: Padded) -> tuple[Any, Any]:
         """The exact fits, if there are any; and the optimised and integrated evidences with their errors."""
-        unknown, text = np.full(len(self.members), np.nan), formula.design.formula
+        unknown, text = np.full(len(self.members), np.nan), formula.models[0].design.formula
         # What the library says of a batch by index is noted here by group.
         with noting([]):
             if self.options.exact:
-                settings: Any = formula.models[0].options | {"weights": formula.weights}
-                optimized = regression.fit(formula.x, formula.y, **settings)
-                fits = regression.integrate(formula.x, formula.y, **settings)
+                optimized, fits = regression.fit(formula.x, formula.y, **formula.options), formula.integrate()
                 self._note(~(optimized.noise_identified & fits.noise_identified), _entries.NOISELESS.format(text))
                 return fits, (optimized.log_evidence, fits.log_evidence, 0 * fits.log_evidence)
             if len(self.data.designs) == 1:
@@ -106,11 +75,11 @@ class _Bucket:
         for k in np.flatnonzero(flags):
             self.notes[k].append(text)
 
-    def _sample(self, key: Any, formula: _Padded, fits: Any, groups: list[int]) -> Any:
+    def _sample(self, key: Any, formula: Padded, fits: Any, groups: list[int]) -> Any:
         """For each group: its exact fit if it has one, and the draws of its target."""
         if self.options.exact:
             for k in groups:
-                own = jax.tree.map(lambda leaf: leaf[k], fits)  # noqa: B023
+                own = one_of(fits, k)
                 draws = {name: x[None] for name, x in own.sample(jax.random.fold_in(key, k), _DRAWS).items()}
                 sound = bool(own.converged or not own.noise_identified)
                 verdict = diagnostics.Convergence(sound, ("The quadrature did not converge.",) * (not sound))

@@ -1,12 +1,9 @@
-"""A report as tables, CSV or JSON. Names come from the user's file, so none is read as markup or as a terminal code."""
+"""A report as tables or JSON. Names come from the user's file, so none is read as markup or as a terminal code."""
 
 from __future__ import annotations
 
-import csv
-import io
 import json
 import math
-import re
 import unicodedata
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -17,7 +14,6 @@ from rich.table import Table
 from rich.text import Text
 
 _SHOWN_POSITIONS = 5
-_NUMBER = re.compile(r"[-+][\d.,]+([eE][-+]?\d+)?")
 _PRECISIONS = {"alpha": "alpha (weight precision)", "beta": "beta (noise precision)"}
 # Embeddings, overrides and isolates, which would turn round the figures that follow them.
 _REORDERING = frozenset("\u202a\u202b\u202c\u202d\u202e\u2066\u2067\u2068\u2069")
@@ -49,27 +45,6 @@ def show(report: dict[str, Any]) -> None:
     for index, block in enumerate(filter(None, blocks)):
         for part in [Text()] * bool(index) + block:
             console.print(part)
-
-
-def as_csv(table: Any, report: dict[str, Any]) -> str:
-    """A table's own columns, and then the predictions. A spreadsheet takes none of its text for a formula."""
-
-    def cell(value: Any) -> str:
-        if value is None or isinstance(value, bool):
-            return {None: "", True: "true", False: "false"}[value]
-        if not isinstance(value, str):
-            # An identifier of 16 digits keeps them all.
-            return "" if math.isnan(value) else f"{value:.{16 if float(value).is_integer() else 15}g}"
-        return "'" * (value.startswith(tuple("=+-@")) and not _NUMBER.fullmatch(value)) + printable(value)
-
-    figures = [name for name in report["predictions"][0] if name != "position"]
-    if all(found["extrapolated"] is None for found in report["predictions"]):
-        figures.remove("extrapolated")
-    writer = csv.writer(text := io.StringIO(), lineterminator="\n")
-    writer.writerow(map(cell, [*table.names, *(f"predicted_{name}" for name in figures)]))
-    for *own, found in zip(*table.columns, report["predictions"], strict=True):
-        writer.writerow(map(cell, [*own, *(found[name] for name in figures)]))
-    return text.getvalue()
 
 
 def _notes(notes: list[str]) -> list[Any]:
@@ -115,8 +90,10 @@ def _ranking(ranking: list[dict[str, Any]]) -> list[Any]:
     if len(ranking) == 1 and math.isnan(ranking[0]["integrated_log_evidence"]):
         return []
     columns = {"optimised": "optimized_log_evidence", "integrated": "integrated_log_evidence"}
-    if ranking[0]["se"] != 0:
+    if ranking[0]["se"] != 0 or "halved" in ranking[0]:
         columns = {"integrated": "integrated_log_evidence", "se": "se"}
+    if len(ranking) > 1 and "halved" in ranking[0]:
+        columns |= {"log BF": "log_bayes_factor", "priors halved": "halved", "doubled": "doubled"}
     rows = (
         [
             entry["formula"],
@@ -130,12 +107,14 @@ def _ranking(ranking: list[dict[str, Any]]) -> list[Any]:
     return [_line("Log evidence, ranked by the integrated one", "bold"), _table(header, rows)]
 
 
+def summaries(posterior: dict[str, Any], noise_name: str) -> list[tuple[str, dict[str, Any]]]:
+    """Those of all a fit's parameters, each with its name."""
+    named = [(row["name"], row) for row in (*posterior["coefficients"], *posterior["parameters"])]
+    named = [("intercept", posterior["intercept"]), *named, (noise_name, posterior["noise_sd"])]
+    return [(name, row) for name, row in named if row]
+
+
 def _posterior(posterior: dict[str, Any], convergence: dict[str, Any], noise: str) -> list[Any]:
-    named = [
-        ("intercept", posterior["intercept"]),
-        *((row["name"], row) for row in posterior["coefficients"]),
-        ("noise sd" if noise == "gaussian" else "noise scale", posterior["noise_sd"]),
-    ]
     rows = (
         [
             name,
@@ -143,8 +122,7 @@ def _posterior(posterior: dict[str, Any], convergence: dict[str, Any], noise: st
             f"{row['ess_bulk']:.0f}",
             f"{row['rhat']:.3f}",
         ]
-        for name, row in named
-        if row
+        for name, row in summaries(posterior, "noise sd" if noise == "gaussian" else "noise scale")
     )
     run = f"{posterior['num_chains']:,} {posterior['method']} chains of {posterior['num_draws']:,} draws"
     run = f"{posterior['num_draws']:,} independent draws" if posterior["method"] == "exact" else run

@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 
 from jbayes import storage
-from jbayes._tables import Table, read_like
+from jbayes._tables import Table
 from jbayes.cli._entries import DISTRUST, noting
 from jbayes.errors import DataError
 from jbayes.interop import FormulaFit, GroupFits
-from jbayes.interop.formula import NewRows, require_seen
+from jbayes.interop.formula import NewRows, Reader, ResponsePrediction
 from jbayes.results import warn_if_far
 
 FIGURES = ("mean", "sd", "lower", "upper", "curve_sd")
@@ -47,40 +47,71 @@ def figures_at(result: Any, x: np.ndarray, level: float) -> np.ndarray:
 def predictions(saved: FormulaFit | GroupFits, table: Table, level: float) -> dict[str, Any]:
     """In the layout of ``--json``."""
     fits: dict[Any, FormulaFit] = saved.fits if isinstance(saved, GroupFits) else {None: saved}
-    labels, notes, trustworthy = np.full(len(table), None), [*table.notes], True
+    members, trustworthy = {None: np.arange(len(table))}, True
+    found = _Figures(table, level, () if first_fit(saved)._is_regression else first_fit(saved).result.levels)
     if isinstance(saved, GroupFits):
-        column = read_like(table, saved.by, list(fits), first_fit(saved)._encoding.exact_levels)
-        labels, known = column.values, np.flatnonzero(~column.missing)
-        require_seen(saved.by, labels[known], list(fits), table, known)
-        notes += _lacking(table, {f"{saved.by} is missing": np.flatnonzero(column.missing)})
-    members: dict[Any, list[int]] = {}
-    for row, label in enumerate(labels):
-        members.setdefault(label, []).append(row)
-    found, designs = np.full((len(table), len(FIGURES)), np.nan), dict[str, NewRows]()
-    extrapolated, far = np.full(len(table), None), np.zeros(len(table), bool)
-    for label in (label for label in members if label in fits):
-        fit, rows = fits[label], np.array(members[label])
-        if fit.formula not in designs:
-            designs[fit.formula] = NewRows(fit._encoding, table)
-        new = designs[fit.formula]
-        notes += new.notes
-        rows = rows[~np.isnan(new.design[rows]).any(1)]
-        found[rows] = figures_at(fit.result, new.design[rows], level)
-        if (flags := new.beyond_range) is not None:
-            extrapolated[rows], far[rows] = flags[0][rows], flags[1][rows]
+        members = saved._members(table)
+        labelled = np.concatenate([np.zeros(0, int), *members.values()])
+        found.drop({f"{saved.by} is missing": np.setdiff1d(np.arange(len(table)), labelled)})
+    notes = []
+    for label, rows in members.items():
+        fit = fits[label]
+        (found.of_regression if fit._is_regression else found.of_model)(fit, rows)
         if not fit.result.converged or any(note.startswith(DISTRUST) for note in fit.notes):
             trustworthy = False
             notes.append(f"The fit{'' if label is None else f' of {label}'} is not reliable. {' '.join(fit.notes)}")
-    for new in designs.values():
-        notes += _lacking(table, {why: rows[np.isnan(found[rows, 0])] for why, rows in new.dropped.items()})
+    notes = [*table.notes, *found.notes, *notes, *_lacking(table, found.dropped)]
     with noting(notes):
-        warn_if_far(far)
-    entries = [
-        dict(zip(("position", *FIGURES, "extrapolated"), row, strict=True))
-        for row in zip(table.positions.tolist(), *found.T.tolist(), extrapolated.tolist(), strict=True)
-    ]
+        warn_if_far(found.far)
     head = {"schema": 1, "response": first_fit(saved).response, "level": level, "unit": table.unit}
-    return head | {"trustworthy": trustworthy, "predictions": entries, "notes": list(dict.fromkeys(notes))}
+    return head | {"trustworthy": trustworthy, "predictions": found.entries(), "notes": list(dict.fromkeys(notes))}
+
+
+class _Figures:
+    """The ``FIGURES`` of a table's rows, and the probabilities of any ``categories``, as fits fill them in."""
+
+    def __init__(self, table: Table, level: float, categories: tuple[Any, ...]) -> None:
+        self.table, self.level, self.categories = table, level, list(map(str, categories))
+        self.figures, self.shares = (np.full((len(table), len(own)), np.nan) for own in (FIGURES, categories))
+        self.extrapolated, self.far = np.full(len(table), None), np.zeros(len(table), bool)
+        self.notes, self.dropped, self._designs = list[str](), dict[str, np.ndarray](), dict[str, NewRows]()
+
+    def drop(self, dropped: dict[str, np.ndarray]) -> None:
+        for reason, rows in dropped.items():
+            self.dropped[reason] = np.union1d(self.dropped.get(reason, rows), rows)
+
+    def of_regression(self, fit: FormulaFit, rows: np.ndarray) -> None:
+        """The groups that have one formula share its design."""
+        if fit.formula not in self._designs:
+            self._designs[fit.formula] = NewRows(fit._encoding, self.table)
+        new = self._designs[fit.formula]
+        self.notes += new.notes
+        self.drop({reason: np.intersect1d(own, rows) for reason, own in new.dropped.items()})
+        rows = rows[~np.isnan(new.design[rows]).any(1)]
+        self.figures[rows] = figures_at(fit.result, new.design[rows], self.level)
+        if (flags := new.beyond_range) is not None:
+            self.extrapolated[rows], self.far[rows] = flags[:, rows]
+
+    def of_model(self, fit: FormulaFit, rows: np.ndarray) -> None:
+        new = Reader(fit.result, self.table.take(rows))
+        self.notes += new.notes
+        self.drop({reason: rows[own] for reason, own in new.dropped.items()})
+        own, kept = ResponsePrediction(fit.result, new.points), ~new.points.lacking
+        if self.categories:
+            self.shares[rows] = own.probabilities
+        if fit.family != "categorical":
+            self.figures[rows] = np.transpose([own.mean, own.std, *own.interval(self.level), own.latent_std])
+        if (flags := new.beyond_range) is not None:
+            self.extrapolated[rows[kept]], self.far[rows[kept]] = flags[:, kept]
+
+    def entries(self) -> list[dict[str, Any]]:
+        columns = self.table.positions.tolist(), *self.figures.T.tolist(), self.extrapolated.tolist()
+        found = [
+            dict(zip(("position", *FIGURES, "extrapolated"), row, strict=True)) for row in zip(*columns, strict=True)
+        ]
+        for entry, shares in zip(found, self.shares.tolist(), strict=True) if self.categories else ():
+            entry["probabilities"] = dict(zip(self.categories, shares, strict=True))
+        return found
 
 
 def _lacking(table: Table, dropped: dict[str, np.ndarray]) -> list[str]:

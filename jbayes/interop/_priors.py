@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -21,7 +22,7 @@ _EXAMPLE = "Write it as in priors={'x': dist.Normal(0, 1)}."
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Priors(Mapping[str, Marginal]):
-    """The prior of each coefficient on its own, and those of ``intercept`` and ``sigma``, in the data's units.
+    """The prior of each parameter on its own, in the data's units, under its name in the summary.
 
     Each has a ``family`` and ``parameters``. ``given`` names those that were set, and ``note`` says how the others
     depend on each other. Passed as ``priors=``, it sets the same priors again, and leaves the rest to the same default.
@@ -62,35 +63,60 @@ class Request:
 
 def read_request(priors: Any, names: Sequence[str], terms: Mapping[str, list[int]], intercept: bool) -> Request:
     """``terms`` has the columns of each term. A coefficient's own name counts before that of its term."""
-    if priors is None or (isinstance(priors, str) and priors == INDEPENDENT):
-        return Request(independent=priors is not None)
-    if not isinstance(priors, Mapping):
-        raise DataError(f"priors must be a dict of distributions or {INDEPENDENT!r}, not {priors!r:.60}. {_EXAMPLE}")
-    chosen = {name: priors[name] for name in priors.given} if isinstance(priors, Priors) else priors
+    chosen = chosen_priors(priors)
     columns = {**terms, **{name: [k] for k, name in enumerate(names)}}
-    spellings, others = {_spelling(name): name for name in columns}, ["intercept"] * intercept + ["sigma"]
+    spellings, others = {spelling(name): name for name in columns}, ["intercept"] * intercept + ["sigma"]
     coef, special = dict[int, Marginal](), dict[str, Marginal]()
-    found = {name: name if name in columns else spellings.get(_spelling(str(name))) for name in chosen}
+    found = {name: name if name in columns else spellings.get(spelling(str(name))) for name in chosen}
     for name in sorted(chosen, key=lambda name: found[name] in names):
         if (own := found[name]) is not None:
-            coef |= zip(columns[own], _marginals(name, chosen[name], len(columns[own])), strict=True)
+            coef |= zip(columns[own], marginals_of(name, chosen[name], len(columns[own])), strict=True)
         elif str(name).lower() in others:
-            (special[name.lower()],) = _marginals(name, chosen[name], 1)
+            (special[name.lower()],) = marginals_of(name, chosen[name], 1)
         else:
             hint = suggest(str(name), [*columns, *others])
             raise DataError(f"priors names {name!r}, which is no term or coefficient of the formula. {hint}")
     if "sigma" in special and not special["sigma"].is_positive:
         raise DataError(f"The prior of sigma is {special['sigma']}, but sigma is positive. Try dist.HalfNormal.")
-    independent = isinstance(priors, Priors) and priors._independent
-    return Request(coef, special.get("intercept"), special.get("sigma"), independent)
+    return Request(coef, special.get("intercept"), special.get("sigma"), is_independent(priors))
 
 
-def _spelling(name: str) -> tuple[str, ...]:
+def is_independent(priors: Any) -> bool:
+    return priors._independent if isinstance(priors, Priors) else isinstance(priors, str) and priors == INDEPENDENT
+
+
+def chosen_priors(priors: Any) -> Mapping[str, Any]:
+    """The distributions that ``priors=`` sets, by name."""
+    if isinstance(priors, Priors):
+        return {name: priors[name] for name in priors.given}
+    if priors is None or is_independent(priors):
+        return {}
+    if not isinstance(priors, Mapping):
+        raise DataError(f"priors must be a dict of distributions or {INDEPENDENT!r}, not {priors!r:.60}. {_EXAMPLE}")
+    return priors
+
+
+def rescaled(prior: Marginal, factor: float) -> Marginal:
+    """So many times as wide: about its centre, or about 0 if it is positive. A Beta has no scale."""
+    family, own = prior.family, dict(prior.parameters)
+    if family == "LogNormal":
+        own["loc"] += math.log(factor)
+    elif family == "Uniform":
+        center = 0 if prior.is_positive else (own["low"] + own["high"]) / 2
+        own = {end: center + factor * (value - center) for end, value in own.items()}
+    elif "rate" in own:
+        own["rate"] *= factor if family == "InverseGamma" else 1 / factor
+    elif "scale" in own:
+        own["scale"] *= factor
+    return Marginal(family, own)
+
+
+def spelling(name: str) -> tuple[str, ...]:
     """The same for a:b and b:a, whatever the spaces, quotation marks and np. in front of functions."""
     return tuple(sorted(name.translate(str.maketrans('"', "'", " `")).replace("np.", "").split(":")))
 
 
-def _marginals(name: str, prior: Any, count: int) -> list[Marginal]:
+def marginals_of(name: str, prior: Any, count: int) -> list[Marginal]:
     """One for each of a term's ``count`` coefficients."""
     if isinstance(prior, Marginal) and prior.family in FAMILIES:
         return [prior] * count

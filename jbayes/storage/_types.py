@@ -7,7 +7,7 @@ from typing import Any
 
 from jbayes import basis, circular, conjugate, diagnostics, evidence, gp, interop, regression, results, sampling
 from jbayes.conjugate import Batched
-from jbayes.interop import Encoding, FormulaFit
+from jbayes.interop import Encoding, FormulaFit, GroupFits
 from jbayes.sampling import Draws, ResumeState
 
 _PACKAGES = basis, circular, conjugate, diagnostics, evidence, gp, interop, regression, results, sampling
@@ -20,6 +20,7 @@ _ADDED: dict[Any, dict[str, Any]] = {
     Draws: {"_dims": (), "_coords": ()},
     Encoding: {"exact_levels": False, "logical": True},
     FormulaFit: {"_priors": None},
+    GroupFits: {"notes": ()},
     gp.Fit: {"_learned": None},
     ResumeState: {"retries": 0, "missed": None, "nuts": False},
 }

@@ -14,8 +14,7 @@ import numpyro.distributions as dist
 
 import jbayes as jb
 from jbayes._core.archive import VERSION
-from jbayes.interop import formula
-from jbayes.interop._fitted import GroupFits
+from jbayes.interop import GroupFits, formula
 from jbayes.regression._sampled import sampled
 
 FIXTURES = Path(__file__).parent / "fixtures"

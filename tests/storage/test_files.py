@@ -9,7 +9,7 @@ from scipy import stats
 import jbayes as jb
 from jbayes.errors import DataError, StorageError
 from jbayes.storage._types import TYPES
-from tests.storage import examples
+from tests.storage import examples, multilevel_examples
 
 VERSIONS = sorted(examples.FIXTURES.glob("version*"))
 
@@ -41,8 +41,14 @@ def test_files_of_every_version_give_the_answers_that_they_gave(folder, tmp_path
         np.testing.assert_array_equal(jb.load(folder / name)["m"], expected[name])
 
 
+def test_saved_multilevel_fits_answer_as_they_did():
+    saved = jb.load(multilevel_examples.FILE)
+    for found, expected in zip(multilevel_examples.answers(saved["results"]), saved["answers"], strict=True):
+        np.testing.assert_allclose(found, expected, rtol=1e-9)
+
+
 def test_the_fixtures_hold_every_type():
-    headers = "".join(header_of(folder / "results.npz") for folder in VERSIONS)
+    headers = "".join(map(header_of, [*(folder / "results.npz" for folder in VERSIONS), multilevel_examples.FILE]))
     assert [name for name in TYPES if f'"type": {json.dumps(name)}' not in headers] == []
 
 

@@ -6,7 +6,7 @@ import ast
 import dataclasses
 import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -15,7 +15,7 @@ from formulaic import ModelSpec, SimpleFormula
 from formulaic.parser.types import Factor, Term
 
 from jbayes._core.memory import require_memory
-from jbayes._tables import Column, Table, level_index, quoted, read_column
+from jbayes._tables import Column, Table, level_index, quoted, read_labels
 from jbayes.errors import DataError, ModelError
 from jbayes.interop._design.blocks import Structure, is_basis, structure_of, without_bases
 from jbayes.interop._design.factors import as_number, computing, evaluate
@@ -68,24 +68,32 @@ def build_designs(table: Table, texts: Sequence[str], by: str | None = None) -> 
     formulas = [parse_formula(text, table, known) for text in texts]
     _require_comparable(formulas)
     columns = {name: column for formula in formulas for name, column in formula.columns.items()}
-    groups = {} if by is None else {"groups": read_column(table, table.find(by), as_categories=True)}
+    groups = {} if by is None else {"groups": read_labels(table, table.find(by))}
     rows, dropped = usable_rows(len(table), columns | groups, formulas)
-    if rows.sum() < MIN_ROWS:
-        causes = "".join(f"; {reason} in {len(found):,}" for reason, found in dropped.items())
-        raise DataError(f"{rows.sum()} of {len(table):,} rows can be used, and a fit needs {MIN_ROWS}{causes}.")
+    require_rows(rows, dropped)
 
-    frame, first = _frame(columns, rows), formulas[0]
+    frame, first = frame_of(columns, rows), formulas[0]
     y = _response(first, frame)
-    notes = [note for column in (columns | groups).values() for note in (*column.notes, *_lost_levels(column, rows))]
+    notes = column_notes((columns | groups).values(), rows)
     if rows[-1]:
         notes += _totals(table, first.columns[placeholders(first.response)[0]])
     designs = []
     for formula in formulas:
-        notes += _check_levels(formula, frame)
-        designs.append(_design(formula, frame, table))
-        notes += _dependence(designs[-1], first.intercept)
+        notes += check_levels(formula, frame)
+        designs.append(design_of(formula, frame, table))
+        notes += dependence(designs[-1], first.intercept)
     labels = groups["groups"].values[rows] if groups else None
     return Designs(first.show(first.response), y, first.intercept, designs, dropped, list(dict.fromkeys(notes)), labels)
+
+
+def require_rows(rows: Bool[np.ndarray, " row"], dropped: Mapping[str, np.ndarray]) -> None:
+    if rows.sum() < MIN_ROWS:
+        causes = "".join(f"; {reason} in {len(found):,}" for reason, found in dropped.items())
+        raise DataError(f"{rows.sum()} of {len(rows):,} rows can be used, and a fit needs {MIN_ROWS}{causes}.")
+
+
+def column_notes(columns: Iterable[Column], rows: Bool[np.ndarray, " row"]) -> list[str]:
+    return [note for column in columns for note in (*column.notes, *_lost_levels(column, rows))]
 
 
 def _require_comparable(formulas: list[Formula]) -> None:
@@ -110,8 +118,8 @@ def _require_comparable(formulas: list[Formula]) -> None:
             raise ModelError(f"{formula.text!r} predicts the response from itself. Take it out of the terms.")
 
 
-def _frame(columns: dict[str, Column], rows: Bool[np.ndarray, " row"]) -> pd.DataFrame:
-    return pd.DataFrame({name: column.series(rows) for name, column in columns.items()})
+def frame_of(columns: dict[str, Column], rows: Bool[np.ndarray, " row"]) -> pd.DataFrame:
+    return pd.DataFrame({name: column.series(rows) for name, column in columns.items()}, range(rows.sum()))
 
 
 def usable_rows(
@@ -126,7 +134,7 @@ def usable_rows(
 
     for column in columns.values():
         drop(f"{column.name} is missing", np.flatnonzero(column.missing))
-    frame, complete = _frame(columns, rows), np.flatnonzero(rows)
+    frame, complete = frame_of(columns, rows), np.flatnonzero(rows)
     for formula in formulas if len(complete) else []:
         for code in formula.pointwise_parts(response):
             values = evaluate(formula, code, frame)
@@ -180,7 +188,7 @@ def _count_levels(formula: Formula, factor: str, frame: pd.DataFrame) -> int | N
     return frame[factor].nunique() if factor in frame and formula.columns[factor].is_categorical else None
 
 
-def _check_levels(formula: Formula, frame: pd.DataFrame) -> list[str]:
+def check_levels(formula: Formula, frame: pd.DataFrame) -> list[str]:
     levels = {factor: _count_levels(formula, factor, frame) for term in formula.factors for factor in term}
     notes = []
     for factor, count in levels.items():
@@ -197,7 +205,7 @@ def _check_levels(formula: Formula, frame: pd.DataFrame) -> list[str]:
     return notes
 
 
-def _design(formula: Formula, frame: pd.DataFrame, table: Table) -> Design:
+def design_of(formula: Formula, frame: pd.DataFrame, table: Table) -> Design:
     states: dict[str, Any] = {}
     values = factor_values(formula, frame, states)
     x, names, spec = design_matrix(formula, values, frame, {})
@@ -208,8 +216,9 @@ def _design(formula: Formula, frame: pd.DataFrame, table: Table) -> Design:
     }
     coded = {factor: state for factor, (_, state) in spec.encoder_state.items() if "categories" in state}
     levels = {factor: pd.Index(state["categories"], dtype=object).tolist() for factor, state in coded.items()}
-    encoding = Encoding(formula.text, tuple(table.names), kinds, _plain(states), levels, tuple(names))
-    return Design(formula.text, x, names, encoding, structure_of(formula, spec, values, cofactors))
+    text = formula.text if formula.part is None else formula.part
+    encoding = Encoding(text, tuple(table.names), kinds, _plain(states), levels, tuple(names))
+    return Design(text, x, names, encoding, structure_of(formula, spec, values, cofactors))
 
 
 def factor_values(formula: Formula, frame: pd.DataFrame, states: dict[str, Any]) -> dict[str, Any]:
@@ -248,7 +257,7 @@ def _plain(state: Any) -> Any:
     return np.array(state)[()] if hasattr(state, "__array__") else state
 
 
-def _dependence(design: Design, intercept: bool) -> list[str]:
+def dependence(design: Design, intercept: bool) -> list[str]:
     """A note if the data cannot tell the coefficients apart."""
     x = design.x - design.x[0] * intercept
     size = np.abs(x).max(axis=0)

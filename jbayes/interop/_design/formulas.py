@@ -17,6 +17,8 @@ import formulaic
 import numpy as np
 from formulaic.errors import FormulaicError
 from formulaic.parser import DefaultFormulaParser
+from formulaic.parser.algos.tokenize import tokenize
+from formulaic.parser.types import Token
 from formulaic.transforms import TRANSFORMS, stateful_transform
 
 from jbayes import basis
@@ -78,7 +80,7 @@ _EXAMPLE = "Write it as in 'y ~ x + log(z)', with backticks around a name that h
 class Formula:
     """A formula as it was typed, and its parts in terms of the placeholders that ``columns`` maps.
 
-    ``logical`` is that of :class:`Encoding`.
+    ``logical`` is that of :class:`Encoding`. If only some terms of ``text`` were parsed, ``part`` has them as typed.
     """
 
     text: str
@@ -86,6 +88,7 @@ class Formula:
     terms: Any
     columns: dict[str, Column]
     logical: bool = False
+    part: str | None = None
 
     @property
     def intercept(self) -> bool:
@@ -112,41 +115,60 @@ class Formula:
                     yield ast.unparse(node)
 
 
+def has_response(text: str) -> bool:
+    """Of a formula that has been parsed before. A ~ may also be in a name, or negate in a call."""
+    return any(token.kind is Token.Kind.OPERATOR and "~" in token.token for token in tokenize(text))
+
+
 def placeholders(code: str) -> list[str]:
     return _PLACEHOLDER.findall(code)
 
 
 def parse_formula(text: str, table: Table, known: dict[str, Column]) -> Formula:
     """Parse ``text``, reading the columns that it names. ``known`` holds those read so far, and gains the new ones."""
-    code = _with_placeholders(text, table)
-    parser = DefaultFormulaParser()
-    try:
-        tokens = [token.token for token in parser.get_tokens(code)]
-        parsed: Any = formulaic.Formula(code)
-    except (FormulaicError, SyntaxError, ValueError, TypeError, AttributeError):
-        raise ModelError(f"{text!r} is not a formula. {_EXAMPLE}") from None
+    parsed = _parsed(text, text, table)
     sides = getattr(parsed, "lhs", None), getattr(parsed, "rhs", None)
     if not all(isinstance(side, formulaic.SimpleFormula) for side in sides):
-        raise ModelError(f"{text!r} needs a response, one ~ and the terms, with no |. {_EXAMPLE}")
+        raise ModelError(f"{text!r} needs a response, one ~ and the terms, with no | outside brackets. {_EXAMPLE}")
     if len(parsed.lhs) != 1 or len(parsed.lhs[0].factors) != 1 or not placeholders(str(parsed.lhs)):
         raise ModelError(f"{text!r} must have one response before the ~. For arithmetic there, write I(a + b).")
+    return _formula(text, parsed.lhs[0].factors[0].expr, parsed.rhs, table, known)
+
+
+def parse_terms(terms: str, table: Table, known: dict[str, Column], text: str) -> Formula:
+    """Parse some ``terms`` with no response. Errors quote ``text``, the formula that they are a part of."""
+    parsed = _parsed(terms, text, table)
+    if not isinstance(parsed, formulaic.SimpleFormula):
+        raise ModelError(f"{text!r} needs a response, one ~ and the terms, with no | outside brackets. {_EXAMPLE}")
+    return dataclasses.replace(_formula(text, "", parsed, table, known), part=terms)
+
+
+def _parsed(source: str, text: str, table: Table) -> Any:
+    code = _with_placeholders(source, text, table)
+    try:
+        tokens = [token.token for token in DefaultFormulaParser().get_tokens(code)]
+        parsed = formulaic.Formula(code)
+    except (FormulaicError, SyntaxError, ValueError, TypeError, AttributeError):
+        raise ModelError(f"{text!r} is not a formula. {_EXAMPLE}") from None
     for before, token in itertools.pairwise(tokens):
         if token in ("^", "**") and before != ")":
             raise ModelError(f"In {text!r}, {token} crosses terms and is no power. Write I(x**2) or poly(x, 2).")
+    return parsed
 
-    response = parsed.lhs[0].factors[0].expr
-    used = placeholders(f"{response} {parsed.rhs}")
+
+def _formula(text: str, response: str, terms: Any, table: Table, known: dict[str, Column]) -> Formula:
+    used = placeholders(f"{response} {terms}")
     for name in used:
         if name not in known:
             known[name] = read_column(table, int(name.split("_")[2]), name.endswith("levels_"))
-    formula = Formula(text, response, parsed.rhs, {name: known[name] for name in used})
-    for factor in [response, *(factor for term in formula.factors for factor in term)]:
+    formula = Formula(text, response, terms, {name: known[name] for name in used})
+    for factor in filter(None, [response, *(factor for term in formula.factors for factor in term)]):
         _require_plain(formula, factor)
     return formula
 
 
-def _with_placeholders(text: str, table: Table) -> str:
-    source = tidy(text)
+def _with_placeholders(source: str, text: str, table: Table) -> str:
+    source = tidy(source)
     in_response: set[int] = set()
 
     def replace(token: re.Match[str]) -> str:

@@ -6,16 +6,25 @@ import ast
 import copy
 import dataclasses
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from jbayes._tables import Table, excerpt, read_like
+from jbayes._tables import Column, Table, excerpt, read_like
 from jbayes.errors import DataError, StorageError
 from jbayes.interop._design.designs import design_matrix, factor_values, usable_rows
 from jbayes.interop._design.factors import as_number, evaluate
-from jbayes.interop._design.formulas import BASES, Formula, inputs_among, parse_formula, placeholders
+from jbayes.interop._design.formulas import (
+    BASES,
+    Formula,
+    has_response,
+    inputs_among,
+    parse_formula,
+    parse_terms,
+    placeholders,
+)
 from jbayes.interop._encoding import Encoding
 from jbayes.regression import widened
 from jbayes.results import FAR
@@ -24,7 +33,9 @@ from jbayes.results import FAR
 def parsed(encoding: Encoding) -> Formula:
     """The formula, checked like one that was typed, since it may come from a file."""
     empty = Table(list(encoding.header), [np.zeros(0)] * len(encoding.header), np.zeros(0, int))
-    return dataclasses.replace(parse_formula(encoding.formula, empty, {}), logical=encoding.logical)
+    text = encoding.formula
+    found = parse_formula(text, empty, {}) if has_response(text) else parse_terms(text, empty, {}, text)
+    return dataclasses.replace(found, logical=encoding.logical)
 
 
 def inputs_of(encoding: Encoding) -> dict[str, str]:
@@ -34,13 +45,17 @@ def inputs_of(encoding: Encoding) -> dict[str, str]:
 
 
 class NewRows:
-    """A table's rows as a fit sees them. ``dropped`` has, by reason, those that have no design."""
+    """A table's rows as a fit sees them. ``dropped`` has, by reason, those that have no design.
 
-    def __init__(self, encoding: Encoding, table: Table) -> None:
+    ``change`` may replace each column once it is read.
+    """
+
+    def __init__(self, encoding: Encoding, table: Table, change: Callable[[Column], Column] | None = None) -> None:
         self.encoding, self.table, self.formula = encoding, table, parsed(encoding)
         self.states = copy.deepcopy(encoding.transforms)
         kinds, exact = encoding.kinds, encoding.exact_levels
         columns = {name: read_like(table, own, kinds[name], exact) for name, own in inputs_of(encoding).items()}
+        columns = columns if change is None else {name: change(column) for name, column in columns.items()}
         for name, column in columns.items():
             if column.is_categorical:
                 known = np.flatnonzero(~column.missing)

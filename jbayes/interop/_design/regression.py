@@ -5,20 +5,24 @@ from __future__ import annotations
 import dataclasses
 import functools
 import re
+import warnings
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
+import numpyro.distributions as dist
 
 from jbayes import regression, sampling
 from jbayes._core.inputs import require
 from jbayes._core.precision import precision_scope
 from jbayes.basis import Linear
 from jbayes.diagnostics import Convergence
+from jbayes.errors import ModelCheckWarning
+from jbayes.evidence import Evidence, compute
 from jbayes.interop._design.blocks import Term
 from jbayes.interop._design.designs import Design
 from jbayes.interop._design.whitening import Root, Rows, prior_root, standardizing_root
-from jbayes.interop._priors import Priors, Request, read_request
+from jbayes.interop._priors import Priors, Request, read_request, rescaled
 from jbayes.models import Target
 from jbayes.regression import DEFAULT_DF, Marginal, Noise, Prior, set_coefficients, with_set_priors
 from jbayes.validation import Crosscheck, crosscheck_restated
@@ -152,6 +156,23 @@ class Regression:
         if self.request.sets_any:
             return sampling.sample(key, self.target(), progress=progress)
         return regression.sample(key, self.columns, self.response, progress=progress, **self._model)
+
+    def evidence_at(self, key: Array, factor: float) -> Evidence:
+        """The evidence if the coefficients' priors, and those that are set, were so many times as wide."""
+        request = self.request
+        given = {self.design.names[k]: prior for k, prior in request.coef.items()}
+        given |= {name: prior for name in ("intercept", "sigma") if (prior := getattr(request, name))}
+        priors = Priors(
+            {name: rescaled(own, factor) for name, own in given.items()}, (*given,), "", request.independent
+        )
+        target = dataclasses.replace(self, priors=priors).target()
+        concentration, rate = target.data["alpha_prior"]
+        rate = rate * (factor if self.prior == "laplace" else factor**2)
+        if not self.is_exact:
+            return compute(key, target.condition(alpha_prior=np.array([concentration, rate])))
+        options = self.options | {"alpha_prior": dist.Gamma(concentration, rate)}
+        with warnings.catch_warnings(action="ignore", category=ModelCheckWarning):
+            return regression.integrate(self.columns, self.response, **options).evidence
 
     def restated_draws(self, draws: Mapping[str, Any]) -> dict[str, Any]:
         """Draws of ``target()``, with the design's own coefficients and intercept."""
