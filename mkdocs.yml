@@ -24,9 +24,10 @@ plugins:
             docstring_options: {warnings: false}
 nav:
   - Start: [index.md, limits.md, conventions.md]
+  - Formulas: [formulas.md, multilevel.md, command-line.md]
   - Any model: [models.md, sampling.md, planner.md, diagnostics.md, calibration.md, evidence.md]
   - At scale: [batches.md, scale.md, storage.md]
   - Regression: [regression.md, bases.md, gaussian-processes.md, point-estimates.md, understanding-a-fit.md]
   - Closed forms: [conjugate.md, circular.md, markov.md]
-  - Other tools: [command-line.md, formulas.md, numpyro.md, scikit-learn.md, plots.md]
+  - Other tools: [numpyro.md, scikit-learn.md, plots.md]
   - Reference: [api.md, speed.md, architecture.md]

@@ -58,7 +58,7 @@ class ResponseReader:
 
     @property
     def trials(self) -> str | int | None:
-        """The number of trials, or an expression for it. That of ``cbind(y, n - y)`` is n, so that new rows need no y."""
+        """The number of trials, or an expression for it. For ``cbind(y, n - y)`` it is n, so new rows need no y."""
         if self.function != "cbind":
             return None
         successes, failures = self.arguments

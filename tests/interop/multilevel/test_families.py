@@ -52,7 +52,7 @@ def assert_near(fit, names, estimates, errors):
     np.testing.assert_allclose(found["sd"], errors, rtol=0.1)
 
 
-def assert_predicts(fit, y, law):
+def assert_predicts(fit, y, law, log_density=None):
     """As the distribution at the maximum does, for the uncertainty of the parameters is small beside the noise."""
     rows, ends = fit.predict(DATA[:30]), np.array([0.1, 0.9])[:, None]
     np.testing.assert_allclose(rows.mean, law.mean()[:30], rtol=0.02)
@@ -63,7 +63,7 @@ def assert_predicts(fit, y, law):
         assert (law.cdf(np.resize(found.T, (ROWS, 2)).T - 1)[:, :30] < ends + 0.015).all()
     else:
         np.testing.assert_allclose(np.array(rows.interval(0.8)) - law.ppf(ends)[:, :30], 0, atol=0.05 * law.std().max())
-    expected = (law.logpmf if hasattr(law, "logpmf") else law.logpdf)(y)[:30]
+    expected = (log_density or (law.logpmf if hasattr(law, "logpmf") else law.logpdf))(y)[:30]
     np.testing.assert_allclose(rows.log_density(y[:30]), expected, atol=0.06)
 
 
@@ -133,7 +133,11 @@ def test_beta():
     oracle = BetaModel(DATA.share.to_numpy(), X).fit(disp=0)
     fit, precision, mean = fitted("share", "beta"), np.exp(oracle.params[-1]), oracle.predict()
     assert_near(fit, [*NAMES, "precision"], np.r_[oracle.params[:4], precision], oracle.bse * np.r_[[1] * 4, precision])
-    assert_predicts(fit, DATA.share, stats.beta(precision * mean, precision * (1 - mean)))
+    # Near 0 and 1 the density is steep in the parameters, so it is averaged over their asymptotic distribution.
+    drawn = np.random.default_rng(0).multivariate_normal(oracle.params, oracle.cov_params(), 2000)
+    means, sizes = special.expit(drawn[:, :4] @ X[:30].T), np.exp(drawn[:, 4:])
+    averaged = np.log(stats.beta.pdf(DATA.share[:30], sizes * means, sizes * (1 - means)).mean(0))
+    assert_predicts(fit, DATA.share, stats.beta(precision * mean, precision * (1 - mean)), lambda _: averaged)
 
 
 def test_gaussian_with_a_log_link():

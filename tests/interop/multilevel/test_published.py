@@ -66,7 +66,7 @@ def test_each_subjects_line_lies_between_its_own_and_the_populations(sleep):
     own = SLEEP.groupby("Subject").apply(lambda rows: np.polyfit(rows.Days, rows.Reaction, 1)[0]) - 10.47
     assert 0.5 < np.polyfit(own, effects["Days"], 1)[0] < 0.95
     assert np.corrcoef(own, effects["Days"])[0, 1] > 0.95
-    lines = effects.loc[SLEEP.Subject].reset_index() + [0, sleep.coef["Days"], sleep.intercept]
+    lines = effects.loc[SLEEP.Subject].reset_index(drop=True) + sleep.summary()["mean"][["Days", "intercept"]]
     np.testing.assert_allclose(sleep.predict(SLEEP).mean, lines["intercept"] + lines["Days"] * SLEEP.Days)
     slope = sleep.coef["Days"] + effects["Days"].mean()
     assert sleep.marginal_effects("Days").loc["Days", "mean"] == pytest.approx(slope)

@@ -41,7 +41,7 @@ def test_multilevel_subsets_are_one_batch(monkeypatch, tmp_path):
     jb.save(tmp_path / "fits", fits)
     predicted = jb.load(tmp_path / "fits").predict(KEPT).mean[KEPT.region == "west"]
     np.testing.assert_allclose(predicted, alone.predict(rows).mean, rtol=0.03)
-    with pytest.raises(DataError, match="'tiny' on row .*, a level that the fit has not seen"):
+    with pytest.raises(DataError, match=r"'tiny' on row .*, a level that the fit has not seen"):
         fits.predict(DATA)
 
 
