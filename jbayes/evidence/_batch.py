@@ -58,18 +58,25 @@ def exact_evidences(batch: Batch) -> Evidence | None:
 
 
 def for_each(
-    key: Array, batch: Batch, distributed: bool, one: Callable[[Array, int, Target], dict[str, Any]]
+    key: Array,
+    batch: Batch,
+    distributed: bool,
+    one: Callable[[Array, int, Target], dict[str, Any]],
+    at_once: Callable[[Hosts], dict[int, dict[str, Any]]] | None = None,
 ) -> dict[int, dict[str, Any]]:
     """``one(key, index, target)`` for each data set that allows it, on all cores, devices and hosts.
 
-    The targets of a bucket have one shape, so they share their compiled programs.
+    The targets of a bucket have one shape, so they share their compiled programs. ``at_once`` comes first, and gives
+    the results of any data sets that then need no call of their own.
     """
     if tracing():
         raise ModelError("Only an exact evidence can be traced, and this one is not. Call it outside jit and vmap.")
     hosts, bad = Hosts.of(distributed), batch.faults
     if hosts.count > 1:
         hosts.require_same({"the key": digest(jax.random.key_data(key)), "the data": digest(batch._buckets)})
-    places = [(k, b, row) for b in batch._buckets for row, k in enumerate(b.index.tolist()) if k not in bad]
+    settled = at_once(hosts) if at_once else {}
+    done = bad.keys() | settled.keys()
+    places = [(k, b, row) for b in batch._buckets for row, k in enumerate(b.index.tolist()) if k not in done]
     results: dict[int, Any] = {}
 
     def task(number: int) -> dict[str, Any] | str:
@@ -81,11 +88,11 @@ def for_each(
         return found | {"_data": found["_data"] and tuple(found["_data"])}
 
     # The first one compiles, and fills the planner's caches, before the threads start.
-    hosts.deal(task, 1, results.__setitem__)
-    hosts.deal(lambda n: task(n + 1), len(places) - 1, lambda n, result: results.__setitem__(n + 1, result))
-    by_index = dict(sorted((places[number][0], result) for number, result in results.items()))
+    hosts.deal(task, min(len(places), 1), results.__setitem__)
+    hosts.deal(lambda n: task(n + 1), len(places[1:]), lambda n, result: results.__setitem__(n + 1, result))
+    by_index = dict(sorted((settled | {places[number][0]: result for number, result in results.items()}).items()))
     faults = {index: result for index, result in by_index.items() if isinstance(result, str)}
-    if len(faults) == len(places):
+    if len(faults) == len(by_index):
         raise ModelError(faults[min(faults)])
     batch._warn_of_faults(faults)
     return {index: result for index, result in by_index.items() if index not in faults}

@@ -6,6 +6,7 @@ import dataclasses
 import math
 import numbers
 from collections.abc import Collection
+from functools import partial
 from typing import TYPE_CHECKING, Any, Literal, get_args
 
 import jax.numpy as jnp
@@ -21,6 +22,7 @@ from jbayes.errors import ConvergenceWarning, DataError, ModelError
 from jbayes.evidence import _quadrature
 from jbayes.evidence._annealing import by_annealing
 from jbayes.evidence._batch import exact_evidences, for_each, gathered
+from jbayes.evidence._batch_importance import about_modes
 from jbayes.evidence._estimate import Estimate
 from jbayes.evidence._importance import Proposal, by_bridge, by_importance, held_to_mode
 from jbayes.evidence._modes import MODEST, Modes, find_modes, smoothness_fault
@@ -121,7 +123,8 @@ def _of_batch(
         own = draws.at(index) if isinstance(draws, Draws) else own
         return vars(evidence_of(key, target, {}, (), method, own, tolerance))
 
-    return Evidence(**gathered(batch, for_each(key, batch, distributed, one), "evidence"))
+    at_once = partial(about_modes, key, batch, method, tolerance) if draws is None else None
+    return Evidence(**gathered(batch, for_each(key, batch, distributed, one, at_once), "evidence"))
 
 
 def evidence_of(

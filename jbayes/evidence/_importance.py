@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 # So many of the draws have heavy tails. That costs little where the posterior is normal.
 _MIXTURE = StudentTMixture(weight=0.15)
 # Draws come in rounds of this size, which bounds their memory. There are at most so many, after so many pilot rounds.
-_ROUND, _MOST_ROUNDS, _PILOT_ROUNDS = 2048, 128, 4
+ROUND, MOST_ROUNDS, _PILOT_ROUNDS = 2048, 128, 4
 # A proposal with this fraction of effective draws is not refitted. A fit needs so many of them for each dimension.
 _EFFICIENT, _DRAWS_PER_DIMENSION = 0.8, 10
 # Importance weights are trusted with this fraction of effective draws, and a tail index below that.
@@ -55,7 +55,7 @@ class Proposal(NamedTuple):
 
     @classmethod
     def at(cls, mode: Mode) -> Proposal:
-        return cls(mode.position, np.linalg.qr(mode.root.T).R.T)
+        return cls(mode.position, array_module().linalg.qr(mode.root.T).R.T)
 
     @classmethod
     def fit(cls, points: Float[Any, "n size"], weights: Any = None) -> Proposal:
@@ -72,18 +72,26 @@ class Proposal(NamedTuple):
 
     def draw(self, source: Any, count: int) -> Float[Any, "count size"]:
         """``source`` is a key under a trace, and otherwise a NumPy generator."""
+        return self.draw_scored(source, count)[0]
+
+    def draw_scored(self, source: Any, count: int) -> tuple[Float[Any, "count size"], Float[Any, " count"]]:
+        """Draws and their log densities."""
         shapes = (len(self.center), count), (_MIXTURE.num_uniforms, count)
         if tracing():
             keys = variates.split(source)
             white = _MIXTURE.draw(variates.normal(keys[0], shapes[0]), variates.uniform(keys[1], shapes[1]))
         else:
             white = _MIXTURE.draw(source.standard_normal(shapes[0]), source.random(shapes[1]))
-        return (self.center + (self.root @ white).T).astype(float_dtype())
+        return (self.center + (self.root @ white).T).astype(float_dtype()), self._log_density(white)
 
     def log_density(self, points: Float[Any, "n size"]) -> Float[Any, " n"]:
-        xp, linalg = array_module(), jax.scipy.linalg if tracing() else scipy.linalg
-        square = xp.sum(linalg.solve_triangular(self.root, (points - self.center).T, lower=True) ** 2, axis=0)
-        return _MIXTURE.log_density(square, len(self.center)) - xp.log(xp.abs(xp.diagonal(self.root))).sum()
+        linalg = jax.scipy.linalg if tracing() else scipy.linalg
+        return self._log_density(linalg.solve_triangular(self.root, (points - self.center).T, lower=True))
+
+    def _log_density(self, white: Float[Any, "size n"]) -> Float[Any, " n"]:
+        xp = array_module()
+        log_det = xp.log(xp.abs(xp.diagonal(self.root))).sum()
+        return _MIXTURE.log_density(xp.sum(white**2, axis=0), len(self.center)) - log_det
 
 
 def _log_weights(density: Density, proposal: Proposal, points: Any) -> Any:
@@ -104,21 +112,26 @@ class _Rounds(NamedTuple):
     efficiency: Any
 
 
+def one_round(key: Array, density: Density, proposal: Proposal, number: Array) -> tuple[Array, Array]:
+    """The draws of the round with this number, and their log weights."""
+    points, scores = proposal.draw_scored(variates.fold_in(key, number), ROUND)
+    return points, defined(density.log_densities(points) - scores)
+
+
 @jit(effort=Effort.SHORT)
 def _rounds(key: Array, density: Density, proposal: Proposal, first: Array, stop: Array, adapts: Array) -> _Rounds:
     """The rounds of these numbers. One that ``adapts`` refits the proposal for the next, while that may help."""
 
     def one(carry: tuple[Any, ...]) -> tuple[Any, ...]:
         index, proposal, found = carry
-        points = proposal.draw(variates.fold_in(key, index + _MOST_ROUNDS * adapts), _ROUND)
-        logs = _log_weights(density, proposal, points)
+        points, logs = one_round(key, density, proposal, index + MOST_ROUNDS * adapts)
         own = efficiency(logs)
         best = jax.tree.map(lambda *pair: jnp.where(own > found.efficiency, *pair), (proposal, own), found[1:])
-        refits = adapts & (own <= _EFFICIENT) & (own * _ROUND >= _DRAWS_PER_DIMENSION * density.size)
+        refits = adapts & (own <= _EFFICIENT) & (own * ROUND >= _DRAWS_PER_DIMENSION * density.size)
         proposal = lax.cond(refits, lambda: Proposal.fit(points, jnp.exp(logs - logs.max())), lambda: proposal)
         return jnp.where(refits | ~adapts, index + 1, stop), proposal, _Rounds(found.logs.at[index].set(logs), *best)
 
-    nothing = _Rounds(jnp.zeros((_MOST_ROUNDS, _ROUND)), proposal, jnp.zeros(()))
+    nothing = _Rounds(jnp.zeros((MOST_ROUNDS, ROUND)), proposal, jnp.zeros(()))
     return lax.while_loop(lambda carry: carry[0] < stop, one, (first, proposal, nothing))[2]
 
 
@@ -128,11 +141,16 @@ def refitted(key: Array, density: Density, proposal: Proposal) -> tuple[Proposal
     return jax.device_get(found.best), float(found.efficiency)
 
 
+def count_rounds(fraction: float, tolerance: float, margin: float = _MARGIN) -> int:
+    """How many rounds reach a standard error of ``tolerance``, if this fraction of the draws is effective."""
+    wanted = margin * (1 / fraction - 1) / tolerance**2 if fraction > _LEAST_EFFICIENCY / 2 else 0
+    return int(np.clip(wanted // ROUND + 1, 2, MOST_ROUNDS))
+
+
 def by_importance(key: Array, reduced: Reduced, proposal: Proposal, tolerance: float) -> Estimate:
     """Pilot draws refit the proposal and set the number of fresh draws, so the choice does not bias the estimate."""
     best, fraction = refitted(key, reduced, proposal)
-    wanted = _MARGIN * (1 / fraction - 1) / tolerance**2 if fraction > _LEAST_EFFICIENCY / 2 else 0
-    count = int(np.clip(wanted // _ROUND + 1, 2, _MOST_ROUNDS))
+    count = count_rounds(fraction, tolerance)
 
     def logs_of(rounds: slice) -> np.ndarray:
         first, stop = np.int32(rounds.start), np.int32(rounds.stop)
@@ -156,7 +174,7 @@ def from_weights(logs: np.ndarray) -> Estimate:
 def held_to_mode(rng: np.random.Generator, reduced: Reduced, mode: Mode, found: Estimate) -> Estimate:
     """``found``, with a reason if a known mode holds more than that. Draws about it can only find too little."""
     proposal = Proposal.at(mode)
-    least, se = log_mean(_log_weights(reduced, proposal, proposal.draw(rng, _ROUND)))
+    least, se = log_mean(_log_weights(reduced, proposal, proposal.draw(rng, ROUND)))
     if not least - found.log_evidence > _CLEARLY * (se + found.se):
         return found
     reason = f"It misses a mode that alone has a log evidence of {least:.2f}. Narrow the prior, or reparameterise."

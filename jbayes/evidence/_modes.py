@@ -69,8 +69,11 @@ def smoothness_fault(reduced: Reduced) -> str | None:
 
 def candidates(key: Array, reduced: Reduced, search: bool = True) -> Float[np.ndarray, "candidate size"]:
     """Dispersed starts, which are wider in a ``search`` for modes, and draws from the prior, by turns."""
-    count = int(np.clip(_CANDIDATE_BYTES // reduced.work, _FEWEST_CANDIDATES, _MOST_CANDIDATES))
-    return np.asarray(_candidates(key, reduced, count // 2, search))
+    return array_module().asarray(_candidates(key, reduced, count_candidates(reduced) // 2, search))
+
+
+def count_candidates(reduced: Reduced) -> int:
+    return int(np.clip(_CANDIDATE_BYTES // reduced.work, _FEWEST_CANDIDATES, _MOST_CANDIDATES))
 
 
 @jit(effort=Effort.ONCE, static_argnums=2)
@@ -103,11 +106,22 @@ def find_modes(key: Array, reduced: Reduced) -> Modes:
 
 def modes_among(density: Density, points: Float[np.ndarray, "n size"], peaks: int) -> Modes:
     """Newton's method from a few points at each of the highest ``peaks``, and from as many that are dispersed."""
-    heights = density.log_densities(points)
+    starts = starts_among(points, density.log_densities(points), peaks)
+    return modes_at(search_from(density.mode_from, starts)) if len(starts) else Modes([], False)
+
+
+def starts_among(
+    points: Float[np.ndarray, "n size"], heights: Float[np.ndarray, " n"], peaks: int = _PEAKS
+) -> Float[np.ndarray, "start size"]:
+    """There are none if no point has a finite density."""
     if not (usable := np.isfinite(heights) & np.isfinite(points).all(1)).any():
-        return Modes([], False)
-    starts = select_starts(points[usable], heights[usable], peaks, _VISITS, peaks * (_VISITS + 1))
-    modes, visits = distinct_modes(ends := search_from(density.mode_from, starts))
+        return points[:0]
+    return select_starts(points[usable], heights[usable], peaks, _VISITS, peaks * (_VISITS + 1))
+
+
+def modes_at(ends: Mode) -> Modes:
+    """What the ends of the searches show."""
+    modes, visits = distinct_modes(ends)
     if not modes:
         return Modes([], False)
     # A search that stalls on high ground away from every mode may be on one that has no curvature.
