@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 import jbayes as jb
-from bench import nuts, plain_models
+from bench import batches, nuts, plain_models
 from bench.harness import Contest, Side, Workload
 from bench.problems import MissingReference, read_reference
 
@@ -102,9 +102,30 @@ def pima() -> Contest:
     return Contest(Side(lambda: jb.evidence.compute(jax.random.key(0), problem.target()), lambda _: 1), peers, check)
 
 
+def many_evidences(columns: int, count: int = 1000) -> Contest:
+    """The evidences of logistic regressions on 100 rows at the default tolerance, against sampling them."""
+    x, y = batches.data_sets(batches.logistic, count)
+    x, key = x[..., :columns], jax.random.key(0)
+
+    def batch() -> Any:
+        return jb.from_numpyro(batches.logistic, x[0], y[0]).condition_each(x=x, y=y)
+
+    def check(ours: Any, _: Any) -> None:
+        assert ours.reliable.all()
+        assert np.quantile(ours.se, 0.9) < 0.005
+        for index in range(3):
+            bridged = jb.evidence.compute(key, batch()[index], method="bridge")
+            assert abs(ours.log_evidence[index] - bridged.log_evidence) < 4 * math.hypot(ours.se[index], bridged.se)
+
+    peer = Side(lambda: jb.sample(key, batch()), lambda _: count, "jb.sample")
+    return Contest(Side(lambda: jb.evidence.compute(key, batch()), lambda _: count), lambda: [peer], check)
+
+
 WORKLOADS = [
     Workload("Z1", "ARD on 1,000 regressions, each 200 × 20", "fits/s", (20,), relevance),
     Workload("Z2", "A Gaussian process on 1,000 rows", "fits/s", (2,), gaussian_process),
     Workload("Z3", "All subsets of 20 columns", "subsets/s", (10,), subsets),
     Workload("Z4", "Pima's evidence to ±0.01, against sampling it", "runs/s", (1,), pima),
+    Workload("Z5", "1,000 logistic evidences, each 100 × 5", "data sets/s", (1 / 3,), lambda: many_evidences(5)),
+    Workload("Z6", "The same, each 100 × 24", "data sets/s", (1 / 3,), lambda: many_evidences(24)),
 ]

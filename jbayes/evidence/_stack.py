@@ -10,8 +10,16 @@ import jax
 import numpy as np
 from jax import lax
 
-from jbayes._backend import Effort, jit, map_problems, map_slices, prefers_batch_last, shard_bytes, vmap_last
-from jbayes._backend import worker_devices
+from jbayes._backend import (
+    Effort,
+    jit,
+    map_problems,
+    map_slices,
+    prefers_batch_last,
+    shard_bytes,
+    vmap_last,
+    worker_devices,
+)
 from jbayes._core.memory import working_limit
 from jbayes._core.platform import on_cpu
 from jbayes._core.records import record
