@@ -1,6 +1,6 @@
 """Importance sampling about the one mode of each of many data sets, in programs that are mapped over them.
 
-The search, the draws and the checks are those of a single target. A data set that fails a check gets no result here.
+The search for modes and the checks are those of a single target. A data set that fails a check gets no result here.
 """
 
 from __future__ import annotations
@@ -16,7 +16,7 @@ from jbayes._core.memory import memory_limit
 from jbayes._core.precision import float_dtype
 from jbayes._solve.newton import Mode, find_mode
 from jbayes.evidence._estimate import Estimate, efficiency
-from jbayes.evidence._importance import MOST_ROUNDS, ROUND, Proposal, count_rounds, from_weights, one_round
+from jbayes.evidence._importance import MOST_ROUNDS, ROUND, Proposal, count_rounds, from_weights, one_round, tail_index
 from jbayes.evidence._modes import MODEST, candidates, count_candidates, modes_at, smoothness_fault, starts_among
 from jbayes.evidence._proposals import REFIT_ROUNDS, by_gradients, by_moments
 from jbayes.evidence._quadrature import NODES
@@ -36,6 +36,8 @@ _GROUP, _DATA_SET_BYTES = 128, 16 * MOST_ROUNDS * ROUND
 _NEWTON_EVALUATIONS = 16
 # A proposal is judged by so many rounds, and refitted if it would need more than that.
 _FIRST_ROUNDS, _WORTH_REFITTING = 2, 3 * REFIT_ROUNDS
+# Below this tail index, weights have a fifth moment, so that their standard error is itself well estimated.
+_LIGHT_TAIL = 0.2
 # A single target splits its key in a few. These streams lie beyond those, so the two routes share no draws.
 _SEARCH_STREAM, _FIT_STREAM, _REFIT_STREAM, _DRAW_STREAM = range(1 << 16, (1 << 16) + 4)
 
@@ -90,16 +92,18 @@ def _estimates(
         return {row: Estimate(mode.log_mass, np.float64(np.nan), "laplace") for row, mode in modes.items()}
     rows, size = np.array(list(modes)), stack.reduced.size
     proposals = stack.map(_fitted, _NEWTON_EVALUATIONS * size, rows, keys[rows], _stacked(list(modes.values())))
-    # Quadrature reaches a tolerance that the most draws do not.
-    most = MOST_ROUNDS - (method is None and size in NODES)
-    found = zip(modes, _by_importance(stack, keys[rows], rows, proposals, tolerance, most), strict=True)
-    return {row: estimate for row, estimate in found if estimate and not estimate.reasons}
+    # Quadrature reaches a tolerance that the most draws do not, and the far end of a heavy tail.
+    few = method is None and size in NODES
+    heaviest = _LIGHT_TAIL if few and not is_log_concave(stack.reduced.graph) else np.inf
+    weights = _draw(stack, keys[rows], rows, proposals, tolerance, MOST_ROUNDS - few)
+    kept = {row: logs for row, logs in zip(modes, weights, strict=True) if len(logs) and tail_index(logs) < heaviest}
+    return {row: found for row, logs in kept.items() if not (found := from_weights(logs)).reasons}
 
 
-def _by_importance(
+def _draw(
     stack: Stack, keys: np.ndarray, rows: Int[np.ndarray, " n"], proposals: Proposal, tolerance: float, most: int
-) -> list[Estimate | None]:
-    """Each data set draws until it reaches the tolerance. One that needs over ``most`` rounds is given up.
+) -> list[np.ndarray]:
+    """Each data set's log weights, enough to reach the tolerance. One that needs over ``most`` rounds has none.
 
     A proposal whose first rounds are poor is refitted, and those rounds are discarded.
     """
@@ -124,7 +128,7 @@ def _by_importance(
     have = np.array([len(own) // ROUND for own in logs])
     while (more := np.clip(needed - have, 0, have) * (needed <= most)).any():
         needed, have = extend(more), have + more
-    return [from_weights(own) if count <= most else None for own, count in zip(logs, needed, strict=True)]
+    return [own if count <= most else own[:0] for own, count in zip(logs, needed, strict=True)]
 
 
 def _sole_modes(stack: Stack, keys: np.ndarray, rows: Int[np.ndarray, " n"]) -> dict[int, Mode]:

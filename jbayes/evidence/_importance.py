@@ -98,7 +98,7 @@ def _log_weights(density: Density, proposal: Proposal, points: Any) -> Any:
     return defined(density.log_densities(points) - proposal.log_density(points))
 
 
-def _tail_index(logs: np.ndarray) -> float:
+def tail_index(logs: np.ndarray) -> float:
     """Hill's (1975) estimate from the largest weights. Their variance is infinite from ½ on."""
     top = np.sort(logs)[-int(2 * math.sqrt(len(logs))) :]
     return float(np.mean(top[1:] - top[0])) if np.isfinite(top[0]) else math.inf
@@ -161,7 +161,7 @@ def by_importance(key: Array, reduced: Reduced, proposal: Proposal, tolerance: f
 
 def from_weights(logs: np.ndarray) -> Estimate:
     """The mean of importance weights, from their logs, and whether to trust it."""
-    fraction, tail = efficiency(logs), _tail_index(logs)
+    fraction, tail = efficiency(logs), tail_index(logs)
     if fraction > _LEAST_EFFICIENCY and tail < _HEAVIEST_TAIL:
         return Estimate(*log_mean(logs), "importance")
     reason = (
