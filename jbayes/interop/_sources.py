@@ -71,8 +71,8 @@ class ModelSource:
 
     def evidence_at(self, factor: float) -> Evidence:
         """Under priors p′ so many times as wide. p′(y)/p(y) is the posterior mean of p′(θ)/p(θ), if draws can tell."""
-        written = Written(self.problem)
-        other = self.target.condition(**written.sketch.rescaled(factor))
+        written = Written(self.problem, widen=factor)
+        other = written.sketch.target()
         latent = {name: self.draws[name] for name in self.target.latent}
         logs = other.log_density(latent) - self._log_density
         with np.errstate(invalid="ignore"):

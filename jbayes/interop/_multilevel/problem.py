@@ -45,12 +45,12 @@ class Problem:
 
 
 class Written:
-    """A problem's model as a ``sketch``, with its ``priors`` and ``notes``. ``room`` is that of the sketch."""
+    """A problem's model as a ``sketch``, with its ``priors`` and ``notes``. The other arguments are the sketch's."""
 
-    def __init__(self, problem: Problem, room: Mapping[str, int] | None = None) -> None:
+    def __init__(self, problem: Problem, room: Mapping[str, int] | None = None, widen: float = 1.0) -> None:
         self.problem, own = problem, problem.specification
         _check(problem)
-        self.sketch, book = Sketch(room or {}), PriorBook(problem.priors)
+        self.sketch, book = Sketch(room or {}, widen), PriorBook(problem.priors)
         weights = np.ones(len(problem.index)) if problem.weights is None else problem.weights
         predictor = Predictor(own, problem.index, weights, self.sketch, book)
         self._coefficients = CoefficientTerm(predictor, problem.prior)

@@ -47,16 +47,15 @@ class Variable(NamedTuple):
 class Sketch:
     """``per_row`` names the data that have an axis of rows. ``room`` has the least size of a variable, by its name.
 
-    Every prior's parameters are data, so that other priors and other rows need no other compiled program.
+    Every prior that is not ``unitless`` is made ``widen`` times as wide. The priors' parameters are data, so that other
+    priors and other rows need no other compiled program.
     """
 
-    def __init__(self, room: Mapping[str, int]) -> None:
-        self.room, self.sizes = room, dict[str, int]()
+    def __init__(self, room: Mapping[str, int], widen: float) -> None:
+        self.room, self.widen, self.sizes = room, widen, dict[str, int]()
         self.variables: dict[str, Node] = {}
         self.data: dict[str, Any] = {}
         self.per_row: set[str] = set()
-        # By the input that holds their parameters: the priors that are in the units of η or of the response.
-        self._scaled: dict[str, Sequence[Marginal]] = {}
 
     def given(self, wanted: str, value: Any, per_row: bool = False) -> str:
         self.data[name := self._free(wanted)] = np.asarray(value)
@@ -102,14 +101,13 @@ class Sketch:
     def target(self) -> Target:
         return self.model().condition(**self.data)
 
-    def rescaled(self, factor: float) -> dict[str, np.ndarray]:
-        """The inputs that make every prior that has units so many times as wide."""
-        return {name: _parameters([rescaled(prior, factor) for prior in own]) for name, own in self._scaled.items()}
-
     def _of_family(self, wanted: str, priors: list[Marginal], shape: tuple[int, ...], unitless: bool = False) -> str:
-        parameters = self.given(f"{wanted}_prior", _parameters(priors))
-        self._scaled |= {} if unitless else {parameters: priors}
-        return self.add(wanted, _prior, parameters, options=(priors[0].family, shape))
+        family = priors[0].family
+        parameters = _parameters(priors if unitless else [rescaled(prior, self.widen) for prior in priors])
+        if family == "Uniform":
+            # Its ends are its support, which the planner can use only if it is the same for all data.
+            return self.add(wanted, _uniform, options=(shape, *map(tuple, parameters.reshape(2, -1).tolist())))
+        return self.add(wanted, _prior, self.given(f"{wanted}_prior", parameters), options=(family, shape))
 
     def _free(self, wanted: str) -> str:
         name = re.sub(r"[^0-9A-Za-z]+", "_", wanted).strip("_")
@@ -126,6 +124,10 @@ def _parameters(priors: Sequence[Marginal]) -> np.ndarray:
 
 def _prior(family: str, shape: tuple[int, ...], parameters: Any) -> dist.Distribution:
     return getattr(dist, family)(*parameters).expand(shape)
+
+
+def _uniform(shape: tuple[int, ...], low: tuple[float, ...], high: tuple[float, ...]) -> dist.Distribution:
+    return dist.Uniform(*(ends[0] if len(ends) == 1 else np.array(ends) for ends in (low, high))).expand(shape)
 
 
 def _standard(shape: tuple[int, ...]) -> dist.Distribution:

@@ -101,6 +101,7 @@ CASES = {
     "(x | a)": (correlated, None),
     "(1 + x | a)": (correlated_as_set, SET),
     "rw(t)": (walk, None),
+    "ar(t)": (autoregression, None),
     "s(x, k=24)": (smooth, {"s(x)": dist.HalfNormal(UNIT)}),
 }
 
@@ -156,7 +157,7 @@ def test_the_posterior_and_predictions(term):
     np.testing.assert_allclose(found.std, expected.sd, rtol=0.05)
 
 
-@pytest.mark.parametrize("term", ["(x | a)", "rw(t)"])
+@pytest.mark.parametrize("term", ["(x | a)", "ar(t)"])
 def test_the_evidence_is_normalised(term):
     found = fitted(term).evidence
     assert not found.improper
