@@ -1,4 +1,4 @@
-"""``make validate``: simulation-based calibration of every family, link and term of a formula.
+"""``make validate``: simulation-based calibration of every family, link and term of a formula, and its slower oracles.
 
 The name keeps it out of ``make test-all``. Each check raises a false alarm about once in 1,000 runs with a new seed.
 """
@@ -10,7 +10,10 @@ import pandas as pd
 import pytest
 
 import jbayes as jb
+from jbayes.interop import formula
+from tests.interop.multilevel import test_terms
 from tests.interop.multilevel.test_input import written
+from tests.interop.multilevel.test_subsets import KEPT
 
 RNG = np.random.default_rng(0)
 DATA = pd.DataFrame({"x": RNG.uniform(1, 3, 12), "a": list("pqr") * 4, "b": np.repeat(list("uv"), 6), "n": 4})
@@ -65,3 +68,21 @@ def test_family(name):
 @pytest.mark.parametrize("term", TERMS)
 def test_term(term):
     assert_calibrated(f"{TERMS[term]} ~ {term}", family="gaussian" if TERMS[term] == "y" else "binomial")
+
+
+@pytest.mark.parametrize("term", test_terms.LEFT_TO_VALIDATE)
+def test_more_terms_against_their_gaussian_process(term):
+    test_terms.test_the_posterior_and_predictions(term)
+
+
+@pytest.mark.parametrize("term", test_terms.CASES)
+def test_every_terms_evidence(term):
+    test_terms.test_the_evidence_is_normalised(term)
+
+
+def test_series_of_unequal_length_share_their_times():
+    rows = KEPT[KEPT.t < KEPT.region.map({"north": 12, "south": 9, "west": 0})]
+    fits, later = formula.fit("count ~ rw(t)", rows, family="poisson", by="region"), {"t": [8, 10]}
+    alone = formula.fit("count ~ rw(t)", rows[rows.region == "south"], family="poisson").predict(later)
+    found = fits.predict(later | {"region": ["south"] * 2})
+    np.testing.assert_allclose(found.interval(0.5, latent=True), alone.interval(0.5, latent=True), rtol=0.12)

@@ -55,11 +55,3 @@ def test_linear_regressions_stay_exact():
         )
         assert fits[region].evidence.log_evidence == pytest.approx(alone.evidence.log_evidence)
         assert abs(slopes.loc[region, "mean"] - stats.linregress(rows.x, rows.y).slope) < slopes.loc[region, "sd"]
-
-
-def test_series_of_unequal_length_share_their_times():
-    rows = KEPT[KEPT.t < KEPT.region.map({"north": 12, "south": 9, "west": 0})]
-    fits, later = formula.fit("count ~ rw(t)", rows, family="poisson", by="region"), {"t": [8, 10]}
-    alone = formula.fit("count ~ rw(t)", rows[rows.region == "south"], family="poisson").predict(later)
-    found = fits.predict(later | {"region": ["south"] * 2})
-    np.testing.assert_allclose(found.interval(0.5, latent=True), alone.interval(0.5, latent=True), rtol=0.12)

@@ -104,6 +104,7 @@ CASES = {
     "ar(t)": (autoregression, None),
     "s(x, k=24)": (smooth, {"s(x)": dist.HalfNormal(UNIT)}),
 }
+LEFT_TO_VALIDATE = "(x || a)", "(1 + x | a)"
 
 
 @dataclasses.dataclass
@@ -141,7 +142,7 @@ def fitted(term):
     return formula.fit(f"y ~ x + {term}", DATA, priors=CASES[term][1])
 
 
-@pytest.mark.parametrize("term", CASES)
+@pytest.mark.parametrize("term", [term for term in CASES if term not in LEFT_TO_VALIDATE])
 def test_the_posterior_and_predictions(term):
     fit, expected = fitted(term), oracle(CASES[term][0])
     table = fit.summary()
@@ -157,7 +158,7 @@ def test_the_posterior_and_predictions(term):
     np.testing.assert_allclose(found.std, expected.sd, rtol=0.05)
 
 
-@pytest.mark.parametrize("term", ["(x | a)", "ar(t)"])
+@pytest.mark.parametrize("term", ["(x | a)"])
 def test_the_evidence_is_normalised(term):
     found = fitted(term).evidence
     assert not found.improper
