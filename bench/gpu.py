@@ -7,6 +7,7 @@ what it has not yet reported. The status is 1 if an answer is wrong or was not c
 from __future__ import annotations
 
 import argparse
+import dataclasses
 import json
 import os
 import subprocess
@@ -50,14 +51,14 @@ def _check() -> None:
             _say(check=name, error=_cause(error))
 
 
-def _race(workload: Workload) -> None:
-    """A peer is reported only once its answer agrees with that of jbayes."""
+def _race(workload: Workload, small: bool) -> None:
+    """A peer is reported only once its answer agrees with that of jbayes. A ``small`` run times one call of each."""
     try:
         contest = workload.build()
-        figures, ours = measure(contest.ours)
+        figures, ours = measure(dataclasses.replace(contest.ours, once=small))
         _say(jbayes=figures)
         for side in contest.peers():
-            figures, theirs = measure(side)
+            figures, theirs = measure(dataclasses.replace(side, once=side.once or small))
             contest.check(ours, theirs)
             _say(peer=figures)
             del theirs
@@ -114,7 +115,7 @@ def main() -> int:
     known = {workload.name: workload for workload in workloads(options.small)}
     if options.child:
         warnings.simplefilter("error", jb.errors.JbayesWarning)
-        _race(known[stage]) if (stage := options.stages[0]) in known else _check()
+        _race(known[stage], options.small) if (stage := options.stages[0]) in known else _check()
         return 0
     # Each process takes a GPU's memory as it needs it, so that this one leaves room for its children.
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")

@@ -80,7 +80,8 @@ def is_text(value: Any) -> bool:
         return False
     if isinstance(value, list | tuple):
         return any(isinstance(part, str) or (np.ndim(part) > 0 and is_text(part)) for part in _first_few(value))
-    return hasattr(value, "__array__") and any(isinstance(part, str) for part in np.asarray(value).flat)
+    array = np.asarray(value if hasattr(value, "__array__") else ())
+    return array.dtype.kind in "OUT" and any(isinstance(part, str) for part in array.flat)
 
 
 def _first_few(values: Sequence[Any]) -> list[Any]:

@@ -22,7 +22,7 @@ from jbayes.models._evaluate import Trace
 from jbayes.models._gaps import SEEN, without_gaps
 from jbayes.models._outline import Shape
 from jbayes.models._predictor import Draw, Predictor
-from jbayes.models._program import PREFIX
+from jbayes.models._program import PREFIX, Values
 from jbayes.models._traced import untraced
 from jbayes.models.distributions import (
     PseudoPrior,
@@ -47,7 +47,7 @@ def holds(new: Shape, old: Shape) -> bool:
     return len(new) == len(old) and all(a >= b for a, b in zip(new, old, strict=True))
 
 
-def require_continuation(fitted: Conditioned, predictor: Predictor, given: Draw) -> None:
+def require_continuation(fitted: Conditioned, predictor: Predictor, given: Draw, inputs: Values) -> None:
     """Raise an error if, at the first draw, lengthening changes the distribution of what was fitted."""
     if not given.number.size:
         return
@@ -59,7 +59,9 @@ def require_continuation(fitted: Conditioned, predictor: Predictor, given: Draw)
             f"To lengthen the observed {kept[0]}, {replaced[0]} must begin with the values that it had in the fit. "
             "Put the new entries after those."
         )
-    compared = () if replaced else tuple(name for name in observed if name in predictor.target.latent)
+    # Other inputs make other rows, which need not be like the fitted ones.
+    same_rows = not replaced and _are_comparable(predictor.target, inputs)
+    compared = tuple(name for name in observed if same_rows and name in predictor.target.latent)
     changed, moved = to_numpy(_departures(fitted, predictor, given, compared))
     for name in (name for name in fitted.variables if changed.get(name, False)):
         left = [other for other in compared if other not in predictor.lengthen]
@@ -78,15 +80,28 @@ def require_continuation(fitted: Conditioned, predictor: Predictor, given: Draw)
         )
 
 
+def _arrays(target: Conditioned) -> dict[str, Any]:
+    """The arrays of numbers that the user gave, those that are part of the program included."""
+    program, data = without_gaps(untraced(target.program), target.data)
+    held = {PREFIX + name: np.asarray(own) for name, own in getattr(program, "static_values", {}).items()}
+    numbers = {key: array for key, array in held.items() if array.ndim and array.dtype.kind in "biuf"}
+    return {key: array for key, array in (data | numbers).items() if not key.startswith(SEEN)}
+
+
 def _replaced_inputs(fitted: Conditioned, target: Conditioned) -> list[str]:
     """The arrays that do not begin with the values that they had, where those were seen."""
-    found = []
-    for key, old in without_gaps(untraced(fitted.program), fitted.data)[1].items():
-        if (new := target.data.get(key)) is not None and new is not old and not key.startswith(SEEN):
-            seen = fitted.data.get(SEEN + (name := key.removeprefix(PREFIX)), np.True_)
-            same = holds(new.shape, old.shape) and np.isclose(new[leading(old.shape)], old, 1e-9, 0, equal_nan=True)
-            found += [] if np.all(same | ~seen) and holds(new.shape, old.shape) else [name]
+    found, arrays = [], _arrays(target)
+    for key, old in _arrays(fitted).items():
+        new, seen = arrays.get(key, old), fitted.data.get(SEEN + (name := key.removeprefix(PREFIX)), np.True_)
+        if not holds(new.shape, old.shape) or np.any(seen & ~np.isclose(new[leading(old.shape)], old, 1e-9, 0, True)):
+            found.append(name)
     return found
+
+
+def _are_comparable(target: Conditioned, inputs: Values) -> bool:
+    """Whether :func:`_replaced_inputs` sees all of these inputs. A NumPyro model may take any object."""
+    names = {key.removeprefix(PREFIX).partition("[")[0] for key in _arrays(target)}
+    return all(name in names or isinstance(value, int | str | None) for name, value in inputs.items())
 
 
 @functools.partial(jax.jit, static_argnums=3)

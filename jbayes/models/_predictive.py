@@ -66,7 +66,7 @@ def prepare(
         require_entries(target, unobserved_at(target, inputs, False, lengthen), labels)
     predictor = predictor_at(target, given.values, inputs, as_names("Each name", names), lengthen)
     if lengthen and not tracing():
-        require_continuation(target, predictor, given)
+        require_continuation(target, predictor, given, inputs)
     return dataclasses.replace(predictor, target=relabelled(predictor.target, labels)), given
 
 

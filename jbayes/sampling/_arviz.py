@@ -5,8 +5,8 @@ from __future__ import annotations
 import dataclasses
 import itertools
 import math
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -29,10 +29,10 @@ def to_arviz(
     arviz = optional("arviz", "arviz", "to_arviz")
     if not draws._stored:
         raise DataError("No draws were kept, so there is nothing for ArviZ. Name some variables in keep=.")
-    groups, hidden = _groups(draws, key, pointwise, thinning := _Thinning(draws, max_size))
     import xarray
 
-    known = [name for arrays, _ in groups.values() for name in arrays]
+    every = {} if draws.target is None else member_of(draws.target).variables
+    known = [*draws, *(name for name, variable in every.items() if variable.role == "observed")]
     for name in (name for name in dims if name not in known):
         raise DataError(f"dims names {name!r}, which is no variable of these draws. {suggest(str(name), known)}")
     given = {name: [own] if isinstance(own, str) else list(own) for name, own in dims.items()}
@@ -51,15 +51,20 @@ def to_arviz(
         data = data.assign_coords({dim: np.asarray(values) for dim, values in ticks.items()})
         return data.transpose(*sampled, ...).assign_attrs(inference_library="jbayes")
 
-    try:
-        datasets = {group: dataset(*parts) for group, parts in groups.items() if parts[0]}
-    except ValueError as error:
-        raise DataError(f"dims or coords do not fit the shapes of the variables: {error}") from None
-    used = [str(dim) for data in datasets.values() for dim in data.dims]
+    datasets, used, thinning = {}, [], _Thinning(draws, max_size)
+    for group, arrays, numbers, hidden in _groups(draws, key, pointwise, thinning):
+        try:
+            data = dataset(arrays, numbers)
+        except ValueError as error:
+            raise DataError(f"dims or coords do not fit the shapes of the variables: {error}") from None
+        used += map(str, data.dims)
+        if arrays:
+            datasets[group] = _without_hidden(data, hidden, draws.batched) if hidden else data
+        # What has been copied is let go before the next group is computed.
+        arrays.clear()
+        del data
     for dim in (dim for dim in coords if dim not in used):
         raise DataError(f"coords names {dim!r}, which is no dimension. Give it in dims too. {suggest(str(dim), used)}")
-    if "log_likelihood" in datasets and hidden:
-        datasets["log_likelihood"] = _without_hidden(datasets["log_likelihood"], hidden, draws.batched)
     if thinning.sentences:
         advice = "Raise max_size for more."
         warn(
@@ -129,54 +134,62 @@ class _Thinning:
         return numbers
 
 
-def _posterior(draws: Any, thinning: _Thinning) -> dict[str, Any]:
+class _Group(NamedTuple):
+    """``numbers`` are those of its draws, and ``hidden`` flags the points that are to be left out of it."""
+
+    name: str
+    arrays: dict[str, Any]
+    numbers: np.ndarray | None
+    hidden: Mapping[str, np.ndarray] | None = None
+
+
+def _groups(draws: Any, key: Any, pointwise: bool, thinning: _Thinning) -> Iterator[_Group]:
     """The smallest derived quantities join the stored draws, for as long as they fit."""
-    derived, numbers = [name for name in draws if name not in draws._stored], np.arange(thinning.shape[-1])
-    sizes = {name: member_of(draws.target).variables[name].size for name in derived}
-    ordered = sorted(derived, key=sizes.__getitem__)
+    target, numbers = draws.target, np.arange(thinning.shape[-1])
+    sizes = {name: member_of(target).variables[name].size for name in draws if name not in draws._stored}
+    ordered = sorted(sizes, key=sizes.__getitem__)
     totals = itertools.accumulate(sizes[name] for name in ordered)
     large = [name for name, total in zip(ordered, totals, strict=True) if thinning.stride(total) > 1]
-    groups = {"posterior": ({name: draws[name] for name in draws if name not in large}, numbers)}
-    if large:
-        stride = thinning.stride(sum(sizes[name] for name in derived))
-        what = f"The group derived has {', '.join(large)}, in place of posterior, for"
-        groups["derived"] = draws.target.derived(thinning.latent(stride), *large), thinning.numbers(stride, what)
-    return groups
-
-
-def _groups(draws: Any, key: Any, pointwise: bool, thinning: _Thinning) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
-    """The arrays of each group with the numbers of their draws, and the masked points."""
-    shape, target, groups = thinning.shape, draws.target, _posterior(draws, thinning)
+    yield _Group("posterior", {name: draws[name] for name in draws if name not in large}, numbers)
     means = {
         "acceptance_rate": draws.acceptance_rate,
         "divergence_rate": draws.num_divergent / np.fmax(draws._steps, 1),
     }
-    statistics = {name: np.broadcast_to(mean[..., None], shape) for name, mean in means.items()}
-    groups["sample_stats"] = statistics, np.arange(shape[-1])
-    if target is None:
-        return groups, {}
+    statistics = {name: np.broadcast_to(mean[..., None], thinning.shape) for name, mean in means.items()}
+    if target is not None and not draws._running:
+        statistics["lp"] = target.log_density(thinning.latent(1))
+    yield _Group("sample_stats", statistics, numbers)
+    if target is not None:
+        yield from _of_observations(draws, key, pointwise, thinning)
+    if large:
+        stride = thinning.stride(sum(sizes.values()))
+        numbers = thinning.numbers(stride, f"The group derived has {', '.join(large)}, in place of posterior, for")
+        yield _Group("derived", target.derived(thinning.latent(stride), *large), numbers)
+
+
+def _of_observations(draws: Any, key: Any, pointwise: bool, thinning: _Thinning) -> Iterator[_Group]:
+    target, variables = draws.target, member_of(draws.target).variables
     observed = {n: _blanked(x, np.zeros((), bool)) if np.ma.isMA(x) else x for n, x in target.observations.items()}
-    groups["observed_data"] = observed, None
-    if draws._running:
-        return groups, {}
-    statistics["lp"] = target.log_density(thinning.latent(1))
-    variables = member_of(target).variables
-    if not observed or not (pointwise or any(variables[name].masked for name in observed)):
-        return groups, {}
-    stride = thinning.stride(sum(own.size for own in variables.values() if own.role == "observed"))
-    some = thinning.latent(stride if pointwise else shape[-1])
-    terms = target.log_likelihood(some)
-    hidden = _hidden_points(target, terms, draws.batched)
-    for name, flags in hidden.items():
-        np.copyto(terms[name], np.nan, where=np.expand_dims(flags, (int(draws.batched), 1 + draws.batched)))
-        if name in observed:
-            observed[name] = _blanked(observed[name], flags)
-    if pointwise:
-        own = variates.fold_in(variates.as_key(draws._sequel.key), 2**31 - 1) if draws._sequel else jax.random.key(0)
-        numbers = thinning.numbers(stride, "log_likelihood and posterior_predictive are for")
-        groups["log_likelihood"] = terms, numbers
-        groups["posterior_predictive"] = target.predict(own if key is None else key, some, *observed), numbers
-    return groups, hidden
+    if observed and not draws._running and (pointwise or any(variables[name].masked for name in observed)):
+        stride = thinning.stride(sum(own.size for own in variables.values() if own.role == "observed"))
+        some = thinning.latent(stride if pointwise else thinning.shape[-1])
+        terms = target.log_likelihood(some)
+        hidden = _hidden_points(target, terms, draws.batched)
+        for name, flags in hidden.items():
+            np.copyto(terms[name], np.nan, where=np.expand_dims(flags, (int(draws.batched), 1 + draws.batched)))
+            if name in observed:
+                observed[name] = _blanked(observed[name], flags)
+        if pointwise:
+            numbers = thinning.numbers(stride, "log_likelihood and posterior_predictive are for")
+            yield _Group("log_likelihood", terms, numbers, hidden)
+            if key is None:
+                key = (
+                    variates.fold_in(variates.as_key(draws._sequel.key), 2**31 - 1)
+                    if draws._sequel
+                    else jax.random.key(0)
+                )
+            yield _Group("posterior_predictive", target.predict(key, some, *observed), numbers)
+    yield _Group("observed_data", observed, None)
 
 
 def _plates(target: Any) -> dict[str, list[Any]]:

@@ -183,6 +183,16 @@ def test_new_groups_of_a_normal_hierarchy(assert_moments):
     assert_moments(found @ contrasts.T, contrasts @ mean, np.sqrt(np.diag(contrasts @ covariance @ contrasts.T)))
 
 
+def test_new_rows_of_a_model_that_counts_its_groups_itself():
+    def counted(g, y=None):
+        a = numpyro.sample("a", dist.Normal().expand([len(np.unique(g))]))
+        numpyro.sample("y", dist.Normal(a[g], 1e-9), obs=y)
+
+    target = jb.from_numpyro(counted, np.array([0, 1]), Y[:2])
+    found = target.predict(KEY, {"a": np.array([5.0, 6.0])}, g=np.array([1, 2, 0]), lengthen="a")
+    np.testing.assert_allclose(found["y"], [6, found["a"][2], 5], atol=1e-7)
+
+
 @pytest.mark.slow
 def test_later_steps_and_new_groups_at_once(assert_moments):
     def panel(n, groups):

@@ -147,6 +147,8 @@ def test_gaps_in_an_autoregression(assert_moments):
     mean, square = ((weights * grid**power).sum(0) / weights.sum(0) for power in (1, 2))
     assert_moments(jb.sample(KEY, target)["y_missing"], mean, np.sqrt(square - mean**2))
     exact = np.log([*weights.sum(0), *density(Y[[3, 4, 7]] - 0.8 * Y[[2, 3, 6]])]).sum()
+    later = target.predict(KEY, {"y_missing": np.array([7.0, 8.0])}, y=np.append(Y, 0.0), lengthen="y")["y"]
+    np.testing.assert_array_equal(later[:-1], [7, *Y[2:5], 8, *Y[6:]])
     # SMC draws the missing steps from the model, each given the step before it.
     found = jb.evidence.compute(KEY, target, method="smc")
     assert abs(found.log_evidence - exact) < 4 * found.se < 0.1

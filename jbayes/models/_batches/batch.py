@@ -172,7 +172,8 @@ class Batch(Generic[T]):
                 target, inputs = self[index], {**shared, **{name: array[index] for name, array in own.items()}}
                 values = {name: trimmed(target, name, array[index]) for name, array in latent.items()}
                 given = _predictive.posterior_draws(key, target, values, True)
-                require_continuation(target, _predictive.predictor_at(target, values, inputs, (), lengthen), given)
+                predictor = _predictive.predictor_at(target, values, inputs, (), lengthen)
+                require_continuation(target, predictor, given, inputs)
 
     def _inspect_inputs(
         self, shared: Values, own: Values, lengthen: tuple[str, ...]
