@@ -25,8 +25,8 @@ plugins:
 nav:
   - Start: [index.md, limits.md, conventions.md]
   - Formulas: [formulas.md, multilevel.md, command-line.md]
-  - Any model: [models.md, sampling.md, planner.md, diagnostics.md, calibration.md, evidence.md]
-  - At scale: [batches.md, scale.md, storage.md]
+  - Any model: [models.md, labels.md, forecasting.md, missing-data.md, sampling.md, diagnostics.md, planner.md, calibration.md, evidence.md]
+  - At scale: [large-data.md, batches.md, scale.md, storage.md]
   - Regression: [regression.md, bases.md, gaussian-processes.md, point-estimates.md, understanding-a-fit.md]
   - Closed forms: [conjugate.md, circular.md, markov.md]
   - Other tools: [numpyro.md, scikit-learn.md, plots.md]
