@@ -51,7 +51,8 @@ def to_arviz(
         data = data.assign_coords({dim: np.asarray(values) for dim, values in ticks.items()})
         return data.transpose(*sampled, ...).assign_attrs(inference_library="jbayes")
 
-    datasets, used, thinning = {}, [], _Thinning(draws, max_size)
+    used: list[str] = []
+    datasets, thinning = {}, _Thinning(draws, max_size)
     for group, arrays, numbers, hidden in _groups(draws, key, pointwise, thinning):
         try:
             data = dataset(arrays, numbers)
