@@ -9,7 +9,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -24,6 +24,8 @@ from jbayes.models._gaps import gaps_of
 from jbayes.models._labels import labels_of
 from jbayes.models._outline import Point
 from jbayes.models._traced import Traced, traced_within
+
+V = TypeVar("V")
 
 # An axis of these operations' results is that of their operands, wherever it has the same size.
 _ALIGNED = frozenset(
@@ -237,3 +239,16 @@ def dims_and_coords(target: Conditioned) -> tuple[dict[str, tuple[str | None, ..
             coords[dim := f"{gap.latent}_at"] = tuple(", ".join(map(str, at)) if at[1:] else at[0] for at in places)
             dims[gap.latent] = (dim, *[None] * (len(target.variables[gap.latent].shape) - 1))
     return dims, coords
+
+
+def labelled_alike(target: Conditioned, draws: V) -> V:
+    """The draws, unless they say that their entries have other labels than the target's."""
+    theirs: Any = getattr(draws, "coords", None)
+    for dim, labels in dims_and_coords(target)[1].items() if theirs else ():
+        if dim in theirs and theirs[dim] != labels:
+            remedy = f"Give {dim} as a categorical column with the categories draws.coords[{dim!r}]."
+            raise DataError(
+                f"The draws have other labels along {dim} than this target, so their entries are not its entries. "
+                + (remedy if dim in labels_of(target) else "Give the new data to predict on the draws' own target.")
+            )
+    return draws

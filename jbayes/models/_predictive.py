@@ -17,6 +17,7 @@ from jbayes._core.inputs import require_finite
 from jbayes._core.precision import array_module, tracing
 from jbayes.errors import DataError, ModelError
 from jbayes.models import _evaluate
+from jbayes.models._axes import labelled_alike
 from jbayes.models._coding import recoded, require_entries
 from jbayes.models._conditioned import Conditioned, T, latent_arrays, leading_shape
 from jbayes.models._conditioning import condition
@@ -48,7 +49,7 @@ def numbered(key: Array, values: Values, leading: Shape) -> Draw:
 
 
 def posterior_draws(key: Array, target: Conditioned, draws: Values, partial: bool) -> Draw:
-    arrays = latent_arrays(target, draws, "draws", partial)
+    arrays = latent_arrays(target, labelled_alike(target, draws), "draws", partial)
     if target.latent and not arrays:
         raise DataError("draws holds no latent variable. For draws from the prior, use sample_prior.")
     for name, array in arrays.items():

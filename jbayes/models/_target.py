@@ -14,7 +14,7 @@ from jbayes._core.inputs import as_count
 from jbayes._core.precision import entry_point, tracing
 from jbayes._core.records import format_table, record
 from jbayes.models import _evaluate, _predictive
-from jbayes.models._axes import dims_and_coords
+from jbayes.models._axes import dims_and_coords, labelled_alike
 from jbayes.models._batches.batch import Batch, batch_of
 from jbayes.models._coding import coded
 from jbayes.models._conditioned import Conditioned
@@ -94,17 +94,17 @@ class Target(Conditioned):
     @entry_point
     def log_density(self, values: Values) -> Array:
         """The joint log density of the latent ``values`` and the observations; -∞ outside the support."""
-        return _evaluate.over_draws(_evaluate.stated_joint, self, values)
+        return _evaluate.over_draws(_evaluate.stated_joint, self, labelled_alike(self, values))
 
     @entry_point
     def log_likelihood(self, draws: Values) -> dict[str, Array]:
         """The log density of each single observation, for each observed variable."""
-        return _evaluate.over_draws(_evaluate.pointwise, self, draws)
+        return _evaluate.over_draws(_evaluate.pointwise, self, labelled_alike(self, draws))
 
     @entry_point
     def derived(self, draws: Values, *names: str) -> dict[str, Array]:
         """The named derived quantities, or all of them."""
-        return _evaluate.over_draws(_evaluate.derived, self, draws, names)
+        return _evaluate.over_draws(_evaluate.derived, self, labelled_alike(self, draws), names)
 
     @entry_point
     def sample_prior(self, key: Array, num_draws: int = 1000) -> dict[str, Array]:

@@ -81,7 +81,7 @@ def test_labels_are_in_summaries_and_arviz_and_survive_saving(draws, tmp_path):
         assert list(table.index) == ["effect[ash]", "effect[elm]", "effect[oak]", "other[0]", "other[1]", "other[2]"]
         assert np.all(np.abs(table["mean"][:3] - MEANS) < 4 * table["mcse_mean"][:3])
         np.testing.assert_array_equal(own.to_arviz()["posterior"]["z"].sel(tree="oak"), draws["z"][..., 2])
-    assert pickle.loads(pickle.dumps(draws._coords)) == (("tree", ("ash", "elm", "oak")),)
+    assert pickle.loads(pickle.dumps(TARGET.constants)) == TARGET.constants
 
 
 @pytest.mark.slow
@@ -95,6 +95,16 @@ def test_prediction_goes_by_label(draws, assert_moments):
     assert list(tables["effect"].index) == ["ash", "elm", "oak", "alder"]
     assert tables["effect"].loc["oak", "mean"] == pytest.approx(draws["effect"][..., 2].mean())
     assert list(tables["y"]["tree"]) == new["tree"]
+
+
+@pytest.mark.slow
+def test_held_out_rows_must_have_the_labels_of_the_draws(draws):
+    other = MODEL.condition(tree=["elm", "oak", "yew"], y=Y[:3])
+    for call in (other.log_likelihood, other.log_density, other.derived, lambda draws: other.predict(KEY, draws)):
+        with pytest.raises(DataError, match="other labels along tree"):
+            call(draws)
+    held_out = MODEL.condition(tree=pd.Categorical(["oak"], draws.coords["tree"]), y=[1.0])
+    np.testing.assert_allclose(held_out.log_likelihood(draws)["y"], stats.norm.logpdf(1, draws["effect"][..., 2:]))
 
 
 def test_inputs_that_index_one_axis_share_their_labels():

@@ -18,6 +18,7 @@ from jbayes._core.precision import entry_point, precision_scope, tracing
 from jbayes._core.records import record, static
 from jbayes.errors import DataError, FitWarning, ModelError
 from jbayes.models import _evaluate, _predictive
+from jbayes.models._axes import labelled_alike
 from jbayes.models._batches.buckets import Bucket, Sorter, blank, is_blank, join, trimmed, without_padding
 from jbayes.models._batches.data_sets import DataSets, as_columns, example_of
 from jbayes.models._batches.padding import unpadded
@@ -217,7 +218,8 @@ class Batch(Generic[T]):
         return array
 
     def _latent(self, values: Values, partial: bool = False) -> dict[str, Any]:
-        arrays = latent_arrays(self._buckets[0].member(0), getattr(values, "_stored", values), "draws", partial)
+        member = self._buckets[0].member(0)
+        arrays = latent_arrays(member, getattr(labelled_alike(member, values), "_stored", values), "draws", partial)
         return {name: self._leading(name, array) for name, array in arrays.items()}
 
     def _map(
