@@ -106,6 +106,10 @@ def state_space():
     observe(sample("state", dist.GaussianStateSpace(N, transition, scale_tril=jnp.diag(sd)))[:, 0])
 
 
+def shifts_added_by_index():
+    observe(jnp.full(N, normal("a")).at[3 * GROUP[:30]].add(scale("sd") * normal("z", 30)))
+
+
 def intrinsic_map():
     precision, phi = scale("precision"), sample("phi", dist.ImproperUniform(dist.constraints.real, (), (N,)))
     differences = jnp.sum((phi[LEFT] - phi[RIGHT]) ** 2.0)
@@ -132,6 +136,7 @@ GAUSSIAN = [
     second_order_autoregression,
     trend_and_season,
     state_space,
+    shifts_added_by_index,
     intrinsic_map,
     map_as_a_quadratic_form,
 ]
@@ -146,7 +151,8 @@ def squared_effects():
 
 
 def heavy_tailed_noise():
-    sample("y", dist.Cauchy(effects(), 0.1), obs=Y)
+    """One group's two rows lie far apart."""
+    sample("y", dist.Cauchy(effects(), 0.3), obs=np.stack([Y, Y + 3 * (np.arange(N) == 5)]))
 
 
 def products_of_effects():

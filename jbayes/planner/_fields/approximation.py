@@ -39,7 +39,8 @@ _LEAST_GAIN, _MOST_STEPS, _MOST_HALVINGS = 0.05, 60, 40
 _ROUNDS, _STEPS_IN_A_ROUND, _REACH, _LEAST_ROUND_GAIN = 12, 5, 2.0, 0.5
 # The fit is given up if the log weights of its draws have a variance of more than this for each unknown.
 _MOST_VARIANCE = 1.0
-# The shape of each predictor's terms is probed at these multiples of its sd, up to this far beyond twice its size.
+# The shape of each predictor's terms is probed at these multiples of its sd, and none is moved by more than this
+# plus twice the largest one.
 _MULTIPLES, _FARTHEST = 2.0 ** np.arange(0, 14, 0.5), 12.0
 # Terms that are not concave must bring Newton's method to one mode from this many pairs of starts, so many sds away.
 _STARTS, _START_SDS = 4, (4.0, 64.0)
@@ -183,26 +184,42 @@ class _Fit:
         logs = self.rest(self.position, (self.columns.predictors @ z).T)[0] + self.quadratics(z) + squares / 2
         return float(np.subtract(*np.quantile(logs, [0.84, 0.16])) / 2) ** 2
 
+    def predictors(self, unknowns: np.ndarray) -> np.ndarray:
+        return self.columns.predictors @ (self.scaling(self.position)[0] @ np.r_[1, unknowns])
+
     def is_concave(self) -> bool:
-        """Whether each predictor's terms are, along a line through the fit. Those that are not must be monotone."""
-        center = self.columns.predictors @ (self.scaling(self.position)[0] @ np.r_[1, self.mean])
-        steps = np.r_[-_MULTIPLES[::-1], _MULTIPLES][:, None] * self.offsets[0]
-        farthest = _FARTHEST + 2 * np.abs(center).max()
+        """Whether each predictor's terms are, along a line through the fit.
+
+        Those that are not must be monotone, or have one peak and be concave at the fit. A row that is fitted as an
+        outlier could as well be fitted at its peak, in another mode.
+        """
+        center = self.predictors(self.mean)
+        steps, farthest = np.r_[-_MULTIPLES[::-1], _MULTIPLES][:, None] * self.offsets[0], _farthest(center)
         slopes = self.rest(self.position, center + np.clip(steps, -farthest, farthest))[1] * np.sign(self.offsets[0])
-        slack = 1e-6 * np.abs(slopes) + 1e-3 * np.nanmedian(np.abs(slopes), axis=0)
-        rising = (slopes - np.fmin.accumulate(slopes) > slack).any(0)
-        if (rising & (slopes > slack).any(0) & (slopes < -slack).any(0)).any():
-            raise Unproved("some of its terms are neither concave nor monotone, and so it may have several modes")
-        return not rising.any()
+        slack = 1e-6 * np.abs(slopes) + 1e-3 * np.nan_to_num(np.abs(slopes[len(_MULTIPLES)]))
+        if (np.logical_or.accumulate(slopes < -slack) & (slopes > slack)).any():
+            raise Unproved("some of its terms have several peaks")
+        convex, peaked = slopes - np.fmin.accumulate(slopes) > slack, (slopes > slack).any(0) & (slopes < -slack).any(0)
+        middle = len(_MULTIPLES)
+        if np.any(peaked & (convex[middle] & (slopes[middle] > slopes[middle - 1]))):
+            raise Unproved("it fits some rows as outliers, and so may have several modes")
+        return not convex.any()
 
     def require_one_mode(self, gaussian: _Gaussian, noise: np.ndarray) -> None:
-        deviations, modes = gaussian.deviations(noise)[0], []
+        deviations, center, modes = gaussian.deviations(noise)[0], self.predictors(self.mean), []
         for deviation, sds in zip(deviations.T, np.geomspace(*_START_SDS, _STARTS), strict=False):
-            for start in (self.mean + sds * deviation, self.mean - sds * deviation):
+            step = (
+                min(sds, _farthest(center) / np.abs(self.predictors(self.mean + deviation) - center).max()) * deviation
+            )
+            for start in (self.mean + step, self.mean - step):
                 (other := dataclasses.replace(self, mean=start, offsets=_FIRST_SPREAD * self.offsets)).newton()
                 modes.append(other.mean)
         if np.any(np.ptp(modes, axis=0) > np.sqrt(np.mean(deviations**2, axis=1))):
             raise Unproved("it has several modes")
+
+
+def _farthest(predictors: np.ndarray) -> float:
+    return _FARTHEST + 2 * np.abs(predictors).max()
 
 
 @np.errstate(all="ignore")

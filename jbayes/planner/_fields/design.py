@@ -103,6 +103,9 @@ class _Reader:
             return given[0]
         if moved(node) is not None:
             return self.move(node, given)
+        if node.op == "scatter-add":
+            added = given[1].summed(self.given[Source("places", node)].ravel(), node.size + 1)
+            return given[0] + added[1 + np.arange(node.size)]
         if node.op == "reduce_sum":
             shape = node.inputs[0].shape
             into = np.broadcast_to(np.expand_dims(_grid(node.shape), node.params["axes"]), shape)

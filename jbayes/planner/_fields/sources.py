@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jbayes.models import Values
 from jbayes.planner._analysis.indexing import bind_moved, is_copy, moved
 from jbayes.planner._analysis.nodes import Node, Point
-from jbayes.planner._fields.structure import Field, Quadratic, in_order, operands
+from jbayes.planner._fields.structure import Field, Quadratic, in_order, indices, operands
 
 if TYPE_CHECKING:
     from jaxtyping import Array
@@ -39,14 +39,14 @@ def is_expanded(field: Field, node: Node) -> bool:
     """Whether it is worked out from its operands. One that is free of the field then has one term in each entry."""
     if field.varies(node) or not node.depends or node.dtype.kind != "f":
         return field.varies(node)
-    fixed_copy = is_copy(node) and not any(index.depends for index in node.inputs[1:])
+    fixed_copy = is_copy(node) and not any(index.depends for index in indices(node))
     return fixed_copy or node.op in ("mul", "div", "neg")
 
 
 def parts(node: Node) -> Sequence[Node]:
     """The operands that hold numbers to work with."""
-    if node.op == "triangular_solve":
-        return node.inputs[1:]
+    if node.op in ("triangular_solve", "scatter-add"):
+        return node.inputs[1:] if node.op == "triangular_solve" else node.inputs[::2]
     return operands(node) if (copied := moved(node)) is None else [node.inputs[k] for k in copied]
 
 
@@ -59,7 +59,7 @@ def sources_of(field: Field) -> Sources:
             found[Source("value", node)] = bool(node.depends)
         elif node.op == "triangular_solve":
             found[Source("inverse", node)] = bool(node.inputs[0].depends)
-        elif moved(node) is not None and not keeps_order(node):
+        elif node.op == "scatter-add" or (moved(node) is not None and not keeps_order(node)):
             found[Source("places", node)] = False
     return Sources(tuple(nodes), *(tuple(s for s in found if found[s] == varies) for varies in (False, True)))
 
@@ -96,7 +96,15 @@ def atoms(field: Field, inputs: Values) -> Array:
 
 
 def _places(node: Node, point: Point) -> Array:
-    """For each entry, its place from 1 on among the entries of all operands, or 0 if it is filled in."""
+    """For each entry, its place from 1 on among the entries of all operands, or 0 if it is filled in.
+
+    For a scatter, it is the place from 1 on to which each update is added, or 0 if that is dropped.
+    """
+    if node.op == "scatter-add":
+        added = functools.partial(node.bind, jnp.zeros(node.shape), point[node.inputs[1]])
+        return jax.vjp(added, jnp.zeros(node.inputs[2].shape))[1](1 + jnp.arange(1.0 * node.size).reshape(node.shape))[
+            0
+        ].astype(int)
     copied, start, given = moved(node) or (), 1, []
     for k, operand in enumerate(node.inputs):
         if k in copied:

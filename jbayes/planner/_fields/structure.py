@@ -28,6 +28,7 @@ _LINEAR = {
     **dict.fromkeys(["add", "add_any", "sub"], (0, 1)),
     **dict.fromkeys(["neg", "div", "reduce_sum"], (0,)),
     "triangular_solve": (1,),
+    "scatter-add": (0, 2),
 }
 
 
@@ -72,6 +73,12 @@ def operands(node: Node) -> Sequence[Node]:
     return recurrence.outputs[node.output], *recurrence.states, *recurrence.updates
 
 
+def indices(node: Node) -> list[Node]:
+    """The operands that say where a move or a scatter puts each entry."""
+    numbers = _LINEAR[node.op] if node.op == "scatter-add" else moved(node) or range(len(node.inputs))
+    return [operand for k, operand in enumerate(node.inputs) if k not in numbers]
+
+
 def in_order(roots: Iterable[Node], parents: Callable[[Node], Iterable[Node]]) -> list[Node]:
     """The roots and all that they are read from, each after its parents."""
     found: dict[Node, None] = {}
@@ -100,8 +107,7 @@ def _affine_nodes(graph: Graph, names: Collection[str]) -> dict[Node, None]:
     affine: dict[Node, None] = {}
     roots = (term.log_prob for term in graph.terms.values() if not term.log_prob.depends.isdisjoint(names))
     for node in in_order(roots, parents):
-        copied = moved(node)
-        fixed = copied is None or not any(x.depends for k, x in enumerate(node.inputs) if k not in copied)
+        fixed = not any(index.depends for index in indices(node))
         varying = [k for k, operand in enumerate(node.inputs) if not operand.depends.isdisjoint(names)]
         linear = node.op in RECURRENT or _linear_in(node, varying)
         if linear and fixed and node.dtype.kind == "f" and all(parent in affine for parent in parents(node)):
