@@ -43,6 +43,30 @@ FAULTS = {
         "",
         "mcmc/test_noncentered.py::test_any_form_keeps_the_joint_distribution",
     ),
+    "no Jacobian for a path's states": (
+        "planner/_fields/whitening.py",
+        "if stretch := self.stretch:",
+        "if stretch := None:",
+        "planner/test_fields.py::test_every_spelling_is_integrated_out_exactly[uneven_cumsum]",
+    ),
+    "no Jacobian for a skewed proposal": (
+        "mcmc/_metric.py",
+        "self.powers @ super().offset(position)",
+        "0 * position[0]",
+        "planner/test_fields.py::test_the_joint_distribution_is_kept_whatever_the_gaussian",
+    ),
+    "no kinetic energy for a field's noise": (
+        "planner/_fields/trajectory.py",
+        "noise**2 + last**2 - start**2 - first**2",
+        "noise**2 - start**2",
+        "planner/test_fields.py::test_the_joint_distribution_is_kept_whatever_the_gaussian",
+    ),
+    "merged rows that count once": (
+        "planner/_fields/density.py",
+        "counts * _on_rows",
+        "(counts > 0) * _on_rows",
+        "planner/test_fields.py::test_binary_groups_and_their_evidence_match_quadrature[non-centred]",
+    ),
     "no Jacobian for a scale": ("planner/_updates/scales.py", "+= not self.logged", "+= 0", f"{UPDATES}[rates]"),
     "a rate taken for a scale": (
         "planner/_updates/scales.py",

@@ -73,7 +73,10 @@ def vmap_last(function: Callable[..., T], *arguments: Any) -> T:
 
 
 def tight_loop(function: Callable[..., T], *arguments: Any) -> T:
-    """``function(*arguments)``, which is a long loop of a few gathers and entrywise operations, with one result."""
+    """``function(*arguments)``, which is a long loop of a few gathers and entrywise operations, with one result.
+
+    The arguments must be no constants of the program, on which XLA's CPU compiler aborts.
+    """
     return loops.as_one_kernel(function, *arguments) if on_cpu() else function(*arguments)
 
 

@@ -8,9 +8,11 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.custom_batching import custom_vmap
 
 from jbayes._backend import tight_loop
 from jbayes._core.platform import on_cpu
@@ -43,24 +45,48 @@ class Tape:
 
     def run(self, inputs: Float[Array, "input chain"], left: Array | None = None) -> Float[Array, "slot chain"]:
         """The whole memory. The left operands are read from ``left`` if it is given, which also starts with 0 and 1."""
-        capacity, *_, sums = self.operands.shape
-        first, chains = 2 + len(inputs), inputs.shape[1]
+        return _run(self, inputs, left)
 
-        def loop(tape: Tape, memory: Array, left: Array | None) -> Array:
-            def step(index: Array, memory: Array) -> Array:
-                places = take(tape.operands, index)
-                products = take(memory if left is None else left, places[0]) * take(memory, places[1])
-                total = sum(products[1:], products[0])
-                if tape.inverted is not None:
-                    total = jnp.where(take(tape.inverted, index)[:, None], -1 / total, total)
-                return lax.dynamic_update_slice_in_dim(
-                    memory, total, first + index * sums, 0, allow_negative_indices=False
-                )
 
-            return lax.fori_loop(0, tape.num_steps, step, memory)
+def _filled(tape: Tape, memory: Array, left: Array | None) -> Array:
+    capacity, *_, sums = tape.operands.shape
+    first = len(memory) - capacity * sums
 
-        start = jnp.broadcast_to(jnp.array([[0.0], [1.0]], inputs.dtype), (2, chains))
-        return tight_loop(loop, self, jnp.concatenate([start, inputs, jnp.zeros((capacity * sums, chains))]), left)
+    def step(index: Array, memory: Array) -> Array:
+        places = take(tape.operands, index)
+        products = take(memory if left is None else left, places[0]) * take(memory, places[1])
+        total = sum(products[1:], products[0])
+        if tape.inverted is not None:
+            total = jnp.where(take(tape.inverted, index)[:, None], -1 / total, total)
+        return lax.dynamic_update_slice_in_dim(memory, total, first + index * sums, 0, allow_negative_indices=False)
+
+    return lax.fori_loop(0, tape.num_steps, step, memory)
+
+
+def _memory(tape: Tape, inputs: Array) -> Array:
+    (capacity, *_, sums), chains = tape.operands.shape, inputs.shape[1]
+    start = jnp.broadcast_to(jnp.array([[0.0], [1.0]], inputs.dtype), (2, chains))
+    return jnp.concatenate([start, inputs, jnp.zeros((capacity * sums, chains))])
+
+
+@custom_vmap
+def _run(tape: Tape, inputs: Array, left: Array | None) -> Array:
+    return tight_loop(_filled, tape, _memory(tape, inputs), left)
+
+
+@_run.def_vmap
+def _run_for_many(count: int, mapped: Any, tape: Tape, *arrays: Array | None) -> tuple[Array, bool]:
+    """Problems that share a tape are just more chains, so many that a step's fixed cost does not matter."""
+    if any(jax.tree.leaves(mapped[0])):
+        raise NotImplementedError("The problems of a batch must share their tapes.")
+
+    def joined(array: Array, own: bool) -> Array:
+        many = array if own else jnp.broadcast_to(array, (count, *array.shape))
+        return many.transpose(1, 2, 0).reshape(many.shape[1], -1)
+
+    inputs, left = jax.tree.map(joined, arrays, tuple(mapped[1:]))
+    memory = _filled(tape, _memory(tape, inputs), left)
+    return memory.reshape(len(memory), -1, count).transpose(2, 0, 1), True
 
 
 class TapeWriter:

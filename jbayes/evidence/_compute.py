@@ -217,7 +217,7 @@ def _by_field(key: Array, reduced: Reduced, draws: Any, tolerance: float) -> Est
     target = reduced.target
     if reduced.held or reduced.discrete or (reduced.size <= _FEW_LEFT and not has_wide_integral(reduced.integrals)):
         return None
-    if len(kernels := field_kernels(kernels_for(tentative_plan(target), target, batched=False)[0])) != 1:
+    if len(kernels := field_kernels(kernels_for(tentative_plan(target), target, ())[0])) != 1:
         return None
     whitening, keys = kernels[0].whitening, variates.split(key)
     if draws is None:

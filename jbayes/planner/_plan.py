@@ -6,7 +6,7 @@ import copyreg
 import dataclasses
 import textwrap
 import weakref
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
 import jax
@@ -31,7 +31,7 @@ from jbayes.planner._analysis.graph import Signature, graph_of, signature_of
 from jbayes.planner._fields.shortcut import only_saves_compiling
 from jbayes.planner._rules import derived, revised, shortcut_for
 from jbayes.planner._updates.base import Block, Update, summarized
-from jbayes.planner._updates.draft import Draft
+from jbayes.planner._updates.draft import Draft, Sweep
 
 if TYPE_CHECKING:
     from jaxtyping import Array
@@ -63,11 +63,12 @@ def plan(target: Target | Batch, *, replace: Mapping[Any, Any] | None = None, dt
     """
     member = member_of(target) if isinstance(target, Batch) else target
     found = _plan(member, replace, batched=member is not target)
-    return found if replace else _with_shortcut(found, member)
+    varying = frozenset(target._buckets[0].each if isinstance(target, Batch) else ())
+    return found if replace else _with_shortcut(found, member, varying)
 
 
-def _with_shortcut(found: Plan, member: Target) -> Plan:
-    first, miss = found._first(member)
+def _with_shortcut(found: Plan, member: Target, varying: frozenset[str] = frozenset()) -> Plan:
+    first, miss = found._first(member, varying)
     if not first:
         return dataclasses.replace(found, _miss=miss)
     who = f"A run of under {MANY_CHAINS} chains" if only_saves_compiling(first.kernel) else "A run"
@@ -114,15 +115,19 @@ def ready(kernel: Kernel | None, target: Target | Batch) -> Kernel:
     return kernel._with(keyed_moves(block.kernel, member, batched, block.names) for block in blocks)
 
 
-def kernels_for(kernel: Kernel, member: Target, batched: bool = True) -> tuple[Kernel | None, Kernel]:
-    """For one target, or one bucket of a batch: the kernel to try first, if any, and the one that is sure to serve."""
+def kernels_for(kernel: Kernel, member: Target, varying: Collection[str]) -> tuple[Kernel | None, Kernel]:
+    """The kernel to try first, if any, and the one that is sure to serve.
+
+    They are for one target, or for a bucket of a batch in which the ``varying`` data differ between data sets.
+    """
     if not isinstance(kernel, Plan):
         return None, kernel
+    batched = bool(varying)
     tries_shortcut = bool(kernel._shortcut) and kernel._batched == batched
     same_model = kernel._signature.program.model == member.program.model
     if batched and same_model and kernel._signature != signature_of(member):
         kernel = _plan(member, kernel._own, kernel._batched)
-    first = kernel._first(member)[0] if tries_shortcut else None
+    first = kernel._first(member, frozenset(varying))[0] if tries_shortcut else None
     return first.kernel if first else None, kernel
 
 
@@ -193,8 +198,8 @@ class Plan(VectorizedKernel):
     def _own(self) -> dict[tuple[str, ...], Kernel]:
         return {block.names: block.kernel for block in self.blocks if block.update == _OWN}
 
-    def _first(self, member: Target) -> tuple[Block | None, str]:
-        return shortcut_for(member, self.blocks, self.schedule(member), self._batched)
+    def _first(self, member: Target, varying: frozenset[str]) -> tuple[Block | None, str]:
+        return shortcut_for(member, Sweep(self.blocks, self.schedule(member), varying), self._batched)
 
     def _with(self, kernels: Iterable[Any]) -> Plan:
         blocks = (dataclasses.replace(block, kernel=new) for block, new in zip(self.blocks, kernels, strict=True))

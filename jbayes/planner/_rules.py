@@ -6,7 +6,6 @@ import dataclasses
 import functools
 
 from jbayes.conjugate import Family
-from jbayes.mcmc import Schedule
 from jbayes.models import Target
 from jbayes.planner._analysis.conjugacy import has_prior_in
 from jbayes.planner._analysis.discrete import has_few_states, has_fixed_sum, is_enumerable, is_separable
@@ -15,7 +14,7 @@ from jbayes.planner._analysis.nodes import Unproved
 from jbayes.planner._fields.shortcut import latent_field
 from jbayes.planner._updates.base import Block
 from jbayes.planner._updates.dirichlet import DirichletDraw
-from jbayes.planner._updates.draft import Draft, Joint, Revision, Rule, Shortcut, Single
+from jbayes.planner._updates.draft import Draft, Joint, Revision, Rule, Shortcut, Single, Sweep
 from jbayes.planner._updates.enumeration import Enumeration, SingleSiteEnumeration
 from jbayes.planner._updates.forward_backward import ForwardBackward
 from jbayes.planner._updates.gamma import GammaDraw
@@ -65,6 +64,7 @@ RULES: list[Rule] = [
     Shortcut(batched=True, find=independent_draws),
     Shortcut(batched=True, find=proposals_about_the_mode),
     Shortcut(batched=True, find=split_hmc),
+    Shortcut(batched=True, find=latent_field),
     Shortcut(batched=False, find=latent_field),
     Shortcut(batched=False, find=hmc_alone),
     Shortcut(batched=False, find=without_gradients),
@@ -99,12 +99,12 @@ def revised(draft: Draft, target: Target, batched: bool, guard: bool) -> tuple[B
     return draft.blocks
 
 
-def shortcut_for(member: Target, blocks: tuple[Block, ...], sweep: Schedule, batched: bool) -> tuple[Block | None, str]:
+def shortcut_for(member: Target, sweep: Sweep, batched: bool) -> tuple[Block | None, str]:
     """The first that suits, and what stood in the way of any before it that says so."""
     miss = ""
     for rule in (rule for rule in RULES if isinstance(rule, Shortcut) and rule.batched == batched):
         try:
-            if found := rule.find(member, blocks, sweep):
+            if found := rule.find(member, sweep):
                 return found, miss
         except Unproved as error:
             miss = str(error)

@@ -37,7 +37,7 @@ class Sampler:
 
     def __init__(self, job: Job, bucket: Bucket, num_hosts: int) -> None:
         self.job, self.bucket, self.member = job, bucket, bucket.member(0)
-        shortcut, self.kernel = kernels_for(job.kernel, self.member, not job.lone)
+        shortcut, self.kernel = kernels_for(job.kernel, self.member, bucket.each)
         self.shortcut = shortcut if job.tries(shortcut) else None
         if self.shortcut is None:
             self.kernel = guarded(self.kernel, self.member)

@@ -130,7 +130,8 @@ class Job:
     @functools.cached_property
     def samples_field(self) -> bool:
         """Whether its shortcut is a latent Gaussian field's, which few plans could replace."""
-        return isinstance(self.target, Target) and bool(field_kernels(kernels_for(self.kernel, self.target, False)[0]))
+        last = self.buckets[-1]
+        return bool(field_kernels(kernels_for(self.kernel, last.member(0), last.each)[0]))
 
     @functools.cached_property
     def affordable_draws(self) -> int:

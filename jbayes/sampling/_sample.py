@@ -112,9 +112,14 @@ def sample_with(
 ) -> Draws:
     """:func:`sample` with checked arguments. ``disperse`` may take the place of :func:`default_starts`."""
     member, num_sets = member_of(target), len(target) if isinstance(target, Batch) else None
-    shortcut, planned = kernels_for(kernel, member, num_sets is not None)
+    shortcut, planned = kernels_for(kernel, member, target._buckets[0].each if isinstance(target, Batch) else ())
     count, num_draws = settings.shape(member, planned.schedule(member), num_sets is not None)
-    if shortcut and field_kernels(shortcut) and tries_shortcut(shortcut, settings, count, num_draws):
+    if (
+        num_sets is None
+        and shortcut
+        and field_kernels(shortcut)
+        and tries_shortcut(shortcut, settings, count, num_draws)
+    ):
         count, num_draws = settings.shape(member, shortcut.schedule(member))
     settings.require_room(member, count, num_draws, num_sets)
     superchains = superchains_for(count) if init is None else None
@@ -150,7 +155,7 @@ def _traced(job: Job) -> Draws:
 
     if isinstance(job.target, Batch):
         bucket, keys = job.target._only_bucket(), variates.split(job.key, len(job.target))
-        kernel = kernels_for(job.kernel, bucket.member(0))[1]
+        kernel = kernels_for(job.kernel, bucket.member(0), bucket.each)[1]
         each = jax.vmap(lambda key, own, starts: one(key, observe(bucket.shared, own), kernel, starts))
         values, totals, convergence = each(keys, bucket.each, job.starts)
     else:

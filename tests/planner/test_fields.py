@@ -79,14 +79,21 @@ def walk(steps):
     )
 
 
+def kalman(steps, y):
+    """For each sd of a walk's steps: the joint log density, and the last level's mean and variance."""
+    logs, mean, variance = stats.halfnorm.logpdf(steps), 0 * steps, 0 * steps
+    for value in y:
+        variance = variance + steps**2
+        if not np.isnan(value):
+            logs, gain = logs + stats.norm.logpdf(value, mean, np.sqrt(variance + 0.25)), variance / (variance + 0.25)
+            mean, variance = mean + gain * (value - mean), (1 - gain) * variance
+    return logs, mean, variance
+
+
 def test_a_path_and_its_evidence_match_a_kalman_filter(assert_moments, no_compilation):
     rng, grid = np.random.default_rng(2), np.linspace(0.1, 0.6, 2000)
     y = np.cumsum(0.3 * rng.normal(size=400)) + 0.5 * rng.normal(size=400)
-    mean, variance, logs = 0 * grid, 0 * grid, stats.halfnorm.logpdf(grid)
-    for value in y:
-        variance = variance + grid**2
-        logs += stats.norm.logpdf(value, mean, np.sqrt(variance + 0.25))
-        mean, variance = mean + variance / (variance + 0.25) * (value - mean), variance * 0.25 / (variance + 0.25)
+    logs, mean, variance = kalman(grid, y)
     target, weights = walk(400).condition(y=1e6 + y), special.softmax(logs)
     assert "A run first tries a latent Gaussian field: Metropolis on step with z integrated out" in printed(target)
     draws = jb.sample(KEY, target, kernel=jb.plan(target), num_warmup=300)
@@ -194,8 +201,15 @@ def test_the_joint_distribution_is_kept_whatever_the_gaussian(family, monkeypatc
         u=lambda a, sd: dist.Normal(a, sd).expand([3]),
         y=lambda u: family(u[np.array([0, 1, 1, 2])]),
     ).condition()
+
+    def retune(tuning):
+        metric = dataclasses.replace(tuning.theta.metric, powers=jnp.array([0.45]))
+        return tuning._replace(
+            theta=dataclasses.replace(tuning.theta, metric=metric, walk_probability=jnp.full((), 0.3))
+        )
+
     with jax.enable_x64():
-        p, moved = geweke(prior, ["y"], lambda target: FromGivenValues(*whitening.whitenings_of(target)))
+        p, moved = geweke(prior, ["y"], lambda target: FromGivenValues(*whitening.whitenings_of(target)), retune)
     assert p > 1e-3
     assert moved > 0.5
 
@@ -219,3 +233,19 @@ def test_a_step_lowers_for_cuda(monkeypatch):
     assert "stablehlo.while" in text
     assert "callback" not in text
     assert "xla_cpu" not in text
+
+
+def test_a_batch_of_paths_with_gaps_of_their_own(assert_moments):
+    rng, grid = np.random.default_rng(6), np.linspace(0.01, 2.5, 2000)
+    y = np.cumsum(rng.normal(size=(3, 80)) * [[0.2], [0.5], [1.0]], axis=1) + 0.5 * rng.normal(size=(3, 80))
+    seen = rng.random(y.shape) > 0.2
+    batch = jb.Model(
+        step=dist.HalfNormal(1.0),
+        level=lambda step: dist.GaussianRandomWalk(step, 80),
+        y=lambda level, seen: dist.Normal(level, 0.5).mask(seen),
+    ).condition_each(y=y, seen=seen)
+    assert "Each data set first tries a latent Gaussian field" in printed(batch)
+    draws = jb.sample(KEY, batch, num_draws=1000)
+    assert draws._sequel.shortcut.all()
+    for own, values, kept in zip(draws["step"], y, seen, strict=True):
+        assert_moments(own, *moments(grid, kalman(grid, np.where(kept, values, np.nan))[0]))

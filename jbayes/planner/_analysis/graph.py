@@ -130,12 +130,13 @@ def signature_of(target: Target) -> Signature:
     return Signature(target.program, target.constants, types, float_dtype())
 
 
-def graph_of(target: Target) -> Graph:
-    return _graph(signature_of(target))
+def graph_of(target: Target, varying: frozenset[str] = frozenset()) -> Graph:
+    """Nodes also list the ``varying`` data among what they depend on, as they do the latent variables."""
+    return _graph(signature_of(target), varying)
 
 
 @functools.lru_cache(maxsize=256)
-def _graph(signature: Signature) -> Graph:
+def _graph(signature: Signature, varying: frozenset[str]) -> Graph:
     program, constants, dtype = signature.program, signature.constants, signature.dtype
     data = {name: jax.ShapeDtypeStruct(shape, kind) for name, shape, kind in signature.types}
     found: dict[str, Any] = {}
@@ -168,7 +169,9 @@ def _graph(signature: Signature) -> Graph:
         for name in latent
     }
     jaxpr, shapes = jax.make_jaxpr(trace, return_shape=True)(inputs)
-    leaves = [Node("input", v.shape, v.dtype, frozenset({n} & {*latent}), n) for n, v in sorted(inputs.items())]
+    leaves = [
+        Node("input", v.shape, v.dtype, frozenset({n} & {*latent, *varying}), n) for n, v in sorted(inputs.items())
+    ]
     nodes = jax.tree.unflatten(jax.tree.structure(shapes), flatten(jaxpr, leaves))
     terms = {}
     for name, (kind, support) in found.items():

@@ -6,6 +6,7 @@ import dataclasses
 import math
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -64,6 +65,20 @@ class Tuning(NamedTuple):
     log_step_size: Float[Array, " chain"]
 
 
+class Shared:
+    """A batch's whitening, as a constant of the compiled program. An array would be copied for each data set."""
+
+    def __init__(self, whitening: Whitening) -> None:
+        leaves, structure = jax.tree.flatten(whitening)
+        self.whitening, self._key = whitening, (structure, *((x.shape, x.tobytes()) for x in leaves))
+
+    def __hash__(self) -> int:
+        return hash(self._key)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Shared) and self._key == other._key
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class FieldKernel(VectorizedKernel):
     """Each step is an independence proposal or a random walk of θ.
@@ -73,9 +88,13 @@ class FieldKernel(VectorizedKernel):
     It is ``rivalled`` if the planner's sweep would make more draws a second, once compiled.
     """
 
-    whitening: Whitening
+    source: Whitening | Shared
     rivalled: bool = False
     target_acceptance: Any = _TARGET_ACCEPTANCE
+
+    @property
+    def whitening(self) -> Whitening:
+        return self.source.whitening if isinstance(self.source, Shared) else self.source
 
     @property
     def is_gaussian(self) -> bool:
@@ -109,7 +128,7 @@ class FieldKernel(VectorizedKernel):
             values, factor = whitening.factor(targets.shared.data, targets.given, position)
             own = noise if at is None else whitening.gaussian.whiten(factor, at)
             vector = whitening.gaussian.sample(factor, own) if at is None else at
-            weight = whitening.log_weight(factor, {**targets.given, **values}, vector, own)
+            weight = whitening.log_weight(factor, {**targets.given, **values}, vector, own, targets.shared.data)
             return weight, Held(values, vector, None if self.is_gaussian else factor)
 
         if not whitening.field.is_whole:

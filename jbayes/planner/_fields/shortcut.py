@@ -7,15 +7,16 @@ from collections.abc import Sequence
 import numpy as np
 
 from jbayes._core.precision import float_dtype, tracing
-from jbayes.mcmc import Gibbs, Kernel, Schedule
+from jbayes.mcmc import Gibbs, Kernel
 from jbayes.models import Target
 from jbayes.planner._analysis.graph import graph_of, is_real
 from jbayes.planner._analysis.nodes import Unproved
-from jbayes.planner._fields.kernel import FieldKernel
+from jbayes.planner._fields.kernel import FieldKernel, Shared
 from jbayes.planner._fields.structure import field_of
 from jbayes.planner._fields.whitening import Whitening, whitenings_of
 from jbayes.planner._updates.base import Block, Update
 from jbayes.planner._updates.collapsed import Collapsed
+from jbayes.planner._updates.draft import Sweep
 
 # HMC serves a field of up to this many numbers as soon, and one of up to the second figure if it is not Gaussian.
 _SMALL, _SMALL_IF_NOT_GAUSSIAN = 16, 40
@@ -33,9 +34,9 @@ def only_saves_compiling(shortcut: Kernel | None) -> bool:
     return all(kernel.rivalled for kernel in field_kernels(shortcut))
 
 
-def latent_field(target: Target, blocks: Sequence[Block], sweep: Schedule) -> Block | None:
+def latent_field(target: Target, sweep: Sweep) -> Block | None:
     """It raises :class:`Unproved` for a model that is large enough to need a field, and has none that serves."""
-    graph, kernels = graph_of(target), [block.kernel for block in blocks]
+    graph, kernels = graph_of(target), [block.kernel for block in sweep.blocks]
     real = [name for name in graph.latent if is_real(graph, name)]
     general, collapsed = (
         not all(isinstance(k, Update) for k in kernels),
@@ -43,15 +44,19 @@ def latent_field(target: Target, blocks: Sequence[Block], sweep: Schedule) -> Bl
     )
     if tracing() or float_dtype() != np.float64 or graph.dimension(real) <= _SMALL or not (general or collapsed):
         return None
+    rivalled = not general and len(collapsed) == 1 and collapsed[0].gaussian.system.layout.counts[0] <= _FEW_DENSE
+    if rivalled and sweep.varying:
+        return None
     try:
-        field = field_of(graph)
+        field = field_of(graph_of(target, sweep.varying))
         if not field.hyperparameters or field.size <= (_SMALL_IF_NOT_GAUSSIAN if field.predictors else _SMALL):
             return None
-        parts = whitenings_of(target)
+        if field.predictors and sweep.varying:
+            raise Unproved("in a batch, all of its terms must be Gaussian")
+        parts = whitenings_of(target, sweep.varying)
     except Unproved as error:
         raise Unproved(f"{graph.largest_first(real)[0]} is not sampled as a latent Gaussian field: {error}.") from None
-    rivalled = not general and len(collapsed) == 1 and collapsed[0].gaussian.system.layout.counts[0] <= _FEW_DENSE
-    own = tuple(FieldKernel(part, rivalled) for part in parts)
+    own = tuple(FieldKernel(Shared(part) if sweep.varying else part, rivalled) for part in parts)
     names = tuple((*part.field.hyperparameters, *part.field.names) for part in parts)
     description = f"first tries a latent Gaussian field: {'; then '.join(map(_described, parts))}"
     return Block(target.latent, Gibbs(names, own, False) if own[1:] else own[0], description, "that falls well short")

@@ -146,19 +146,19 @@ def _only_reshapes(node: Node) -> bool:
     return node.op in ("reshape", "squeeze", "broadcast_in_dim") and node.inputs[0].size == node.size
 
 
-def _smooth_depends(roots: Sequence[Node]) -> dict[Node, frozenset[str]]:
+def _smooth_depends(roots: Sequence[Node], latent: Collection[str]) -> dict[Node, frozenset[str]]:
     """The variables on which each node depends, but for tests of equality, as of a value with NaN."""
     found: dict[Node, frozenset[str]] = collections.defaultdict(frozenset)
     for node in ancestry(roots, lambda node: node.depends):
-        if node.op not in ("eq", "ne", "is_finite"):
-            found[node] = frozenset().union(*(found[x] for x in node.inputs)) if node.inputs else node.depends
+        own = frozenset().union(*(found[x] for x in node.inputs)) if node.inputs else node.depends
+        found[node] = own.difference(latent) if node.op in ("eq", "ne", "is_finite") else own
     return found
 
 
 def _terms(graph: Graph, names: Collection[str], affine: Collection[Node]) -> tuple[list[Quadratic], list[Node]]:
     """From the terms backward: each node is added to the log density, or else reaches it in some other way."""
     roots = [term.log_prob for term in graph.terms.values()]
-    depends, added = _smooth_depends(roots), collections.defaultdict[Node, frozenset[str]](frozenset)
+    depends, added = _smooth_depends(roots, graph.latent), collections.defaultdict[Node, frozenset[str]](frozenset)
     other, quadratics, predictors = set[Node](), [], [root for root in roots if root in affine]
     for node in reversed(ancestry(roots, lambda node: node not in affine and not depends[node].isdisjoint(names))):
         if node not in other and (factors := _factors(node, affine)):

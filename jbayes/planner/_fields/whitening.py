@@ -76,13 +76,20 @@ class Whitening:
             log_jacobian += stretch.constant + stretch.powers @ jnp.log(jnp.abs(take(atoms, stretch.atoms)))
         return values, factor._replace(log_volume=factor.log_volume + log_jacobian)
 
-    def _log_density(self, vector: Array, others: Values) -> Array:
-        return self.density({**others, **variables_in(self.field, vector)})
+    def _log_density(self, vector: Array, others: Values, data: Values | None = None) -> Array:
+        return self.density({**(data or {}), **others, **variables_in(self.field, vector)})
 
-    def log_weight(self, factor: Factor, others: Values, vector: Array, noise: Array) -> Float[Array, " chain"]:
-        """log p(θ, u) - log N(u), where the factor maps the noise u to the field's ``vector``."""
+    def log_weight(
+        self, factor: Factor, others: Values, vector: Array, noise: Array, data: Values | None = None
+    ) -> Array:
+        """log p(θ, u) - log N(u), where the factor maps the noise u to the field's ``vector``.
+
+        Only a data set of a batch needs its ``data``.
+        """
         white = jnp.sum(noise**2, axis=0) + len(noise) * LOG_2PI
-        return vmap_last(self._log_density, vector, others) + factor.log_volume + white / 2
+        return (
+            vmap_last(functools.partial(self._log_density, data=data), vector, others) + factor.log_volume + white / 2
+        )
 
     def force(self, factor: Factor, others: Values, noise: Float[Array, "size chain"]) -> Float[Array, "size chain"]:
         """The gradient of the log weight in the noise."""
@@ -121,10 +128,11 @@ def _whitenings(target: Target, field: Field) -> tuple[Whitening, ...]:
 
 
 class _Same:
-    """A target as a key, which equals another's if both hold the very same arrays."""
+    """A target as a key, which equals another's if both hold the very same arrays, apart from the varying ones."""
 
-    def __init__(self, target: Target) -> None:
-        self.target, self._key = target, (graph_of(target), *map(id, target.data.values()))
+    def __init__(self, target: Target, varying: frozenset[str]) -> None:
+        self.target, self.graph = target, graph_of(target, varying)
+        self._key = self.graph, *(id(array) for name, array in target.data.items() if name not in varying)
 
     def __hash__(self) -> int:
         return hash(self._key)
@@ -137,16 +145,16 @@ class _Same:
 def _latest(key: _Same) -> tuple[Whitening, ...] | str:
     try:
         with one_blas_thread():
-            return _whitenings(key.target, field_of(graph_of(key.target)))
+            return _whitenings(key.target, field_of(key.graph))
     except Unproved as error:
         return str(error)
 
 
-def whitenings_of(target: Target) -> tuple[Whitening, ...]:
-    """One for the whole field, or one for each block of a sweep.
+def whitenings_of(target: Target, varying: frozenset[str] = frozenset()) -> tuple[Whitening, ...]:
+    """One for the whole field, or one for each block of a sweep. It serves any values of the ``varying`` data.
 
     It raises :class:`Unproved` where there is no field, or these data make it dense or far from Gaussian.
     """
-    if isinstance(found := _latest(_Same(target)), str):
+    if isinstance(found := _latest(_Same(target, varying)), str):
         raise Unproved(found)
     return found

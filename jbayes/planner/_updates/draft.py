@@ -36,11 +36,19 @@ class Revision(NamedTuple):
     revise: Callable[[Draft, Target], None]
 
 
+class Sweep(NamedTuple):
+    """What a shortcut would replace. In a batch, the ``varying`` data differ between data sets."""
+
+    blocks: Sequence[Block]
+    schedule: Schedule
+    varying: frozenset[str]
+
+
 class Shortcut(NamedTuple):
-    """A kernel to try before the sweep, whose blocks and schedule it is given: in a batch, or else for one target."""
+    """A kernel to try before the sweep: in a batch, or else for one target."""
 
     batched: bool
-    find: Callable[[Target, Sequence[Block], Schedule], Block | None]
+    find: Callable[[Target, Sweep], Block | None]
 
 
 Rule = Joint | Single | Revision | Shortcut

@@ -2,15 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-
 import numpy as np
 
 from jbayes._core.precision import float_dtype, tracing
 from jbayes.mcmc import (
     Kernel,
     LaplaceIndependence,
-    Schedule,
     SplitHmc,
     gradient_fault,
     independence,
@@ -24,6 +21,7 @@ from jbayes.planner._analysis.log_concavity import is_log_concave
 from jbayes.planner._analysis.nodes import Unproved
 from jbayes.planner._updates.base import Block, Update
 from jbayes.planner._updates.collapsed import Collapsed
+from jbayes.planner._updates.draft import Sweep
 from jbayes.planner._updates.general import scaled_by
 from jbayes.planner._updates.guard import failures
 from jbayes.planner._updates.independent import SemiConjugate, semi_conjugate
@@ -41,7 +39,7 @@ def is_exact(shortcut: Kernel | None) -> bool:
     return isinstance(shortcut, SemiConjugate)
 
 
-def independent_draws(target: Target, blocks: Sequence[Block], sweep: Schedule) -> Block | None:
+def independent_draws(target: Target, sweep: Sweep) -> Block | None:
     if tracing() or float_dtype() != np.float64:
         return None
     try:
@@ -51,12 +49,12 @@ def independent_draws(target: Target, blocks: Sequence[Block], sweep: Schedule) 
     return None if failures(target, [update]) else Block.of(update)
 
 
-def proposals_about_the_mode(target: Target, blocks: Sequence[Block], sweep: Schedule) -> Block | None:
+def proposals_about_the_mode(target: Target, sweep: Sweep) -> Block | None:
     """A sweep on sufficient statistics is cheaper still, since a proposal must read every row."""
     if not _is_continuous(target) or any(target.variables[name].circular for name in target.latent):
         return None
     size = target.unconstrained.size
-    summarized = sweep.work is not None and sweep.work <= size * (size + 8) // 4 + size
+    summarized = (work := sweep.schedule.work) is not None and work <= size * (size + 8) // 4 + size
     if summarized or not 0 < size <= _MOST_DIMENSIONS:
         return None
     if not _is_smooth(target):
@@ -65,17 +63,17 @@ def proposals_about_the_mode(target: Target, blocks: Sequence[Block], sweep: Sch
     return Block(target.latent, LaplaceIndependence(), description, "they do not cover the posterior")
 
 
-def split_hmc(target: Target, blocks: Sequence[Block], sweep: Schedule) -> Block | None:
+def split_hmc(target: Target, sweep: Sweep) -> Block | None:
     """It serves where there are too many dimensions for independence proposals, and the sweep is HMC with a warm-up."""
     graph = graph_of(target)
-    general = not any(isinstance(block.kernel, Update) for block in blocks)
+    general = not any(isinstance(block.kernel, Update) for block in sweep.blocks)
     if not (general and is_log_concave(graph) and _MOST_DIMENSIONS < graph.dimension(graph.latent) <= _MOST_FOR_HMC):
         return None
     description = "first tries HMC about its mode, with no tuning, since the posterior is log-concave"
     return Block(target.latent, SplitHmc(), description, "that diverges or falls short") if _is_smooth(target) else None
 
 
-def hmc_alone(target: Target, blocks: Sequence[Block], sweep: Schedule) -> Block | None:
+def hmc_alone(target: Target, sweep: Sweep) -> Block | None:
     """A collapsed update, or proposals beside HMC, double the time to compile, which few chains never repay."""
     graph, names = graph_of(target), target.latent
     if not _is_continuous(target):
@@ -83,19 +81,19 @@ def hmc_alone(target: Target, blocks: Sequence[Block], sweep: Schedule) -> Block
     if graph.dimension(names) > _MOST_FOR_HMC or working_bytes(target) > _SMALL_BYTES or graph.has_solver:
         return None
     scales = graph.dimension([name for name in names if not is_real(graph, name)])
-    collapses = scales <= _FEW_SCALES and any(isinstance(block.kernel, Collapsed) for block in blocks)
-    if not (mixes_kernels(blocks[0].kernel) or (collapses and _is_smooth(target))):
+    collapses = scales <= _FEW_SCALES and any(isinstance(block.kernel, Collapsed) for block in sweep.blocks)
+    if not (mixes_kernels(sweep.blocks[0].kernel) or (collapses and _is_smooth(target))):
         return None
     kernel = learning_hmc(scaled_by(graph, names, names))
     return Block(names, kernel, "first tries HMC alone, which compiles sooner", "that diverges or falls well short")
 
 
-def without_gradients(target: Target, blocks: Sequence[Block], sweep: Schedule) -> Block | None:
+def without_gradients(target: Target, sweep: Sweep) -> Block | None:
     """A solver's gradient costs many solutions. An adjoint one can also be far off, as it is for a fast decay."""
     graph, names = graph_of(target), target.latent
     if not (graph.has_solver and _is_continuous(target)):
         return None
-    if graph.dimension(names) > _MOST_DIMENSIONS or type(blocks[0].kernel) is type(kernel := independence()):
+    if graph.dimension(names) > _MOST_DIMENSIONS or type(sweep.blocks[0].kernel) is type(kernel := independence()):
         return None
     description = "first tries independence proposals and a random walk, since a solver's gradient is costly"
     return Block(names, kernel, description, "they fall well short")
