@@ -14,12 +14,12 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-from bench import batches, chains, evidence, gpu, other_peers, point_estimates, regression, scale
+from bench import batches, chains, evidence, fields, gpu, other_peers, point_estimates, regression, scale
 from bench.harness import run_workload
 
 WORKLOADS = {
     workload.name: workload
-    for module in (regression, point_estimates, chains, other_peers, evidence, batches, scale, gpu)
+    for module in (regression, point_estimates, chains, other_peers, evidence, batches, fields, scale, gpu)
     for workload in module.WORKLOADS
 }
 

@@ -96,3 +96,23 @@ def test_bands_cover_where_hyperparameters_are_learned(ard, sd):
 @pytest.mark.parametrize(("build", "method"), [(kinked, "bridge"), (many_modes, "smc")])
 def test_error_bars_cover_the_evidence(build, method):
     assert_honest_errors(build, method, method)
+
+
+@pytest.mark.parametrize("counts", [False, True], ids=["Gaussian, in a batch", "counts, one by one"])
+def test_latent_field(counts):
+    family = (lambda eta: dist.Poisson(jax.numpy.exp(eta))) if counts else (lambda eta: dist.Normal(eta, 0.5))
+    target = jb.Model(
+        step=dist.HalfNormal(0.1),
+        start=dist.Normal(0.5, 0.5),
+        level=lambda step: dist.GaussianRandomWalk(step, 45),
+        y=lambda start, level: family(start + level),
+    ).condition(y=np.ones(45, int if counts else float))
+
+    def one_by_one(key, batch):
+        runs = [jb.sample(own, batch[k], num_chains=4) for k, own in enumerate(jax.random.split(key, len(batch)))]
+        assert np.mean([run._sequel.shortcut for run in runs]) > 0.95
+        return {name: np.stack([run[name] for run in runs]) for name in target.latent}
+
+    assert "latent Gaussian field" in repr(jb.plan(target if counts else target.condition_each(y=np.eye(45))))
+    result = jb.validation.calibrate(KEY, target, one_by_one if counts else jb.sample, num_data_sets=300)
+    assert result.calibrated, result
