@@ -226,7 +226,7 @@ def _by_field(key: Array, reduced: Reduced, draws: Any, tolerance: float) -> Est
         )
     names = whitening.field.hyperparameters
     values, shape = _checked_draws(reduced, draws, names)
-    positions = np.asarray(space_of(whitening.field).unconstrained.to_vector(values))
+    positions = np.asarray(space_of(whitening.field, target.data).unconstrained.to_vector(values))
     whitening = dataclasses.replace(whitening, density=dataclasses.replace(whitening.density, dropped=reduced.dropped))
     _require_inside(positions)
     found = by_annealing(keys[1], whitening, target.data, positions, tolerance)

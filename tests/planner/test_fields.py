@@ -52,7 +52,7 @@ def test_every_spelling_is_integrated_out_exactly(model):
 
         @jax.jit
         def expansion(vector):
-            values, log_jacobian = hyperparameters_at(field, position)
+            values, log_jacobian = hyperparameters_at(field, target.data, position)
             joint = lambda vector: log_density(model, (), {}, values | unravel(vector))[0] + log_jacobian  # noqa: E731
             return *jax.value_and_grad(joint)(vector), -jax.hessian(joint)(vector)
 
@@ -178,7 +178,7 @@ class FromGivenValues(FieldKernel):
     def prepare(self, target):
         graph = self.whitening.field.graph
         density = Density([Point(target.data)[node] for node in data_nodes(graph)], {}, graph)
-        return dataclasses.replace(self, whitening=dataclasses.replace(self.whitening, density=density))
+        return dataclasses.replace(self, source=dataclasses.replace(self.whitening, density=density))
 
     def init(self, target, values):
         state, own = super().init(target, values), self.whitening
@@ -236,16 +236,17 @@ def test_a_step_lowers_for_cuda(monkeypatch):
 
 
 def test_a_batch_of_paths_with_gaps_of_their_own(assert_moments):
-    rng, grid = np.random.default_rng(6), np.linspace(0.01, 2.5, 2000)
+    rng = np.random.default_rng(6)
     y = np.cumsum(rng.normal(size=(3, 80)) * [[0.2], [0.5], [1.0]], axis=1) + 0.5 * rng.normal(size=(3, 80))
     seen = rng.random(y.shape) > 0.2
     batch = jb.Model(
-        step=dist.HalfNormal(1.0),
+        step=lambda most: dist.TruncatedNormal(0.0, 1.0, low=0.0, high=most),
         level=lambda step: dist.GaussianRandomWalk(step, 80),
         y=lambda level, seen: dist.Normal(level, 0.5).mask(seen),
-    ).condition_each(y=y, seen=seen)
+    ).condition_each(y=y, seen=seen, most=[2.5, 2.5, 1.0])
     assert "Each data set first tries a latent Gaussian field" in printed(batch)
     draws = jb.sample(KEY, batch, num_draws=1000)
     assert draws._sequel.shortcut.all()
-    for own, values, kept in zip(draws["step"], y, seen, strict=True):
+    for own, values, kept, most in zip(draws["step"], y, seen, [2.5, 2.5, 1.0], strict=True):
+        grid = np.linspace(0.01, most, 2000)
         assert_moments(own, *moments(grid, kalman(grid, np.where(kept, values, np.nan))[0]))

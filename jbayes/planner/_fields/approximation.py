@@ -48,13 +48,13 @@ _STARTS, _START_SDS = 4, (4.0, 64.0)
 
 @jit(effort=Effort.ONCE, static_argnums=0)
 def _atoms(field: Field, data: Any, position: Array) -> Array:
-    return sources.atoms(field, {**data, **hyperparameters_at(field, position)[0]})
+    return sources.atoms(field, {**data, **hyperparameters_at(field, data, position)[0]})
 
 
 @jit(effort=Effort.ONCE, static_argnums=0)
-def _rest(field: Field, density: Density, position: Array, predictors: Array) -> tuple[Array, Array]:
+def _rest(field: Field, data: Any, density: Density, position: Array, predictors: Array) -> tuple[Array, Array]:
     """The log density without its quadratics, and its gradient in the predictors."""
-    values, log_jacobian = hyperparameters_at(field, position)
+    values, log_jacobian = hyperparameters_at(field, data, position)
     values |= variables_in(field, jnp.zeros(field.graph.dimension(field.names)))
     fixed = {quadratic.node: jnp.zeros(quadratic.node.shape) for quadratic in field.quadratics}
 
@@ -121,7 +121,7 @@ class _Fit:
         return self.columns.scaling(atoms), np.log(np.abs(atoms[self.columns.design.stretches.atoms])).sum()
 
     def rest(self, position: np.ndarray, predictors: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        found = [_rest(self.field, self.density, position, row) for row in np.atleast_2d(predictors)]
+        found = [_rest(self.field, self.data, self.density, position, row) for row in np.atleast_2d(predictors)]
         return np.array([value for value, _ in found]), np.array([slopes for _, slopes in found])
 
     def quadratics(self, z: np.ndarray) -> Any:

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
 from collections.abc import Collection
 from typing import TYPE_CHECKING
 
 import jax.numpy as jnp
 import numpy as np
 
-from jbayes.models import Program, Target, Values, Visitor, flat, unconstrained
+from jbayes.models import Program, Target, Values, Visitor, flat, observe, unconstrained
 from jbayes.planner._fields.structure import Field
 
 if TYPE_CHECKING:
@@ -32,16 +31,19 @@ class _Supports(Program):
         return {}
 
 
-@functools.lru_cache(maxsize=256)
-def space_of(field: Field) -> Target:
-    """A target of the hyperparameters alone, with a flat density."""
-    return Target(_Supports(field))
+def space_of(field: Field, data: Values) -> Target:
+    """A target of the hyperparameters alone, of which only the supports count. Few of those need the model's data."""
+    graph = field.graph
+    if all(graph.variables[name].support is not None for name in field.hyperparameters):
+        return Target(_Supports(field))
+    others = {name: np.zeros(graph.variables[name].shape) for name in graph.latent if name not in field.hyperparameters}
+    return observe(Target(graph.signature.program, graph.signature.constants, dict(data)), others)
 
 
-def hyperparameters_at(field: Field, position: Array) -> tuple[dict[str, Array], Array]:
+def hyperparameters_at(field: Field, data: Values, position: Array) -> tuple[dict[str, Array], Array]:
     """Their values, and the log Jacobian."""
-    trace, log_jacobian = unconstrained._run(space_of(field), position)
-    return trace.values, log_jacobian
+    trace, log_jacobian = unconstrained._run(space_of(field, data), position)
+    return {name: trace.values[name] for name in field.hyperparameters}, log_jacobian
 
 
 def variables_in(field: Field, vector: Array) -> dict[str, Array]:

@@ -111,7 +111,7 @@ class FieldKernel(VectorizedKernel):
 
     def init(self, target: Target, values: Values) -> State:
         field, zero = self.whitening.field, jnp.zeros(())
-        position = unconstrained.to_vector(space_of(field), values)
+        position = unconstrained.to_vector(space_of(field, target.data), values)
         vector = jnp.concatenate([jnp.ravel(values[name]) for name in field.names])
         held = unmoved(self.whitening, {name: values[name] for name in field.hyperparameters}, vector)
         return State(IndependenceState(position, zero + _UNMOVED, zero > 0), held, zero, jnp.zeros((), int), zero)
@@ -170,7 +170,7 @@ class _FieldAdaptation(Adaptation):
     theta: Adaptation
 
     def init(self, target: Target, state: State, num_chains: int) -> Tuning:
-        of_theta = self.theta.init(space_of(self.kernel.whitening.field), state.theta, num_chains)
+        of_theta = self.theta.init(space_of(self.kernel.whitening.field, target.data), state.theta, num_chains)
         return Tuning(of_theta, jnp.full(num_chains, math.log(QUARTER_TURN / 3)))
 
     def update(self, tuning: Tuning, states: State, info: Info, progress: Array) -> tuple[Tuning, Any]:

@@ -185,7 +185,8 @@ def field_of(graph: Graph) -> Field:
     rest = tuple(name for name in graph.latent if name not in names)
     for name in rest:
         variable = graph.variables[name]
-        if variable.support is None or variable.unconstrained_size is None or variable.circular:
+        moves = variable.support is None and not graph.terms[name].parents.isdisjoint(graph.latent)
+        if moves or variable.unconstrained_size is None or variable.circular:
             raise Unproved(f"{name} has no fixed map to real numbers")
     if (count := graph.dimension(rest)) > _MOST_HYPERPARAMETERS:
         raise Unproved(

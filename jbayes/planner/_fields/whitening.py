@@ -64,7 +64,7 @@ class Whitening:
         """The hyperparameters' values, and the map there, whose log volume holds every Jacobian."""
 
         def one(given: Values, position: Array) -> Any:
-            values, log_jacobian = hyperparameters_at(self.field, position)
+            values, log_jacobian = hyperparameters_at(self.field, data, position)
             return values, log_jacobian, sources.atoms(self.field, {**data, **given, **values})
 
         values, log_jacobian, atoms = jax.vmap(one, -1, -1)(given, position)
@@ -101,8 +101,8 @@ class Whitening:
 def _read(field: Field, data: Values, starts: Values) -> Any:
     """All that is needed of the data, and the starts' hyperparameters on the unconstrained scale."""
     graph = field.graph
-    point = Point({**data, **{name: graph.blank(name) for name in graph.latent}})
-    positions = jax.vmap(functools.partial(unconstrained.to_vector, space_of(field)))(starts) if starts else None
+    point = Point({**data, **{name: jnp.ones(graph.variables[name].shape) for name in graph.latent}})
+    positions = jax.vmap(functools.partial(unconstrained.to_vector, space_of(field, data)))(starts) if starts else None
     found = sources.evaluate(field, sources.sources_of(field).of_data, point.inputs)
     return found, [point[node] for node in data_nodes(graph)], positions
 
