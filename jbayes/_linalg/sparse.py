@@ -1,18 +1,17 @@
 """A Gaussian with a sparse precision, as a map from white noise, for all chains at once.
 
-    log q(w) = -wᵀ (Q + V Vᵀ) w / 2 + bᵀ w + constant,    x = T w + t
+    log q(w) = -wᵀ Q w / 2 + bᵀ w + constant,  where Vᵀ w = 0;    x = T w + t
 
-Q is sparse, and V holds a few dense columns, as a constraint on a sum gives. Every entry of Q, V, b, T and t is a sum
-of constants times inputs, which differ by chain. With Q = L D Lᵀ and W = D^-½ L⁻¹ V,
+Q is sparse, and V holds a few dense constraints. Every entry of Q, V, b, T and t is a sum of constants times inputs,
+which differ by chain. With Q = L D Lᵀ, and P the projection that removes the columns of D^-½ L⁻¹ V,
 
-    w = L⁻ᵀ D^-½ K (Kᵀ D^-½ L⁻¹ b + noise),    K Kᵀ = (I + W Wᵀ)⁻¹,
-
-where K has one factor I - γ v vᵀ for each column (Potter and Stern, 1963).
+    w = L⁻ᵀ D^-½ P (D^-½ L⁻¹ b + noise).
 """
 
 from __future__ import annotations
 
 import itertools
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax.numpy as jnp
@@ -38,18 +37,20 @@ class Entries(NamedTuple):
 
 
 class Factor(NamedTuple):
-    """The entries of -L and T; D^-½; the mean in white coordinates; each (v, γ) of K; and log |∂w/∂noise|."""
+    """The entries of -L and T; D^-½; the mean in white coordinates; the unit vectors that P removes; and
+    log |∂w/∂noise| on the constraints.
+    """
 
     entries: Float[Array, "entry chain"]
     sds: Float[Array, "size chain"]
     mean: Float[Array, "size chain"]
-    corrections: tuple[tuple[Array, Array], ...]
+    normals: tuple[Array, ...]
     log_volume: Float[Array, " chain"]
 
 
-def _corrected(corrections: Any, vector: Array) -> Array:
-    for direction, gain in corrections:
-        vector = vector - gain * jnp.sum(direction * vector, axis=0) * direction
+def projected(normals: Sequence[Array], vector: Float[Array, "size chain"]) -> Float[Array, "size chain"]:
+    for normal in normals:
+        vector = vector - jnp.sum(normal * vector, axis=0) * normal
     return vector
 
 
@@ -81,7 +82,7 @@ class Sparse:
         """``lower`` is Q's triangle, ``sides`` has b and then V's columns as rows, and ``mapping`` is T with t last.
 
         The unknowns are numbered by their places in the ordering. If it is to be ``invertible``, T must only put them
-        back in their own order.
+        back in their own order, and there must be no constraint.
         """
         size, count = len(ordering.order), int(mapping.rows.max()) + 1
         given = Entries(*map(np.concatenate, zip(lower, sides._replace(rows=size + sides.rows), strict=True)))
@@ -118,38 +119,37 @@ class Sparse:
         memory = self.factoring.run(jnp.concatenate([inputs, constants]))
         sds = jnp.sqrt(-take(memory, self.pivots))
         mean, *columns = sds * take(memory, self.sides)
-        corrections, log_volume = list[tuple[Any, Any]](), jnp.sum(elementary.log(sds), axis=0)
+        normals, log_volume = list[Any](), jnp.sum(elementary.log(sds), axis=0)
         for column in columns:
-            direction = _corrected(corrections, column)
-            stretch = 1 + jnp.sum(direction**2, axis=0)
-            corrections.append((direction, 1 / (stretch + jnp.sqrt(stretch))))
-            log_volume -= jnp.log(stretch) / 2
-        return Factor(take(memory, self.entries), sds, _corrected(corrections, mean), tuple(corrections), log_volume)
+            length = jnp.linalg.norm(direction := projected(normals, column), axis=0)
+            normals.append(direction / length)
+            log_volume -= jnp.log(length)
+        return Factor(take(memory, self.entries), sds, mean, tuple(normals), log_volume)
+
+    @property
+    def size(self) -> int:
+        """That of the noise."""
+        return len(self.pivots)
 
     def blank_factor(self) -> Factor:
         """One chain's, full of NaN."""
         entries, vector, number = (jnp.full(shape, jnp.nan) for shape in (len(self.entries), len(self.pivots), ()))
-        return Factor(entries, vector, vector, ((vector, number),) * (len(self.sides) - 1), number)
+        return Factor(entries, vector, vector, (vector,) * (len(self.sides) - 1), number)
 
     def sample(self, factor: Factor, noise: Float[Array, "size chain"]) -> Float[Array, "value chain"]:
         """x, which is a draw if the noise is standard normal."""
-        scaled = factor.sds * _corrected(factor.corrections[::-1], factor.mean + noise)
+        scaled = factor.sds * projected(factor.normals, factor.mean + noise)
         return take(self.backward.run(scaled, factor.entries), self.values)
 
     def whiten(self, factor: Factor, values: Float[Array, "size chain"]) -> Float[Array, "size chain"]:
         """The noise from which :meth:`sample` gives these values."""
         assert self.inverse is not None
         own, others = take(self.inverse[0].run(values, factor.entries), self.inverse[1])
-        noise = (own - others) / factor.sds
-        for direction, gain in factor.corrections:
-            noise += gain / (1 - gain * jnp.sum(direction**2, axis=0)) * jnp.sum(direction * noise, axis=0) * direction
-        return noise - factor.mean
+        return (own - others) / factor.sds - factor.mean
 
     def whiten_gradient(self, factor: Factor, gradient: Float[Array, "value chain"]) -> Float[Array, "size chain"]:
         """A gradient in x as a gradient in the noise."""
-        return _corrected(
-            factor.corrections, factor.sds * take(self.forward.run(gradient, factor.entries), self.forces)
-        )
+        return projected(factor.normals, factor.sds * take(self.forward.run(gradient, factor.entries), self.forces))
 
 
 def _factoring(writer: TapeWriter, ordering: Ordering, given: Entries) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

@@ -74,7 +74,7 @@ def _lot(key: Array, whitening: Whitening, data: Values, proposal: Proposal, ste
             accepted,
         )
 
-    noise, zeros = variates.normal(variates.fold_in(key, 0), (whitening.field.size, _CHAINS)), jnp.zeros(_CHAINS)
+    noise, zeros = variates.normal(variates.fold_in(key, 0), (whitening.gaussian.size, _CHAINS)), jnp.zeros(_CHAINS)
     propose = jax.jit(propose)
     weight, log_proposal, held = jax.tree.map(jnp.zeros_like, jax.eval_shape(propose, key, noise))
     return lax.fori_loop(0, steps + 1, step, ((weight, log_proposal, held._replace(noise=noise)), zeros, zeros))[1:]

@@ -3,6 +3,7 @@
 import jax
 import numpy as np
 import pytest
+import scipy.linalg
 import scipy.sparse
 
 from jbayes._linalg.ordering import minimum_degree
@@ -36,12 +37,16 @@ def test_it_maps_noise_as_a_dense_cholesky_factor_would(size, density, wide):
     with jax.enable_x64():
         values, log_volume, back, forces = jax.device_get(run(gaussian, gradient := rng.normal(size=noise.shape)))
     side, *columns = np.tensordot([0.7, 1.9], sides, 1)
-    precision = np.tensordot([0.7, 1.9], parts, 1) + sum(np.outer(column, column) for column in columns)
-    root = values[:, 1:] - values[:, :1]
-    np.testing.assert_allclose(values[:, 0], np.linalg.solve(precision, side), atol=1e-9)
-    np.testing.assert_allclose(root @ root.T, np.linalg.inv(precision), atol=1e-9)
-    np.testing.assert_allclose(log_volume, -np.linalg.slogdet(precision)[1] / 2)
-    np.testing.assert_allclose(back, noise, atol=1e-9)
+    precision, root = np.tensordot([0.7, 1.9], parts, 1), values[:, 1:] - values[:, :1]
+    columns = np.reshape(columns, (wide, size))
+    basis = scipy.linalg.null_space(columns) if wide else np.eye(size)
+    covariance = basis @ np.linalg.solve(basis.T @ precision @ basis, basis.T)
+    logdets = (np.linalg.slogdet(matrix)[1] for matrix in (basis.T @ precision @ basis, columns @ columns.T))
+    np.testing.assert_allclose(values[:, 0], covariance @ side, atol=1e-9)
+    np.testing.assert_allclose(root @ root.T, covariance, atol=1e-9)
+    np.testing.assert_allclose(log_volume, -sum(logdets) / 2)
+    if not wide:
+        np.testing.assert_allclose(back, noise, atol=1e-9)
     np.testing.assert_allclose(forces, root.T @ gradient, atol=1e-9)
 
 

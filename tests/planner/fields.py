@@ -118,6 +118,17 @@ def intrinsic_map():
     observe(normal("a") + phi)
 
 
+def centred_map_and_walk():
+    phi, walk = normal("phi", N, sd=10.0), jnp.cumsum(scale("step") * normal("z", N))
+    numpyro.factor("icar", -jnp.sum(jnp.square(phi[LEFT] - phi[RIGHT])) / 2)
+    level = sample("a", dist.ImproperUniform(dist.constraints.real, (), ()))
+    observe(level + scale("sd") * (phi - phi.mean()) + (walk - walk.mean()) * X)
+
+
+def effects_that_sum_to_zero():
+    observe(normal("a") + sample("effects", dist.ZeroSumNormal(scale("sd"), (G,)))[GROUP])
+
+
 def map_as_a_quadratic_form():
     rho, phi = sample("rho", dist.Beta(2, 2)), normal("phi", N, sd=3.0)
     numpyro.factor("car", -(ADJACENT.sum(0) @ phi**2 - rho * phi @ ADJACENT @ phi) / 2)
@@ -138,6 +149,8 @@ GAUSSIAN = [
     state_space,
     shifts_added_by_index,
     intrinsic_map,
+    centred_map_and_walk,
+    effects_that_sum_to_zero,
     map_as_a_quadratic_form,
 ]
 

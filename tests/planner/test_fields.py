@@ -43,7 +43,10 @@ def test_every_spelling_is_integrated_out_exactly(model):
         (found,) = whitening.whitenings_of(target)
         field = found.field
         position = rng.normal(-0.3, 0.3, field.graph.dimension(field.hyperparameters))
-        zeros, unravel = ravel_pytree({name: np.zeros(target.variables[name].shape) for name in field.names})
+        maps = {name: dist.biject_to(target.variables[name].support) for name in field.names}
+        zeros, unravel = ravel_pytree(
+            {n: np.zeros(own.inverse_shape(target.variables[n].shape)) for n, own in maps.items()}
+        )
 
         @jit
         def weights(found, noise):
@@ -53,11 +56,17 @@ def test_every_spelling_is_integrated_out_exactly(model):
         @jax.jit
         def expansion(vector):
             values, log_jacobian = hyperparameters_at(field, target.data, position)
-            joint = lambda vector: log_density(model, (), {}, values | unravel(vector))[0] + log_jacobian  # noqa: E731
+
+            def joint(vector):
+                return (
+                    log_density(model, (), {}, values | {n: maps[n](x) for n, x in unravel(vector).items()})[0]
+                    + log_jacobian
+                )
+
             return *jax.value_and_grad(joint)(vector), -jax.hessian(joint)(vector)
 
         ours, (value, slope, precision) = jax.device_get(
-            (weights(found, rng.normal(size=(field.size, 3))), expansion(zeros))
+            (weights(found, rng.normal(size=(found.gaussian.size, 3))), expansion(zeros))
         )
     marginal = value + slope @ np.linalg.solve(precision, slope) / 2 - np.linalg.slogdet(precision / (2 * np.pi))[1] / 2
     assert not field.predictors

@@ -55,7 +55,7 @@ def _atoms(field: Field, data: Any, position: Array) -> Array:
 def _rest(field: Field, data: Any, density: Density, position: Array, predictors: Array) -> tuple[Array, Array]:
     """The log density without its quadratics, and its gradient in the predictors."""
     values, log_jacobian = hyperparameters_at(field, data, position)
-    values |= variables_in(field, jnp.zeros(field.graph.dimension(field.names)))
+    values |= variables_in(field, jnp.zeros(field.size))
     fixed = {quadratic.node: jnp.zeros(quadratic.node.shape) for quadratic in field.quadratics}
 
     def total(predictors: Array) -> Array:
@@ -68,25 +68,22 @@ def _rest(field: Field, data: Any, density: Density, position: Array, predictors
 
 
 class _Gaussian(NamedTuple):
-    """Its mean, and the factors of [[Q, V], [Vᵀ, -I]], whose inverse starts with (Q + V Vᵀ)⁻¹."""
+    """Its mean, and the factors of [[Q, V], [Vᵀ, 0]], whose inverse starts with its covariance where Vᵀ w = 0."""
 
     mean: np.ndarray
     factors: Any
-    wide: np.ndarray
 
     @classmethod
     def of(cls, columns: Columns, gram: Any, scaling: Any) -> _Gaussian:
-        whole, wide = (scaling.T @ gram @ scaling).tocsc(), (columns.wide @ scaling).toarray()
-        matrix, side = whole[1:, 1:], -whole[:, [0]].toarray()[1:, 0]
-        if len(wide):
-            matrix = scipy.sparse.block_array(
-                [[matrix, wide[:, 1:].T], [wide[:, 1:], -np.eye(len(wide))]], format="csc"
-            )
+        whole, constraints = (scaling.T @ gram @ scaling).tocsc(), (columns.constraints @ scaling)[:, 1:]
+        matrix, side, count = whole[1:, 1:], -whole[:, [0]].toarray()[1:, 0], constraints.shape[0]
+        if count:
+            matrix = scipy.sparse.block_array([[matrix, constraints.T], [constraints, None]], format="csc")
         try:
             factors = scipy.sparse.linalg.splu(matrix, "NATURAL", 0.0, options={"SymmetricMode": True})
         except RuntimeError:
             raise Unproved("its precision matrix is singular") from None
-        return cls(factors.solve(np.r_[side, -wide[:, 0]])[: len(side)], factors, wide)
+        return cls(factors.solve(np.pad(side, (0, count)))[: len(side)], factors)
 
     @property
     def log_volume(self) -> float:
@@ -95,12 +92,10 @@ class _Gaussian(NamedTuple):
     def deviations(self, noise: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Draws about the mean, with -2 log q of each up to a constant."""
         size, factors = len(self.mean), self.factors
-        side = factors.L @ (
-            np.sqrt(np.abs(factors.U.diagonal()[:, None])) * np.pad(noise[:size], [(0, len(self.wide)), (0, 0)])
-        )
-        side = side[:size] + self.wide[:, 1:].T @ noise[size:]
-        found = factors.solve(np.pad(side, [(0, len(self.wide)), (0, 0)]))[:size]
-        return found, np.sum(found * side, axis=0)
+        side = factors.L[:, :size] @ (np.sqrt(np.abs(factors.U.diagonal()[:size, None])) * noise)
+        side[size:] = 0
+        found = factors.solve(side)[:size]
+        return found, np.sum(found * side[:size], axis=0)
 
 
 @dataclasses.dataclass
@@ -227,9 +222,9 @@ def fit_sites(field: Field, columns: Columns, data: Any, density: Density, start
     """The search for the hyperparameters' mode begins at ``start``."""
     data, density = jax.device_put((data, density))
     size = columns.design.size
-    noise = np.random.default_rng(0).standard_normal((size + columns.wide.shape[0], _DRAWS))
+    noise = np.random.default_rng(0).standard_normal((size, _DRAWS))
     fit = _Fit(field, columns, data, density, start, np.zeros(size), np.zeros(0))
-    offsets = (columns.predictors @ (fit.scaling(start)[0][:, 1:] @ noise[:size, :1])).T
+    offsets = (columns.predictors @ (fit.scaling(start)[0][:, 1:] @ noise[:, :1])).T
     fit.offsets = _FIRST_SPREAD * offsets / np.sqrt(np.mean(offsets**2))
     sites, gaussian = fit.newton()
     for _ in range(_ROUNDS):

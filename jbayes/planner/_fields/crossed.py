@@ -24,7 +24,7 @@ _MOST_BLOCKS = 3
 
 def blocks_of(field: Field, design: Design) -> list[Field]:
     """They overlap. A hyperparameter is in the blocks of the variables whose coefficients it sets."""
-    if field.predictors or design.stretches.size:
+    if field.predictors or design.stretches.size or design.constraints.size:
         raise Unproved("its precision matrix fills in too far")
     sizes = [field.graph.variables[name].size for name in field.names]
     owners = np.repeat(np.arange(-1, len(sizes)), [1, *sizes])

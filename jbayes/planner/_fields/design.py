@@ -1,7 +1,8 @@
 """A field's sparse design, read from the data.
 
 A path that is built from its innovations has a dense design in them, and a banded one in its states. So each state of
-a loop takes the place of an innovation among the unknowns.
+a loop takes the place of an innovation among the unknowns. Likewise a sum of many entries, as in ``x - x.mean()``, is
+an unknown of its own, tied to them by a constraint.
 """
 
 from __future__ import annotations
@@ -19,16 +20,19 @@ from jbayes.planner._analysis.nodes import Node, Unproved
 from jbayes.planner._fields.polynomials import Polynomials, require_sparse, stacked
 from jbayes.planner._fields.recurrences import RECURRENT, STATE, recurrence_of
 from jbayes.planner._fields.sources import Source, is_expanded, keeps_order, parts, shape_of, sources_of
-from jbayes.planner._fields.structure import Field, Quadratic
+from jbayes.planner._fields.structure import Field, Quadratic, sums_to_zero
 
 # A state with no innovation of its own, such as a lag, is traced back through up to 2 to this power of others.
 _DOUBLINGS = 9
+# A sum of more unknowns than this becomes an unknown of its own, while there are no more than so many constraints.
+_WIDE, _MOST_CONSTRAINTS = 40, 4
 
 
 class Design(NamedTuple):
     """In ``size`` unknowns w, numbered from 1: the log density is Σ ``left`` · ``right`` + f(``predictors``).
 
-    ``values`` are the field's variables, joined. Their Jacobian in w is the product of the ``stretches``.
+    ``values`` are the field's variables, joined. Their Jacobian in w is the product of the ``stretches``. Each of the
+    ``constraints`` is 0.
     """
 
     size: int
@@ -37,6 +41,7 @@ class Design(NamedTuple):
     predictors: Polynomials
     values: Polynomials
     stretches: Polynomials
+    constraints: Polynomials
 
 
 def _grid(shape: tuple[int, ...]) -> np.ndarray:
@@ -86,8 +91,22 @@ class _Reader:
             size = math.prod(shape_of(source))
             self.numbers[source] = Polynomials.of(size, atoms=np.arange(first, first := first + 2 * size, 2))
         self.variables = {name: self.unknowns(field.graph.variables[name].size) for name in field.names}
+        self.constraints = [
+            own.summed(np.zeros(own.size, int), 1).times(Polynomials.of(1, own.size**-0.5))
+            for name, own in self.variables.items()
+            if sums_to_zero(field.graph, name)
+        ]
         for node in sources_of(field).nodes:
-            self.found[node] = self.read(node)
+            self.found[node] = self.tied(self.read(node))
+
+    def tied(self, sums: Polynomials) -> Polynomials:
+        """The same entries, as new unknowns if they are few and wide."""
+        if not 0 < sums.size <= _MOST_CONSTRAINTS - sum(own.size for own in self.constraints):
+            return sums
+        if min(len({*sums.unknowns[sums.rows == row]}) for row in range(sums.size)) <= _WIDE:
+            return sums
+        self.constraints.append((new := self.unknowns(sums.size)) + -sums.terms(np.flatnonzero(sums.unknowns)))
+        return new + sums.terms(np.flatnonzero(sums.unknowns == 0))
 
     def unknowns(self, size: int) -> Polynomials:
         self.count += size
@@ -194,4 +213,6 @@ def design_of(field: Field, data: Mapping[Source, np.ndarray]) -> Design:
 
     left, right = (joined(pair[k] for pair in sides) for k in range(2))
     predictors, values = joined(reader.found[node] for node in field.predictors), joined(reader.variables.values())
-    return Design(len(kept) - 1, left, right, predictors, values, stacked(stretches))
+    if not (constraints := joined(reader.constraints)).unknowns.all():
+        raise Unproved("it holds a sum over the innovations of a loop")
+    return Design(len(kept) - 1, left, right, predictors, values, stacked(stretches), constraints)

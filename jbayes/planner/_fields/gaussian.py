@@ -19,11 +19,8 @@ from jbayes.planner._analysis.nodes import Unproved
 from jbayes.planner._fields.design import Design
 from jbayes.planner._fields.polynomials import Polynomials, require_sparse, stacked
 
-# A Gaussian row of more unknowns than this, as a constraint on a sum is, stays out of the sparse precision if there are
-# no more than this many such rows.
-_WIDE, _MOST_WIDE = 40, 3
-# A wide row adds this share of its squares to the diagonal, in case the rest is singular without it.
-_RIDGE = 1e-8
+# The diagonal is raised by this share for the unknowns of a constraint, without which it may be singular.
+_RIDGE = 1e-10
 # A factorisation may take this many products, and this many more for each unknown.
 _FREE_PRODUCTS, _PRODUCTS_PER_UNKNOWN = 300_000, 800
 # The Gram matrix may take this many products to work out.
@@ -46,7 +43,7 @@ def ordering_of(pattern: Any) -> Ordering | None:
 class Columns:
     """A design as sparse matrices over its columns, whose unknowns are numbered from 1 in the order of elimination.
 
-    ``gram`` is the part of G that the quadratics give, but for the ``wide`` rows, each of which adds its square.
+    ``gram`` is the part of G that the quadratics give.
     """
 
     design: Design
@@ -58,26 +55,23 @@ class Columns:
     predictors: Any
     values: Any
     gram: Any
-    wide: Any
+    constraints: Any
 
     @classmethod
     def of(cls, design: Design) -> Columns | None:
         """None if the precision matrix would fill in too far."""
-        parts = design.left, design.right, design.predictors, design.values
+        parts = design.left, design.right, design.predictors, design.values, design.constraints
         whole = stacked([Polynomials.of(1), *parts])
         first, columns = distinct_rows(whole.unknowns, *whole.atoms.T)
         matrix = scipy.sparse.csr_array((whole.constants, (whole.rows, columns)), (whole.size, len(first)))
         ends = np.cumsum([1, *(part.size for part in parts)])
-        left, right, predictors, values = (matrix[ends[k] : ends[k + 1]] for k in range(len(parts)))
+        left, right, predictors, values, constraints = (matrix[ends[k] : ends[k + 1]] for k in range(len(parts)))
         unknowns = whole.unknowns[first]
 
-        rows, scales = _wide_rows(left, right, unknowns)
-        wide, narrow = scipy.sparse.diags_array(scales) @ right[rows], np.setdiff1d(np.arange(left.shape[0]), rows)
-        lengths = [np.diff(x.indptr).astype(float) for x in (left[narrow], right[narrow], predictors)]
+        lengths = [np.diff(x.indptr).astype(float) for x in (left, right, predictors)]
         if lengths[0] @ lengths[1] + lengths[2] @ lengths[2] > _MOST_GRAM_PRODUCTS:
             raise Unproved("its design is too dense")
-        half = left[narrow].T @ right[narrow]
-        gram = scipy.sparse.diags_array(_RIDGE * (unknowns > 0) * (wide**2).sum(0)) - half - half.T
+        gram = -(half := left.T @ right) - half.T
         pattern = (abs(gram) + abs(predictors).T @ abs(predictors)).tocoo()
         require_sparse(pattern.nnz)
         size, pairs = design.size, (unknowns[pattern.row], unknowns[pattern.col])
@@ -85,12 +79,14 @@ class Columns:
         if (ordering := ordering_of(graph)) is None:
             return None
         unknowns = np.r_[0, ordering.places + 1][unknowns]
-        return cls(design, ordering, unknowns, whole.atoms[first], left, right, predictors, values, gram, wide)
+        return cls(design, ordering, unknowns, whole.atoms[first], left, right, predictors, values, gram, constraints)
 
     def gram_with(self, sites: Sites) -> Any:
         slopes, count = self.predictors.T @ sites.slopes, len(self.unknowns)
         linear = scipy.sparse.csr_array((slopes, (np.zeros(count, int), np.arange(count))), (count, count))
-        return self.gram + self.predictors.T @ (self.predictors * sites.curvatures[:, None]) - linear - linear.T
+        gram = self.gram + self.predictors.T @ (self.predictors * sites.curvatures[:, None]) - linear - linear.T
+        constrained = np.isin(self.unknowns, self.unknowns[self.constraints.indices])
+        return gram + scipy.sparse.diags_array(_RIDGE * constrained * gram.diagonal())
 
     def scaling(self, atoms: np.ndarray) -> Any:
         """The matrix that takes (1, w) to z, given the values of the atoms."""
@@ -100,18 +96,13 @@ class Columns:
 
     def on_tapes(self, sites: Sites, invertible: bool) -> tuple[Sparse, np.ndarray]:
         """The Gaussian for compiled code, and for each of its inputs the atoms whose product that is."""
-        gram, wide, values = self.gram_with(sites).tocoo(), self.wide.tocoo(), self.values.tocoo()
+        gram, wide, values = self.gram_with(sites).tocoo(), self.constraints.tocoo(), self.values.tocoo()
         first, second = self.unknowns[gram.row], self.unknowns[gram.col]
         lower, side = (first >= second) & (second > 0), (first == 0) & (second > 0)
-        # A wide row (vᵀw + c)² gives the column v, and adds -c v to b.
-        slope = self.unknowns[wide.col] > 0
-        across, offset = np.nonzero(wide.row[slope, None] == wide.row[~slope])
-        v, c = ((wide.col[own][index], wide.data[own][index]) for own, index in ((slope, across), (~slope, offset)))
         groups = [
             (first[lower] - 1, gram.row[lower], gram.col[lower], gram.data[lower]),
             (0 * first[side], gram.row[side], gram.col[side], -gram.data[side]),
-            (0 * across, c[0], v[0], -c[1] * v[1]),
-            (1 + wide.row[slope], 0 * wide.col[slope], wide.col[slope], wide.data[slope]),
+            (1 + wide.row, 0 * wide.col, wide.col, wide.data),
             (values.row, 0 * values.col, values.col, values.data),
         ]
         rows, others, columns, constants = map(np.concatenate, zip(*groups, strict=True))
@@ -122,15 +113,3 @@ class Columns:
         entries = rows, (self.unknowns[columns] - 1) % (self.design.size + 1), constants, inputs
         parts = (Entries(*own) for own in zip(*(np.split(array, ends) for array in entries), strict=True))
         return Sparse.of(self.ordering, len(products), next(parts), next(parts), next(parts), invertible), products
-
-
-def _wide_rows(left: Any, right: Any, unknowns: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The few wide rows that add -(scale · right)² / 2, with scales that are constants."""
-    rows = np.flatnonzero(np.diff(right.indptr) > _WIDE)
-    found = {}
-    for row in rows if len(rows) <= _MOST_WIDE else ():
-        own, other = left[[row]].toarray()[0], right[[row]].toarray()[0]
-        weight = -2 * (own @ other) / (other @ other)
-        if weight > 0 and np.allclose(-2 * own, weight * other, atol=0) and len({*unknowns[other != 0]}) > _WIDE:
-            found[row] = np.sqrt(weight)
-    return np.array(list(found), int), np.array(list(found.values()))

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jbayes.models import Program, Target, Values, Visitor, flat, observe, unconstrained
-from jbayes.planner._fields.structure import Field
+from jbayes.planner._fields.structure import Field, sums_to_zero
 
 if TYPE_CHECKING:
     from jaxtyping import Array
@@ -50,4 +50,6 @@ def variables_in(field: Field, vector: Array) -> dict[str, Array]:
     """The field's variables, from their entries in one vector."""
     variables = [field.graph.variables[name] for name in field.names]
     pieces = jnp.split(vector, np.cumsum([variable.size for variable in variables])[:-1])
-    return {name: x.reshape(own.shape) for name, x, own in zip(field.names, pieces, variables, strict=True)}
+    found = {name: x.reshape(own.shape) for name, x, own in zip(field.names, pieces, variables, strict=True)}
+    # NumPyro's test of a zero sum leaves no room for the rounding of a solve.
+    return {name: x - x.mean() if sums_to_zero(field.graph, name) else x for name, x in found.items()}

@@ -121,7 +121,11 @@ class FieldKernel(VectorizedKernel):
 
     def step_all(self, key: Array, targets: Targets, states: State, tuning: Tuning) -> tuple[State, Info]:
         whitening, keys = self.whitening, variates.split(key, 3)
-        noise = variates.normal(keys[0], states.held.vector.shape) if self.is_gaussian else states.held.noise
+        noise = (
+            variates.normal(keys[0], (whitening.gaussian.size, len(states.moved)))
+            if self.is_gaussian
+            else states.held.noise
+        )
 
         def evaluate(position: Array, at: Array | None = None) -> tuple[Array, Held]:
             """With the noise, or else ``at`` the field's values."""

@@ -9,10 +9,10 @@ import numpy as np
 from jbayes._core.precision import float_dtype, tracing
 from jbayes.mcmc import Gibbs, Kernel
 from jbayes.models import Target
-from jbayes.planner._analysis.graph import graph_of, is_real
+from jbayes.planner._analysis.graph import graph_of
 from jbayes.planner._analysis.nodes import Unproved
 from jbayes.planner._fields.kernel import FieldKernel, Shared
-from jbayes.planner._fields.structure import field_of
+from jbayes.planner._fields.structure import candidates, field_of
 from jbayes.planner._fields.whitening import Whitening, whitenings_of
 from jbayes.planner._updates.base import Block, Update
 from jbayes.planner._updates.collapsed import Collapsed
@@ -37,7 +37,7 @@ def only_saves_compiling(shortcut: Kernel | None) -> bool:
 def latent_field(target: Target, sweep: Sweep) -> Block | None:
     """It raises :class:`Unproved` for a model that is large enough to need a field, and has none that serves."""
     graph, kernels = graph_of(target), [block.kernel for block in sweep.blocks]
-    real = [name for name in graph.latent if is_real(graph, name)]
+    real = candidates(graph)
     general, collapsed = (
         not all(isinstance(k, Update) for k in kernels),
         [k for k in kernels if isinstance(k, Collapsed)],
@@ -55,7 +55,7 @@ def latent_field(target: Target, sweep: Sweep) -> Block | None:
             raise Unproved("in a batch, all of its terms must be Gaussian")
         parts = whitenings_of(target, sweep.varying)
     except Unproved as error:
-        raise Unproved(f"{graph.largest_first(real)[0]} is not sampled as a latent Gaussian field: {error}.") from None
+        raise Unproved(f"{real[0]} is not sampled as a latent Gaussian field: {error}.") from None
     own = tuple(FieldKernel(Shared(part) if sweep.varying else part, rivalled) for part in parts)
     names = tuple((*part.field.hyperparameters, *part.field.names) for part in parts)
     description = f"first tries a latent Gaussian field: {'; then '.join(map(_described, parts))}"

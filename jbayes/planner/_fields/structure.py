@@ -9,8 +9,11 @@ from __future__ import annotations
 import collections
 import dataclasses
 import functools
+import math
 from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import NamedTuple
+
+from numpyro.distributions import constraints
 
 from jbayes.planner._analysis.axes import ENTRYWISE
 from jbayes.planner._analysis.graph import Graph, is_real
@@ -54,7 +57,7 @@ class Field:
 
     @property
     def size(self) -> int:
-        return self.graph.dimension(self.names)
+        return sum(self.graph.variables[name].size for name in self.names)
 
     @property
     def is_whole(self) -> bool:
@@ -63,6 +66,16 @@ class Field:
 
     def varies(self, node: Node) -> bool:
         return not node.depends.isdisjoint(self.names)
+
+
+def sums_to_zero(graph: Graph, name: str) -> bool:
+    variable = graph.variables[name]
+    return isinstance(variable.support, constraints.zero_sum) and len(variable.shape) == 1
+
+
+def candidates(graph: Graph) -> list[str]:
+    """The variables that range over a vector space, largest first."""
+    return [name for name in graph.largest_first(graph.latent) if is_real(graph, name) or sums_to_zero(graph, name)]
 
 
 def operands(node: Node) -> Sequence[Node]:
@@ -115,14 +128,14 @@ def _affine_nodes(graph: Graph, names: Collection[str]) -> dict[Node, None]:
     return affine
 
 
-def _grown(graph: Graph, names: list[str], candidates: Sequence[str]) -> list[str]:
+def _grown(graph: Graph, names: list[str], others: Sequence[str]) -> list[str]:
     """With each candidate that leaves affine what was, and that is large or is added to the others somewhere."""
     affine = _affine_nodes(graph, names)
-    for name in candidates:
+    for name in others:
         if name not in names and affine.keys() <= _affine_nodes(graph, [*names, name]).keys():
             joins = any(name in node.depends for node in affine)
             if joins or graph.variables[name].size > _FEW_ENTRIES:
-                return _grown(graph, [*names, name], candidates)
+                return _grown(graph, [*names, name], others)
     return names
 
 
@@ -147,11 +160,14 @@ def _only_reshapes(node: Node) -> bool:
 
 
 def _smooth_depends(roots: Sequence[Node], latent: Collection[str]) -> dict[Node, frozenset[str]]:
-    """The variables on which each node depends, but for tests of equality, as of a value with NaN."""
+    """The variables on which each node depends, but for tests of equality, as with NaN, and of a support."""
     found: dict[Node, frozenset[str]] = collections.defaultdict(frozenset)
     for node in ancestry(roots, lambda node: node.depends):
         own = frozenset().union(*(found[x] for x in node.inputs)) if node.inputs else node.depends
         found[node] = own.difference(latent) if node.op in ("eq", "ne", "is_finite") else own
+        if node.op == "select_n" and literal(node.inputs[1]) == -math.inf:
+            found[node.inputs[0]] = found[node.inputs[0]].difference(latent)
+            found[node] = frozenset().union(*(found[x] for x in node.inputs))
     return found
 
 
@@ -178,9 +194,7 @@ def _terms(graph: Graph, names: Collection[str], affine: Collection[Node]) -> tu
 @functools.lru_cache(maxsize=256)
 def field_of(graph: Graph) -> Field:
     """The field that grows from the largest real variable."""
-    real = [name for name in graph.largest_first(graph.latent) if is_real(graph, name)]
-    if not real:
-        raise Unproved("no variable is real")
+    real = candidates(graph)
     names = _grown(graph, real[:1], real)
     rest = tuple(name for name in graph.latent if name not in names)
     for name in rest:

@@ -67,4 +67,4 @@ def unmoved(whitening: Whitening, hyperparameters: Values, vector: Float[Array, 
     """What one chain holds until a step of θ has found the map. No trajectory from it is accepted."""
     if not whitening.field.predictors:
         return Held(hyperparameters, vector)
-    return Held(hyperparameters, vector, whitening.gaussian.blank_factor(), jnp.zeros_like(vector))
+    return Held(hyperparameters, vector, whitening.gaussian.blank_factor(), jnp.zeros(whitening.gaussian.size))

@@ -19,7 +19,7 @@ from jbayes._core import variates
 from jbayes._core.ragged import padded
 from jbayes._core.records import record, static
 from jbayes._core.special import LOG_2PI
-from jbayes._linalg.sparse import Factor, Sparse
+from jbayes._linalg.sparse import Factor, Sparse, projected
 from jbayes._linalg.tape import take
 from jbayes.models import USUAL_COUNT, Target, Values, central_starts, unconstrained
 from jbayes.planner._analysis.graph import graph_of
@@ -84,9 +84,9 @@ class Whitening:
     ) -> Array:
         """log p(θ, u) - log N(u), where the factor maps the noise u to the field's ``vector``.
 
-        Only a data set of a batch needs its ``data``.
+        What a constraint removes of u stays standard normal. Only a data set of a batch needs its ``data``.
         """
-        white = jnp.sum(noise**2, axis=0) + len(noise) * LOG_2PI
+        white = jnp.sum(projected(factor.normals, noise) ** 2, axis=0) + (len(noise) - len(factor.normals)) * LOG_2PI
         return (
             vmap_last(functools.partial(self._log_density, data=data), vector, others) + factor.log_volume + white / 2
         )
@@ -94,7 +94,7 @@ class Whitening:
     def force(self, factor: Factor, others: Values, noise: Float[Array, "size chain"]) -> Float[Array, "size chain"]:
         """The gradient of the log weight in the noise."""
         gradient = vmap_last(jax.grad(self._log_density), self.gaussian.sample(factor, noise), others)
-        return self.gaussian.whiten_gradient(factor, gradient) + noise
+        return self.gaussian.whiten_gradient(factor, gradient) + projected(factor.normals, noise)
 
 
 @jit(effort=Effort.ONCE, static_argnums=0)
