@@ -38,7 +38,7 @@ class Entries(NamedTuple):
 
 class Factor(NamedTuple):
     """The entries of -L and T; D^-½; the mean in white coordinates; the unit vectors that P removes; and
-    log |∂w/∂noise| on the constraints.
+    log |∂w/∂noise| on the constraints. ``error`` is about how many sds rounding may have moved a draw.
     """
 
     entries: Float[Array, "entry chain"]
@@ -46,6 +46,7 @@ class Factor(NamedTuple):
     mean: Float[Array, "size chain"]
     normals: tuple[Array, ...]
     log_volume: Float[Array, " chain"]
+    error: Float[Array, " chain"]
 
 
 def projected(normals: Sequence[Array], vector: Float[Array, "size chain"]) -> Float[Array, "size chain"]:
@@ -62,6 +63,7 @@ class Sparse:
     factoring: Tape
     entries: Any
     pivots: Any
+    diagonal: Any
     sides: Any
     backward: Tape
     values: Any
@@ -95,6 +97,8 @@ class Sparse:
         multipliers, pivots, solved = _factoring(
             writer, ordering, given._replace(constants=left[own], inputs=right[own])
         )
+        on_it = np.flatnonzero(lower.rows == lower.columns)
+        diagonal = writer.sums(size, lower.rows[on_it], left[on_it], right[on_it])
 
         # Both solves read one array of the multipliers and of T's entries, after its 0 and 1.
         of_lower, of_map = np.split(2 + np.arange(len(multipliers) + len(mapped)), [len(multipliers)])
@@ -106,7 +110,7 @@ class Sparse:
         pulled = forward.sums(size + 1, unknowns, of_map, forward.inputs[outputs])
         forces = _substitution(forward, pulled[:-1], ordering, of_lower, transposed=False)
         entries = padded(np.r_[ZERO, ONE, multipliers, mapped])
-        tapes = writer.tape(), entries, pivots, solved, backward.tape(), values, forward.tape(), forces
+        tapes = writer.tape(), entries, pivots, diagonal, solved, backward.tape(), values, forward.tape(), forces
         if not invertible:
             return cls(constants, *tapes, None)
         inverse = TapeWriter(size)
@@ -124,7 +128,10 @@ class Sparse:
             length = jnp.linalg.norm(direction := projected(normals, column), axis=0)
             normals.append(direction / length)
             log_volume -= jnp.log(length)
-        return Factor(take(memory, self.entries), sds, mean, tuple(normals), log_volume)
+        # A pivot is what cancellation leaves of its entry of Q, and every unknown before it adds to its error.
+        cancelled = jnp.max(take(memory, self.diagonal) * sds**2, axis=0)
+        error = jnp.finfo(sds.dtype).eps * cancelled * (len(sds) + jnp.max(jnp.abs(mean), axis=0))
+        return Factor(take(memory, self.entries), sds, mean, tuple(normals), log_volume, error)
 
     @property
     def size(self) -> int:
@@ -134,7 +141,7 @@ class Sparse:
     def blank_factor(self) -> Factor:
         """One chain's, full of NaN."""
         entries, vector, number = (jnp.full(shape, jnp.nan) for shape in (len(self.entries), len(self.pivots), ()))
-        return Factor(entries, vector, vector, (vector,) * (len(self.sides) - 1), number)
+        return Factor(entries, vector, vector, (vector,) * (len(self.sides) - 1), number, number)
 
     def sample(self, factor: Factor, noise: Float[Array, "size chain"]) -> Float[Array, "value chain"]:
         """x, which is a draw if the noise is standard normal."""

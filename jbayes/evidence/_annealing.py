@@ -21,7 +21,7 @@ from jbayes.evidence._estimate import Estimate, defined, efficiency, log_mean
 from jbayes.evidence._importance import Proposal, from_weights
 from jbayes.mcmc import acceptance_probability, choose, metropolis
 from jbayes.models import Values
-from jbayes.planner import QUARTER_TURN, Held, Whitening, trajectory
+from jbayes.planner import QUARTER_TURN, Held, Whitening, is_precise, trajectory
 
 if TYPE_CHECKING:
     from jaxtyping import Array, Float
@@ -36,6 +36,8 @@ _EFFICIENT = 0.4
 _AUTOCORRELATION = 1.5
 # The path gets enough steps to bring that variance to this, even at up to so many times the cost.
 _VARIANCE, _MOST_OVERRUN = 0.5, 4
+# Rounding must leave the factorisation precise at this share of the pilot's draws.
+_LEAST_PRECISE = 0.99
 # Annealed weights are trusted if this share of them is effective.
 _LEAST_EFFICIENCY = 0.3
 # Steps of HMC are shortened by this factor, up to so many times, until a short path accepts this share of them.
@@ -44,7 +46,7 @@ _SHORTER, _MOST_SHORTENINGS, _SHORT_PATH, _ACCEPTANCE = 1.5, 8, 10, 0.8
 
 @jit(effort=Effort.SHORT)
 def _lot(key: Array, whitening: Whitening, data: Values, proposal: Proposal, steps: Array, step_size: Array) -> Any:
-    """The log weight of each chain, and its last trajectory's acceptance probability."""
+    """The log weight of each chain, its last trajectory's acceptance probability, and whether its map is precise."""
 
     def propose(key: Array, noise: Array) -> tuple[Array, Array, Held]:
         """The log weight, the proposal's log density, and what a chain would hold."""
@@ -52,7 +54,7 @@ def _lot(key: Array, whitening: Whitening, data: Values, proposal: Proposal, ste
         values, factor = whitening.factor(data, {}, position.T)
         vector = whitening.gaussian.sample(factor, noise)
         weight = defined(whitening.log_weight(factor, values, vector, noise))
-        return weight, proposal.log_density(position), Held(values, vector, factor, noise)
+        return weight, proposal.log_density(position), Held(values, vector, is_precise(factor), factor, noise)
 
     def power(index: Array) -> Array:
         """It rises slowly at first, since a draw from the proposal's tails may have a tiny weight."""
@@ -77,7 +79,9 @@ def _lot(key: Array, whitening: Whitening, data: Values, proposal: Proposal, ste
     noise, zeros = variates.normal(variates.fold_in(key, 0), (whitening.gaussian.size, _CHAINS)), jnp.zeros(_CHAINS)
     propose = jax.jit(propose)
     weight, log_proposal, held = jax.tree.map(jnp.zeros_like, jax.eval_shape(propose, key, noise))
-    return lax.fori_loop(0, steps + 1, step, ((weight, log_proposal, held._replace(noise=noise)), zeros, zeros))[1:]
+    first = weight, log_proposal, held._replace(noise=noise)
+    last, total, accepted = lax.fori_loop(0, steps + 1, step, (first, zeros, zeros))
+    return total, accepted, last[2].precise
 
 
 @dataclasses.dataclass
@@ -88,7 +92,7 @@ class _Runs:
     arguments: tuple[Whitening, Values, Proposal]
     made: int = 0
 
-    def __call__(self, lots: int, steps: int, step_size: float) -> tuple[np.ndarray, np.ndarray]:
+    def __call__(self, lots: int, steps: int, step_size: float) -> np.ndarray:
         keys = variates.fold_in(self.key, np.arange(self.made, self.made + lots))
         words, self.made = np.asarray(jax.random.key_data(keys)), self.made + lots
 
@@ -97,7 +101,7 @@ class _Runs:
             return np.array([_lot(variates.as_key(key), *self.arguments, *sizes) for key in words[own]])
 
         found = map_slices(some, lots, -(-lots // len(worker_devices())))
-        return found[:, 0].ravel(), found[:, 1].ravel()
+        return found.transpose(1, 0, 2).reshape(3, -1)
 
 
 def by_annealing(
@@ -105,7 +109,11 @@ def by_annealing(
 ) -> Estimate:
     """``positions`` are posterior draws of θ. Pilots set the effort, and take no part in the estimate."""
     run = _Runs(key, jax.device_put((whitening, dict(data), Proposal.fit(positions))))
-    budget, pilot = max(_FEWEST_STEPS, _MOST_WORK // whitening.work), run(_PILOT_LOTS, 0, QUARTER_TURN)[0]
+    budget, (pilot, _, precise) = max(_FEWEST_STEPS, _MOST_WORK // whitening.work), run(_PILOT_LOTS, 0, QUARTER_TURN)
+    if precise.mean() < _LEAST_PRECISE:
+        return Estimate(
+            *log_mean(pilot), "importance", ("Rounding spoils the field's factorisation in a part of the posterior.",)
+        )
     if (fraction := efficiency(pilot)) > _EFFICIENT or not whitening.field.predictors:
         wanted = np.clip(np.nan_to_num(1.3 * (1 / fraction - 1) / tolerance**2, nan=0), 16 * len(pilot), budget)
         return from_weights(run(math.ceil(wanted / _CHAINS), 0, QUARTER_TURN)[0])

@@ -10,7 +10,7 @@ from jbayes.planner._analysis.nodes import Point
 from jbayes.planner._elimination import count_states, eliminate, has_wide_integral
 from jbayes.planner._fields.hyperparameters import space_of
 from jbayes.planner._fields.shortcut import field_kernels, only_saves_compiling
-from jbayes.planner._fields.trajectory import QUARTER_TURN, Held, trajectory
+from jbayes.planner._fields.trajectory import QUARTER_TURN, Held, is_precise, trajectory
 from jbayes.planner._fields.whitening import Whitening
 from jbayes.planner._plan import (
     MANY_CHAINS,

@@ -114,8 +114,13 @@ class StoppingRule:
         if self.persists:
             briefer = dataclasses.replace(self, most_thin=min(self.most_thin, LONGEST_BATCH_RUN), may_use_nuts=False)
             remedy = briefer._remedy(attempt, anew, outcome, needed)
-            served = outcome.mixed and not (outcome.diverged or outcome.missed)
-            return remedy if remedy or served or briefer.most_thin == 1 else self._on_the_plan(attempt)
+            # Chains whose length the user has fixed need only be on their way.
+            served = outcome.mixed or (briefer.most_thin == 1 and needed < FAILED_WARMUP)
+            return (
+                remedy
+                if remedy or (served and not (outcome.diverged or outcome.missed))
+                else self._on_the_plan(attempt)
+            )
         if smaller and not attempt.retries and needed <= self.patience:
             return anew
         return self._after_shortcut(attempt, outcome, needed)

@@ -65,6 +65,12 @@ def uneven_cumsum():
     observe(normal("start") + jnp.cumsum(normal("drift") * GAPS + scale("step") * np.sqrt(GAPS) * normal("z", N)))
 
 
+def decay_with_a_tied_time():
+    kept = jnp.exp(-GAPS / scale("length"))
+    shocks = scale("sd") * jnp.sqrt(1 - kept**2) * normal("z", N)
+    observe(jax.lax.scan(lambda last, step: (step[0] * last + step[1],) * 2, normal("start"), (kept, shocks))[1])
+
+
 def trend_by_two_cumsums():
     slope = jnp.cumsum(jnp.concatenate([jnp.zeros(1), normal("turns", N - 1, sd=scale("turn"))]))
     observe(jnp.cumsum(slope + scale("step") * normal("z", N)))
@@ -142,6 +148,7 @@ GAUSSIAN = [
     nested_with_missing_rows,
     random_walk,
     uneven_cumsum,
+    decay_with_a_tied_time,
     trend_by_two_cumsums,
     centred_autoregression,
     second_order_autoregression,
@@ -177,6 +184,27 @@ def nonlinear_path():
     observe(jax.lax.scan(lambda last, z: (3 * jnp.sin(last) + step * z,) * 2, 0.0, normal("z", N))[1])
 
 
+def loop_in_a_loop():
+    sd = scale("sd")
+    path = jax.lax.scan(lambda state, z: (jnp.cumsum(state) + sd * z,) * 2, jnp.zeros(2), normal("z", N, 2))[1]
+    observe(path[:, 1])
+
+
+def shocks_used_twice():
+    phi, z = sample("phi", dist.Uniform(-1, 1)), normal("z", N)
+    observe(
+        jax.lax.scan(lambda last, z: (phi * last + z,) * 2, 0.0, z)[1] + jax.lax.cumsum(scale("sd") * z, reverse=True)
+    )
+
+
+def loop_without_a_gradient():
+    observe(
+        jax.lax.while_loop(
+            lambda state: state[0] < 3, lambda state: (state[0] + 1, jnp.tanh(state[1])), (0, effects())
+        )[1]
+    )
+
+
 def sorted_effects():
     sample("y", dist.Normal(jnp.sort(effects()), 0.3), obs=np.sort(Y))
 
@@ -187,4 +215,14 @@ def contaminated_slope():
     sample("y", dist.Bernoulli(probs=0.3 + 0.69 * jax.nn.sigmoid(logits - 4)), obs=np.ones((3, N)))
 
 
-TRAPS = [squared_effects, heavy_tailed_noise, products_of_effects, nonlinear_path, sorted_effects, contaminated_slope]
+TRAPS = [
+    squared_effects,
+    heavy_tailed_noise,
+    products_of_effects,
+    nonlinear_path,
+    sorted_effects,
+    contaminated_slope,
+    loop_in_a_loop,
+    shocks_used_twice,
+    loop_without_a_gradient,
+]

@@ -118,6 +118,26 @@ def test_a_path_and_its_evidence_match_a_kalman_filter(assert_moments, no_compil
     assert abs(evidence.log_evidence - special.logsumexp(logs) - np.log(grid[1] - grid[0])) < 4 * evidence.se
 
 
+def test_steps_that_rounding_would_lose_are_left_to_the_plan(assert_moments):
+    """A tenth of this posterior has steps below 10⁻⁸ of the noise, where no factorisation of the states is precise."""
+    y, grid = 5 + np.random.default_rng(3).normal(size=70), np.linspace(-50, 3, 1000)
+    target = jb.Model(
+        log_step=dist.Normal(0.0, 10.0),
+        start=dist.Normal(0.0, 10.0),
+        z=dist.Normal().expand([70]),
+        y=lambda log_step, start, z: dist.Normal(jnp.cumsum(jnp.append(start, jnp.exp(log_step) * z))[1:], 1.0),
+    ).condition(y=y)
+    walked = np.minimum.outer(*[np.arange(1, 71)] * 2)
+    fits = [stats.multivariate_normal.logpdf(y, cov=100 + np.eye(70) + np.exp(2 * own) * walked) for own in grid]
+    logs = stats.norm.logpdf(grid, 0, 10) + fits
+    assert "first tries a latent Gaussian field" in printed(target)
+    draws = jb.sample(KEY, target)
+    assert not draws._sequel.shortcut
+    assert_moments(draws["log_step"], *moments(grid, logs))
+    evidence = jb.evidence.compute(KEY, target)
+    assert abs(evidence.log_evidence - special.logsumexp(logs) - np.log(grid[1] - grid[0])) < 4 * evidence.se + 1e-4
+
+
 GROUPS = np.repeat(np.arange(150), 8)
 SPELLINGS = {
     "centred": dict(u=lambda sd: dist.Normal(0.0, sd).expand([150]), y=lambda u, g: dist.Bernoulli(logits=u[g] - 1)),
@@ -195,7 +215,9 @@ class FromGivenValues(FieldKernel):
         noise = own.gaussian.whiten(factor, vector := state.held.vector[:, None])
         weight = own.log_weight(factor, values, vector, noise)[0]
         held = (
-            state.held if self.is_gaussian else jax.tree.map(lambda x: x[..., 0], Held(values, vector, factor, noise))
+            state.held
+            if self.is_gaussian
+            else jax.tree.map(lambda x: x[..., 0], Held(values, vector, factor.error < 1, factor, noise))
         )
         return state._replace(theta=state.theta._replace(log_density=weight), held=held)
 

@@ -162,26 +162,32 @@ class _Reader:
         return left.times(weight), right
 
 
-def _innovations(equations: Polynomials, states: np.ndarray, count: int) -> np.ndarray:
+def _innovations(equations: Polynomials, states: np.ndarray, vanishing: np.ndarray, count: int) -> np.ndarray:
     """For each equation, the term that it is solved for, or -1.
 
     That is an unknown that no other open equation holds, so the equations are solved in turn and the map is triangular.
+    Its coefficient has no ``vanishing`` atom, as it has between two equal times.
     """
     chosen, fresh = np.full(equations.size, -1), ~np.isin(equations.unknowns, np.r_[0, states])
     while True:
         open_terms = np.flatnonzero(fresh & (chosen[equations.rows] < 0))
         unknowns = equations.unknowns[open_terms]
-        alone = open_terms[np.bincount(unknowns, minlength=count)[unknowns] == 1][::-1]
+        usable = ~vanishing[equations.atoms[open_terms]].any(1)
+        alone = open_terms[usable & (np.bincount(unknowns, minlength=count)[unknowns] == 1)][::-1]
         if not len(alone):
             return chosen
         chosen[equations.rows[alone]] = alone
 
 
-def _in_states(table: Polynomials, states: Polynomials, updates: Polynomials) -> tuple[Polynomials, Polynomials]:
+def _in_states(
+    table: Polynomials, states: Polynomials, updates: Polynomials, vanishing: np.ndarray
+) -> tuple[Polynomials, Polynomials]:
     """The table of each unknown in those that are kept, once a loop's equations are solved; and the stretches."""
     equations, everything = (states + -updates).substituted(table), np.arange(table.size)
-    chosen = _innovations(equations, states.unknowns, table.size)
+    chosen = _innovations(equations, states.unknowns, vanishing, table.size)
     own = np.flatnonzero(equations.unknowns == states.unknowns[equations.rows])
+    if not np.array_equal(equations.rows[own], np.arange(equations.size)):
+        raise Unproved("it has a loop inside a loop")
     solved_for = np.where(chosen < 0, own, chosen)
     stretches = equations.terms(solved_for).coefficients().reciprocal()
     solutions = -equations.terms(np.setdiff1d(np.arange(len(equations.rows)), solved_for)).times(stretches)
@@ -195,14 +201,14 @@ def _in_states(table: Polynomials, states: Polynomials, updates: Polynomials) ->
     raise Unproved("a state of its loop has no innovation of its own")
 
 
-def design_of(field: Field, data: Mapping[Source, np.ndarray]) -> Design:
-    """``data`` holds the value of each source that depends on the data alone."""
+def design_of(field: Field, data: Mapping[Source, np.ndarray], atoms: np.ndarray) -> Design:
+    """``data`` holds the value of each source that depends on the data alone, and ``atoms`` any values of those."""
     reader = _Reader(field, data)
     table, stretches = Polynomials.of(reader.count, unknowns=np.arange(reader.count)), []
     loops = (recurrence_of(node) for node in sources_of(field).nodes if node.op in RECURRENT and field.varies(node))
     for loop in dict.fromkeys(loops):
         states, updates = (stacked([reader.found[node] for node in nodes]) for nodes in loop[:2])
-        table, stretch = _in_states(table, states, updates)
+        table, stretch = _in_states(table, states, updates, atoms == 0)
         stretches.append(stretch)
     kept = np.unique(table.unknowns)
     table = dataclasses.replace(table, unknowns=np.searchsorted(kept, table.unknowns))

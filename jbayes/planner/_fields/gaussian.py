@@ -20,7 +20,7 @@ from jbayes.planner._fields.design import Design
 from jbayes.planner._fields.polynomials import Polynomials, require_sparse, stacked
 
 # The diagonal is raised by this share for the unknowns of a constraint, without which it may be singular.
-_RIDGE = 1e-10
+_RIDGE = 1e-8
 # A factorisation may take this many products, and this many more for each unknown.
 _FREE_PRODUCTS, _PRODUCTS_PER_UNKNOWN = 300_000, 800
 # The Gram matrix may take this many products to work out.

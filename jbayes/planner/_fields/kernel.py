@@ -32,7 +32,7 @@ from jbayes.mcmc import (
 )
 from jbayes.models import Target, Values, unconstrained
 from jbayes.planner._fields.hyperparameters import space_of, variables_in
-from jbayes.planner._fields.trajectory import QUARTER_TURN, Held, trajectory, unmoved
+from jbayes.planner._fields.trajectory import QUARTER_TURN, Held, is_precise, trajectory, unmoved
 from jbayes.planner._fields.whitening import Whitening
 
 if TYPE_CHECKING:
@@ -133,7 +133,7 @@ class FieldKernel(VectorizedKernel):
             own = noise if at is None else whitening.gaussian.whiten(factor, at)
             vector = whitening.gaussian.sample(factor, own) if at is None else at
             weight = whitening.log_weight(factor, {**targets.given, **values}, vector, own, targets.shared.data)
-            return weight, Held(values, vector, None if self.is_gaussian else factor)
+            return weight, Held(values, vector, is_precise(factor), None if self.is_gaussian else factor)
 
         if not whitening.field.is_whole:
             weight = evaluate(states.theta.position, states.held.vector)[0]
@@ -143,7 +143,7 @@ class FieldKernel(VectorizedKernel):
         )
         states = states._replace(theta=theta, held=held, moved=1.0 * info.accepted, steps=states.steps + 1)
         if self.is_gaussian:
-            return states, info
+            return states, info._replace(divergent=~held.precise)
         states = states._replace(held=held._replace(noise=noise))
 
         def move_noise() -> tuple[State, Array]:
@@ -155,7 +155,7 @@ class FieldKernel(VectorizedKernel):
 
         due, no = states.steps[0] % self.period == 0, jnp.zeros_like(theta.independent)
         states, divergent = lax.cond(due, move_noise, lambda: (states, no))
-        return states, info._replace(divergent=divergent)
+        return states, info._replace(divergent=divergent | ~held.precise)
 
     @property
     def adaptation(self) -> Adaptation:

@@ -15,6 +15,8 @@ from jbayes.planner._analysis.nodes import Unproved
 
 # A design of more terms than this takes too long to read and too much memory.
 MOST_TERMS = 1 << 23
+# More atoms in a term than this come from a loop whose whole past reaches each step.
+_MOST_ATOMS = 16
 
 
 def require_sparse(count: float) -> None:
@@ -76,6 +78,8 @@ class Polynomials:
         """Each term times the entry of ``other`` in its row, or at its place in ``index``. At most one has unknowns."""
         theirs, ours = other._terms_of(self.rows if index is None else index)
         atoms = np.sort(np.hstack([self.atoms[ours], other.atoms[theirs]]), axis=1)
+        if atoms.any(0).sum() > _MOST_ATOMS:
+            raise Unproved("its coefficients are products of too many factors")
         constants, unknowns = (
             self.constants[ours] * other.constants[theirs],
             self.unknowns[ours] + other.unknowns[theirs],

@@ -54,8 +54,10 @@ def latent_field(target: Target, sweep: Sweep) -> Block | None:
         if field.predictors and sweep.varying:
             raise Unproved("in a batch, all of its terms must be Gaussian")
         parts = whitenings_of(target, sweep.varying)
-    except Unproved as error:
-        raise Unproved(f"{real[0]} is not sampled as a latent Gaussian field: {error}.") from None
+    # A model that JAX or NumPy cannot take through this analysis, as for want of a gradient, still has its sweep.
+    except (Unproved, TypeError, ValueError, NotImplementedError) as error:
+        why = str(error).partition("\n")[0].rstrip(".")
+        raise Unproved(f"{real[0]} is not sampled as a latent Gaussian field: {why}.") from None
     own = tuple(FieldKernel(Shared(part) if sweep.varying else part, rivalled) for part in parts)
     names = tuple((*part.field.hyperparameters, *part.field.names) for part in parts)
     description = f"first tries a latent Gaussian field: {'; then '.join(map(_described, parts))}"

@@ -194,6 +194,8 @@ def _terms(graph: Graph, names: Collection[str], affine: Collection[Node]) -> tu
 @functools.lru_cache(maxsize=256)
 def field_of(graph: Graph) -> Field:
     """The field that grows from the largest real variable."""
+    if graph.has_solver:
+        raise Unproved("the model holds a loop of open length")
     real = candidates(graph)
     names = _grown(graph, real[:1], real)
     rest = tuple(name for name in graph.latent if name not in names)

@@ -23,15 +23,29 @@ QUARTER_TURN, _MOST_STEPS = math.pi / 2, 32
 _SLACK = 0.2
 # With this probability a chain takes shorter steps, down to this fraction, to get out of a steep region.
 _JITTER_PROBABILITY, _SHORTEST_STEP = 0.1, 0.1
+# A map whose rounding error is this many sds still serves, and has a hundredfold margin before it fails.
+_MOST_ERROR = 0.01
 
 
 class Held(NamedTuple):
-    """What goes with a chain's θ: its values, the field's, and for HMC the map and the noise that it maps to those."""
+    """What goes with a chain's θ: its values, the field's, and for HMC the map and the noise that it maps to those.
+
+    The map is ``precise`` unless rounding is about to spoil it.
+    """
 
     hyperparameters: Values
     vector: Float[Array, "size *chain"]
+    precise: Any
     factor: Factor | None = None
     noise: Any = None
+
+
+def is_precise(factor: Factor) -> Array:
+    """Where a path's steps are tiny beside its noise, the factorisation breaks down, and no proposal is accepted.
+
+    The posterior would be cut off there. So a chain that comes near counts as divergent, and the plan takes over.
+    """
+    return factor.error < _MOST_ERROR
 
 
 def trajectory(
@@ -41,7 +55,7 @@ def trajectory(
 
     The standard normal's dynamics are a rotation, so only the log weight needs kicks.
     """
-    (values, _, factor, start), keys = held, variates.split(key, 3)
+    (values, _, precise, factor, start), keys = held, variates.split(key, 3)
     assert factor is not None
     count = jnp.clip(jnp.ceil(QUARTER_TURN / jnp.exp(jnp.log(step_size).mean()) - _SLACK), 1, _MOST_STEPS).astype(int)
     jitter = _SHORTEST_STEP + (1 - _SHORTEST_STEP) / _JITTER_PROBABILITY * variates.uniform(keys[0], step_size.shape)
@@ -60,11 +74,17 @@ def trajectory(
     new = whitening.log_weight(factor, values, vector, noise)
     log_ratio = power * (new - weight) - jnp.sum(noise**2 + last**2 - start**2 - first**2, axis=0) / 2
     (weight, vector, noise), _ = metropolis(keys[2], (weight, held.vector, start), (new, vector, noise), log_ratio)
-    return Held(values, vector, factor, noise), weight, log_ratio
+    return Held(values, vector, precise, factor, noise), weight, log_ratio
 
 
 def unmoved(whitening: Whitening, hyperparameters: Values, vector: Float[Array, " size"]) -> Held:
     """What one chain holds until a step of θ has found the map. No trajectory from it is accepted."""
     if not whitening.field.predictors:
-        return Held(hyperparameters, vector)
-    return Held(hyperparameters, vector, whitening.gaussian.blank_factor(), jnp.zeros(whitening.gaussian.size))
+        return Held(hyperparameters, vector, jnp.zeros((), bool))
+    return Held(
+        hyperparameters,
+        vector,
+        jnp.zeros((), bool),
+        whitening.gaussian.blank_factor(),
+        jnp.zeros(whitening.gaussian.size),
+    )

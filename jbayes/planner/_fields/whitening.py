@@ -36,6 +36,9 @@ from jbayes.planner._fields.structure import Field, field_of
 if TYPE_CHECKING:
     from jaxtyping import Array, Float
 
+# A position of the hyperparameters at which no coefficient is likely to be 0 by chance.
+_ANYWHERE = 0.37
+
 
 class Stretch(NamedTuple):
     """The log Jacobian of a field's variables in its unknowns: ``constant`` + Σ ``powers`` · log |``atoms``|."""
@@ -99,12 +102,18 @@ class Whitening:
 
 @jit(effort=Effort.ONCE, static_argnums=0)
 def _read(field: Field, data: Values, starts: Values) -> Any:
-    """All that is needed of the data, and the starts' hyperparameters on the unconstrained scale."""
+    """All that is needed of the data, the atoms at some point, and the positions of the starts' hyperparameters."""
     graph = field.graph
     point = Point({**data, **{name: jnp.ones(graph.variables[name].shape) for name in graph.latent}})
     positions = jax.vmap(functools.partial(unconstrained.to_vector, space_of(field, data)))(starts) if starts else None
     found = sources.evaluate(field, sources.sources_of(field).of_data, point.inputs)
-    return found, [point[node] for node in data_nodes(graph)], positions
+    anywhere = hyperparameters_at(field, data, jnp.full(graph.dimension(field.hyperparameters), _ANYWHERE))[0]
+    return (
+        found,
+        sources.atoms(field, {**point.inputs, **anywhere}),
+        [point[node] for node in data_nodes(graph)],
+        positions,
+    )
 
 
 def _whitenings(target: Target, field: Field) -> tuple[Whitening, ...]:
@@ -112,8 +121,8 @@ def _whitenings(target: Target, field: Field) -> tuple[Whitening, ...]:
     if field.predictors:
         starts = central_starts(variates.as_key(np.zeros(2, np.uint32)), target, USUAL_COUNT)[0]
         starts = {name: starts[name] for name in field.hyperparameters}
-    found, data, positions = jax.device_get(_read(field, target.data, starts))
-    design = design_of(field, dict(zip(sources.sources_of(field).of_data, found, strict=True)))
+    found, atoms, data, positions = jax.device_get(_read(field, target.data, starts))
+    design = design_of(field, dict(zip(sources.sources_of(field).of_data, found, strict=True)), atoms)
     if (columns := Columns.of(design)) is None:
         if not field.is_whole:
             raise Unproved("its precision matrix fills in too far")
