@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import warnings
 from collections.abc import Sequence
 from typing import Any
@@ -12,7 +13,7 @@ import numpy as np
 from jbayes._tables import Table
 from jbayes.errors import DataError, JbayesWarning
 from jbayes.interop._design.batches import Padded, one_of, subsets_of
-from jbayes.interop._design.designs import Design, Designs, build_designs
+from jbayes.interop._design.designs import Design, Designs, build_designs, dependence
 from jbayes.interop._design.regression import Regression
 from jbayes.interop._fitted import FormulaFit
 from jbayes.interop._settings import Settings, warn_of_dropped
@@ -89,5 +90,8 @@ class _Fitter:
     def _fit(self, model: Regression, result: Any, key: Any, *draws: Any) -> FormulaFit:
         priors = model.described_priors(result if model.ard else None)
         source = RegressionSource(key, model, self.table, *draws)
-        head = self.data.response, result, len(model.response), tuple(self.data.notes)
+        notes = list(self.data.notes)
+        if self.settings.by is not None:
+            notes += dependence(dataclasses.replace(self.design, x=self.design.x[model.rows]), self.data.intercept)
+        head = self.data.response, result, len(model.response), tuple(dict.fromkeys(notes))
         return FormulaFit(*head, self.design.encoding, priors, source)
