@@ -2,6 +2,8 @@
 
 The clock starts once the library is imported and the data are read, and covers building, compiling and sampling with
 the default settings. jbayes has no cache of compiled programs. PyTensor keeps its own, which favours Bambi.
+
+Bambi needs an environment of its own. With Python 3.11: ``pip install bambi "matplotlib<3.11"``.
 """
 
 from __future__ import annotations
@@ -117,7 +119,7 @@ def _run(command: list[str], file: Path, limit: float) -> dict[str, Any]:
         finally:
             if process.poll() is None:
                 os.killpg(process.pid, signal.SIGKILL)
-    return json.loads(out.read_text()) if out.exists() else {}
+    return json.loads(out.read_text()) if out.exists() else {"failed": True}
 
 
 def _answers(name: str, options: argparse.Namespace) -> list[dict[str, Any]]:
@@ -140,6 +142,8 @@ def _answers(name: str, options: argparse.Namespace) -> list[dict[str, Any]]:
 
 
 def _cell(answer: dict[str, Any]) -> str:
+    if "failed" in answer:
+        return "failed"
     if "ess" in answer:
         return f"{answer['seconds']:.1f} ({answer['ess']:,.0f})"
     return f"{'over ' * answer.get('stopped', False)}{answer['seconds']:.3g}" if answer else ""
@@ -167,9 +171,9 @@ def main() -> int:
     ratios, failed = [], False
     for name in options.names or CASES:
         ours, bambi, lme4 = _answers(name, options)
-        verdict = "" if ours.get("converged") else "not converged"
-        failed |= bool(verdict) or ours.get("nuts") == "disagrees"
-        if bambi and not verdict:
+        verdict = "" if ours.get("converged") else "not converged" if "converged" in ours else "no answer"
+        failed |= bool(verdict) or ours.get("nuts") == "disagrees" or "failed" in bambi | lme4
+        if "seconds" in bambi and not verdict:
             # A peer that was stopped counts as having taken the limit.
             ratios.append(bambi["seconds"] / ours["seconds"])
             verdict = f"{'over ' * bambi.get('stopped', False)}{ratios[-1]:.1f}×"
