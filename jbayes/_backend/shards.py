@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 from jax import lax
-from jax.sharding import Mesh, NamedSharding, PartitionSpec, SingleDeviceSharding
+from jax.sharding import Mesh, NamedSharding, PartitionSpec, make_single_device_sharding
 
 from jbayes._backend.compiling import jit
 from jbayes._backend.cpu.options import Effort
@@ -64,7 +64,7 @@ class OnThreads:
     def compile_ahead(self, program: Program, states: Any, common: Any, own: Any) -> Any:
         """Begin to compile for :meth:`run`. The result has the shapes of the next states, and may stand for them."""
         shapes = _compiled(program, None).compile_ahead(states and states[0], common, own[0]).out_info[0]
-        placed = SingleDeviceSharding(self._device)
+        placed = make_single_device_sharding(self._device)
         return [jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=placed), shapes)]
 
     def run(self, program: Program, states: Any, common: Any, own: Any, receive: Receive | None = None) -> Any:

@@ -19,13 +19,29 @@ from jbayes._backend import Effort, jit, map_slices, worker_devices
 from jbayes._core import variates
 from jbayes.evidence._estimate import Estimate, defined, efficiency, log_mean
 from jbayes.evidence._importance import Proposal, from_weights
+from jbayes.evidence._posterior import checked_draws, faults, require_inside
+from jbayes.evidence._reduced import Reduced
 from jbayes.mcmc import acceptance_probability, choose, metropolis
 from jbayes.models import Values
-from jbayes.planner import QUARTER_TURN, Held, Whitening, is_precise, trajectory
+from jbayes.planner import (
+    QUARTER_TURN,
+    Held,
+    Whitening,
+    field_kernels,
+    has_wide_integral,
+    is_precise,
+    kernels_for,
+    space_of,
+    tentative_plan,
+    trajectory,
+)
+from jbayes.sampling import Settings, sample_with
 
 if TYPE_CHECKING:
     from jaxtyping import Array, Float
 
+# Once the exact integrals leave no more dimensions than this, a latent Gaussian field has nothing to add.
+_FEW_LEFT = 16
 # So many chains step together. The pilot has so many lots of them, and an annealed run so many.
 _CHAINS, _PILOT_LOTS, _ANNEALED_LOTS = 8, 32, 12
 # All chains together may take this many steps, or as many as work through this many numbers.
@@ -104,7 +120,24 @@ class _Runs:
         return found.transpose(1, 0, 2).reshape(3, -1)
 
 
-def by_annealing(
+def by_field(key: Array, reduced: Reduced, draws: Any, tolerance: float) -> Estimate | None:
+    """None unless the target has one field that is sampled whole, and the exact integrals leave much to do."""
+    target = reduced.target
+    if reduced.held or reduced.discrete or (reduced.size <= _FEW_LEFT and not has_wide_integral(reduced.integrals)):
+        return None
+    if len(kernels := field_kernels(kernels_for(plan := tentative_plan(target), target, ())[0])) != 1:
+        return None
+    whitening, keys = kernels[0].whitening, variates.split(key)
+    if draws is None:
+        draws = sample_with(keys[0], target, plan, Settings(distributed=False, progress=False), quiet=True)
+    values, shape = checked_draws(reduced, draws, whitening.field.hyperparameters)
+    require_inside(positions := np.asarray(space_of(whitening.field, target.data).unconstrained.to_vector(values)))
+    whitening = dataclasses.replace(whitening, density=dataclasses.replace(whitening.density, dropped=reduced.dropped))
+    found = _annealed(keys[1], whitening, target.data, positions, tolerance)
+    return found._replace(reasons=(*faults(draws, positions.reshape(*shape, -1)), *found.reasons))
+
+
+def _annealed(
     key: Array, whitening: Whitening, data: Values, positions: Float[np.ndarray, "draw size"], tolerance: float
 ) -> Estimate:
     """``positions`` are posterior draws of θ. Pilots set the effort, and take no part in the estimate."""

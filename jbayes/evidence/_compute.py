@@ -12,44 +12,35 @@ from typing import TYPE_CHECKING, Any, Literal, get_args
 import jax.numpy as jnp
 import numpy as np
 
-from jbayes import diagnostics
 from jbayes._backend import jit
 from jbayes._core import variates
-from jbayes._core.inputs import require_finite, warn
+from jbayes._core.inputs import warn
 from jbayes._core.precision import entry_point, tracing
-from jbayes.diagnostics import mean_direction, unwrap
 from jbayes.errors import ConvergenceWarning, DataError, ModelError
 from jbayes.evidence import _quadrature
-from jbayes.evidence._annealing import by_annealing
+from jbayes.evidence._annealing import by_field
 from jbayes.evidence._batch import exact_evidences, for_each, gathered
 from jbayes.evidence._batch_importance import about_modes
 from jbayes.evidence._estimate import Estimate
 from jbayes.evidence._importance import Proposal, by_bridge, by_importance, held_to_mode
 from jbayes.evidence._modes import MODEST, Modes, find_modes, smoothness_fault
+from jbayes.evidence._posterior import posterior_vectors
 from jbayes.evidence._reduced import NOT_FINITE, Reduced, labelled, reduce
 from jbayes.evidence._smc import by_tempering
 from jbayes.models import (
     Batch,
     Target,
     Values,
-    latent_arrays,
-    leading_shape,
     member_of,
-    observe,
     trimmed,
     without_leaves,
 )
 from jbayes.planner import (
     count_states,
-    field_kernels,
-    has_wide_integral,
-    kernels_for,
     require_target,
-    space_of,
-    tentative_plan,
 )
 from jbayes.results import Evidence
-from jbayes.sampling import Draws, Settings, sample_quietly, sample_with
+from jbayes.sampling import Draws
 
 if TYPE_CHECKING:
     from jaxtyping import Array
@@ -58,10 +49,6 @@ Method = Literal["exact", "quadrature", "importance", "bridge", "smc", "laplace"
 
 # The Laplace approximation factorises a dense matrix, of at most this size.
 MOST_LAPLACE = 500
-# Fewer posterior draws than this cannot fit a proposal, and more than that are thinned.
-_LEAST_DRAWS, _MOST_DRAWS = 256, 65_536
-# Once the exact integrals leave no more dimensions than this, a latent Gaussian field has nothing to add.
-_FEW_LEFT = 16
 # A larger standard error is itself too uncertain to be quoted.
 _LARGEST_SE = 0.5
 
@@ -172,7 +159,9 @@ def _estimate(
     if method == "exact":
         raise ModelError(f"{left} cannot be integrated out exactly. Leave method out.")
 
-    if method is None and (found := _by_field(keys[4], reduced, draws, tolerance)):
+    found = by_field(keys[4], reduced, draws, tolerance) if method is None else None
+    # In many dimensions no other method would do better.
+    if found and (not found.reasons or reduced.size > MOST_LAPLACE):
         return found, dataclasses.replace(reduced, integrals=())
 
     modes = Modes([], False)
@@ -201,7 +190,7 @@ def _estimate(
         found = by_importance(keys[4], reduced, Proposal.at(modes.modes[0]), tolerance)
         if method or not found.reasons:
             return found, reduced
-    vectors, centered, faults = _posterior_vectors(keys[3], reduced, draws)
+    vectors, centered, faults = posterior_vectors(keys[3], reduced, draws)
     may_temper = method is None and not reduced.may_be_infinite
     if faults and may_temper:
         return tempered()
@@ -210,29 +199,6 @@ def _estimate(
     else:
         found = checked(by_bridge(rng, centered, vectors))
     return tempered() if found.reasons and may_temper else (found._replace(reasons=(*faults, *found.reasons)), reduced)
-
-
-def _by_field(key: Array, reduced: Reduced, draws: Any, tolerance: float) -> Estimate | None:
-    """From the planner's latent Gaussian field. None where the exact integrals or another method do better."""
-    target = reduced.target
-    if reduced.held or reduced.discrete or (reduced.size <= _FEW_LEFT and not has_wide_integral(reduced.integrals)):
-        return None
-    if len(kernels := field_kernels(kernels_for(tentative_plan(target), target, ())[0])) != 1:
-        return None
-    whitening, keys = kernels[0].whitening, variates.split(key)
-    if draws is None:
-        draws = sample_with(
-            keys[0], target, tentative_plan(target), Settings(distributed=False, progress=False), quiet=True
-        )
-    names = whitening.field.hyperparameters
-    values, shape = _checked_draws(reduced, draws, names)
-    positions = np.asarray(space_of(whitening.field, target.data).unconstrained.to_vector(values))
-    whitening = dataclasses.replace(whitening, density=dataclasses.replace(whitening.density, dropped=reduced.dropped))
-    _require_inside(positions)
-    found = by_annealing(keys[1], whitening, target.data, positions, tolerance)
-    faults = _faults(draws, positions.reshape(*shape, -1))
-    found = found._replace(reasons=(*faults, *found.reasons))
-    return found if not found.reasons or reduced.size > MOST_LAPLACE else None
 
 
 def _at_modes(key: Array, reduced: Reduced, method: str, tolerance: float) -> Estimate:
@@ -248,51 +214,3 @@ def _at_modes(key: Array, reduced: Reduced, method: str, tolerance: float) -> Es
     found = _quadrature.by_quadrature(reduced, modes, math.inf) or Estimate(np.nan, np.nan, "quadrature")
     sound = complete and found.se < tolerance
     return found if sound else found._replace(reasons=("The quadrature did not settle, or may have missed a mode.",))
-
-
-def posterior_draws(key: Array, reduced: Reduced) -> Draws:
-    return sample_quietly(key, observe(reduced.target, reduced.held))
-
-
-def thinned(draws: Values, names: Collection[str], most: int) -> tuple[dict[str, Any], tuple[int, int]]:
-    """At most about so many draws along one leading axis, and the (chain, draw) shape that they came from."""
-    chains, length = draws[next(iter(names))].shape[:2]
-    kept = {name: draws[name][:, :: -(-chains * length // most)] for name in names}
-    shape = next(iter(kept.values())).shape[:2]
-    return {name: value.reshape(-1, *value.shape[2:]) for name, value in kept.items()}, shape
-
-
-def _checked_draws(reduced: Reduced, draws: Any, names: Collection[str]) -> tuple[dict[str, Any], tuple[int, int]]:
-    """The draws of these variables, :func:`thinned`."""
-    # A Draws would compute each derived quantity on being read.
-    stored = draws._stored if isinstance(draws, Draws) else draws
-    arrays = latent_arrays(observe(reduced.target, reduced.held), stored, "draws", partial=True)
-    if missing := [name for name in names if name not in arrays]:
-        raise DataError(f"draws lacks {', '.join(missing)}. Give every latent variable.")
-    if len(shape := leading_shape(reduced.target, arrays)) != 2 or math.prod(shape) < _LEAST_DRAWS:
-        raise DataError(f"draws must lead with (chain, draw) and hold {_LEAST_DRAWS} or more, not {shape}.")
-    for name, value in arrays.items():
-        require_finite(name, value)
-    return thinned(arrays, names, _MOST_DRAWS)
-
-
-def _require_inside(vectors: np.ndarray) -> None:
-    if not np.isfinite(vectors).all():
-        raise DataError("Some draws lie outside the support or on its edge. Pass draws of this target.")
-
-
-def _faults(draws: Any, vectors: np.ndarray) -> tuple[str, ...]:
-    verdict = draws.convergence if isinstance(draws, Draws) else diagnostics.check({"draws": vectors})
-    return () if verdict.converged else ("The chains have not converged.", *verdict.reasons)
-
-
-def _posterior_vectors(key: Array, reduced: Reduced, draws: Any) -> tuple[np.ndarray, Reduced, tuple[str, ...]]:
-    """Draws as (chain, draw, size), the density with each angle's turn centred on them, and what is wrong with them."""
-    if draws is None:
-        draws = posterior_draws(key, reduced)
-    values, shape = _checked_draws(reduced, draws, reduced.continuous)
-    vectors, angles = reduced.locate_all(values)[0].reshape(*shape, -1), reduced.angles
-    _require_inside(vectors)
-    center = np.where(angles, mean_direction(vectors), 0)
-    vectors = np.where(angles, unwrap(vectors, center), vectors)
-    return vectors, dataclasses.replace(reduced, center=center.astype(vectors.dtype)), _faults(draws, vectors)

@@ -18,8 +18,8 @@ from jax.scipy.special import logsumexp
 from jbayes._backend import jit
 from jbayes._core import variates
 from jbayes._solve.optimize import minimize
-from jbayes.evidence._compute import posterior_draws, thinned
 from jbayes.evidence._estimate import Estimate, Optima, efficiency
+from jbayes.evidence._posterior import posterior_draws, thinned
 from jbayes.evidence._reduced import Reduced
 from jbayes.models import Target, unconstrained
 

@@ -151,7 +151,8 @@ class Target(Conditioned):
     ) -> dict[str, pd.DataFrame]:
         """The ``mean``, ``sd``, ``lower`` and ``upper`` of what :meth:`predict` draws: a table for each variable.
 
-        A table has a row for each entry, by label if it has one. The draws are made in chunks, and never all held.
+        A table has a row for each entry, by label or else by position, and not by the index of a frame that the data
+        came from. The draws are made in chunks, and never all held.
 
         Args:
             level: The probability of the central interval from ``lower`` to ``upper``.
