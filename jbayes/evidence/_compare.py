@@ -136,6 +136,12 @@ def compare(results: Mapping[Any, Any], priors: Mapping[Any, float] | None = Non
     if not isinstance(results, Mapping) or not results:
         raise DataError('compare takes a dict of results by name, such as {"line": first, "curve": second}.')
     evidences = {name: _evidence_of(name, result) for name, result in results.items()}
+    if len({evidence.improper for evidence in evidences.values()}) > 1:
+        # A linear formula's intercept is flat, which cancels only against others of its kind.
+        flat = (
+            name for name, own in results.items() if evidences[name].improper and hasattr(type(own), "proper_evidence")
+        )
+        evidences |= {name: results[name].proper_evidence for name in flat}
     _require_comparable(evidences)
     logs = np.array([evidence.log_evidence for evidence in evidences.values()], np.float64)
     for name, log in zip(evidences, logs, strict=True):

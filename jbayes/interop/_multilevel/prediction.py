@@ -80,6 +80,15 @@ class ResponsePrediction:
         mass = _probability("level", level)
         return self.quantile((1 - mass) / 2, latent=latent), self.quantile((1 + mass) / 2, latent=latent)
 
+    def summary(self, level: float = 0.95, *, latent: bool = False) -> pd.DataFrame:
+        """A row for each position: the ``mean``, the ``sd``, and the interval from ``lower`` to ``upper``."""
+        import pandas as pd
+
+        if self.mean.ndim > 1:
+            raise DataError("A categorical response has no one mean for a row. Read probabilities.")
+        lower, upper = self.interval(level, latent=latent)
+        return pd.DataFrame(dict(mean=self.mean, sd=self.latent_std if latent else self.std, lower=lower, upper=upper))
+
     def log_density(self, y: ArrayLike) -> Float[np.ndarray, " row"]:
         """The log predictive density or probability of each observation. Categories are given by their labels."""
         posterior = self._posterior

@@ -136,8 +136,8 @@ class FieldKernel(VectorizedKernel):
             return weight, Held(values, vector, is_precise(factor), None if self.is_gaussian else factor)
 
         if not whitening.field.is_whole:
-            weight = evaluate(states.theta.position, states.held.vector)[0]
-            states = states._replace(theta=states.theta._replace(log_density=weight))
+            weight, held = evaluate(states.theta.position, states.held.vector)
+            states = states._replace(theta=states.theta._replace(log_density=weight), held=held)
         theta, held, info = independence_step(
             keys[1], evaluate, states.theta, states.held._replace(noise=None), tuning.theta
         )

@@ -12,6 +12,7 @@ import pandas as pd
 import pytest
 from scipy import special, stats
 
+import jbayes as jb
 from jbayes.interop import formula
 
 pytestmark = pytest.mark.slow
@@ -182,6 +183,10 @@ def test_a_bayes_factor_comes_with_its_sensitivity():
         return 0 * u[0] * same("a"), {}
 
     found = formula.compare({"groups": fitted("(1 | a)"), "line": formula.fit("y ~ x", DATA)})
+    assert jb.evidence.compare(found.results).probabilities == pytest.approx(found.probabilities)
+    predicted = found.results["groups"].predict(DATA)
+    expected = [predicted.mean, predicted.latent_std, *predicted.interval(0.8, latent=True)]
+    np.testing.assert_array_equal(predicted.summary(0.8, latent=True).T, expected)
     table, sign = found.summary(), 1 if found.best == "line" else -1
     other = table.iloc[1]
     for column, widen in {"log_bayes_factor": 1.0, "halved": 0.5, "doubled": 2.0}.items():
