@@ -132,7 +132,7 @@ class Target(Conditioned):
         >>> model = jb.Model(x=lambda n: dist.GaussianRandomWalk(1.0, n), y=lambda x: dist.Normal(x, 0.1))
         >>> target, draws = model.condition(n=2, y=[0.5, 1.1]), {"x": np.tile([0.5, 1.0], (4, 10, 1))}
         >>> later = target.predict(jax.random.key(0), draws, n=5, lengthen="x")
-        >>> later["y"].shape, later["x"][0, 0, :2]
+        >>> later["y"].shape, later["x"].ravel()[:2]
         ((4, 10, 5), array([0.5, 1. ]))
         """
         return _predictive.draw_all(*_predictive.prepare(key, self, draws, inputs, names, lengthen))
