@@ -84,8 +84,8 @@ class FieldKernel(VectorizedKernel):
     """Each step is an independence proposal or a random walk of θ.
 
     If all of the field's terms are Gaussian, it comes with new noise, and so is a step with the field integrated out.
-    Otherwise it keeps u, and every few steps u moves by split HMC.
-    It is ``rivalled`` if the planner's sweep would make more draws a second, once compiled.
+    Otherwise it keeps u, and every few steps u moves by split HMC. It is ``rivalled`` if the planner's sweep would make
+    more draws a second, once compiled.
     """
 
     source: Whitening | Shared
