@@ -61,6 +61,18 @@ FAULTS = {
         "noise**2 - start**2",
         "planner/test_fields.py::test_the_joint_distribution_is_kept_whatever_the_gaussian",
     ),
+    "no Jacobian for the map of groups": (
+        "planner/_groups/kernel.py",
+        "tilt.logs.sum((0, 1))",
+        "0 * tilt.logs.sum((0, 1))",
+        "planner/test_groups.py::test_the_joint_distribution_is_kept_whatever_the_map",
+    ),
+    "a group's proposal taken for symmetric": (
+        "planner/_groups/kernel.py",
+        "jnp.log(new / old)",
+        "0",
+        "planner/test_groups.py::test_the_joint_distribution_is_kept_whatever_the_map",
+    ),
     "merged rows that count once": (
         "planner/_fields/density.py",
         "counts * _on_rows",

@@ -33,9 +33,14 @@ def _filtered(x: Array) -> Array:
 _filtered.defvjp(lambda x: (x, None), lambda _, cotangent: (jnp.where(jnp.isfinite(cotangent), cotangent, 0),))
 
 
-def with_finite_cotangents(function: Callable[[Array], Array]) -> Callable[[Array], Array]:
+def with_finite_cotangents(function: Callable[..., Any]) -> Callable[..., Any]:
     """The same function. In its reverse-mode derivative, an elementwise operation passes back 0 for NaN and ±∞."""
-    return lambda x: interpret(jax.make_jaxpr(function)(x), [x], _apply)[0]
+
+    def rewritten(*arrays: Array) -> Any:
+        program, shapes = jax.make_jaxpr(function, return_shape=True)(*arrays)
+        return jax.tree.unflatten(jax.tree.structure(shapes), interpret(program, arrays, _apply))
+
+    return rewritten
 
 
 def _rewritten(program: Any) -> Any:

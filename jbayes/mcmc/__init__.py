@@ -2,6 +2,7 @@
 
 from jbayes.mcmc._acceptance import accept_finite, acceptance_probability, choose, metropolis
 from jbayes.mcmc._adaptation.independence import IndependenceAdaptation
+from jbayes.mcmc._adaptation.metric import Moments, fit_to_gradients, typical_chains
 from jbayes.mcmc._adaptation.random_walk import RandomWalkAdaptation
 from jbayes.mcmc._adaptation.step_size import Average, StepSizeAdaptation, pooled_if_last
 from jbayes.mcmc._discrete import enumeration, matrix_metropolis, states_of
@@ -22,6 +23,7 @@ from jbayes.mcmc._integrator import DIVERGENCE_THRESHOLD
 from jbayes.mcmc._kernel import Adaptation, HmcMap, Info, Kernel, Schedule, Targets, VectorizedKernel
 from jbayes.mcmc._keyed import keyed_moves
 from jbayes.mcmc._laplace import LaplaceIndependence
+from jbayes.mcmc._metric import Metric
 from jbayes.mcmc._noncentered import LOCATION_SCALE, LONGEST_VECTOR
 from jbayes.mcmc._random_walk import random_walk
 from jbayes.mcmc._smoothness import gradient_fault, stepwise

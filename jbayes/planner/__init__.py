@@ -9,7 +9,7 @@ from jbayes.planner._analysis.log_concavity import is_log_concave
 from jbayes.planner._analysis.nodes import Point
 from jbayes.planner._elimination import count_states, eliminate, has_wide_integral
 from jbayes.planner._fields.hyperparameters import space_of
-from jbayes.planner._fields.shortcut import field_kernels, only_saves_compiling
+from jbayes.planner._fields.shortcut import field_kernels
 from jbayes.planner._fields.trajectory import QUARTER_TURN, Held, is_precise, trajectory
 from jbayes.planner._fields.whitening import Whitening
 from jbayes.planner._plan import (
@@ -18,7 +18,9 @@ from jbayes.planner._plan import (
     guarded,
     has_fixed_trajectories,
     is_linear,
+    is_multilevel,
     kernels_for,
+    only_saves_compiling,
     plan,
     ready,
     require_latent,

@@ -28,7 +28,8 @@ from jbayes.mcmc import (
 )
 from jbayes.models import Batch, Model, Target, Values, member_of, suggest
 from jbayes.planner._analysis.graph import Signature, graph_of, signature_of
-from jbayes.planner._fields.shortcut import only_saves_compiling
+from jbayes.planner._fields.shortcut import field_kernels
+from jbayes.planner._groups.kernel import SideBySide
 from jbayes.planner._rules import derived, revised, shortcut_for
 from jbayes.planner._updates.base import Block, Update, summarized
 from jbayes.planner._updates.draft import Draft, Sweep
@@ -129,6 +130,16 @@ def kernels_for(kernel: Kernel, member: Target, varying: Collection[str]) -> tup
         kernel = _plan(member, kernel._own, kernel._batched)
     first = kernel._first(member, frozenset(varying))[0] if tries_shortcut else None
     return first.kernel if first else None, kernel
+
+
+def is_multilevel(shortcut: Kernel | None) -> bool:
+    """Whether it samples a latent field or groups side by side, and so has no funnel for the sweep to remove."""
+    return isinstance(shortcut, SideBySide) or bool(field_kernels(shortcut))
+
+
+def only_saves_compiling(shortcut: Kernel | None) -> bool:
+    """Whether a lone target's sweep is the better kernel for a run that is long enough."""
+    return not isinstance(shortcut, SideBySide) and all(kernel.rivalled for kernel in field_kernels(shortcut))
 
 
 def with_nuts(kernel: Kernel) -> Kernel:

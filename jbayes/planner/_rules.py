@@ -12,6 +12,7 @@ from jbayes.planner._analysis.discrete import has_few_states, has_fixed_sum, is_
 from jbayes.planner._analysis.graph import Graph, is_discrete, is_positive, is_real
 from jbayes.planner._analysis.nodes import Unproved
 from jbayes.planner._fields.shortcut import latent_field
+from jbayes.planner._groups.shortcut import side_by_side
 from jbayes.planner._updates.base import Block
 from jbayes.planner._updates.dirichlet import DirichletDraw
 from jbayes.planner._updates.draft import Draft, Joint, Revision, Rule, Shortcut, Single, Sweep
@@ -65,7 +66,9 @@ RULES: list[Rule] = [
     Shortcut(batched=True, find=proposals_about_the_mode),
     Shortcut(batched=True, find=split_hmc),
     Shortcut(batched=True, find=latent_field),
+    Shortcut(batched=True, find=side_by_side),
     Shortcut(batched=False, find=latent_field),
+    Shortcut(batched=False, find=side_by_side),
     Shortcut(batched=False, find=hmc_alone),
     Shortcut(batched=False, find=without_gradients),
 ]
@@ -101,11 +104,11 @@ def revised(draft: Draft, target: Target, batched: bool, guard: bool) -> tuple[B
 
 def shortcut_for(member: Target, sweep: Sweep, batched: bool) -> tuple[Block | None, str]:
     """The first that suits, and what stood in the way of any before it that says so."""
-    miss = ""
+    misses: list[str] = []
     for rule in (rule for rule in RULES if isinstance(rule, Shortcut) and rule.batched == batched):
         try:
             if found := rule.find(member, sweep):
-                return found, miss
+                return found, " ".join(misses)
         except Unproved as error:
-            miss = str(error)
-    return None, miss
+            misses.append(str(error))
+    return None, " ".join(misses)

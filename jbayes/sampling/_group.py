@@ -10,7 +10,7 @@ import numpy as np
 
 from jbayes.diagnostics import MIN_ESS, Mixing
 from jbayes.models import blank, trimmed, without_padding
-from jbayes.planner import MANY_CHAINS, is_exact, with_nuts
+from jbayes.planner import MANY_CHAINS, is_exact, is_multilevel, with_nuts
 from jbayes.sampling._chains import Chains, Span
 from jbayes.sampling._data_sets import DataSets
 from jbayes.sampling._job import SERVED_BY
@@ -192,7 +192,7 @@ class Group:
             mixing = judge_each(sets.member, record.draws, running, job.superchains, **effort)
         mixed, shortfall, ess, _ = mixing
         diverged = too_divergent(results["totals"][rows, 3], results["totals"][rows, 0])
-        if not (stage.planned or job.earlier or job.samples_field) and stage.num_draws == job.num_draws:
+        if not (stage.planned or job.earlier or is_multilevel(job.shortcut)) and stage.num_draws == job.num_draws:
             # Even one may be the sign of a funnel, which the plan would remove.
             diverged = results["totals"][rows, 3].any(1)
         passed, missed, lost = sound & mixed & ~diverged, np.zeros(len(rows), bool), np.zeros(len(rows), bool)

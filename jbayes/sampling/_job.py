@@ -128,10 +128,14 @@ class Job:
         return tries_shortcut(shortcut, self.settings, self.num_chains, self.num_draws)
 
     @functools.cached_property
+    def shortcut(self) -> Kernel | None:
+        last = self.buckets[-1]
+        return kernels_for(self.kernel, last.member(0), last.each)[0]
+
+    @property
     def samples_field(self) -> bool:
         """Whether its shortcut is a latent Gaussian field's, which few plans could replace."""
-        last = self.buckets[-1]
-        return bool(field_kernels(kernels_for(self.kernel, last.member(0), last.each)[0]))
+        return bool(field_kernels(self.shortcut))
 
     @functools.cached_property
     def affordable_draws(self) -> int:

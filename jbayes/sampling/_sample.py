@@ -14,7 +14,7 @@ from jbayes._core import variates
 from jbayes._core.precision import entry_point, tracing
 from jbayes.errors import DataError, ModelError
 from jbayes.models import Batch, Target, Values, member_of, observe
-from jbayes.planner import field_kernels, kernels_for, ready, require_latent, tentative_plan
+from jbayes.planner import is_multilevel, kernels_for, ready, require_latent, tentative_plan
 from jbayes.sampling._draws import Draws, counts, draws_of, naming
 from jbayes.sampling._job import Job, tries_shortcut
 from jbayes.sampling._programs import run_traced
@@ -117,7 +117,7 @@ def sample_with(
     if (
         num_sets is None
         and shortcut
-        and field_kernels(shortcut)
+        and is_multilevel(shortcut)
         and tries_shortcut(shortcut, settings, count, num_draws)
     ):
         count, num_draws = settings.shape(member, shortcut.schedule(member))

@@ -98,6 +98,26 @@ def test_error_bars_cover_the_evidence(build, method):
     assert_honest_errors(build, method, method)
 
 
+def test_groups_side_by_side():
+    times = np.array([[0.3], [1.0], [2.5]])
+    target = jb.Model(
+        mean=dist.Normal(0.0, 0.5),
+        sd=dist.LogNormal(-0.7, 0.3),
+        height=dist.Gamma(8.0, 8.0).expand([50]),
+        rate=lambda mean, sd: dist.LogNormal(mean, sd).expand([50]),
+        y=lambda height, rate: dist.Normal(height * jax.numpy.exp(-rate * times), 0.1),
+    ).condition(y=np.ones((3, 50)))
+
+    def sampler(key, batch):
+        draws = jb.sample(key, batch)
+        assert draws._sequel.shortcut.mean() > 0.9
+        return draws
+
+    assert "side by side" in repr(jb.plan(target.condition_each(y=np.ones((2, 3, 50)))))
+    result = jb.validation.calibrate(KEY, target, sampler, num_data_sets=300)
+    assert result.calibrated, result
+
+
 @pytest.mark.parametrize("counts", [False, True], ids=["Gaussian, in a batch", "counts, one by one"])
 def test_latent_field(counts):
     family = (lambda eta: dist.Poisson(jax.numpy.exp(eta))) if counts else (lambda eta: dist.Normal(eta, 0.5))

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Sequence
+import itertools
+from collections.abc import Collection, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from jbayes._core.inputs import is_tracer
 from jbayes.planner._analysis.axes import ENTRYWISE, Ties, ties
@@ -86,22 +88,21 @@ class _Lookup:
     places: np.ndarray
 
 
-class Locality:
-    """The reach of nodes back to a ``source``, which must be the only way by which they depend on variable ``name``.
+class Reaches:
+    """The reach of nodes back to some sources, which must be the only way by which they depend on variables ``names``.
 
-    The source's entries are numbered in order. Higher numbers each stand for one entry that data will pick.
+    The sources' entries are ``numbered`` from 0 to ``size`` - 1. Higher numbers each stand for one that data will pick.
     """
 
-    def __init__(self, name: str, source: Node) -> None:
-        self.name, self.source = name, source
-        numbers = np.arange(source.size, dtype=np.int32).reshape(source.shape)
-        self._reaches = {source: Reach(numbers, numbers)}
+    def __init__(self, names: Collection[str], numbered: Mapping[Node, np.ndarray], size: int) -> None:
+        self._names, self._size = frozenset(names), size
+        self._reaches = {source: Reach(numbers, numbers) for source, numbers in numbered.items()}
         self._lookups: list[_Lookup] = []
         self._first_numbers: dict[Any, int] = {}
-        self._count = source.size
+        self._count = size
 
     def __getitem__(self, root: Node) -> Reach:
-        for node in ancestry([root], lambda node: self.name in node.depends and node not in self._reaches):
+        for node in ancestry([root], lambda node: self._names & node.depends and node not in self._reaches):
             self._reaches[node] = self._follow(node)
         return self._reaches[root] if root in self._reaches else _nothing(root.shape)
 
@@ -111,9 +112,9 @@ class Locality:
         return next(node for node in nodes if (self[node].is_wide if wide else not self[node].is_single))
 
     def entries(self, numbers: np.ndarray, point: Point) -> Int[Array, "..."]:
-        """The entries of the source that these numbers stand for at a point. The number -1 stands for none."""
+        """The sources' numbers that these stand for at a point. The number -1 stands for none."""
         # The table is shifted by one, so that a gather that is out of range finds none.
-        table = jnp.arange(self.source.size + 1, dtype=jnp.int32)
+        table = jnp.arange(self._size + 1, dtype=jnp.int32)
         for lookup in self._lookups:
             found = bind_moved(lookup.node, [table[lookup.operand + 1], point[lookup.node.inputs[1]]])
             table = jnp.concatenate([table, found.ravel()[lookup.places]])
@@ -128,7 +129,7 @@ class Locality:
             return exact
         parts = {}
         for operand, own in zip(node.inputs, tied, strict=True):
-            if self.name in operand.depends:
+            if self._names & operand.depends:
                 merged = _merge(self[operand], _untied(own))
                 parts[operand, own] = Reach(*(_align(ends, own, len(node.shape)) for ends in merged))
         reach = _union(list(parts.values()), node.shape)
@@ -155,7 +156,7 @@ class Locality:
         """New numbers for a gather of single entries. The same indices into the same entries get the same numbers."""
         (operand, indices), indexed = node.inputs, node.params["dimension_numbers"].start_index_map
         picks_one = set(indexed) == set(_untied(tied)) and all(node.params["slice_sizes"][a] == 1 for a in indexed)
-        if self.name in indices.depends or not picks_one or not self[operand].is_single:
+        if self._names & indices.depends or not picks_one or not self[operand].is_single:
             return None
         high = self[operand].high
         moved_last = np.moveaxis(high, indexed, range(-len(indexed), 0))
@@ -167,12 +168,31 @@ class Locality:
         used, places, numbers = np.unique(
             np.broadcast_to(row * len(choices) + kinds, node.shape), return_index=True, return_inverse=True
         )
-        key = indices, node.params["mode"], lengths, choices.tobytes(), used.tobytes()
+        key = *_lookup_key(node, choices.reshape(-1, *lengths)), used.tobytes()
         if key not in self._first_numbers:
             self._first_numbers[key], self._count = self._count, self._count + len(used)
             self._lookups.append(_Lookup(node, high, places))
         numbers = (self._first_numbers[key] + numbers.reshape(node.shape)).astype(np.int32)
         return Reach(numbers, numbers)
+
+
+class Locality(Reaches):
+    """The reach back to one ``source`` of the variable ``name``, whose entries are numbered in order."""
+
+    def __init__(self, name: str, source: Node) -> None:
+        super().__init__([name], {source: np.arange(source.size, dtype=np.int32).reshape(source.shape)}, source.size)
+        self.name, self.source = name, source
+
+
+def _lookup_key(gather: Node, choices: np.ndarray) -> tuple[Any, ...]:
+    """What decides the numbers that a gather picks. In ``b[group, 0]``, the 0 does not if a row has one number."""
+    indices, mode = gather.inputs[1], gather.params["mode"]
+    joined = indices.op == "concatenate" and indices.params["dimension"] == len(indices.shape) - 1
+    if not (joined and len(indices.inputs) == choices.ndim - 1) or mode == lax.GatherScatterMode.FILL_OR_DROP:
+        return (indices,), mode, choices.shape, choices.tobytes()
+    matters = [bool(np.ptp(choices, axis=axis).any()) for axis in range(1, choices.ndim)]
+    choices = choices[(slice(None), *(slice(None) if own else 0 for own in matters))]
+    return tuple(itertools.compress(indices.inputs, matters)), mode, choices.shape, choices.tobytes()
 
 
 def _constant(root: Node) -> np.ndarray | None:

@@ -4,21 +4,30 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Collection
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Protocol
 
 import jax.numpy as jnp
 import numpy as np
 
 from jbayes.models import Program, Target, Values, Visitor, flat, observe, unconstrained
+from jbayes.planner._analysis.graph import Graph
 from jbayes.planner._fields.structure import Field, sums_to_zero
 
 if TYPE_CHECKING:
     from jaxtyping import Array
 
 
+class HasHyperparameters(Protocol):
+    @property
+    def graph(self) -> Graph: ...
+
+    @property
+    def hyperparameters(self) -> tuple[str, ...]: ...
+
+
 @dataclasses.dataclass(frozen=True)
 class _Supports(Program):
-    field: Field
+    field: HasHyperparameters
 
     @property
     def random_names(self) -> Collection[str]:
@@ -31,7 +40,7 @@ class _Supports(Program):
         return {}
 
 
-def space_of(field: Field, data: Values) -> Target:
+def space_of(field: HasHyperparameters, data: Values) -> Target:
     """A target of the hyperparameters alone, of which only the supports count. Few of those need the model's data."""
     graph = field.graph
     if all(graph.variables[name].support is not None for name in field.hyperparameters):
@@ -40,7 +49,7 @@ def space_of(field: Field, data: Values) -> Target:
     return observe(Target(graph.signature.program, graph.signature.constants, dict(data)), others)
 
 
-def hyperparameters_at(field: Field, data: Values, position: Array) -> tuple[dict[str, Array], Array]:
+def hyperparameters_at(field: HasHyperparameters, data: Values, position: Array) -> tuple[dict[str, Array], Array]:
     """Their values, and the log Jacobian."""
     trace, log_jacobian = unconstrained._run(space_of(field, data), position)
     return {name: trace.values[name] for name in field.hyperparameters}, log_jacobian

@@ -29,11 +29,6 @@ def field_kernels(kernel: Kernel | None) -> Sequence[FieldKernel]:
     return [own for own in (kernel.kernels if isinstance(kernel, Gibbs) else [kernel]) if isinstance(own, FieldKernel)]
 
 
-def only_saves_compiling(shortcut: Kernel | None) -> bool:
-    """Whether a lone target's sweep is the better kernel for a run that is long enough."""
-    return all(kernel.rivalled for kernel in field_kernels(shortcut))
-
-
 def latent_field(target: Target, sweep: Sweep) -> Block | None:
     """It raises :class:`Unproved` for a model that is large enough to need a field, and has none that serves."""
     graph, kernels = graph_of(target), [block.kernel for block in sweep.blocks]

@@ -191,6 +191,17 @@ def _terms(graph: Graph, names: Collection[str], affine: Collection[Node]) -> tu
     return quadratics, list(dict.fromkeys(map(_source, predictors)))
 
 
+def require_hyperparameters(graph: Graph, names: Sequence[str], most: int) -> None:
+    """Prove that these variables are one short vector, whatever the others are."""
+    for name in names:
+        variable = graph.variables[name]
+        moves = variable.support is None and not graph.terms[name].parents.isdisjoint(graph.latent)
+        if moves or variable.unconstrained_size is None or variable.circular:
+            raise Unproved(f"{name} has no fixed map to real numbers")
+    if (count := graph.dimension(names)) > most:
+        raise Unproved(f"{', '.join(names)} would leave {count:,} numbers beside it, and the most is {most}")
+
+
 @functools.lru_cache(maxsize=256)
 def field_of(graph: Graph) -> Field:
     """The field that grows from the largest real variable."""
@@ -199,15 +210,7 @@ def field_of(graph: Graph) -> Field:
     real = candidates(graph)
     names = _grown(graph, real[:1], real)
     rest = tuple(name for name in graph.latent if name not in names)
-    for name in rest:
-        variable = graph.variables[name]
-        moves = variable.support is None and not graph.terms[name].parents.isdisjoint(graph.latent)
-        if moves or variable.unconstrained_size is None or variable.circular:
-            raise Unproved(f"{name} has no fixed map to real numbers")
-    if (count := graph.dimension(rest)) > _MOST_HYPERPARAMETERS:
-        raise Unproved(
-            f"{', '.join(rest)} would leave {count:,} numbers beside it, and the most is {_MOST_HYPERPARAMETERS}"
-        )
+    require_hyperparameters(graph, rest, _MOST_HYPERPARAMETERS)
     return field_with(graph, tuple(name for name in graph.latent if name in names), rest)
 
 

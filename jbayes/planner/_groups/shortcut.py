@@ -1,0 +1,36 @@
+"""The rule by which a run first moves a model's groups side by side."""
+
+from __future__ import annotations
+
+from jbayes.mcmc import gradient_fault, stepwise
+from jbayes.models import Target
+from jbayes.planner._analysis.graph import graph_of
+from jbayes.planner._analysis.nodes import Unproved
+from jbayes.planner._groups.kernel import SideBySide
+from jbayes.planner._groups.structure import groups_of, most_groups
+from jbayes.planner._updates.base import Block, Update
+from jbayes.planner._updates.draft import Sweep
+from jbayes.planner._updates.general import scaled_by
+
+_FEWEST_GROUPS = 50
+
+
+def side_by_side(target: Target, sweep: Sweep) -> Block | None:
+    """It serves where the sweep would give the groups to one trajectory of HMC."""
+    graph = graph_of(target)
+    general = [name for block in sweep.blocks if not isinstance(block.kernel, Update) for name in block.names]
+    count = most_groups(graph)
+    if count < _FEWEST_GROUPS or not (held := [name for name in general if count in graph.variables[name].shape]):
+        return None
+    try:
+        groups = groups_of(graph)
+        # Their own funnel would be left to one trajectory, which HMC on all variables would non-centre.
+        for name in scaled_by(graph, groups.hyperparameters, graph.latent):
+            raise Unproved(f"{name} has a latent scale of its own")
+    except Unproved as error:
+        raise Unproved(f"{', '.join(held)} cannot move side by side as {count:,} groups: {error}.") from None
+    if not groups.hyperparameters or gradient_fault(target) or stepwise(target):
+        return None
+    own, shared = ", ".join(groups.axes), ", ".join(groups.hyperparameters)
+    description = f"first moves the {count:,} groups of {own} side by side, since they are independent given {shared}"
+    return Block(target.latent, SideBySide(groups), description, "that falls well short")
