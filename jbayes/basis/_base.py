@@ -30,6 +30,11 @@ class Basis:
     ``x`` is shaped (N,) or (..., N, D), where leading axes are separate problems. ``a + b`` puts two bases side by
     side, and ``a * b`` multiplies every function of one by every function of the other.
 
+    Each problem of a batch learns its own parameters. Bounds, widths, periods and the like are one number, or one for
+    each input column. A constant column gives constant features: its range has no length, so the size of its value, or
+    1 for 0, stands in. An eager call refuses inputs and features that are not finite, and a design matrix that would
+    not fit in memory.
+
     >>> basis = (jb.basis.polynomial(2).on(0) + jb.basis.identity().on(1)).learn([[1.0, 5.0], [3.0, 7.0]])
     >>> basis.names(["age", "dose"])
     ('age', 'age^2', 'dose')

@@ -45,6 +45,9 @@ def from_function(
 
     The function is written with ``jax.numpy`` and treats each row on its own. The parameters are leaves of the basis.
 
+    The basis takes the values of the function's globals when it learns. If they change afterwards, a learned basis
+    keeps its meaning or raises an error.
+
     >>> hinge = jb.basis.from_function(lambda x, at: jnp.maximum(x - at, 0), names=["hinge"], at=1.0)
     >>> hinge([0.0, 3.0])
     array([[0.],

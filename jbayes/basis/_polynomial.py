@@ -47,6 +47,10 @@ def polynomial(
     powers. ``constant=True`` puts a column of ones first. ``orthogonal=True`` replaces zᵏ by √(2k + 1) Pₖ(z), with Pₖ
     the Legendre polynomial and the range mapped to [-1, 1]: the same functions are spanned, stably at high degree.
 
+    The orthogonal form is orthonormal for inputs spread evenly over the range, and less well conditioned for skewed
+    ones. A prior on its weights is a different prior on curves. For the textbook's powers from x⁰ on, pass
+    ``center=0.0, scale=1.0, constant=True``.
+
     >>> jb.basis.polynomial(2, center=0.0, scale=1.0, constant=True)([2.0, 3.0])
     array([[1., 2., 4.],
            [1., 3., 9.]])

@@ -33,6 +33,8 @@ def wavelet(levels: int, family: str = "haar", *, bounds: ArrayLike | None = Non
     ``family`` is ``"haar"`` or ``"db1"`` to ``"db20"``. A wavelet that runs over one end of the range comes back in at
     the other, which makes them orthonormal on it, and orthogonal to the constant. Beyond an end they keep their value.
 
+    Daubechies wavelets are exact at 4,096 points per unit of their argument, and linear between them.
+
     >>> jb.basis.wavelet(2)([0.0, 1.0, 2.0, 3.0]).round(2) + 0
     array([[ 1.  ,  1.41,  0.  ],
            [ 1.  , -1.41,  0.  ],

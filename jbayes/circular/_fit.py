@@ -65,6 +65,14 @@ def fit(angles: ArrayLike, *, weights: ArrayLike | None = None, period: ArrayLik
     ``angles`` is shaped (..., N), and leading axes are separate problems. A weight repeats its angle. By default
     angles are radians, and the mean lies in [-π, π]. With a ``period``, such as 360 or 24, it lies in [0, period).
 
+    Whole turns make no difference. With no ``period``, whole or half numbers that reach beyond 7 are probably degrees
+    or hours, and get a warning. κ has no small-sample correction, and a sharp distribution has an sd of about 1/√κ
+    radians.
+
+    Angles that cancel give κ = 0 and the mean 0, and equal ones give κ = ∞, each with a warning. No angles, or one that
+    is not finite, is an error; in a batch that problem gets NaN and a warning. Negative weights always raise. The fit
+    works under ``jit``, ``vmap`` and ``grad``.
+
     >>> hours = jb.circular.fit([22.0, 23.0, 0.0, 1.0, 23.5], period=24)
     >>> float(hours.mean.round(2)), float(hours.concentration.round(1))
     (23.5, 15.0)

@@ -133,6 +133,15 @@ def posterior(
     density 1/(1 + κ)², whose median is 1 and whose tail yields to any data, or ``concentration_prior``, a NumPyro
     distribution on all positive numbers. No angles give back the prior.
 
+    μ is integrated out exactly: if it is uniform, p(θ₁, ..., θₙ | κ) = I₀(κnR) / (2πI₀(κ))ⁿ. κ gets Gauss-Legendre
+    quadrature, which has ``converged`` if its estimated error is below 1e-4, or 1e-2 in float32. It cannot follow a
+    prior as vague as Gamma(0.001, 0.001) unless the data rule out small κ, and then warns. The predictive density is a
+    ratio of evidences, so it stays accurate for a far outlier.
+
+    Angles that cancel give the mean 0 and a warning, unless the prior has a direction. Three or more equal angles have
+    no proper posterior under the default prior, which is an error. Summaries and the evidence work under ``jit``,
+    ``vmap`` and ``grad``, but draws are not differentiable.
+
     >>> result = jb.circular.posterior([350, 10, 20, 0], period=360)
     >>> float(result.mean.round(1)), bool(result.log_bayes_factor > 2)
     (5.0, True)

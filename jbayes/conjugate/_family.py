@@ -82,6 +82,11 @@ class ExponentialFamily(NaturalForm):
     def prior(self, total: ArrayLike, count: ArrayLike) -> FamilyPrior:
         """The conjugate prior ∝ exp(η · total - count A(η)): ``count`` observations whose T sum to ``total``.
 
+        The prior must have a mode: total / count must be a possible mean of T. ``update`` and ``target`` work in any
+        dimension. The evidence, summaries, draws and predictions need the normaliser, which quadrature gives for up to
+        three natural parameters. If that fails its own check, it is reported as invalid data are. The ``mean`` and
+        ``std`` of the predictive are those of T(x), and it has no quantiles.
+
         >>> exponential = jb.conjugate.ExponentialFamily(lambda x: x, lambda eta: -jnp.log(-eta), init=[-1.0], upper=0)
         >>> exponential.prior(total=[1.0], count=1.0).update([0.5, 2.5]).mean.round(6)
         array([-1.])

@@ -110,6 +110,12 @@ def check(
     ``converged`` is traced and there are no reasons. With ``batched``, which is the default for the draws of a batch,
     the arrays have an axis of data sets in front, and so has ``converged``.
 
+    A float component that never moves is frozen. An integer one is not, unless nothing moves at all. A single chain
+    counts as frozen or as a straggler only if the others make that implausible, with a chance below 0.001 over all
+    chains and components. So short Metropolis chains and rare discrete states raise no alarm. Regions, stragglers and a
+    frozen chain of a discrete variable need 10 or more draws in a chain. Each kind of fault gets one reason, about the
+    component where it is worst.
+
     >>> x = np.random.default_rng(0).normal(size=(4, 1000))
     >>> jb.diagnostics.check({"x": x}).converged
     True

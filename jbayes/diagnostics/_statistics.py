@@ -96,6 +96,9 @@ def nested_rhat(
     second half of each superchain count as two, so that a trend common to all chains shows; :func:`check` and
     :func:`summary` use that form.
 
+    Groups may differ in size by one. For converged chains, R-hat² - 1 is about 1 / (ESS of half a superchain). That ESS
+    has to be 100 or more for a safe pass, so with a few hundred chains use few superchains.
+
     >>> draws = np.random.default_rng(0).normal(size=(4096, 1))
     >>> jb.diagnostics.nested_rhat(draws, 16) < 1.01
     np.True_
@@ -112,6 +115,9 @@ def ess_bulk(draws: Float[ArrayLike, "chain draw *shape"]) -> Float[Array, "*sha
 
     With fewer than 4 draws in a chain, this and every other effective sample size comes from the variance between the
     chains' means.
+
+    With 4 to 9 draws in a chain, the effective sample sizes follow ArviZ, which then ignores autocorrelation, so use
+    :func:`summary` there.
 
     >>> twice = np.random.default_rng(0).normal(size=(4, 500)).repeat(2, axis=1)
     >>> jb.diagnostics.ess_bulk(twice).round(-3)

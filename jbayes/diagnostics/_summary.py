@@ -94,6 +94,9 @@ def summary(
     mean direction, and the other columns describe the draws unwrapped to within π of it. ``batched`` is as for
     :func:`check`. The rows are then indexed by data set and component, and are NaN where the draws are.
 
+    A figure that does not exist is NaN: R-hat of a constant, or of one draw per chain without superchains, and ESS of a
+    single chain of fewer than 10 draws. A component with a value that is not finite gets a row of NaN and a warning.
+
     >>> w = np.random.default_rng(0).normal([0.0, 5.0], size=(4, 1000, 2))
     >>> jb.diagnostics.summary({"w": w})[["median", "sd", "rhat"]].round(1).abs()
           median   sd  rhat

@@ -120,6 +120,8 @@ class Comparison:
 def compare(results: Mapping[Any, Any], priors: Mapping[Any, float] | None = None) -> Comparison:
     """Weigh models by their evidence. It refuses those of different data, or with unmatched flat priors.
 
+    Data differ if their values, order or weights do. A regression's flat prior is named ``intercept``.
+
     Args:
         results: By name, any mix of results of ``compute``, ``optimize``, regressions, Gaussian processes and conjugate
             posteriors.

@@ -69,6 +69,19 @@ def compute(
     own checks: quadrature in up to three dimensions, importance sampling about a single mode, bridge sampling from
     converged chains, tempered sequential Monte Carlo.
 
+    What can be integrated out is a Gaussian block, alone or with a precision that scales all of it; Gamma, Beta,
+    Dirichlet and Wishart variables; and independent labels and Markov chains. Of blocks that share a term, it
+    integrates those that leave the least. An estimate that falls short of a known mode's mass is not reliable. For a
+    target from ``from_log_density``, the result is the integral of the density as written. The model may hold a solver
+    that has only a reverse-mode gradient, such as ``odeint``. A latent field that is swept in blocks gets no importance
+    sampling.
+
+    The data sets of a batch are computed one by one if they may have several modes or fail a check, if the model holds
+    a solver, if fewer than 16 share a shape, or if ``draws`` or a ``method`` other than ``"importance"`` or
+    ``"laplace"`` is given. Unless the posterior is proved log-concave, the search for modes takes most of a batch's
+    time. In up to three dimensions a data set gets quadrature if draws cannot reach the tolerance, or if its weights
+    have a heavy tail and it is not proved log-concave.
+
     Args:
         key: A JAX random key.
         target: Parameters that it is conditioned on stay fixed, and their priors do not count. Each data set of a

@@ -72,6 +72,13 @@ def optimize(
     The rest is integrated exactly where that can be proved. Otherwise Laplace's approximation finds the way, and
     quadrature or importance sampling corrects it. Where neither serves, the gradients come from posterior draws.
 
+    Quadrature serves a few dimensions, or any number of groups of up to 3 that are independent given a few more.
+    Importance sampling serves more, and groups that share up to 100, as crossed effects do. Draws serve Laplace priors
+    or noise, discrete variables, and whatever fails its checks; the evidence at the end then comes from
+    :func:`compute`. With over 40 dimensions in groups, or with a solver, Newton's method starts without the
+    approximation, unless there is an ``optimizer``. The approximation alone takes up to 500 dimensions. An optimum at
+    the edge of a support, such as a scale of 0, gets a warning.
+
     Args:
         key: A JAX random key.
         target: The priors of the variables ``over`` give their supports and the starts. ``jb.flat`` will do. Each

@@ -55,6 +55,15 @@ class Fit:
     ``kernel`` holds their values. ``jitter`` is what had to be added to ``noise_variance`` to factorise the covariance.
     ``start_evidences`` is the log evidence that each start reached. The bands and the draws are centred on the fitted
     curve, and allow for the uncertainty of every hyperparameter that was learned.
+
+    The prior of each learned sd is half-Cauchy with the scale of y's sd. A length scale is inverse-gamma of shape 1,
+    with a scale between the spacing of the data and their range. A period is log-normal, within about 10% of the
+    optimum. A Metropolis chain with a fixed key draws them when a band or a curve is first asked for; a predictive mean
+    does not need it. The chain factorises the covariance 672 times for each hyperparameter, and each call for bands 256
+    times. Above 256 rows those numbers are 160 and 32.
+
+    An optimised noise variance stays above about 10⁻¹⁰ of the signal's. If it ends there, ``noise_identified`` is
+    false.
     """
 
     kernel: Kernel

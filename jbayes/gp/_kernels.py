@@ -32,6 +32,8 @@ _PROFILES: dict[float, Callable[[Array], Array]] = {
 class Kernel:
     """A covariance function: an immutable pytree. ``a + b`` adds two processes, and ``a * b`` multiplies covariances.
 
+    In a product, the right factor's variance is 1 unless given.
+
     >>> kernel = jb.gp.rbf(1.0, 2.0) + jb.gp.periodic(2.0, 1.0, 0.5)
     >>> kernel([0.0], [0.0, 2.0]).round(3)
     array([[2.5  , 0.771]])

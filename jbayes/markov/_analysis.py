@@ -26,6 +26,8 @@ def stationary(matrix: ArrayLike) -> Float[Array, "*batch s"]:
 
     A chain with several closed classes has no single answer. That is an error, or in a batch NaN and a warning.
 
+    Nothing is subtracted, so even a probability of 1e-200 has nearly full relative accuracy.
+
     >>> jb.markov.stationary([[5 / 6, 1 / 6], [1 / 2, 1 / 2]])
     array([0.75, 0.25])
     """
@@ -57,6 +59,8 @@ def detailed_balance_residual(
 def is_irreducible(matrix: ArrayLike) -> Bool[Array, "*batch"]:
     """Whether the chain can get from every state to every other.
 
+    It reads only which entries are positive.
+
     >>> jb.markov.is_irreducible([[[0.0, 1.0], [1.0, 0.0]], [[1.0, 0.0], [0.5, 0.5]]])
     array([ True, False])
     """
@@ -69,6 +73,10 @@ def spectral_gap(matrix: ArrayLike) -> Float[Array, "*batch"]:
     """1 - |λ₂|, where λ₂ is the eigenvalue of second largest modulus. The chain forgets its start like |λ₂|ᵗ.
 
     It is 0 for a periodic chain, and for one with several closed classes. One state alone has a gap of 1.
+
+    Its absolute error is about 1e-16 times the largest probability of leaving a state, or more where λ₂ is a repeated
+    eigenvalue of a chain that is not reversible. On a GPU, JAX finds the eigenvalues on the host, and ``jax.export``
+    refuses that call.
 
     >>> float(jb.markov.spectral_gap([[0.9, 0.1], [0.2, 0.8]]).round(12))
     0.3

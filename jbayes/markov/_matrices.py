@@ -69,6 +69,9 @@ def gibbs_matrix(
     ``order`` is ``"systematic"`` (one step updates every coordinate, first to last), ``"random"`` (one step updates
     one coordinate, chosen uniformly), or the coordinates that one step updates in turn.
 
+    In general only the random order is reversible. Along a line of the grid with no weight at all, the update is
+    uniform.
+
     >>> matrix = jb.markov.gibbs_matrix([[1, 1], [1, 3]], order="random")
     >>> matrix[0], jb.markov.stationary(matrix).round(3)
     (array([0.5 , 0.25, 0.25, 0.  ]), array([0.167, 0.167, 0.167, 0.5  ]))

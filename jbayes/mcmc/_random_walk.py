@@ -32,6 +32,10 @@ def random_walk(
 
     The step size and the covariance of the steps are learned from all chains during warm-up, and then frozen.
 
+    In d dimensions it aims at an acceptance rate of 0.234 + 0.206/d, and needs about 3d steps for each effective draw,
+    or more in funnels and curved posteriors. By default it warms up for 1,000 + 150d steps, up to 20,000, and takes d
+    steps for each draw, up to 50.
+
     Args:
         scale: The sd of the first steps, one number or one per coordinate. By default it is found by probing.
         covariance: The covariance of the first steps, in place of ``scale``.

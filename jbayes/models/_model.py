@@ -33,6 +33,10 @@ class Model:
     to other variables, and those that name none are inputs. A function that returns an array defines a derived
     quantity.
 
+    Gamma, inverse Gamma, Beta and Dirichlet variables are drawn in logs, and a draw that would underflow becomes the
+    smallest positive number. A variable with a circular support is an angle in [-π, π], but observed angles may lie on
+    any turn.
+
     >>> model = jb.Model(mu=dist.Normal(0.0, 1.0), y=lambda mu, noise: dist.Normal(mu, noise))
     >>> target = model.condition(noise=0.5, y=[0.2, 0.4])
     >>> round(float(target.log_density({"mu": 0.3})), 4)

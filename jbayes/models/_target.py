@@ -46,6 +46,12 @@ class Target(Conditioned):
         The masked entries of a masked array are missing observations. A ``Model`` gets a text or categorical input
         ``g`` as codes from 0, and the number of its labels as the input ``num_g``.
 
+        Data are copied, and floats are kept in float64. An index out of range is an error, here and in :meth:`predict`.
+        That covers ``a[g]``, ``take``, ``.at[g]``, ``segment_sum`` and dynamic slices, also inside ``jit`` and loops,
+        and a discrete latent index is tried at both ends of its support. These are no error: a negative index within
+        range, a call with the keyword ``mode`` or ``fill_value``, and an entry that a mask or a ``where`` then
+        discards.
+
         >>> model = jb.Model(a=lambda num_g: dist.Normal().expand([num_g]), y=lambda a, g: dist.Normal(a[g], 1.0))
         >>> target = model.condition(g=["oak", "ash", "oak"], y=np.ma.masked_invalid([0.3, 1.2, np.nan]))
         >>> target.dims, target.coords
@@ -93,7 +99,10 @@ class Target(Conditioned):
 
     @entry_point
     def log_density(self, values: Values) -> Array:
-        """The joint log density of the latent ``values`` and the observations; -∞ outside the support."""
+        """The joint log density of the latent ``values`` and the observations; -∞ outside the support.
+
+        It is NaN where a distribution's parameter is invalid.
+        """
         return _evaluate.over_draws(_evaluate.stated_joint, self, labelled_alike(self, values))
 
     @entry_point
@@ -153,6 +162,9 @@ class Target(Conditioned):
 
         A table has a row for each entry, by label or else by position, and not by the index of a frame that the data
         came from. The draws are made in chunks, and never all held.
+
+        Effects are indexed by their labels, with new ones after the known. A table of rows has the labelled inputs as
+        columns.
 
         Args:
             level: The probability of the central interval from ``lower`` to ``upper``.

@@ -1,4 +1,7 @@
-"""Figures. Each function draws on the matplotlib axes ``ax``, or on new ones, and returns them."""
+"""Figures. Each function draws on the matplotlib axes ``ax``, or on new ones, and returns them.
+
+Names and labels are shown as they are, never as mathematics.
+"""
 
 from jbayes.plot._axes import grid, literal
 from jbayes.plot._chains import calibration, crosscheck, transitions

@@ -51,6 +51,20 @@ class Fit(LinearResult):
 
     The covariance, the bands and the draws are centred on these estimates, and allow for the uncertainty of every
     hyperparameter that was learned.
+
+    ``covariance`` is the posterior mean of (w - ``coef``)(w - ``coef``)ᵀ. Bands and draws are Student-t with that
+    covariance and the residuals' degrees of freedom, or Gaussian if ``beta`` was given. So they allow for weights too
+    small to detect even where ``alpha`` is infinite, and a pruned coefficient still has an sd. They are computed when
+    first asked for, under these priors:
+
+    - β is flat in its log.
+    - For α, p(g) ∝ (1 + g)^(-3/2), where g is the curve's prior variance over the noise's.
+    - With ``ard``, each group's variance is g times a beta-prime(2, 1) variable.
+    - A parameter in ``tune`` is Student-t about its given value. The scale is a factor of 2.8 for a width and 1.2 for a
+      period, two widths for a centre, and otherwise 60% of the value.
+
+    The last two need a chain. Its key is fixed, so a fit always gives the same bands, with a Monte Carlo error of a few
+    percent.
     """
 
     _noiseless = (
@@ -109,6 +123,15 @@ def fit(
     dtype: Any = None,
 ) -> Fit:
     """Fit y ~ N(intercept + φ(x)ᵀw, 1/β) with w ~ N(0, I/α), choosing α and β to maximise the evidence.
+
+    The intercept's prior has density 1 in y's units, so scaling y by c moves the log evidence by -(N - 1) log c. An
+    exact fit gives β = ∞, and an infinite evidence if that has no limit. An ``x`` that many ``y`` share is factorised
+    once.
+
+    The search scans log β/α for the highest peak, refines it, and compares it with the limits α = ∞ and β = ∞. A given
+    ``optimizer`` sees a problem scaled to a curvature of at most 1. Reuse that object, or each call compiles again.
+    Under a trace the fit has derivatives for every input, through the optimum. With ``ard`` or ``tune`` it has none,
+    and finds a local maximum.
 
     Args:
         x: Inputs, (N,) or (..., N, D). Leading axes of all arguments are separate problems, and broadcast.

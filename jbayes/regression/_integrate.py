@@ -80,6 +80,9 @@ def integrate(
     ``alpha_prior`` and ``beta_prior`` are NumPyro ``Gamma`` distributions. The defaults are proper and follow the
     units of the data. The other arguments are those of :func:`fit`.
 
+    Every model of one y gets the same default prior on β. The bands are mixtures of Student-t distributions. Under a
+    trace the result has derivatives for y and the priors.
+
     >>> fit = jb.regression.integrate(np.arange(6), [1.1, 2.9, 5.2, 6.8, 9.1, 10.9])
     >>> np.round(fit.predict([2.5]).interval(0.95), 2)
     array([[5.5],

@@ -46,6 +46,10 @@ def target(
     Its latent variables are ``alpha``, ``beta``, ``coef`` and ``intercept``. The basis's columns are its input
     ``design``.
 
+    With v the variance of y and s the sum of the variances of the scaled columns, a Laplace prior has α ~ Gamma(1,
+    √(v/s)) by default, and Laplace noise has β ~ Gamma(0.001, 10⁻¹⁰ √v). The horseshoe's global scale is half-Cauchy
+    with the scale √(v/s), and its local ones with the scale 1.
+
     Args:
         noise: ``"gaussian"``, ``"laplace"``, ``"student_t"`` or ``"cauchy"``, with the scale 1/√β, or 1/β for Laplace.
         prior: One of the same for each weight, with α for β. Or ``"horseshoe"``, whose half-Cauchy ``global_scale`` and

@@ -123,6 +123,9 @@ def select(
     Up to 20 columns, every subset is enumerated. Up to 1,000, there are 64 Gibbs chains. A subset whose columns depend
     on each other has no such prior, and gets probability 0.
 
+    It takes one problem, without weights. With a given ``g``, a share 1/(1 + g) of the explained variance counts as
+    noise. Up to 10 columns, ``predict`` mixes every subset.
+
     Args:
         x: Inputs, (N,) or (N, D).
         y: Targets, (N,).

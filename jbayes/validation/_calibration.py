@@ -72,6 +72,11 @@ def calibrate(
 ) -> Calibration:
     """Simulate data sets from the prior, sample them as one batch, and test where the true values rank.
 
+    The truth is ranked among 99 evenly spaced draws, which are taken to be independent, with ties broken at random.
+    Exact binomial tests, with Bonferroni's bound, compare the shares of true values below 9 quantiles and outside 4
+    central intervals. The joint log density is tested too, which exposes a sampler that ignores the data. To show a
+    fault of half the size takes four times as many data sets.
+
     Args:
         key: A JAX random key.
         target: It gives the inputs, and the shapes of the observations. Its priors must be proper.

@@ -179,6 +179,15 @@ def crosscheck(
     Of a batch, it checks the ``num_worst`` data sets with the lowest ESS, unconverged ones first, and ``num_random``
     others. The verdict is the worst of theirs, and the table is indexed by data set and component.
 
+    A third of NUTS's chains start around the draws, and the rest at dispersed starts. Chains in modes of comparable
+    mass stay apart, which is inconclusive. So is a difference of under twice its limit where NUTS had a few
+    divergences. If NUTS falls short it runs again, up to twice, for longer and with smaller steps. Quantiles are
+    compared by the share of draws above NUTS's, and angles on the circle. Derived quantities are passed over, and
+    ``draws`` is not changed.
+
+    Discrete entries may have 20,000 states in all, and may not be tied together as a multinomial's are. An unbounded
+    count is enumerated over twice the range of the draws. The check cannot be traced.
+
     >>> target = jb.Model(p=dist.Beta(1.0, 1.0), y=lambda p: dist.Binomial(10, p)).condition(y=3)
     >>> exact = np.random.default_rng(0).beta(4, 8, size=(4, 1000))
     >>> jb.crosscheck(jax.random.key(0), target, {"p": exact}).verdict

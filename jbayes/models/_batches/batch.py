@@ -108,6 +108,8 @@ class Batch(Generic[T]):
 
         A new input with the axes that one data set's has is shared. With one more in front, each data set has its own.
 
+        A new input cannot be a list of unequal arrays.
+
         >>> model = jb.Model(w=dist.Normal(0.0, 1.0), y=lambda w, x: dist.Normal(w * x, 0.1))
         >>> batch = model.condition(x=[1.0, 2.0]).condition_each(y=[[0.5, 1.1], [2.0, 3.9], [0.0, 0.1]])
         >>> batch.predict(jax.random.key(0), {"w": np.ones((3, 4, 10))}, x=[3.0, 4.0, 5.0, 6.0, 7.0])["y"].shape

@@ -50,6 +50,13 @@ def bias_variance(
 ) -> BiasVariance:
     """Fit many simulated data sets, and split the expected squared error: E(f - y)² = (Ef - h)² + Var f + Var y.
 
+    The Monte Carlo errors come from the jackknife over data sets. Where the bias is too small to detect, that of bias²
+    is too large by up to √2. A setting whose predictions are not all finite gets NaN and a warning; with no settings
+    that is an error. All predictions are kept, at 8 bytes for each setting, data set and test point.
+
+    An estimator also runs in a loop if its settings change shapes or are not numbers, and so does a simulator that
+    never uses its key.
+
     Args:
         key: A JAX random key.
         estimator: ``estimator(x, y, x_test)``, with a fourth argument if there are settings. It fits (x, y) and returns
@@ -121,6 +128,8 @@ def bootstrap_bias_variance(
 
     Bias and noise cannot be told apart without the true function. Each row is scored by the resamples that left it
     out, unless ``x_test`` and ``y_test`` give held-out rows. The other arguments are those of :func:`bias_variance`.
+
+    The rows are taken to be independent, and the Monte Carlo errors cover the resampling only.
 
     >>> def line(x, y, x_test):
     ...     return np.polyval(np.polyfit(x, y, 1), x_test)

@@ -31,6 +31,10 @@ def equivalent_kernel(fit: Fit, x: ArrayLike, x_other: ArrayLike | None = None) 
     The predictive mean at x is Σₙ k(x, xₙ) wₙ yₙ over the fitted rows and their weights, and the posterior covariance
     of the curve is k/β. With an intercept, φ is centred and k has a further 1/Σwₙ.
 
+    At α = ∞ the kernel is 1/Σwₙ, or 0 with no intercept. At β = ∞ it is the kernel of least squares with the smallest
+    weights, which is ±∞, with a warning, between two points that both leave the span of the fitted rows. It has no
+    derivatives there, and only about eight digits if the fit has more columns than rows and was made under a trace.
+
     >>> x, y = np.array([-1.0, 0.0, 1.0]), np.array([0.0, 1.0, 5.0])
     >>> fit = jb.regression.fit(x, y, alpha=1.0, beta=1.0, standardize=False)
     >>> kernel = jb.regression.equivalent_kernel(fit, [0.5], x)
@@ -59,6 +63,8 @@ def smoother_matrix(fit: Fit, x: ArrayLike, weights: ArrayLike | None = None) ->
 
     Its diagonal holds the leverages. With an intercept its rows sum to 1, and its trace is one more than
     ``fit.effective_parameters``.
+
+    The data are checked as by :func:`leave_one_out`.
 
     >>> fit = jb.regression.fit([-1, 0, 1], [0, 1, 5], alpha=2.0, beta=1.0, standardize=False)
     >>> jb.regression.smoother_matrix(fit, [-1, 0, 1]).round(3)

@@ -33,6 +33,15 @@ def leave_one_out(fit: Fit, x: ArrayLike, y: ArrayLike, weights: ArrayLike | Non
     vᵢ/(1 - hᵢ). That equals a refit in which α, β, the basis and the column scales are held and the intercept is not.
     A weighted row leaves with all its weight, and the prediction is for one new observation there.
 
+    To leave out one copy at a time, repeat the row instead. A row of weight 0 gets the fit's prediction. With an
+    intercept, at least two rows must have weight. At β = ∞ the result is the noise-free interpolant of the other rows,
+    with the prior's variance where they leave it free, and has no derivatives.
+
+    Rows of high leverage keep their digits, but their derivatives have a relative error of about 10⁻¹⁶/(1 - hᵢ).
+
+    The rows may come in any order. Data that differ from the fit's in about the sixth digit, or the third in float32,
+    raise an error. In a batch they give NaN and a warning, and under a trace NaN alone.
+
     >>> x, y = np.arange(6.0), np.array([1.1, 2.9, 5.2, 6.8, 9.1, 10.9])
     >>> left_out = jb.regression.leave_one_out(jb.regression.fit(x, y), x, y)
     >>> left_out.mean.round(1)

@@ -53,6 +53,8 @@ def evidence_parts(fit: Fit) -> EvidenceParts:
     The Occam factor is p(m) |2πS|^½, the prior's density at m times the posterior's volume. Its log is
     -α‖m‖²/2 - ½ Σₖ log(1 + βλₖ/α), and an intercept adds ½ log(2π/(Nβ)). Where β = ∞ the parts are +∞ and -∞.
 
+    Nothing is charged for having optimised α and β. To rank models, use :func:`integrate`.
+
     >>> fit = jb.regression.fit([-1, 0, 1], [-1, 0, 2], alpha=1.0, beta=1.0, intercept=False, standardize=False)
     >>> jb.regression.evidence_parts(fit)
     part                 nats

@@ -38,7 +38,17 @@ _TALL = 512
 
 @record
 class Stream:
-    """All that a regression needs to know of the rows so far, in a fixed size. Start one with :func:`stream`."""
+    """All that a regression needs to know of the rows so far, in a fixed size. Start one with :func:`stream`.
+
+    It holds the total weight, the means and a triangular root of the centred scatter of [φ(x), y], so data far from 0
+    lose no digits. For M features, adding n rows takes O((n + M)M²) time, so chunks are cheaper per row than single
+    rows. Each size of a chunk under 512 rows compiles once; to avoid that, pad it with finite rows of weight 0.
+
+    A ``lax.scan`` follows JAX's precision, and float32 cannot count past 2²⁴ single rows. Batched data give a root for
+    each problem, and one row for each of B problems is x shaped (B, 1, D) and y shaped (B, 1). NaN or infinite data
+    under a trace spoil the stream, and an eager ``fit`` then says so. Derivatives with respect to the data are exact to
+    first order only.
+    """
 
     _seen: Seen
     basis: Basis | None

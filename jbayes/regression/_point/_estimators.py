@@ -53,6 +53,13 @@ def least_squares(
     ``x`` is (N,) or (..., N, D), and ``y`` and ``weights`` are (..., N). A weight repeats its row. A column that is a
     combination of the intercept and earlier columns is left out: it gets the coefficient 0 and is named in a warning.
 
+    A column that is left out has an infinite standard error, and so have all columns if no degree of freedom is left.
+    The coefficients are refined with residuals in twice the working precision. The standard errors are not, and lose
+    about log₁₀ of the condition number in digits.
+
+    NaN or infinite data, no positive weight, or values beyond about 1e±150, whose squares overflow or underflow, are an
+    error. In a batch, such a problem gets NaN and a warning. Under a trace nothing is raised, so read ``converged``.
+
     >>> jb.regression.least_squares([0, 1, 2, 3, 4, 5], [1.1, 2.9, 5.2, 6.8, 9.1, 10.9])
                  coef        se
     intercept  1.0571   0.12049
@@ -126,6 +133,18 @@ def map_estimate(
 
     An array of penalties gives the path along its last axis, and its leading axes broadcast with the batch. With no
     ``penalty``, the path has ``num_penalties`` (by default 50) values that are chosen from the data.
+
+    The chosen penalties fall evenly in their logarithm. For a Laplace prior they run from a penalty that zeroes every
+    coefficient to a thousandth of it, and for a Gaussian one from 1,000 to 1/10,000 times a penalty that about halves
+    the fit. λ has y's units for the lasso, their inverse for Laplace noise with a Gaussian prior, and otherwise none.
+
+    Under a Laplace prior, zeros are exact. A constant column beside an intercept gets 0. Of several minimisers one is
+    returned, which may depend on the order and units of the data; for ridge with no penalty it is the shortest.
+    Derivatives hold the zero coefficients and zero residuals fixed, so they are exact wherever a small change keeps
+    those sets. The automatic grid counts as a constant.
+
+    With Laplace noise and M columns, a solve takes several times M simplex steps. Each costs O(NM), or O(NM + M³) with
+    a Gaussian prior.
 
     >>> x, y = [[1, 1], [1, -1], [-1, 1], [-1, -1]], [4, 2, -2, -4]
     >>> jb.regression.map_estimate(x, y, [2.0, 6.0, 20.0], prior="laplace").coef.round(12)
