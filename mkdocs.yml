@@ -23,11 +23,12 @@ plugins:
             # Docstrings explain only the arguments that need it.
             docstring_options: {warnings: false}
 nav:
-  - Start: [index.md, limits.md, conventions.md]
-  - Formulas: [formulas.md, multilevel.md, command-line.md]
-  - Any model: [models.md, labels.md, forecasting.md, missing-data.md, sampling.md, diagnostics.md, planner.md, calibration.md, evidence.md]
-  - At scale: [large-data.md, batches.md, scale.md, storage.md]
-  - Regression: [regression.md, bases.md, gaussian-processes.md, point-estimates.md, understanding-a-fit.md]
-  - Closed forms: [conjugate.md, circular.md, markov.md]
-  - Other tools: [numpyro.md, scikit-learn.md, plots.md]
-  - Reference: [api.md, speed.md, architecture.md]
+  - Start: [index.md, limits.md]
+  - Fit a formula: [formulas.md, multilevel.md, command-line.md]
+  - Write a model: [models.md, labels.md, forecasting.md, missing-data.md]
+  - Check and compare: [diagnostics.md, evidence.md, plots.md]
+  - Scale up: [large-data.md, batches.md, storage.md, scale.md]
+  - Come from another tool: [numpyro.md, scikit-learn.md]
+  - Fit a curve: [regression.md, bases.md, gaussian-processes.md, point-estimates.md, understanding-a-fit.md]
+  - Use a closed form: [conjugate.md, circular.md, markov.md]
+  - Reference: [conventions.md, sampling.md, planner.md, calibration.md, speed.md, api.md, architecture.md]
