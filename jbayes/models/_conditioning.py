@@ -61,7 +61,9 @@ def condition(target: T, values: Values, checked: bool = True) -> T:
     pairs = tuple(sorted(constants.items()))
     target = dataclasses.replace(target, program=program, constants=pairs, data=dict(sorted(data.items())))
     if missing := program.missing_inputs([*data, *constants]):
-        if any(name in data for name in program.random_names):
+        # A parameter may be held fixed before its inputs come, as they do in a batch.
+        read = {name for parents in program.parents.values() for name in parents}
+        if any(name in data and name not in read for name in program.random_names):
             raise ModelError(missing[0])
         return target
     if isinstance(program, Written):

@@ -138,7 +138,7 @@ class _Graph(Written):
     def missing_inputs(self, given: Collection[str]) -> list[str]:
         return [
             f"{name} needs {argument!r}, which is neither a variable nor a given input: pass "
-            f"condition({argument}=...), or correct the name. {suggest(argument, [*self.nodes, *given])}"
+            f"condition({argument}=...), or correct the name. {suggest(argument, dict.fromkeys([*self.nodes, *given]))}"
             for name, needs in self.arguments.items()
             for argument, required in needs.items()
             if required and argument not in self.nodes and argument not in given

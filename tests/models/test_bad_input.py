@@ -101,3 +101,13 @@ def test_plain_data_are_checked_in_one_run_and_with_no_compilation(no_compilatio
     with no_compilation():
         model.condition(x=[0.1, 0.2], y=[1, 2])
     assert len(runs) == 1
+
+
+def test_a_parameter_may_be_fixed_before_the_inputs_come():
+    model = jb.Model(a=dist.Normal(), w=dist.Normal(), y=lambda a, w, x: dist.Normal(a + w * x))
+    held, rows = model.condition(w=0.5), np.array([[1.0, 2.0], [3.0, 4.0]])
+    found = held.condition_each(x=rows, y=0.5 * rows).log_density({"a": np.zeros(2)})
+    np.testing.assert_allclose(found, -2 * np.log(2 * np.pi) - 0.5**2 / 2)
+    for use in (lambda: held.latent, lambda: held.condition_each(a=[0.0, 1.0]), lambda: held.condition(y=1.0)):
+        with pytest.raises(ModelError, match="y needs 'x'"):
+            use()

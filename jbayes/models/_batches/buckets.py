@@ -85,6 +85,8 @@ class Sorter:
 
     def buckets(self) -> list[Bucket]:
         self.base.program.check_names([name for name in self.columns if not name.startswith(SEEN)])
+        if missing := self.base.program.missing_inputs([*self.base.data, *dict(self.base.constants), *self.columns]):
+            raise ModelError(missing[0])
         spread = np.unique(np.linspace(0, self.count - 1, _TRIALS).astype(int)).tolist()
         ragged = [name for name, column in self.columns.items() if isinstance(column, list)]
         spread.sort(key=lambda index: -min(2, *(self.columns[name][index].size for name in ragged), 2))
