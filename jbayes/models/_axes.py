@@ -183,8 +183,20 @@ def dimensions(target: Conditioned) -> Dimensions:
     return _dimensions(program, names) if names and program else Dimensions({}, tuple((name,) for name in names), {})
 
 
-@functools.lru_cache(maxsize=256)
-def _dimensions(program: Traced, names: tuple[str, ...]) -> Dimensions:
+def arrays_along(target: Conditioned) -> dict[str, tuple[tuple[str, ...], ...]]:
+    """For each axis of each variable, the keys of the data whose first axis it is."""
+    if (program := traced_within(target.program)) is None:
+        return {}
+    _, inputs, values = _walked(program, ())
+    rows = {key: array.axes[0].root for key, array in inputs.items() if array.axes}
+    return {
+        name: tuple(tuple(key for key in rows if rows[key] is axis.root) for axis in array.axes)
+        for name, array in values.items()
+    }
+
+
+def _walked(program: Traced, names: tuple[str, ...]) -> tuple[_Walk, dict[str, _Array], dict[str, _Array]]:
+    """The walk, and the axes of the data and of the variables. The inputs with these ``names`` hold codes."""
     outline, walk = program.current(), _Walk()
     inputs = {
         name: _Array(tuple(map(_Axis, shape)), (name if name in names else None,))
@@ -199,6 +211,12 @@ def _dimensions(program: Traced, names: tuple[str, ...]) -> Dimensions:
             for other in others:
                 if [axis.size for axis in other.axes] == [axis.size for axis in values[site.name].axes]:
                     _join(other.axes, values[site.name].axes)
+    return walk, inputs, values
+
+
+@functools.lru_cache(maxsize=256)
+def _dimensions(program: Traced, names: tuple[str, ...]) -> Dimensions:
+    walk, inputs, values = _walked(program, names)
     for name in sorted(walk.as_numbers):
         raise DataError(
             f"{name} holds labels, but the model computes with it as with numbers. Use it as an index, as in "

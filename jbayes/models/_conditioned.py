@@ -22,6 +22,13 @@ from jbayes.models._program import PREFIX, Program, Values, suggest, types_of
 from jbayes.models._traced import Traced, traced_within
 
 
+@dataclasses.dataclass(frozen=True)
+class RowLabels:
+    """The index of each pandas input, with a checksum of its data. All compare equal, so none keys a program."""
+
+    of: Mapping[str, tuple[Any, tuple[int, ...]]] = dataclasses.field(default_factory=dict, compare=False, repr=False)
+
+
 @record
 class Conditioned:
     """A pytree whose leaves are the data. The rest keys the compiled programs."""
@@ -31,6 +38,7 @@ class Conditioned:
     data: dict[str, Any] = dataclasses.field(default_factory=dict)
     # The centre of the starts and their spread on the unconstrained scale, for variables whose priors do not tell.
     starts: dict[str, tuple[Any, Any]] = dataclasses.field(default_factory=dict)
+    row_labels: RowLabels = static(default=RowLabels())
 
     @property
     def variables(self) -> Mapping[str, Variable]:

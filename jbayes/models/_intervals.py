@@ -26,6 +26,8 @@ from jbayes.models._conditioned import Conditioned
 from jbayes.models._evaluate import working_bytes
 from jbayes.models._labels import labels_of
 from jbayes.models._predictor import Draw, Predictor, predicted
+from jbayes.models._program import Values
+from jbayes.models._row_labels import RowFinder
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -36,7 +38,9 @@ _USUAL_BYTES = 1 << 29
 _COLUMNS = ["mean", "sd", "lower", "upper"]
 
 
-def interval_tables(predictor: Predictor, given: Draw, level: Any, max_memory: Any) -> dict[str, pd.DataFrame]:
+def interval_tables(
+    fitted: Conditioned, inputs: Values, predictor: Predictor, given: Draw, level: Any, max_memory: Any
+) -> dict[str, pd.DataFrame]:
     if tracing():
         raise DataError("predict_intervals returns pandas tables, so it cannot be traced. Use predict there.")
     if np.ndim(level):
@@ -48,14 +52,14 @@ def interval_tables(predictor: Predictor, given: Draw, level: Any, max_memory: A
     if (room := int(budget // _bytes_per_entry(tail, tail))) < 1:
         raise MemoryLimitError(f"max_memory is in bytes, and must be at least {_bytes_per_entry(tail, tail):,}.")
     given = jax.tree.map(lambda array: array.reshape(count, *array.shape[given.number.ndim :]), given)
-    target, tables = predictor.target, {}
+    target, tables, row_labels = predictor.target, {}, RowFinder(fitted, predictor.target, inputs)
     shapes = jax.eval_shape(predicted, predictor, jax.tree.map(lambda array: array[0], given))
     for names in _groups(target, {name: shapes[name].size for name in predictor.names}, room):
         sizes = [shapes[name].size for name in names]
         own, circular = dataclasses.replace(predictor, names=names), target.variables[names[0]].circular
         figures = _figures(own, given, sum(sizes), tail, budget, circular)
         for name, rows in zip(names, np.split(figures, np.cumsum(sizes)[:-1]), strict=True):
-            tables[name] = _table(target, name, shapes[name].shape, rows)
+            tables[name] = _table(target, name, shapes[name].shape, rows, row_labels)
     release_memory()
     return {name: tables[name] for name in predictor.names}
 
@@ -148,14 +152,18 @@ def _of_angles(chunks: Callable[[], Iterator[np.ndarray]], *sizes: int) -> np.nd
     return np.column_stack([center, figures[:, 1:]])
 
 
-def _table(target: Conditioned, name: str, shape: Sequence[int], rows: np.ndarray) -> pd.DataFrame:
-    """It is indexed by label or position along each axis, and has a column for each labelled input along its rows."""
+def _table(target: Conditioned, name: str, shape: Sequence[int], rows: np.ndarray, finder: RowFinder) -> pd.DataFrame:
+    """Each axis has its labels, its inputs' index or else positions. Each labelled input along the rows is a column."""
     import pandas as pd
 
     dims, coords = dims_and_coords(target)
     axes = dims.get(name, ()) if len(dims.get(name, ())) == len(shape) else (None,) * len(shape)
-    levels = [pd.Index(coords[dim], name=dim) if dim else pd.RangeIndex(n) for dim, n in zip(axes, shape, strict=True)]
-    index = pd.MultiIndex.from_product(levels) if len(levels) > 1 else next(iter(levels), None)
+    levels = [
+        pd.Index(coords[dim], name=dim) if dim else pd.RangeIndex(size) if own is None else own
+        for dim, own, size in zip(axes, finder(name, shape), shape, strict=True)
+    ]
+    flat = [level.to_flat_index() for level in levels]
+    index = pd.MultiIndex.from_product(flat) if len(levels) > 1 else next(iter(levels), None)
     table, labels = pd.DataFrame(rows, index, _COLUMNS), labels_of(target)
     for place, column in enumerate(own for own in dimensions(target).along.get(name, ()) if own not in _COLUMNS):
         table.insert(place, column, pd.Categorical.from_codes(target.data[column], pd.Index(labels[column].values)))

@@ -22,6 +22,7 @@ from jbayes.models._conditioning import condition
 from jbayes.models._gaps import gaps_of
 from jbayes.models._intervals import interval_tables
 from jbayes.models._program import Values
+from jbayes.models._row_labels import with_row_labels
 from jbayes.models._unconstrained import Unconstrained
 
 if TYPE_CHECKING:
@@ -41,7 +42,8 @@ class Target(Conditioned):
         """Give more inputs or observations, or replace earlier ones.
 
         An input that is a Python int, bool, string or ``None`` is a constant of the compiled program, so it can set a
-        shape. Everything else becomes an array. All inputs must be there once a variable is observed.
+        shape. Everything else becomes an array. A parameter may be fixed at any time, but all inputs must be there
+        once the outcome, a variable that no other reads, is observed.
 
         The masked entries of a masked array are missing observations. A ``Model`` gets a text or categorical input
         ``g`` as codes from 0, and the number of its labels as the input ``num_g``.
@@ -52,7 +54,7 @@ class Target(Conditioned):
         ({'a': ('g',)}, {'g': ('ash', 'oak')})
         """
         with one_call(new=True):
-            return condition(*coded(self, values))
+            return with_row_labels(condition(*coded(self, values)), values)
 
     def condition_each(self, groups: Any = None, /, **values: Any) -> Batch[Target]:
         """A batch of targets, one for each entry of the values' leading axis, which share what this one was given.
@@ -151,8 +153,8 @@ class Target(Conditioned):
     ) -> dict[str, pd.DataFrame]:
         """The ``mean``, ``sd``, ``lower`` and ``upper`` of what :meth:`predict` draws: a table for each variable.
 
-        A table has a row for each entry, by label or else by position, and not by the index of a frame that the data
-        came from. The draws are made in chunks, and never all held.
+        A table has a row for each entry. It is indexed by label, or by the index that the pandas inputs along its rows
+        share, or else by position. The draws are made in chunks, and never all held.
 
         Args:
             level: The probability of the central interval from ``lower`` to ``upper``.
@@ -165,7 +167,8 @@ class Target(Conditioned):
         0   5.0  1.0    3.0    7.0
         1  10.0  1.0    8.0   12.0
         """
-        return interval_tables(*_predictive.prepare(key, self, draws, inputs, names, lengthen), level, max_memory)
+        predictor, given = _predictive.prepare(key, self, draws, inputs, names, lengthen)
+        return interval_tables(self, inputs, predictor, given, level, max_memory)
 
     @entry_point
     def impute(self, key: Array, draws: Values, /, *names: str) -> dict[str, Array]:

@@ -5,7 +5,9 @@ import tracemalloc
 import jax
 import jax.numpy as jnp
 import numpy as np
+import numpyro
 import numpyro.distributions as dist
+import pandas as pd
 import pytest
 from scipy import stats
 
@@ -73,6 +75,39 @@ def test_the_draws_in_hand_keep_to_the_budget():
     # All the draws would take 80 MB.
     assert peak < 1.1 * budget
     assert abs(table["upper"].mean() - 0.975) < 1e-3
+
+
+def test_tables_line_up_with_the_frames_rows(no_compilation):
+    model = jb.Model(
+        w=dist.Normal().expand([3]), twice=lambda w: 2 * w, m=lambda w, x, z: w[0] * x + z, y=lambda m: dist.Normal(m)
+    )
+    old = pd.DataFrame({"x": [1.0, 2.0, 3.0], "z": 0.0, "y": 1.0}, [2, 0, 1])
+    target, values, new = model.condition(**old), {"w": np.ones((9, 3))}, old[::-1].set_axis(list("abc"))
+
+    def indexes(target, **inputs):
+        tables = target.predict_intervals(KEY, values, **inputs)
+        return [list(tables[name].index) for name in ("twice", "m", "y")]
+
+    plain = [0, 1, 2]
+    assert indexes(target) == indexes(target, z=np.ones(3)) == [plain, [2, 0, 1], [2, 0, 1]]
+    with no_compilation():
+        assert indexes(target, x=new.x, z=new.z) == indexes(model.condition(**new)) == [plain, [*"abc"], [*"abc"]]
+    assert indexes(target, x=new.x) == indexes(target, x=np.ones(3), z=np.ones(3)) == [plain] * 3
+    same = jax.jit(lambda target: target)
+    assert indexes([same(target), same(model.condition(**(new + 1)))][1]) == [plain] * 3
+
+
+def test_a_numpyro_models_tables_have_its_frames_index():
+    def model(frame, y=None):
+        mean = numpyro.deterministic("mean", numpyro.sample("w", dist.Normal()) * frame["x"].values)
+        numpyro.sample("y", dist.Normal(mean), obs=y)
+
+    frame = pd.DataFrame({"x": [1.0, 2.0, 3.0], "y": 1.0}, pd.date_range("2020-01-01", periods=3))
+    target = jb.from_numpyro(model, frame[["x"]], frame.y)
+    for rows, inputs in [(frame, {}), (frame[::-2], {"frame": frame[["x"]][::-2], "y": None})]:
+        tables = target.predict_intervals(KEY, {"w": np.ones(9)}, **inputs)
+        pd.testing.assert_series_equal(tables["mean"]["mean"], rows.x, check_names=False, check_freq=False)
+        assert tables["y"].index.equals(rows.index)
 
 
 def test_bad_requests():

@@ -29,6 +29,7 @@ from jbayes.models._numpyro.arguments import Constant, Form, Numbers, numbers_in
 from jbayes.models._numpyro.handler import Handler, Message, distribution_of, observation_of
 from jbayes.models._numpyro.scan import CHOSEN, Scan
 from jbayes.models._program import PREFIX, Layout, Program, Values, Visitor, Written, require_known, types_of
+from jbayes.models._row_labels import with_row_labels
 from jbayes.models._target import Target
 from jbayes.models._traced import traced
 from jbayes.models.distributions import Weighted
@@ -66,9 +67,9 @@ def from_numpyro(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Target
     names += [f"args[{index}]" for index in range(len(names), len(args))]
     program = _NumPyro(fn if isinstance(fn, types.MethodType) else Same(fn), tuple(names))
     with one_call(new=True):
-        given, flags = split_masks({**dict(zip(names, args, strict=True)), **kwargs})
+        given, flags = split_masks(values := {**dict(zip(names, args, strict=True)), **kwargs})
         bound, data = program.bind({}, given)
-        return condition(Target(bound, data=data), flags)
+        return with_row_labels(condition(Target(bound, data=data), flags), values)
 
 
 def _parameters(fn: Callable[..., Any]) -> list[inspect.Parameter]:
