@@ -39,6 +39,8 @@ _THOUSANDS = re.compile(r"[-+−]?[1-9]\d{0,2}\.\d{3}")
 _CONTINENTAL = (";", "\t")
 # The rows of each other column that are asked which decimal mark the file uses.
 _SAMPLED_ROWS = 1000
+# A column with up to this many distinct values may well hold classes.
+_FEW_CLASSES = 20
 _PERCENT, _FRACTIONS = "numbers in %", "fractions"
 
 
@@ -315,7 +317,13 @@ class _Text:
         found = f"{self.name!r} looks numeric, but has {self.cite(unread)}"
         more = np.count_nonzero(unread[self.codes[self.codes >= 0]]) - 1
         found += f" and {more:,} more such value(s)" * bool(more)
-        raise DataError(f"{found}. {remedy} For categories, write C({quoted(self.name)}).")
+        categories = f"C({quoted(self.name)})"
+        # A typing mistake is rare, while a class such as 3+ is one of a few values that each recur.
+        recurs = np.bincount(self.codes[self.codes >= 0])[unread].max() > 1
+        if recurs and not others and len(self.distinct) <= _FEW_CLASSES:
+            otherwise = f"If it holds numbers, {remedy[0].lower()}{remedy[1:]}"
+            raise DataError(f"For categories, write {categories}. The column {found}. {otherwise}")
+        raise DataError(f"{found}. {remedy} For categories, write {categories}.")
 
 
 def _shown_mark(cells: np.ndarray) -> str | None:

@@ -58,6 +58,14 @@ FUNCTIONS |= BASES
 SHRUNK = frozenset(("bs", "cr", "cc", *BASES))
 STATEFUL = SHRUNK | {"center", "scale", "standardize", "poly"}
 
+# R's functions that have another name here.
+_FROM_R = dict.fromkeys(("factor", "as.factor", "as.character", "as.ordered", "ordered"), "For categories, write C({})")
+_FROM_R |= dict.fromkeys(("as.numeric", "as.integer", "as.double"), "Convert the column in the frame, and write {}")
+_FROM_R |= {
+    "relevel": "For another baseline, write C({}, Treatment('name'))",
+    "ns": "For a natural spline, write cr({}, df=5)",
+    "interaction": "For an interaction, write a:b",
+}
 _CONSTANTS = {"True": "True", "False": "False", "None": "None", "np.pi": f"({np.pi!r})"}
 _SYNTAX = (ast.Expression, ast.Call, ast.keyword, ast.Name, ast.Load, ast.Constant, ast.List, ast.Tuple)
 _ARITHMETIC = (ast.BinOp, ast.UnaryOp, ast.Compare, ast.operator, ast.unaryop, ast.cmpop)
@@ -174,7 +182,7 @@ def _with_placeholders(source: str, text: str, table: Table) -> str:
     def replace(token: re.Match[str]) -> str:
         before, after = source[: token.start()], source[token.end() :]
         if token["function"]:
-            return _function(token["function"], text, table)
+            return _function(token["function"], after, text, table)
         if token["keyword"] == "levels":
             raise ModelError(f"In {text!r}, levels= is not supported. For a baseline, write C(x, Treatment('name')).")
         if token["literal"] or token["keyword"] or token["name"] in _CONSTANTS:
@@ -193,13 +201,16 @@ def _with_placeholders(source: str, text: str, table: Table) -> str:
     return _TOKEN.sub(replace, source)
 
 
-def _function(name: str, text: str, table: Table) -> str:
+def _function(name: str, after: str, text: str, table: Table) -> str:
+    """``after`` is the text from the call's opening bracket on."""
     if name.removeprefix("np.") in FUNCTIONS:
         return name.removeprefix("np.")
     for column in table.names:
         if "(" in column and column in text:
             raise ModelError(f"In {text!r}, the name {column!r} needs backticks: write {quoted(column)}.")
-    raise ModelError(f"{text!r} calls {name!r}, which is not a function of formulas. {suggest(name, FUNCTIONS)}")
+    argument = re.match(r"\( ?(`[^`]+`|[\w.]+) ?[,)]", after)
+    hint = f"{_FROM_R[name].format(argument[1] if argument else 'x')}." if name in _FROM_R else suggest(name, FUNCTIONS)
+    raise ModelError(f"{text!r} calls {name!r}, which is not a function of formulas. {hint}")
 
 
 def _require_plain(formula: Formula, factor: str) -> None:

@@ -160,7 +160,7 @@ def _group_terms(tokens: list[Any], source: str, text: str) -> list[GroupTerm]:
         shown = source[tokens[0].source_start : tokens[-1].source_end + 1]
         raise ModelError(
             f"In {text!r}, {shown} is no group term. Write (1 | g), (x | g), (x || g), (1 | a/b) or (1 | a:b), where "
-            "g, a and b are columns."
+            "g, a and b are the bare names of columns."
         )
     ends = [k + 1 for k, sign in enumerate([*signs, "/"]) if sign == "/"]
     return [GroupTerm(slopes, tuple(names[:end]), bar.token == "|") for end in ends]
