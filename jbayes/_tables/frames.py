@@ -54,6 +54,7 @@ def table_of(data: Any) -> Table:
         columns.append(np.array([_text(cell) for cell in cells], object))
     names = [tidy(str(name)) for name in frame.columns]
     kinds: Any = {"float32": frozenset(float32), "strings": frozenset(strings), "ordered": frozenset(ordered)}
+    kinds["index"] = data.index if isinstance(data, pd.DataFrame) else None
     return Table(names, columns, np.arange(len(frame)), levels=levels, durations=durations, **kinds)
 
 

@@ -6,6 +6,7 @@ import dataclasses
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+import pandas as pd
 
 from jbayes._tables.layout import excerpt, tidy
 from jbayes.errors import DataError
@@ -25,7 +26,7 @@ class Table:
 
     The rest is by a column's index too: the days in each row of ``durations``, the columns that were stored as
     ``float32``, those that a workbook shows as ``percentages``, those whose labels a frame holds as ``strings``, and
-    those whose levels it calls ``ordered``.
+    those whose levels it calls ``ordered``. ``index`` is that of a whole pandas frame, which ``positions`` pick from.
     """
 
     names: list[str]
@@ -41,6 +42,7 @@ class Table:
     percentages: frozenset[int] = frozenset()
     strings: frozenset[int] = frozenset()
     ordered: frozenset[int] = frozenset()
+    index: Any = None
 
     def __len__(self) -> int:
         return len(self.positions)
@@ -52,6 +54,11 @@ class Table:
             {k: own[rows] for k, own in self.durations.items()},
         )
         return dataclasses.replace(self, columns=columns, positions=self.positions[rows], durations=durations)
+
+    @property
+    def row_labels(self) -> pd.Index:
+        """What the frame's index has for these rows, or else their positions."""
+        return pd.Index(self.positions) if self.index is None else self.index[self.positions]
 
     def where(self, row: int) -> str:
         return f"{self.unit} {self.positions[row]}"

@@ -135,6 +135,7 @@ def predict(
     file: _File,
     level: Annotated[float, Option(metavar="P", help="The probability that an interval holds.")] = 0.9,
     out: Annotated[Path | None, Option(metavar="FILE", help="Write to this file, and not to stdout.")] = None,
+    population: Annotated[bool, Option("--population", help="Set all group effects to 0.")] = False,
     json: _Json = False,
     sep: _Sep = None,
     decimal: _Decimal = None,
@@ -157,7 +158,7 @@ def predict(
     fits = load_fits(saved)
     names = [*filter(None, first_fit(fits)._encoding.header)]
     table = read_table(Path(file), sep=sep, decimal=decimal, skip=skip, encoding=encoding, sheet=sheet, expected=names)
-    report = predictions(fits, table, level)
+    report = predictions(fits, table, level, population)
     for note in report["notes"]:
         typer.echo(f"Note: {printable(note)}", err=True)
     text = as_json({"file": file, **report}) + "\n" if json else predictions_csv(table, report)

@@ -42,7 +42,7 @@ def predictions_csv(table: Any, report: dict[str, Any]) -> str:
         figures.remove("extrapolated")
     categories = list(entries[0].get("probabilities", ()))
     if categories and all(math.isnan(found["mean"]) for found in entries):
-        figures = [name for name in figures if name == "extrapolated"]
+        figures = [name for name in figures if name in ("extrapolated", "new_group")]
     header = [*table.names, *(f"predicted_{name}" for name in figures), *(f"probability_{own}" for own in categories)]
     rows = (
         [*own, *(found[name] for name in figures), *found.get("probabilities", {}).values()]

@@ -12,7 +12,14 @@ from jbayes._tables import Table
 from jbayes.cli._entries import DISTRUST, noting
 from jbayes.errors import DataError
 from jbayes.interop import FormulaFit, GroupFits
-from jbayes.interop.formula import NewRows, Reader, ResponsePrediction
+from jbayes.interop.formula import (
+    NewGroups,
+    NewRows,
+    ResponsePrediction,
+    add_new_groups,
+    in_new_groups,
+    new_group_notes,
+)
 from jbayes.results import warn_if_far
 
 FIGURES = ("mean", "sd", "lower", "upper", "curve_sd")
@@ -44,11 +51,12 @@ def figures_at(result: Any, x: np.ndarray, level: float) -> np.ndarray:
     return found
 
 
-def predictions(saved: FormulaFit | GroupFits, table: Table, level: float) -> dict[str, Any]:
+def predictions(saved: FormulaFit | GroupFits, table: Table, level: float, population: bool) -> dict[str, Any]:
     """In the layout of ``--json``."""
     fits: dict[Any, FormulaFit] = saved.fits if isinstance(saved, GroupFits) else {None: saved}
     members, trustworthy = {None: np.arange(len(table))}, True
-    found = _Figures(table, level, () if first_fit(saved)._is_regression else first_fit(saved).result.levels)
+    categories = () if first_fit(saved)._is_regression else first_fit(saved).result.levels
+    found = _Figures(table, level, categories, population)
     if isinstance(saved, GroupFits):
         members = saved._members(table)
         labelled = np.concatenate([np.zeros(0, int), *members.values()])
@@ -61,6 +69,7 @@ def predictions(saved: FormulaFit | GroupFits, table: Table, level: float) -> di
             trustworthy = False
             notes.append(f"The fit{'' if label is None else f' of {label}'} is not reliable. {' '.join(fit.notes)}")
     notes = [*table.notes, *found.notes, *notes, *_lacking(table, found.dropped)]
+    notes += new_group_notes(found.new_groups, table.where)
     with noting(notes):
         warn_if_far(found.far)
     head = {"schema": 1, "response": first_fit(saved).response, "level": level, "unit": table.unit}
@@ -70,10 +79,11 @@ def predictions(saved: FormulaFit | GroupFits, table: Table, level: float) -> di
 class _Figures:
     """The ``FIGURES`` of a table's rows, and the probabilities of any ``categories``, as fits fill them in."""
 
-    def __init__(self, table: Table, level: float, categories: tuple[Any, ...]) -> None:
+    def __init__(self, table: Table, level: float, categories: tuple[Any, ...], population: bool) -> None:
         self.table, self.level, self.categories = table, level, list(map(str, categories))
         self.figures, self.shares = (np.full((len(table), len(own)), np.nan) for own in (FIGURES, categories))
         self.extrapolated, self.far = np.full(len(table), None), np.zeros(len(table), bool)
+        self.population, self.new_groups = population, NewGroups()
         self.notes, self.dropped, self._designs = list[str](), dict[str, np.ndarray](), dict[str, NewRows]()
 
     def drop(self, dropped: dict[str, np.ndarray]) -> None:
@@ -89,26 +99,34 @@ class _Figures:
         self.drop({reason: np.intersect1d(own, rows) for reason, own in new.dropped.items()})
         rows = rows[~np.isnan(new.design[rows]).any(1)]
         self.figures[rows] = figures_at(fit.result, new.design[rows], self.level)
-        if (flags := new.beyond_range) is not None:
-            self.extrapolated[rows], self.far[rows] = flags[:, rows]
+        self._flag(fit, new, rows, rows)
 
     def of_model(self, fit: FormulaFit, rows: np.ndarray) -> None:
-        new = Reader(fit.result, self.table.take(rows))
+        posterior, new = fit._read(self.table.take(rows), self.population)
         self.notes += new.notes
         self.drop({reason: rows[own] for reason, own in new.dropped.items()})
-        own, kept = ResponsePrediction(fit.result, new.points), ~new.points.lacking
+        own, kept = ResponsePrediction(posterior, new.points), ~new.points.lacking
         if self.categories:
             self.shares[rows] = own.probabilities
         if fit.family != "categorical":
             self.figures[rows] = np.transpose([own.mean, own.std, *own.interval(self.level), own.latent_std])
-        if (flags := new.beyond_range) is not None:
-            self.extrapolated[rows[kept]], self.far[rows[kept]] = flags[:, kept]
+        self._flag(fit, new, rows[kept], kept)
+        add_new_groups(self.new_groups, new.new_groups, rows)
+
+    def _flag(self, fit: FormulaFit, new: Any, rows: np.ndarray, own: np.ndarray) -> None:
+        """The table's ``rows`` are the ``own`` ones of what was read."""
+        if (outside := fit._outside(new)) is not None:
+            self.extrapolated[rows] = outside[own]
+        if new.beyond_range is not None:
+            self.far[rows] = new.beyond_range[1, own]
 
     def entries(self) -> list[dict[str, Any]]:
         columns = self.table.positions.tolist(), *self.figures.T.tolist(), self.extrapolated.tolist()
         found = [
             dict(zip(("position", *FIGURES, "extrapolated"), row, strict=True)) for row in zip(*columns, strict=True)
         ]
+        for entry, new in zip(found, in_new_groups(self.new_groups, len(found)).tolist(), strict=True):
+            entry |= {"new_group": new} if self.new_groups else {}
         for entry, shares in zip(found, self.shares.tolist(), strict=True) if self.categories else ():
             entry["probabilities"] = dict(zip(self.categories, shares, strict=True))
         return found

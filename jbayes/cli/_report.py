@@ -89,7 +89,8 @@ def _saved_notes(entries: dict[str, Any]) -> tuple[str, ...]:
 
 def _saved(data: Designs, fitted: Fitted, num_rows: int) -> FormulaFit:
     encoding, priors = fitted.model.design.encoding, fitted.model.described_priors()
-    return FormulaFit(data.response, fitted.result, num_rows, _saved_notes(fitted.entries), encoding, priors)
+    head = data.response, fitted.result, num_rows, _saved_notes(fitted.entries)
+    return FormulaFit(*head, encoding, priors, _ranges=fitted.model.ranges)
 
 
 def _rows_of_group(rows: dict[str, Any], count: int) -> dict[str, Any]:

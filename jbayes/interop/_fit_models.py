@@ -14,7 +14,7 @@ from jbayes._tables import Table
 from jbayes.diagnostics import Convergence
 from jbayes.errors import ConvergenceWarning, DataError
 from jbayes.interop._design.batches import subsets_of
-from jbayes.interop._design.designs import dependence
+from jbayes.interop._design.designs import dependence, ranges_of
 from jbayes.interop._fitted import FormulaFit
 from jbayes.interop._multilevel.problem import Problem, Written
 from jbayes.interop._multilevel.separation import separation_notes
@@ -95,4 +95,5 @@ def _fit(model: Written, draws: Any, verdict: Convergence, superchains: Any, sou
     if len(index) < len(own.table):
         notes += dependence(dataclasses.replace(own.fixed, x=own.fixed.x[index]), own.intercept)
     posterior, notes = model.posterior(draws, verdict, superchains), list(dict.fromkeys(notes))
-    return FormulaFit(own.response.name, posterior, len(index), tuple(notes), own.fixed.encoding, model.priors, source)
+    head = own.response.name, posterior, len(index), tuple(notes)
+    return FormulaFit(*head, own.fixed.encoding, model.priors, source, ranges_of(own.learned, index))

@@ -94,4 +94,4 @@ class _Fitter:
         if self.settings.by is not None:
             notes += dependence(dataclasses.replace(self.design, x=self.design.x[model.rows]), self.data.intercept)
         head = self.data.response, result, len(model.response), tuple(dict.fromkeys(notes))
-        return FormulaFit(*head, self.design.encoding, priors, source)
+        return FormulaFit(*head, self.design.encoding, priors, source, model.ranges)

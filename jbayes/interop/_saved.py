@@ -6,7 +6,7 @@ from jbayes.interop._fitted import FormulaFit
 from jbayes.interop._multilevel.effects import Coefficients, GroupEffects, Offset, Series, Smooth
 from jbayes.interop._multilevel.families import Likelihood
 from jbayes.interop._multilevel.posterior import Points, Posterior
-from jbayes.interop._multilevel.prediction import ResponsePrediction
+from jbayes.interop._multilevel.prediction import GaussianPrediction, ResponsePrediction
 from jbayes.interop._priors import Priors
 from jbayes.interop._subsets import GroupFits
 
@@ -15,6 +15,7 @@ SAVED_TYPES: dict[str, type] = {
     "formula.Comparison": FormulaComparison,
     "formula.Encoding": Encoding,
     "formula.Fit": FormulaFit,
+    "formula.GaussianPrediction": GaussianPrediction,
     "formula.GroupEffects": GroupEffects,
     "formula.Groups": GroupFits,
     "formula.Likelihood": Likelihood,

@@ -10,7 +10,9 @@ import numpy as np
 
 from jbayes._core.inputs import describe_indices, warn
 from jbayes.errors import ConvergenceWarning, DataError, FitWarning
+from jbayes.interop._by_row import ByRow, NewGroups, add_new_groups
 from jbayes.interop._fitted import FormulaFit
+from jbayes.interop._multilevel.prediction import NO_CATEGORIES
 from jbayes.models import suggest
 
 if TYPE_CHECKING:
@@ -42,25 +44,37 @@ class GroupFits:
         """A row for each subset and parameter, with the columns of a fit's full summary and ``converged``."""
         return self._stacked(lambda fit: fit.summary(full=True).assign(converged=fit.converged))
 
-    def group_effects(self, group: str) -> pd.DataFrame:
+    def group_effects(self, group: str | None = None) -> pd.DataFrame:
         return self._stacked(lambda fit: fit.group_effects(group))
 
-    def marginal_effects(self, column: str) -> pd.DataFrame:
+    def marginal_effects(self, column: str | None = None) -> pd.DataFrame:
         """Each is averaged over its own subset's rows."""
         return self._stacked(lambda fit: fit.marginal_effects(column))
 
-    def predict(self, data: Any) -> SubsetPrediction:
-        """Each row's prediction by the fit of its own label."""
+    def predict(self, data: Any = None, *, population: bool = False) -> SubsetPrediction:
+        """Each row's prediction by the fit of its own label. The arguments are those of :meth:`FormulaFit.predict`."""
         from jbayes._tables import table_of
 
+        if data is None:
+            return self._at_own_rows(population)
         table = table_of(data)
         members = self._members(table)
         if not members:
             raise DataError(f"No row has a label in {self.by!r}, so none has a fit.")
         if (lacking := ~np.isin(np.arange(len(table)), np.concatenate([*members.values()]))).any():
             warn(f"Rows {describe_indices(lacking)} lack {self.by!r}. Their predictions are NaN.", FitWarning)
-        parts = [(rows, self.fits[label].predict(table.take(rows))) for label, rows in members.items()]
-        return SubsetPrediction(len(table), parts)
+        parts = [(rows, self[k].predict(table.take(rows), population=population)) for k, rows in members.items()]
+        return SubsetPrediction(table.row_labels, parts)
+
+    def _at_own_rows(self, population: bool) -> SubsetPrediction:
+        """In the order of the frame."""
+        tables = {label: fit._table(None) for label, fit in self.fits.items()}
+        positions = np.sort(np.concatenate([table.positions for table in tables.values()]))
+        parts = [
+            (np.searchsorted(positions, table.positions), self[label].predict(table, population=population))
+            for label, table in tables.items()
+        ]
+        return SubsetPrediction(dataclasses.replace(next(iter(tables.values())), positions=positions).row_labels, parts)
 
     def _members(self, table: Any) -> dict[Any, np.ndarray]:
         """The rows of each label that the table has."""
@@ -100,15 +114,15 @@ def finished(by: str, fits: dict[Any, FormulaFit], notes: list[str]) -> GroupFit
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
-class SubsetPrediction:
+class SubsetPrediction(ByRow):
     """The predictions of several fits, each of some rows, with the figures of one."""
 
-    _count: int
+    _index: pd.Index
     _parts: list[tuple[np.ndarray, Any]]
 
     def _joined(self, figure: Callable[[Any], Any]) -> np.ndarray:
         values = [np.asarray(figure(prediction)) for _, prediction in self._parts]
-        whole = np.full((self._count, *values[0].shape[1:]), np.nan)
+        whole = np.full((len(self._index), *values[0].shape[1:]), np.nan)
         whole[np.concatenate([rows for rows, _ in self._parts])] = np.concatenate(values)
         return whole
 
@@ -124,9 +138,31 @@ class SubsetPrediction:
     def latent_std(self) -> np.ndarray:
         return self._joined(lambda own: own.latent_std)
 
+    @property
+    def extrapolated(self) -> np.ndarray | None:
+        if any(own.extrapolated is None for _, own in self._parts):
+            return None
+        return self._joined(lambda own: own.extrapolated) == 1
+
+    @property
+    def new_groups(self) -> NewGroups:
+        found: NewGroups = {}
+        for rows, own in self._parts:
+            add_new_groups(found, own.new_groups, rows)
+        return found
+
+    @property
+    def probabilities(self) -> pd.DataFrame:
+        """For an ordinal or categorical response, a column for each category."""
+        import pandas as pd
+
+        if not hasattr(type(first := self._parts[0][1]), "probabilities"):
+            raise DataError(NO_CATEGORIES)
+        return pd.DataFrame(self._joined(lambda own: own.probabilities), self._index, first.probabilities.columns)
+
     def interval(self, level: float = 0.95, *, latent: bool = False) -> tuple[np.ndarray, np.ndarray]:
         ends = self._joined(lambda own: np.stack(own.interval(level, latent=latent), axis=-1))
         return ends[..., 0], ends[..., 1]
 
     def __repr__(self) -> str:
-        return f"SubsetPrediction(rows={self._count:,}, subsets={len(self._parts):,})"
+        return "\n".join([f"SubsetPrediction(rows={len(self._index):,}, subsets={len(self._parts):,})", *self.notes])

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from jbayes._tables import table_of
 from jbayes.errors import DataError, ModelError
+from jbayes.interop._by_row import NewGroups, add_new_groups, in_new_groups, new_group_notes
 from jbayes.interop._comparison import FormulaComparison, compare_fits
 from jbayes.interop._design.batches import Padded, one_of, subsets_of
 from jbayes.interop._design.designs import Design, Designs, build_designs
@@ -15,8 +16,7 @@ from jbayes.interop._design.regression import Regression
 from jbayes.interop._fit_models import fit_model, fit_models
 from jbayes.interop._fit_regressions import fit_regressions
 from jbayes.interop._fitted import FormulaFit
-from jbayes.interop._multilevel.prediction import ResponsePrediction
-from jbayes.interop._multilevel.rows import Reader
+from jbayes.interop._multilevel.prediction import GaussianPrediction, ResponsePrediction
 from jbayes.interop._multilevel.specification import specify
 from jbayes.interop._multilevel.syntax import split
 from jbayes.interop._priors import Priors
@@ -28,7 +28,16 @@ if TYPE_CHECKING:
     from jaxtyping import Array, ArrayLike
 
 # The other names that are imported here are for the command line, which takes the same route to a fit.
-__all__ = ["FormulaComparison", "FormulaFit", "GroupFits", "Priors", "ResponsePrediction", "compare", "fit"]
+__all__ = [
+    "FormulaComparison",
+    "FormulaFit",
+    "GaussianPrediction",
+    "GroupFits",
+    "Priors",
+    "ResponsePrediction",
+    "compare",
+    "fit",
+]
 
 
 def fit(

@@ -27,7 +27,7 @@ def _require_fit(fit: Any) -> None:
         )
 
 
-def effects(fit: FormulaFit, column: str, data: Any = None, *, ax: Axes | None = None) -> Axes:
+def effects(fit: FormulaFit, column: str | None = None, data: Any = None, *, ax: Axes | None = None) -> Axes:
     """``fit.average_predictions``: the expected response against one column, with its 90% interval."""
     _require_fit(fit)
     table, continuous = fit.average_predictions(column, data), fit._averages(column, data).levels is None
@@ -49,13 +49,13 @@ def effects(fit: FormulaFit, column: str, data: Any = None, *, ax: Axes | None =
     return ax
 
 
-def groups(fit: FormulaFit, group: str, term: str | None = None, *, ax: Axes | None = None) -> Axes:
+def groups(fit: FormulaFit, group: str | None = None, term: str | None = None, *, ax: Axes | None = None) -> Axes:
     """``fit.group_effects`` in order of size, with 90% intervals: the intercepts, or the slopes of ``term``."""
     _require_fit(fit)
     table = fit.group_effects(group)
     terms = list(dict.fromkeys(table["term"]))
     if (term := terms[0] if term is None else term) not in terms:
-        raise DataError(f"{group!r} has no effects of {term!r}. {suggest(str(term), terms)}")
+        raise DataError(f"{table.index.name!r} has no effects of {term!r}. {suggest(str(term), terms)}")
     table = table[table["term"] == term].sort_values("mean")
     labels = table.index if "category" not in table else map("{}, {}".format, table.index, table["category"])
     ax, places = axes(ax), np.arange(len(table))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -55,15 +55,15 @@ class Prediction:
         fields = (location, latent_scale, noise_scale, dof, 1.0)
         return cls(*(xp.asarray(field, location.dtype)[..., None] for field in fields))
 
-    def _with_scales(self, compute: Callable[[], tuple[Array, Array, Array]]) -> Prediction:
+    def _with_scales(self, compute: Callable[[], tuple[Array, Array, Array]]) -> Self:
         """The same mean with the ``latent_scale``, ``noise_scale`` and ``dof`` that ``compute`` gives.
 
         An eager prediction calls it only once one of those is read, so that its mean comes at no further cost.
         """
         if tracing():
             return dataclasses.replace(self, **dict(zip(_SCALES, compute(), strict=True)))
-        pending = object.__new__(Prediction)
-        vars(pending).update(location=self.location, weight=self.weight, extrapolated=self.extrapolated)
+        pending = object.__new__(type(self))
+        vars(pending).update({name: value for name, value in vars(self).items() if name not in _SCALES})
         vars(pending)["_compute"] = compute
         return pending
 

@@ -7,19 +7,26 @@ from typing import Any
 
 from jbayes import basis, circular, conjugate, diagnostics, evidence, gp, interop, regression, results, sampling
 from jbayes.conjugate import Batched
-from jbayes.interop import Encoding, FormulaFit, GroupFits
+from jbayes.interop import Encoding, FormulaFit, GaussianPrediction, GroupFits, ResponsePrediction
 from jbayes.sampling import Draws, ResumeState
 
 _PACKAGES = basis, circular, conjugate, diagnostics, evidence, gp, interop, regression, results, sampling
 TYPES: dict[str, Any] = {name: kind for package in _PACKAGES for name, kind in package.SAVED_TYPES.items()}
 NAMES = {kind: name for name, kind in TYPES.items()}
 # Code, data, and states whose layout may change. They have defaults, or None.
-_NOT_SAVED = {FormulaFit: ("_source",), Draws: ("target",), ResumeState: ("kernel", "carries", "size", "next_step")}
+_NOT_SAVED = {
+    Draws: ("target",),
+    FormulaFit: ("_source",),
+    GaussianPrediction: ("_index",),
+    ResponsePrediction: ("_index",),
+    ResumeState: ("kernel", "carries", "size", "next_step"),
+}
 # The fields that a type has gained, each with the value that stands for it in a file that lacks it.
 _ADDED: dict[Any, dict[str, Any]] = {
     Draws: {"_dims": (), "_coords": ()},
     Encoding: {"exact_levels": False, "logical": True},
-    FormulaFit: {"_priors": None},
+    FormulaFit: {"_priors": None, "_ranges": None},
+    ResponsePrediction: {"new_groups": {}},
     GroupFits: {"notes": ()},
     gp.Fit: {"_learned": None},
     ResumeState: {"retries": 0, "missed": None, "nuts": False},

@@ -35,6 +35,13 @@ def test_a_family_with_groups_from_file_to_predictions(run, tmp_path):
     found = pd.read_csv(io.StringIO(out))
     assert (status, found.herd[0]) == (0, "'=herd(01)")
     assert found.predicted_mean.sum() == pytest.approx(data.incidence.sum(), rel=0.03)
+    file.write_text("period,herd\n1,=herd(01)\n1,herd 1\n")
+    _, out, err = run("predict", tmp_path / "fit", file)
+    assert (list(pd.read_csv(io.StringIO(out)).predicted_new_group), "'herd 1' on line 3" in err) == ([0, 1], True)
+    file.write_text("period\n1\n")
+    assert "--population" in run("predict", tmp_path / "fit", file)[2]
+    found = pd.read_csv(io.StringIO(run("predict", tmp_path / "fit", file, "--population")[1]))
+    assert found.predicted_mean[0] == pytest.approx(1 / (1 + np.exp(1.40)), abs=0.02)
 
 
 def test_categories_by_group_get_their_probabilities(run, tmp_path):

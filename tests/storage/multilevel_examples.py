@@ -1,6 +1,6 @@
-"""A file with every type that a multilevel formula saves, and what those answered. Later releases must read it.
+"""Files with every type that a multilevel formula saves, and what those answered. Later releases must read them.
 
-``python -m tests.storage.multilevel_examples`` writes it.
+``python -m tests.storage.multilevel_examples`` writes any that is absent.
 """
 
 import dataclasses
@@ -14,6 +14,7 @@ import jbayes as jb
 from jbayes.interop import formula
 
 FILE = Path(__file__).with_name("fixtures") / "multilevel.npz"
+GAUSSIAN_FILE = FILE.with_name("gaussian_prediction.npz")
 ROWS = {"x": [0.2, 0.7, 0.5], "g": ["a", "new", "c"], "t": [3, 26, 30], "n": [4, 9, 1], "e": [0.0, 0.5, 1.0]}
 
 
@@ -45,6 +46,14 @@ def write():
     jb.save(FILE, {"results": results, "answers": answers(results)})
 
 
+def write_gaussian():
+    data = {"x": [0.0, 0.1, 0.3, 0.4, 0.6, 0.6], "y": [1.0, 1.4, 1.1, 2.0, 1.8, 2.3]}
+    found = formula.fit("y ~ x", data).predict(ROWS)
+    jb.save(GAUSSIAN_FILE, {"prediction": found, "answers": found.summary().to_numpy(float)})
+
+
 if __name__ == "__main__":
     with warnings.catch_warnings(action="ignore"):
-        write()
+        for file, writer in {FILE: write, GAUSSIAN_FILE: write_gaussian}.items():
+            if not file.exists():
+                writer()

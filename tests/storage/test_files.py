@@ -45,10 +45,13 @@ def test_saved_multilevel_fits_answer_as_they_did():
     saved = jb.load(multilevel_examples.FILE)
     for found, expected in zip(multilevel_examples.answers(saved["results"]), saved["answers"], strict=True):
         np.testing.assert_allclose(found, expected, rtol=1e-9)
+    saved = jb.load(multilevel_examples.GAUSSIAN_FILE)
+    np.testing.assert_allclose(saved["prediction"].summary().to_numpy(float), saved["answers"], rtol=1e-9)
 
 
 def test_the_fixtures_hold_every_type():
-    headers = "".join(map(header_of, [*(folder / "results.npz" for folder in VERSIONS), multilevel_examples.FILE]))
+    formulas = multilevel_examples.FILE, multilevel_examples.GAUSSIAN_FILE
+    headers = "".join(map(header_of, [*(folder / "results.npz" for folder in VERSIONS), *formulas]))
     assert [name for name in TYPES if f'"type": {json.dumps(name)}' not in headers] == []
 
 

@@ -33,13 +33,17 @@ _TOTAL = re.compile(r"(grand |sub)?(totals?|sum):?", re.I)
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Design:
-    """One formula's columns and their names. The intercept is not among them."""
+    """One formula's columns and their names. The intercept is not among them.
+
+    ``numbers`` has, by name, the table's columns of numbers or dates that the terms read.
+    """
 
     formula: str
     x: Float[np.ndarray, "row column"]
     names: list[str]
     encoding: Encoding
     structure: Structure
+    numbers: dict[str, Float[np.ndarray, " row"]]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -218,7 +222,15 @@ def design_of(formula: Formula, frame: pd.DataFrame, table: Table) -> Design:
     levels = {factor: pd.Index(state["categories"], dtype=object).tolist() for factor, state in coded.items()}
     text = formula.text if formula.part is None else formula.part
     encoding = Encoding(text, tuple(table.names), kinds, _plain(states), levels, tuple(names))
-    return Design(text, x, names, encoding, structure_of(formula, spec, values, cofactors))
+    read = {name: formula.columns[name] for name in placeholders(str(formula.terms))}
+    numbers = {column.name: frame[name].to_numpy() for name, column in read.items() if not column.is_categorical}
+    return Design(text, x, names, encoding, structure_of(formula, spec, values, cofactors), numbers)
+
+
+def ranges_of(designs: Iterable[Design], rows: Any) -> dict[str, tuple[float, float]]:
+    """The least and the greatest value, in these rows, of each of the designs' ``numbers``."""
+    columns = {name: values[rows] for design in designs for name, values in design.numbers.items()}
+    return {name: (float(values.min()), float(values.max())) for name, values in columns.items()}
 
 
 def factor_values(formula: Formula, frame: pd.DataFrame, states: dict[str, Any]) -> dict[str, Any]:

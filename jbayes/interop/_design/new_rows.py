@@ -47,7 +47,7 @@ def inputs_of(encoding: Encoding) -> dict[str, str]:
 class NewRows:
     """A table's rows as a fit sees them. ``dropped`` has, by reason, those that have no design.
 
-    ``change`` may replace each column once it is read.
+    ``change`` may replace each column once it is read. ``numbers`` has those of numbers or dates, by name.
     """
 
     def __init__(self, encoding: Encoding, table: Table, change: Callable[[Column], Column] | None = None) -> None:
@@ -60,6 +60,7 @@ class NewRows:
             if column.is_categorical:
                 known = np.flatnonzero(~column.missing)
                 require_seen(column.name, column.values[known], kinds[name], table, known)
+        self.numbers = {column.name: column.values for column in columns.values() if not column.is_categorical}
         # What was assumed in reading the columns of numbers.
         self.notes = [note for column in columns.values() for note in column.notes]
         self.rows, self.dropped = usable_rows(len(table), columns, [self.formula], response=False)

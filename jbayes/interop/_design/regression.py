@@ -20,7 +20,7 @@ from jbayes.diagnostics import Convergence
 from jbayes.errors import ModelCheckWarning
 from jbayes.evidence import Evidence, compute
 from jbayes.interop._design.blocks import Term
-from jbayes.interop._design.designs import Design
+from jbayes.interop._design.designs import Design, ranges_of
 from jbayes.interop._design.whitening import Root, Rows, prior_root, standardizing_root
 from jbayes.interop._priors import Priors, Request, read_request, rescaled
 from jbayes.models import Target
@@ -56,6 +56,11 @@ class Regression:
     def request(self) -> Request:
         terms = {term.name: term.columns for term in self.design.structure.terms}
         return read_request(self.priors, self.design.names, terms, self.intercept)
+
+    @property
+    def ranges(self) -> dict[str, tuple[float, float]]:
+        """Of the columns of numbers, in the rows that count."""
+        return ranges_of([self.design], self._counted.index)
 
     @property
     def is_exact(self) -> bool:

@@ -33,7 +33,7 @@ class Averages:
     Each row keeps its own groups and its other columns. A binomial response has one trial.
     """
 
-    def __init__(self, posterior: Posterior, table: Table, weights: np.ndarray | None, name: str) -> None:
+    def __init__(self, posterior: Posterior, table: Table, weights: np.ndarray | None, name: str | None) -> None:
         self.posterior, self.name = posterior, _input_named(posterior, name)
         complete = ~Reader(posterior, table, trials=False).points.lacking
         if not complete.any():
@@ -129,6 +129,9 @@ def _jumps(node: ast.AST) -> bool:
 
 def _input_named(posterior: Posterior, name: Any) -> str:
     names = list(dict.fromkeys(own for effect in posterior.effects for own in inputs_of(effect.encoding).values()))
+    if name is None and len(names) != 1:
+        raise DataError(f"Name the column whose effect you want. The terms read: {', '.join(names) or 'none'}.")
+    name = names[0] if name is None else name
     if found := [own for own in names if own == name] or [
         own for own in names if own.casefold() == f"{name}".casefold()
     ]:

@@ -39,8 +39,13 @@ def labelled(name: str, categories: Categories) -> list[str]:
     return [name] if categories is None else [f"{name}[{category}]" for category in categories]
 
 
+def holds_dates(encoding: Encoding) -> bool:
+    """Whether the term is a bare column of dates."""
+    return "dates" in encoding.kinds.values() and len(encoding.kinds) == 1 and "(" not in encoding.formula
+
+
 def shown_time(time: float, encoding: Encoding) -> str:
-    if "dates" in encoding.kinds.values() and len(encoding.kinds) == 1 and "(" not in encoding.formula:
+    if holds_dates(encoding):
         return str(np.datetime64(round(86_400 * time), "s")).removesuffix("T00:00:00")
     return f"{time:.15g}"
 
@@ -92,6 +97,10 @@ class Offset:
         return {}
 
 
+def _label(key: tuple[Any, ...]) -> Any:
+    return key[0] if len(key) == 1 else ":".join(map(str, key))
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class GroupEffects:
     """Each group is one of ``cells``: a position among the ``levels`` of each of the ``columns``.
@@ -118,7 +127,7 @@ class GroupEffects:
 
     @property
     def labels(self) -> list[Any]:
-        return [key[0] if len(key) == 1 else ":".join(map(str, key)) for key in self._keys()]
+        return list(map(_label, self._keys()))
 
     def _keys(self) -> list[tuple[Any, ...]]:
         return [tuple(levels[k] for levels, k in zip(self.levels, cell, strict=True)) for cell in self.cells.tolist()]
@@ -126,7 +135,8 @@ class GroupEffects:
     def inputs(self, rows: Any) -> tuple[np.ndarray, ...]:
         """The position of each row's group, or -1 for a new one; and its slopes."""
         positions = {key: k for k, key in enumerate(self._keys())}
-        keys = zip(*map(rows.labels, self.columns, self.levels), strict=True)
+        keys = list(zip(*map(rows.labels, self.columns, self.levels), strict=True))
+        rows.unseen[self.name] = {row: _label(key) for row, key in enumerate(keys) if key not in positions}
         slopes = np.pad(rows.design(self.encoding), [(0, 0), (int(self.has_intercept), 0)], constant_values=1)
         return np.array([positions.get(key, -1) for key in keys], int), slopes
 

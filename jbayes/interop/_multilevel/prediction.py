@@ -7,12 +7,13 @@ import functools
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+import jax
 import numpy as np
 from scipy.special import expit, logit, logsumexp
 
 from jbayes._core.inputs import as_array, as_probability, require_finite
-from jbayes._core.records import format_table
 from jbayes.errors import DataError
+from jbayes.interop._by_row import SHOWN_ROWS, ByRow, NewGroups
 from jbayes.interop._multilevel.laws import log_probability
 from jbayes.interop._multilevel.posterior import Points, Posterior
 from jbayes.results import Prediction
@@ -25,12 +26,14 @@ if TYPE_CHECKING:
 _MEMBERS = 2000
 # Up to this many (draw, row) pairs, a Gaussian prediction is held whole, as a regression's is.
 _MOST_HELD = 1 << 24
+NO_CATEGORIES = "Only an ordinal or categorical response has probabilities by category. Read mean."
+_FIGURES = ["mean", "std", "latent_std"]
 # The maps from a continuous family's support to all numbers, and back.
 _UNBOUNDED: dict[str, Any] = {"gaussian": (np.asarray,) * 2, "gamma": (np.log, np.exp), "beta": (logit, expit)}
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
-class ResponsePrediction:
+class ResponsePrediction(ByRow):
     """What a formula's fit expects at each row. Each figure is computed when it is read, a few rows at a time.
 
     ``mean``, ``std`` and ``interval`` describe a new observation. ``latent_std`` and ``interval(latent=True)`` describe
@@ -41,6 +44,8 @@ class ResponsePrediction:
     _posterior: Posterior
     _points: Points
     extrapolated: Bool[np.ndarray, " row"] | None = None
+    new_groups: NewGroups = dataclasses.field(default_factory=dict)
+    _index: pd.Index | None = None
 
     @property
     def mean(self) -> np.ndarray:
@@ -60,9 +65,9 @@ class ResponsePrediction:
         import pandas as pd
 
         if not self._posterior.levels:
-            raise DataError("Only an ordinal or categorical response has probabilities by category. Read mean.")
+            raise DataError(NO_CATEGORIES)
         shares = self._by_rows(lambda points: self._posterior.expected(points).mean(0))
-        return pd.DataFrame(shares, columns=list(self._posterior.levels))
+        return pd.DataFrame(shares, self._index, list(self._posterior.levels))
 
     def quantile(self, probability: float, *, latent: bool = False) -> np.ndarray:
         """The least value that a new observation (or its expected value) does not exceed with this probability."""
@@ -79,15 +84,6 @@ class ResponsePrediction:
         """The ends of the central interval that holds a new observation (or its expected value)."""
         mass = _probability("level", level)
         return self.quantile((1 - mass) / 2, latent=latent), self.quantile((1 + mass) / 2, latent=latent)
-
-    def summary(self, level: float = 0.95, *, latent: bool = False) -> pd.DataFrame:
-        """A row for each position: the ``mean``, the ``sd``, and the interval from ``lower`` to ``upper``."""
-        import pandas as pd
-
-        if self.mean.ndim > 1:
-            raise DataError("A categorical response has no one mean for a row. Read probabilities.")
-        lower, upper = self.interval(level, latent=latent)
-        return pd.DataFrame(dict(mean=self.mean, sd=self.latent_std if latent else self.std, lower=lower, upper=upper))
 
     def log_density(self, y: ArrayLike) -> Float[np.ndarray, " row"]:
         """The log predictive density or probability of each observation. Categories are given by their labels."""
@@ -183,14 +179,31 @@ class ResponsePrediction:
         return back(center + width * elementwise.find_root(excess, bracket, args=(rows,), tolerances={"xatol": 1e-5}).x)
 
     def __repr__(self) -> str:
-        head = dataclasses.replace(self, _points=self._points[:10])
+        head = dataclasses.replace(self, _points=self._points[:SHOWN_ROWS], _index=None)
         if self._posterior.levels:
             header, columns = list(map(str, self._posterior.levels)), head.probabilities.to_numpy().T
         else:
-            header, columns = ["mean", "std", "latent_std"], np.array([head.mean, head.std, head.latent_std])
-        rest = len(self._points) - len(head._points)
-        table = format_table(["point", *header], zip(range(len(head._points)), *columns, strict=True))
-        return table + f"\n... and {rest} more rows" * bool(rest)
+            header, columns = _FIGURES, np.array([getattr(head, name) for name in _FIGURES])
+        return self._printed(header, columns, len(self._points))
+
+
+@functools.partial(
+    jax.tree_util.register_dataclass,
+    data_fields=[field.name for field in dataclasses.fields(Prediction)],
+    meta_fields=[],
+    drop_fields=["new_groups", "_index"],
+)
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class GaussianPrediction(ByRow, Prediction):
+    """A ``Prediction`` at the rows of a frame, from a linear regression or under Gaussian noise."""
+
+    new_groups: NewGroups = dataclasses.field(default_factory=dict)
+    _index: pd.Index | None = None
+
+    def __repr__(self) -> str:
+        if not isinstance(self.location, np.ndarray) or self.location.ndim != 2:
+            return super().__repr__()
+        return self._printed(_FIGURES, [getattr(self, name) for name in _FIGURES], len(self.location))
 
 
 def _probability(name: str, value: Any) -> float:
@@ -199,14 +212,14 @@ def _probability(name: str, value: Any) -> float:
     return float(value)
 
 
-def prediction_at(posterior: Posterior, points: Points, extrapolated: Any) -> Prediction | ResponsePrediction:
-    """Under Gaussian noise, what the fit has not seen is integrated out exactly."""
+def prediction_at(posterior: Posterior, points: Points, *labels: Any) -> GaussianPrediction | ResponsePrediction:
+    """Under Gaussian noise, what the fit has not seen is integrated out exactly. ``labels`` are the last fields."""
     likelihood = posterior.likelihood
     gaussian = (likelihood.family, likelihood.link, likelihood.noise) == ("gaussian", "identity", "gaussian")
     if not gaussian or posterior.num_draws * len(points) > _MOST_HELD:
-        return ResponsePrediction(posterior, points, extrapolated)
+        return ResponsePrediction(posterior, points, *labels)
     mean, variance = posterior.moments(points)
     location, one = np.where(points.lacking, np.nan, mean[:, 0]).T, np.ones((1, 1))
     scale = np.sqrt(variance[:, 0].T) if np.ndim(variance) else 0 * one
     fields: Any = location, scale, posterior.own["sigma"][None], np.inf * one, np.full(len(mean), 1 / len(mean))[None]
-    return Prediction(*fields, extrapolated)  # type: ignore[call-arg]
+    return GaussianPrediction(*fields, *labels)

@@ -10,6 +10,7 @@ import numpy as np
 
 from jbayes._tables import Column, Table, read_like
 from jbayes.errors import DataError
+from jbayes.interop._by_row import NewGroups
 from jbayes.interop._design.new_rows import NewRows, inputs_of
 from jbayes.interop._encoding import Encoding
 from jbayes.interop._multilevel.posterior import Points, Posterior
@@ -27,7 +28,8 @@ class Observations:
 class Reader:
     """The ``points`` of a table. ``change`` may replace each column that the terms read, but not those of groups.
 
-    ``dropped`` has, by reason, the rows that lack an input. ``beyond_range`` is that of :class:`NewRows`.
+    ``dropped`` has, by reason, the rows that lack an input. ``beyond_range`` and ``numbers`` are those of
+    :class:`NewRows`. ``unseen`` has, for each group, the label of each row that the fit has no effects for.
     """
 
     def __init__(
@@ -37,15 +39,27 @@ class Reader:
         self.dropped: dict[str, np.ndarray] = {}
         self.notes: list[str] = []
         self.beyond_range: np.ndarray | None = None
+        self.numbers: dict[str, np.ndarray] = {}
+        self.unseen: dict[str, dict[int, Any]] = {}
         inputs = tuple(tuple(map(np.nan_to_num, effect.inputs(self))) for effect in posterior.effects)
         counts = self._trials(posterior.trials if trials else None)
         lacking = np.isin(np.arange(len(table)), np.concatenate([np.zeros(0, int), *self.dropped.values()]))
         self.points = Points(inputs, counts, lacking)
 
+    @property
+    def new_groups(self) -> NewGroups:
+        """Among the rows that get a prediction."""
+        found: NewGroups = {name: {} for name in self.unseen}
+        for name, labels in self.unseen.items():
+            for row in (row for row in labels if not self.points.lacking[row]):
+                found[name].setdefault(labels[row], []).append(row)
+        return found
+
     def design(self, encoding: Encoding) -> np.ndarray:
         rows = NewRows(encoding, self.table, self.change)
         self.dropped |= rows.dropped
         self.notes += rows.notes
+        self.numbers |= rows.numbers
         if rows.beyond_range is not None:
             self.flag(rows.beyond_range)
         return rows.design

@@ -44,8 +44,15 @@ class Call:
     """An offset, a spline or a latent series, with the value of its argument in each row."""
 
     term: CallTerm
-    values: Float[np.ndarray, " row"]
-    encoding: Encoding
+    design: Design
+
+    @property
+    def values(self) -> Float[np.ndarray, " row"]:
+        return self.design.x[:, 0]
+
+    @property
+    def encoding(self) -> Encoding:
+        return self.design.encoding
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -68,6 +75,12 @@ class Specification:
     dropped: dict[str, Int[np.ndarray, " dropped"]]
     notes: list[str]
     subsets: Any
+
+    @property
+    def learned(self) -> list[Design]:
+        """The designs whose effects the data must tell, which an offset's is not."""
+        calls = (call.design for call in self.calls if call.term.function != "offset")
+        return [self.fixed, *(grouping.slopes for grouping in self.groupings), *calls]
 
 
 def specify(table: Table, syntaxes: Sequence[Syntax], likelihood: Likelihood, by: str | None) -> list[Specification]:
@@ -137,7 +150,7 @@ class _Parsed:
         notes += [*response.notes, *designs.dependence(fixed, self.fixed.intercept)]
         groupings = [self._grouping(*own, frame, rows) for own in zip(self.syntax.groups, self.slopes, strict=True)]
         columns = [self._column(formula, frame) for formula in self.arguments]
-        calls = [Call(term, own.x[:, 0], own.encoding) for term, own in zip(self.syntax.calls, columns, strict=True)]
+        calls = [Call(term, own) for term, own in zip(self.syntax.calls, columns, strict=True)]
         trials = self._column(self.trials, frame).encoding if isinstance(self.trials, Formula) else self.trials
         head = self.syntax.text, self.likelihood, self.table.take(rows), response, trials, fixed, self.fixed.intercept
         return Specification(*head, groupings, calls, rows, dropped, list(dict.fromkeys(notes)), subsets)

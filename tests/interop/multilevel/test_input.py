@@ -54,6 +54,9 @@ def written(text, data=DATA, priors=None, **options):
         ("y ~ s(g)", {}, "'g' must hold numbers or dates"),
         ("y ~ s(z)", {}, "3 or more, not 2"),
         ("y ~ s(__import__('os'))", {}, "not a function of formulas"),
+        ("y ~ factor(k)", {}, r"For categories, write C\(k\)"),
+        ("y ~ as.factor(k) + (1 | g)", {}, r"For categories, write C\(k\)"),
+        ("y ~ ns(x, 4)", {}, r"write cr\(x, df=5\)"),
         ("y ~ rw(k)", {}, "the time 0 is repeated, on row .* and row"),
         ("y ~ ar(x)", {}, "needs evenly spaced times"),
         ("y ~ 0 + rw(t)", {}, "needs an intercept"),
@@ -108,6 +111,13 @@ def test_groups_keep_the_users_labels(column, levels):
     assert written("y ~ (1 | g)", data).problem.specification.groupings[0].levels == (levels,)
 
 
+def test_a_recurring_class_is_told_from_a_typing_mistake():
+    with pytest.raises(DataError, match=r"^For categories, write C\(k\)\. .* '3\+' on row"):
+        formula.fit("y ~ k", DATA.assign(k=DATA.k.astype(str).replace("3", "3+")))
+    with pytest.raises(DataError, match=r"^'k' looks numeric, but has '2o' on row 5\. Write a plain number"):
+        formula.fit("y ~ k", DATA.assign(k=DATA.k.astype(str).mask(DATA.t == 5, "2o")))
+
+
 def test_an_ordinal_response_keeps_its_order():
     declared = DATA.assign(f=pd.Categorical(DATA.f, list("klm"), ordered=True))
     for text, data, levels in [("f", declared, "klm"), ("ordered(f, 'm', 'k', 'l')", DATA, "mkl")]:
@@ -116,11 +126,13 @@ def test_an_ordinal_response_keeps_its_order():
         assert response.levels == tuple(levels)
 
 
-def test_months_are_whole_steps():
-    months = DATA.assign(t=pd.date_range("2020-01-01", periods=26, freq="MS").delete([3, 4]))
-    model = written("y ~ ar(t)", months)
-    assert model.sketch.data["gaps_ar_t"].tolist() == [1, 1, 3] + [1] * 20
-    assert model.notes == ["One step of ar(t) is 30.48 days."]
+@pytest.mark.parametrize("term", ["ar", "rw"])
+@pytest.mark.parametrize(("freq", "step"), [("MS", "1 month"), ("QE", "3 months"), ("W", "7 days")])
+def test_months_are_whole_steps(term, freq, step):
+    months = DATA.assign(t=pd.date_range("2020-01-01", periods=26, freq=freq).delete([3, 4]))
+    model = written(f"y ~ {term}(t)", months)
+    assert model.sketch.data[f"gaps_{term}_t"].tolist() == [1, 1, 3] + [1] * 20
+    assert model.notes == [f"One step of {term}(t) is {step}."]
 
 
 def prior_covariance(model):

@@ -80,6 +80,36 @@ def test_new_rows_may_be_any_frame_and_may_lack_values(sleep):
     assert np.isnan(found.interval()[0]).tolist() == [False, True, True]
 
 
+def test_a_prediction_says_which_rows_are_new_or_extrapolated(sleep, tmp_path):
+    rows = pd.DataFrame({"Days": [9, 0, 10, -1], "Subject": [308, 3088, 308, 3088]}, list("dcba"))
+    found = sleep.predict(rows)
+    table = rows.join(found.summary(0.9))
+    np.testing.assert_array_equal(table[["mean", "lower", "upper"]].T, [found.mean, *found.interval(0.9)])
+    assert found.new_groups == {"Subject": {3088: [1, 3]}}
+    assert table[["new_group", "extrapolated"]].T.to_numpy().tolist() == [[0, 1, 0, 1], [0, 0, 1, 1]]
+    assert "labels of Subject are new, and drawn from the population: 3088 on row c." in repr(found)
+    jb.save(tmp_path / "both", [sleep, found])
+    fit, loaded = jb.load(tmp_path / "both")
+    assert fit.predict(rows).summary().equals(found.summary())
+    assert loaded.summary().equals(found.summary().reset_index(drop=True))
+
+
+@pytest.mark.quick
+def test_the_population_needs_no_groups(herds):
+    with pytest.raises(DataError, match=r"no column 'herd'.*population=True"):
+        herds.predict({"period": [1]})
+    found, odds = herds.predict({"period": [1]}, population=True), herds.to_arviz().posterior["intercept"]
+    assert found.mean[0] == pytest.approx(float(special.expit(odds).mean()))
+    assert "new_group" not in found.summary()
+    assert "'nobody' on row 0" in repr(herds.predict({"period": [1], "herd": ["nobody"]}))
+
+
+def test_what_is_left_out_is_the_fits_own(sleep):
+    assert sleep.group_effects().equals(sleep.group_effects("Subject"))
+    assert sleep.marginal_effects().equals(sleep.marginal_effects("Days"))
+    np.testing.assert_array_equal(sleep.predict().mean, sleep.predict(SLEEP).mean)
+
+
 def test_many_rows_are_predicted_in_parts(sleep):
     few = pd.DataFrame({"Days": [0, 9, 4], "Subject": [308, 372, 1]})
     whole, parts = sleep.predict(few), sleep.predict(pd.concat([few] * 1500))
@@ -147,3 +177,9 @@ def test_a_linear_regression_has_the_same_methods():
     assert fit.marginal_effects("Days").loc["Days", "mean"] == pytest.approx(fit.coef["Days"], abs=0.1)
     assert fit.to_arviz().log_likelihood["Reaction"].shape == (4, 1000, 180)
     assert "coef" in fit.target.latent
+    printed = [line.split() for line in repr(fit).splitlines()[2:5]]
+    np.testing.assert_allclose(np.array(printed)[:, 1:].astype(float), table[["mean", "sd", "q5", "q95"]], rtol=0.002)
+    fitted = SLEEP.join(fit.predict().summary())
+    np.testing.assert_allclose(fitted["mean"], fit.intercept + fit.coef["Days"] * SLEEP.Days)
+    with pytest.raises(DataError, match="has no group effects"):
+        fit.group_effects()

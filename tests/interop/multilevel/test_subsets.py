@@ -41,6 +41,10 @@ def test_multilevel_subsets_are_one_batch(monkeypatch, tmp_path):
     jb.save(tmp_path / "fits", fits)
     predicted = jb.load(tmp_path / "fits").predict(KEPT).mean[KEPT.region == "west"]
     np.testing.assert_allclose(predicted, alone.predict(rows).mean, rtol=0.03)
+    assert fits.predict().summary().equals(fits.predict(KEPT).summary())
+    assert fits.predict().summary().index.equals(KEPT.index)
+    moved = fits.predict({"region": ["west", "north", "north"], "farm": ["west0", "west0", "north0"], "x": [0, 0, 9]})
+    assert (moved.new_groups, moved.extrapolated.tolist()) == ({"farm": {"west0": [1]}}, [False, False, True])
     with pytest.raises(DataError, match=r"'tiny' on row .*, a level that the fit has not seen"):
         fits.predict(DATA)
 

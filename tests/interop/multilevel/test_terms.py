@@ -175,6 +175,8 @@ def test_group_effects_have_their_labels():
     np.testing.assert_array_less(np.abs(found["mean"] - means), 4 * found["mcse_mean"] + 0.02 * found["sd"])
     nested = fitted("(1 | a/b) + (1 | f)")
     assert list(nested.group_effects("a:b").index[:4]) == ["p:u", "p:v", "p:w", "q:u"]
+    with pytest.raises(DataError, match=r"several groups\. Name one of 'a', 'a:b', 'f'"):
+        nested.group_effects()
     assert nested.group_effects("b:a").equals(nested.group_effects("b"))
 
 
@@ -186,7 +188,7 @@ def test_a_bayes_factor_comes_with_its_sensitivity():
     assert jb.evidence.compare(found.results).probabilities == pytest.approx(found.probabilities)
     predicted = found.results["groups"].predict(DATA)
     expected = [predicted.mean, predicted.latent_std, *predicted.interval(0.8, latent=True)]
-    np.testing.assert_array_equal(predicted.summary(0.8, latent=True).T, expected)
+    np.testing.assert_array_equal(predicted.summary(0.8, latent=True).iloc[:, :4].T, expected)
     table, sign = found.summary(), 1 if found.best == "line" else -1
     other = table.iloc[1]
     for column, widen in {"log_bayes_factor": 1.0, "halved": 0.5, "doubled": 2.0}.items():

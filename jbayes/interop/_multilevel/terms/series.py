@@ -9,7 +9,7 @@ import numpy as np
 from jax import lax
 
 from jbayes.errors import DataError, ModelError
-from jbayes.interop._multilevel.effects import OFF_GRID, Series, shown_time
+from jbayes.interop._multilevel.effects import OFF_GRID, Series, holds_dates, shown_time
 from jbayes.interop._multilevel.predictor import Predictor, Restate
 from jbayes.interop._multilevel.priors import CORRELATION, half_normal
 from jbayes.interop._multilevel.sketch import Flat
@@ -20,16 +20,19 @@ if TYPE_CHECKING:
     from jaxtyping import Float, Int
 
 _LEAST_TIMES = 3
+# In days. It allows for a change to summer time.
+_SAME_DAY = 0.1
 _STATIONARY = Marginal("Uniform", {"low": -1.0, "high": 1.0})
 
 
 def write_walk(predictor: Predictor, call: Call) -> Restate:
-    """x(t + d) ~ N(x(t), d sd²), where d counts in the median gap between times."""
+    """x(t + d) ~ N(x(t), d sd²), where d counts in the median gap between times. Months count as equally long."""
     sketch, name = predictor.sketch, call.term.name
     if not predictor.has_level:
         raise ModelError(f"{name} starts at 0, so it needs an intercept for its first level. Leave out the 0 or -1.")
     times, index = _times(predictor, call)
-    steps = (times - times[0]) / np.median(np.diff(times))
+    clock = times if (months := _months(times, call)) is None else months
+    steps = (clock - clock[0]) / np.median(np.diff(clock))
     sd, gaps = _sd(predictor, call, times, steps), _padded(predictor, name, np.diff(steps))
     z = sketch.standard(f"z_{name}", (*predictor.outcomes, len(gaps)))
     predictor.terms.append(sketch.add(f"term_{name}", _walk, index, z, sd, sketch.given(f"gaps_{name}", gaps)))
@@ -94,9 +97,22 @@ def _whole_steps(times: np.ndarray, call: Call) -> Int[np.ndarray, " time"]:
     return np.r_[0, np.round(gaps).astype(int).cumsum()]
 
 
+def _months(times: np.ndarray, call: Call) -> Float[np.ndarray, " time"] | None:
+    """The number of each time's month, if they are dates on one day of their months, which may be the last."""
+    if holds_dates(call.encoding):
+        for shift in (0, 1):
+            months = (np.floor(times) + shift).astype("datetime64[D]").astype("datetime64[M]")
+            if np.ptp(times + shift - months.astype("datetime64[D]").astype(float)) < _SAME_DAY:
+                return months.astype(float)
+    return None
+
+
 def _sd(predictor: Predictor, call: Call, times: np.ndarray, steps: np.ndarray) -> str:
     name, step = call.term.name, (times[-1] - times[0]) / steps[-1]
-    if not np.isclose(step, 1):
+    if (months := _months(times, call)) is not None:
+        count = np.ptp(months) / steps[-1]
+        predictor.notes.append(f"One step of {name} is {count:.4g} month{'s' * bool(count != 1)}.")
+    elif not np.isclose(step, 1):
         days = " days" * ("dates" in call.encoding.kinds.values())
         predictor.notes.append(f"One step of {name} is {step:.4g}{days}.")
     return predictor.sketch.alike(f"sd_{name}", predictor.book.choose(f"sd({name})", half_normal(predictor.unit), name))
