@@ -14,6 +14,7 @@ import typer
 from typer import Argument, Option
 
 from jbayes import storage
+from jbayes.cli import _help
 from jbayes.cli._csv import coefficients_csv, group_effects_csv, predictions_csv
 from jbayes.cli._output import as_json, printable, show
 from jbayes.errors import JbayesError, ModelError
@@ -40,14 +41,22 @@ def _commands(context: typer.Context) -> None:
 
 _File = Annotated[str, Argument(metavar="FILE", help="A local CSV, TSV, Parquet or xlsx file.")]
 _Json = Annotated[bool, Option("--json", help="Print JSON, for programs.")]
-_Sep = Annotated[str | None, Option(metavar="CHAR", help="The field separator, or 'tab'. Found if not given.")]
+_Sep = Annotated[
+    str | None,
+    Option(
+        metavar="CHAR",
+        help="The field separator, or 'tab'. By default a tab for .tsv, or else the one of , ; | and tab that fits.",
+    ),
+]
 _Decimal = Annotated[str | None, Option(metavar="CHAR", help="The decimal mark, '.' or ','. Found if not given.")]
-_Skip = Annotated[int, Option(min=0, metavar="N", help="The number of lines to pass over at the top.")]
-_Encoding = Annotated[str | None, Option(metavar="NAME", help="The text encoding, if not Unicode or Windows-1252.")]
+_Skip = Annotated[
+    int, Option(min=0, metavar="N", help="The number of lines to pass over at the top, empty ones included.")
+]
+_Encoding = Annotated[str | None, Option(metavar="NAME", help="Any that Python knows, if not Unicode or Windows-1252.")]
 _Sheet = Annotated[str | None, Option(metavar="NAME", help="The sheet of a workbook that has several.")]
 
 
-@app.command()
+@app.command(epilog=_help.FIT)
 def fit(
     file: _File,
     formulas: Annotated[list[str], Argument(metavar="FORMULA...", help="Formulas for one response, each in quotes.")],
@@ -59,14 +68,53 @@ def fit(
         Literal["independent"] | None,
         Option(help="'independent' shrinks each column on its own, as jb.regression.integrate does."),
     ] = None,
-    by: Annotated[str | None, Option(metavar="COLUMN", help="Fit each group of this column on its own.")] = None,
-    crosscheck: Annotated[bool, Option("--crosscheck", help="Compare the draws with NumPyro's NUTS.")] = False,
-    plot: Annotated[Path | None, Option(metavar="FILE", help="Draw the fit in a .png, .svg or .pdf file.")] = None,
+    by: Annotated[
+        str | None,
+        Option(
+            metavar="COLUMN",
+            help="Fit each group of this column on its own. Groups of like size run as one batch, and under "
+            "Gaussian noise and weights their draws are exact and independent.",
+        ),
+    ] = None,
+    crosscheck: Annotated[
+        bool,
+        Option(
+            "--crosscheck",
+            help="Compare the mean, sd and three quantiles of each parameter with NumPyro's NUTS, in up to four "
+            "groups. It agrees, disagrees or is inconclusive.",
+        ),
+    ] = False,
+    plot: Annotated[
+        Path | None,
+        Option(
+            metavar="FILE",
+            help="Draw the fit and its coefficients in a .png, .svg or .pdf file. It needs the extra 'plot'.",
+        ),
+    ] = None,
     save: Annotated[Path | None, Option(metavar="FILE", help="Save the best fit, for jbayes predict.")] = None,
-    coefficients: Annotated[Path | None, Option(metavar="FILE", help="Write the best fit's summary as CSV.")] = None,
-    group_effects: Annotated[Path | None, Option(metavar="FILE", help="Write its group effects as CSV.")] = None,
+    coefficients: Annotated[
+        Path | None,
+        Option(
+            metavar="FILE",
+            help="Write the best fit's summary as CSV: any label of --by, the term, and the figures of a summary "
+            "in the JSON.",
+        ),
+    ] = None,
+    group_effects: Annotated[
+        Path | None,
+        Option(metavar="FILE", help="Write its group effects likewise, with the group and the level before the term."),
+    ] = None,
     json: _Json = False,
-    seed: Annotated[int, Option(min=0, max=2**32 - 1, metavar="N", help="The seed of the random draws.")] = 0,
+    seed: Annotated[
+        int,
+        Option(
+            min=0,
+            max=2**32 - 1,
+            metavar="N",
+            help="The seed of the draws, by default 0. Under Gaussian noise and weights, a linear regression's "
+            "rank does not depend on it.",
+        ),
+    ] = 0,
     progress: Annotated[bool | None, Option(help="Name each step on stderr. By default on a terminal.")] = None,
     sep: _Sep = None,
     decimal: _Decimal = None,
@@ -129,7 +177,7 @@ def fit(
         _fail(distrust(outcome.report), _UNTRUSTWORTHY)
 
 
-@app.command()
+@app.command(epilog=_help.PREDICT)
 def predict(
     saved: Annotated[Path, Argument(metavar="FIT", help="A file from jbayes fit --save.")],
     file: _File,

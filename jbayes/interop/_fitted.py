@@ -132,7 +132,7 @@ class FormulaFit:
 
     @functools.cached_property
     def evidence(self) -> Evidence:
-        """As ``jb.evidence.compare`` reads it. That of a sampled fit is estimated when it is first asked for."""
+        """As ``jb.evidence.compare`` reads it. That of a sampled fit is estimated on first use, and not saved."""
         if hasattr(self.result, "evidence"):
             return self.result.evidence
         if self._source is None:
@@ -303,7 +303,8 @@ class FormulaFit:
     def to_arviz(self, key: Array | None = None) -> Any:
         """The labelled draws, with the log likelihood and a predictive draw of each row, for which ``key`` serves.
 
-        That is ``InferenceData`` before ArviZ 1.0, and a ``DataTree`` since. A loaded fit has only its posterior.
+        The posterior has each row of the summary, the group effects as ``1|g`` and ``x|g``, and any latent series.
+        It is ``InferenceData`` before ArviZ 1.0, and a ``DataTree`` since. A loaded fit has only its posterior.
         """
         from jbayes.interop._multilevel.export import to_arviz
 

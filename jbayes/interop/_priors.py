@@ -26,6 +26,41 @@ class Priors(Mapping[str, Marginal]):
 
     Each has a ``family`` and ``parameters``. ``given`` names those that were set, and ``note`` says how the others
     depend on each other. Passed as ``priors=``, it sets the same priors again, and leaves the rest to the same default.
+
+    **A linear regression** has a flat intercept. The prior of ``sigma`` is proper, but flat in its logarithm over any
+    realistic range.
+
+    - Plain columns are numbers, categories, their functions and interactions, and ``poly``. Their p coefficients are
+      jointly Cauchy with the scale matrix var(y) (XᵀX/n)⁻¹/p, for centred columns X, so all shrink by one factor that
+      the data choose. Zellner and Siow (1980) have the noise variance in place of var(y)/p, under which the curve as a
+      whole varies about as much as y.
+    - The functions of a basis, ``bs``, ``cr`` or ``cc`` are each scaled to sd 1 and get independent weights, as in
+      ``jb.regression.integrate``. What they multiply, as in ``bspline(x, 6) * site``, is treated as plain columns are.
+    - With both kinds, each has half of the curve's prior variance, and the data learn one scale for both.
+    - Where columns are combinations of each other, the evidence is that of the formula without the spare ones. What the
+      data cannot tell apart keeps a wide prior, which does depend on the coding, and the fit's ``notes`` say so.
+    - ``ard=True`` and a sparse ``prior`` are meant to prune single effects. They put one weight on each number and each
+      level, the baseline included, and an interaction or a power counts only for what its simpler terms do not explain.
+      So they too depend on no origin or baseline. The same weights serve where there are enough plain columns to fit
+      any response. Under ``ard``, ``result.coef`` and ``result.alpha`` are of these weights, while ``coef`` is
+      always of the columns.
+    - ``priors="independent"`` treats every column as a basis function. That can predict better from very many
+      correlated columns, but it depends on origin and baseline, and can erase an interaction.
+
+    **Any other formula** has priors with one scale, u. Under the identity link it is the sd of the response, under the
+    logit 2.5, and under the probit and cloglog 1.5. Under the log it is 1, or for counts and ``gamma`` the sd of the
+    response's logarithm if that is more.
+
+    - The intercept, where every column is at its mean, is normal about the link of the mean response, with sd 2u.
+    - Coefficients are N(0, u² (XᵀX/n)⁻¹), so one sd of a column has an effect of about u. Those of a basis are normal
+      with a scale ``sd(coefficients)`` that is HalfNormal(u).
+    - Correlated group effects have uniform correlations, and HalfNormal(u) sds for the intercept and for centred,
+      scaled slopes. Uncorrelated ones have HalfNormal(u / the column's root mean square).
+    - ``sd(s(x))`` is HalfCauchy(u). ``sd(rw(t))`` and ``sd(ar(t))`` are HalfNormal(u), and ``rho(ar(t))`` is
+      Uniform(-1, 1).
+    - ``sigma`` is HalfNormal(the response's sd), ``shape`` and ``precision`` are LogNormal(2, 2.5), and
+      ``zero_inflation`` is Beta(1, 1).
+    - The m ``cutpoint gaps`` are exponential with mean 2u/√m, and the intercept is minus the cutpoints' mean.
     """
 
     _marginals: dict[str, Marginal]

@@ -60,6 +60,17 @@ def fit(
     A Gaussian formula of ordinary terms is a linear regression, which is solved exactly. Any other becomes a ``Model``,
     which ``jb.sample`` samples. The default priors do not depend on the origin or units of a column, or on a baseline.
 
+    The families have these parameters of their own:
+
+    - ``gaussian``: ``sigma``, the scale of the noise.
+    - ``binomial``: none. Of two labels, the second in order is the success, and a note says so.
+    - ``negative_binomial`` and ``gamma``: ``shape``, with the variances μ + μ²/shape and μ²/shape.
+    - ``zero_inflated_poisson``: ``zero_inflation``, the probability of an extra zero.
+    - ``beta``: ``precision``, with the variance μ(1 - μ)/(1 + precision).
+    - ``ordinal``: ``cutpoint(low|middle)`` and so on, in place of the intercept. P(y ≤ k) = F(cutpoint[k] - η), so a
+      positive coefficient means higher levels. Text levels need a stated order.
+    - ``categorical``: each coefficient once for each label but the first, as ``x[label]``, in log odds against it.
+
     Args:
         formula: Such as ``"y ~ s(x) + treatment * log(z) + (1 | site)"``.
         data: A pandas or Polars frame, or a dict of columns.
@@ -68,7 +79,10 @@ def fit(
         link: By default the identity for a Gaussian, the logit for probabilities, and otherwise the logarithm.
         priors: NumPyro distributions in the data's units, by the name of a term or of a row of the summary. Such a fit
             is sampled. ``"independent"`` shrinks each column on its own, as a basis is shrunk.
-        by: A column. Each of its labels gets a fit of its own, and the result is a :class:`GroupFits`.
+        by: A column. Each of its labels gets a fit of its own, and the result is a :class:`GroupFits`. Each subset gets
+            the priors that it would get alone, but levels, and what ``scale`` or a basis learns, come from the whole
+            frame. A subset that cannot be fitted is left out, with a warning. Linear regressions under ``ard``, and
+            sampled ones with ``weights``, ``noise_df`` or priors that are set, are fitted one after another.
         weights: How many times each row counts, or the name of a column that says so.
         ard: For a linear regression, whether to optimise one α for each number and each level instead, as
             ``jb.regression.fit`` does.
@@ -87,6 +101,10 @@ def fit(
 
 def compare(formulas: Sequence[Any] | Mapping[Any, Any], data: Any = None, **options: Any) -> FormulaComparison:
     """Weigh formulas by their evidence, and again with the scales of their priors halved and doubled.
+
+    That rescales the priors of the intercept, the coefficients, the sds and ``sigma``, those that were set included.
+    Beside any other fit, a linear regression counts with its ``proper_evidence``, since its intercept is otherwise
+    flat. Counts or categories cannot be weighed against a density.
 
     Args:
         formulas: A list, or a dict by name, of formulas or of fits to the same rows, whose families may differ.

@@ -130,6 +130,10 @@ class Target(Conditioned):
             names: The variables to return. By default all that are predicted.
             lengthen: The variables that have more entries at these inputs, as for later times or new groups. Each keeps
                 its draws, or its observations, as its first entries. The model draws the others given those.
+                Any other change of shape is an error that lists the names to pass, and a variable whose shape stays
+                keeps its draws entry by entry. Except under a caller's ``jit``, the first draw is used to check that
+                the longer model says the same of the fitted entries. That covers the observations too if every array
+                that is passed begins with its fitted values; otherwise the rows are taken to be new ones.
 
         >>> model = jb.Model(x=lambda n: dist.GaussianRandomWalk(1.0, n), y=lambda x: dist.Normal(x, 0.1))
         >>> target, draws = model.condition(n=2, y=[0.5, 1.1]), {"x": np.tile([0.5, 1.0], (4, 10, 1))}
