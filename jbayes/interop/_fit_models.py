@@ -71,7 +71,11 @@ def _in_batches(models: dict[Any, Written], settings: Settings) -> dict[Any, For
     for number, labels in enumerate(alike.values()):
         sketches, own_key = [padded[label].sketch for label in labels], jax.random.fold_in(settings.own_key, number)
         columns = {name: [sketch.data[name] for sketch in sketches] for name in sketches[0].data}
-        batch = sketches[0].model().condition_each(**columns)
+        # The planner can use the sparsity of only those times and groups that all subsets share.
+        inputs = (name for name in columns if name not in sketches[0].variables)
+        same = [name for name in inputs if all(np.array_equal(columns[name][0], own) for own in columns[name])]
+        shared = {name: columns.pop(name)[0] for name in same}
+        batch = sketches[0].model().condition(**shared).condition_each(**columns)
         # What the runner would say by index is said later by label.
         with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
             draws = sample(own_key, batch, progress=settings.progress)

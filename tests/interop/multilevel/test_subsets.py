@@ -49,6 +49,15 @@ def test_multilevel_subsets_are_one_batch(monkeypatch, tmp_path):
         fits.predict(DATA)
 
 
+def test_series_with_the_same_times_are_sampled_by_sparse_algebra(monkeypatch):
+    def plan_only(key, batch, **options):
+        raise InterruptedError(repr(jb.plan(batch)))
+
+    monkeypatch.setattr(_fit_models, "sample", plan_only)
+    with pytest.raises(InterruptedError, match="Each data set first tries a latent Gaussian field"):
+        formula.fit("y ~ rw(t)", KEPT.query("region != 'west' and t < 40").sort_values("t"), by="region")
+
+
 def test_linear_regressions_stay_exact():
     fits = formula.fit("y ~ x", KEPT, by="region")
     slopes = fits.summary().query("term == 'x'").set_index("region")
