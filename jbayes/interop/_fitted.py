@@ -343,6 +343,8 @@ class FormulaFit:
         if "intercept" in moments.keys() - set(self._encoding.names):
             moments["intercept"] = self.intercept, moments["intercept"][1]
         rows = [(name, *moments[name], *np.quantile(own, [0.05, 0.95])) for name, own in draws.items()]
+        if not np.ptp(draws["sigma"]):
+            rows[-1] = "sigma", moments["sigma"][0], "optimised", "", ""
         state = "Not converged" if not self.converged else "Solved without MCMC" if exact else "Converged"
         count = f"{self._posterior.num_draws:,}{' independent' * exact}"
         return format_table(_HEADER, rows), f"{state}. The intervals are from {count} draws."

@@ -13,6 +13,7 @@ import pytest
 from scipy import special, stats
 
 import jbayes as jb
+from jbayes.errors import DataError
 from jbayes.interop import formula
 
 pytestmark = pytest.mark.slow
