@@ -14,7 +14,7 @@ from jbayes._tables import Table
 from jbayes.diagnostics import Convergence
 from jbayes.errors import ConvergenceWarning, DataError
 from jbayes.interop._design.batches import subsets_of
-from jbayes.interop._design.designs import dependence
+from jbayes.interop._design.designs import dependence, ranges_of
 from jbayes.interop._fitted import FormulaFit
 from jbayes.interop._multilevel.problem import Problem, Written
 from jbayes.interop._multilevel.separation import separation_notes
@@ -71,7 +71,11 @@ def _in_batches(models: dict[Any, Written], settings: Settings) -> dict[Any, For
     for number, labels in enumerate(alike.values()):
         sketches, own_key = [padded[label].sketch for label in labels], jax.random.fold_in(settings.own_key, number)
         columns = {name: [sketch.data[name] for sketch in sketches] for name in sketches[0].data}
-        batch = sketches[0].model().condition_each(**columns)
+        # The planner can use the sparsity of only those times and groups that all subsets share.
+        inputs = (name for name in columns if name not in sketches[0].variables)
+        same = [name for name in inputs if all(np.array_equal(columns[name][0], own) for own in columns[name])]
+        shared = {name: columns.pop(name)[0] for name in same}
+        batch = sketches[0].model().condition(**shared).condition_each(**columns)
         # What the runner would say by index is said later by label.
         with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
             draws = sample(own_key, batch, progress=settings.progress)
@@ -95,4 +99,5 @@ def _fit(model: Written, draws: Any, verdict: Convergence, superchains: Any, sou
     if len(index) < len(own.table):
         notes += dependence(dataclasses.replace(own.fixed, x=own.fixed.x[index]), own.intercept)
     posterior, notes = model.posterior(draws, verdict, superchains), list(dict.fromkeys(notes))
-    return FormulaFit(own.response.name, posterior, len(index), tuple(notes), own.fixed.encoding, model.priors, source)
+    head = own.response.name, posterior, len(index), tuple(notes)
+    return FormulaFit(*head, own.fixed.encoding, model.priors, source, ranges_of(own.learned, index))
