@@ -1,9 +1,9 @@
 """The wait for a formula's first answer, beside Bambi's and lme4's. Each is timed in a new process.
 
 The clock starts once the library is imported and the data are read, and covers building, compiling and sampling with
-the default settings. jbayes has no cache of compiled programs. PyTensor keeps its own, which favours Bambi.
+the default settings, but that Bambi gets every core. jbayes has no cache of compiled programs. PyTensor keeps its own.
 
-Bambi needs an environment of its own. With Python 3.11: ``pip install bambi "matplotlib<3.11"``.
+Give Bambi an environment of its own from conda-forge, since PyTensor links no BLAS if it comes from pip.
 """
 
 from __future__ import annotations
@@ -94,7 +94,7 @@ def by_bambi(case: Case, file: Path, options: argparse.Namespace) -> dict[str, A
     )
     data, start = _frame(case, file), time.perf_counter()
     draws = bambi.Model(case.bambi or case.formula, data, family=family).fit(
-        random_seed=options.seed, progressbar=False
+        random_seed=options.seed, progressbar=False, cores=os.cpu_count()
     )
     seconds = time.perf_counter() - start
     # As in jbayes's summary, the effects of single groups and the weights of a curve are left out.
