@@ -3,7 +3,8 @@
 The clock starts once the library is imported and the data are read, and covers building, compiling and sampling with
 the default settings, but that Bambi gets every core. jbayes has no cache of compiled programs. PyTensor keeps its own.
 
-Give Bambi an environment of its own from conda-forge, since PyTensor links no BLAS if it comes from pip.
+Bambi needs an environment of its own. With Python 3.11: ``pip install bambi "matplotlib<3.11"``. PyTensor then links no
+BLAS, so name one in ``PYTENSOR_FLAGS``, as ``blas__ldflags=-lopenblas``.
 """
 
 from __future__ import annotations
