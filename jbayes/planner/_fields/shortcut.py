@@ -21,7 +21,8 @@ from jbayes.planner._updates.draft import Sweep
 # HMC serves a field of up to this many numbers as soon, and one of up to the second figure if it is not Gaussian.
 _SMALL, _SMALL_IF_NOT_GAUSSIAN = 16, 40
 # One collapsed update with up to this many dense columns makes more draws a second, once it has compiled.
-_FEW_DENSE = 32
+# In a batch the limit is that of its unrolled factorisation, beyond which 20 short walks took six times as long.
+_FEW_DENSE, _FEW_DENSE_IN_A_BATCH = 32, 16
 
 
 def field_kernels(kernel: Kernel | None) -> Sequence[FieldKernel]:
@@ -39,7 +40,8 @@ def latent_field(target: Target, sweep: Sweep) -> Block | None:
     )
     if tracing() or float_dtype() != np.float64 or graph.dimension(real) <= _SMALL or not (general or collapsed):
         return None
-    rivalled = not general and len(collapsed) == 1 and collapsed[0].gaussian.system.layout.counts[0] <= _FEW_DENSE
+    few = _FEW_DENSE_IN_A_BATCH if sweep.varying else _FEW_DENSE
+    rivalled = not general and len(collapsed) == 1 and collapsed[0].gaussian.system.layout.counts[0] <= few
     if rivalled and sweep.varying:
         return None
     try:
@@ -47,7 +49,7 @@ def latent_field(target: Target, sweep: Sweep) -> Block | None:
         if not field.hyperparameters or field.size <= (_SMALL_IF_NOT_GAUSSIAN if field.predictors else _SMALL):
             return None
         if field.predictors and sweep.varying:
-            raise Unproved("in a batch, all of its terms must be Gaussian")
+            raise Unproved("in a batch, all of its terms must be Gaussian, with the same indices in every data set")
         parts = whitenings_of(target, sweep.varying)
     # A model that JAX or NumPy cannot take through this analysis, as for want of a gradient, still has its sweep.
     except (Unproved, TypeError, ValueError, NotImplementedError) as error:
