@@ -109,6 +109,16 @@ def test_groups_that_depend_on_each_other_are_refused_with_a_reason(change):
     assert "cannot move side by side as 60 groups: an entry of" in text
 
 
+def test_a_funnel_within_each_group_is_left_to_non_centring():
+    target = jb.Model(
+        overall=dist.HalfNormal(),
+        local=dist.HalfCauchy().expand([COUNT]),
+        effect=lambda overall, local: dist.Normal(0.0, overall * local),
+        y=lambda effect: dist.Poisson(jnp.exp(effect)),
+    ).condition(y=np.arange(COUNT) % 4)
+    assert "60 groups: effect has a latent scale of its own" in printed(target)
+
+
 def test_the_joint_distribution_is_kept_whatever_the_map():
     g = np.array([0, 2, 1, 2])
     prior = jb.Model(

@@ -141,7 +141,7 @@ class SideBySide(VectorizedKernel):
     def step_all(self, key: Array, targets: Targets, states: State, tuning: Tuning) -> tuple[State, Info]:
         if self.owners is None:
             return self.prepare(targets.shared).step_all(key, targets, states, tuning)
-        keys, transport, data = variates.split(key, 3), tuning.transport, targets.shared.data
+        keys, transport, data = variates.split(key, 4), tuning.transport, targets.shared.data
         density = functools.partial(self.log_density, data)
         slopes = jax.value_and_grad(
             with_finite_cotangents(density) if self.finite_cotangents else density, (0, 1), has_aux=True
@@ -178,7 +178,10 @@ class SideBySide(VectorizedKernel):
             acceptance_probability(log_ratio),
             probabilities,
         )
-        info = Info((moved.probability + probabilities.mean(0)) / 2, divergent=~(log_ratio > -DIVERGENCE_THRESHOLD))
+        # One group at random stands for all, so that the rate of divergences does not grow with their number.
+        watched = (len(log_ratios) * variates.uniform(keys[3])).astype(int)
+        divergent = ~(jnp.minimum(log_ratio, log_ratios[watched]) > -DIVERGENCE_THRESHOLD)
+        info = Info((moved.probability + probabilities.mean(0)) / 2, divergent=divergent)
         return State(theta, tilt.apply(times(transport.root, new)), moved), info
 
     @property

@@ -24,8 +24,8 @@ def side_by_side(target: Target, sweep: Sweep) -> Block | None:
         return None
     try:
         groups = groups_of(graph)
-        # Their own funnel would be left to one trajectory, which HMC on all variables would non-centre.
-        for name in scaled_by(graph, groups.hyperparameters, graph.latent):
+        # The map removes no funnel among the hyperparameters or within a group. HMC on all variables non-centres those.
+        for name in scaled_by(graph, groups.hyperparameters, graph.latent) + scaled_by(graph, groups.axes, groups.axes):
             raise Unproved(f"{name} has a latent scale of its own")
     except Unproved as error:
         raise Unproved(f"{', '.join(held)} cannot move side by side as {count:,} groups: {error}.") from None
