@@ -281,3 +281,18 @@ def test_a_batch_of_paths_with_gaps_of_their_own(assert_moments):
     for own, values, kept, most in zip(draws["step"], y, seen, [2.5, 2.5, 1.0], strict=True):
         grid = np.linspace(0.01, most, 2000)
         assert_moments(own, *moments(grid, kalman(grid, np.where(kept, values, np.nan))[0]))
+
+
+def test_a_short_autoregression_whose_noise_may_vanish(assert_moments):
+    y, lags = np.random.default_rng(7).normal(size=10), np.subtract.outer(np.arange(10), np.arange(10))
+    target = jb.Model(
+        rho=dist.Uniform(0.0, 0.9),
+        sigma=dist.HalfNormal(),
+        z=dist.Normal().expand([10]),
+        y=lambda rho, sigma, z: dist.Normal(jax.lax.scan(lambda x, e: (rho * x + e,) * 2, 0.0, z)[1], sigma),
+    ).condition(y=y)
+    draws, grid = jb.sample(KEY, target), (np.arange(200) + 0.5) / 50
+    roots = [np.tril(rho ** np.abs(lags)) for rho in (np.arange(20) + 0.5) * 0.045]
+    logs = [[stats.multivariate_normal.logpdf(y, cov=r @ r.T + s**2 * np.eye(10)) for s in grid] for r in roots]
+    assert draws.converged
+    assert_moments(draws["sigma"], *moments(grid, special.logsumexp(logs, 0) - grid**2 / 2))

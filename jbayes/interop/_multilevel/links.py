@@ -18,8 +18,11 @@ def _libraries(eta: Any) -> tuple[Any, Any]:
 
 
 def _probit_log_odds(eta: Any) -> Any:
-    special = _libraries(eta)[1]
-    return special.log_ndtr(eta) - special.log_ndtr(-eta)
+    """The smaller tail gives the larger one without loss, and log Φ is most of a probit model's cost."""
+    xp, special = _libraries(eta)
+    sign = xp.where(eta < 0, -1, 1).astype(eta.dtype)
+    smaller = special.log_ndtr(-sign * eta)
+    return sign * (xp.log1p(-xp.exp(smaller)) - smaller)
 
 
 def _cloglog_log_odds(eta: Any) -> Any:

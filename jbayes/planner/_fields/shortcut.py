@@ -9,9 +9,10 @@ import numpy as np
 from jbayes._core.precision import float_dtype, tracing
 from jbayes.mcmc import Gibbs, Kernel
 from jbayes.models import Target
-from jbayes.planner._analysis.graph import graph_of
+from jbayes.planner._analysis.graph import Graph, graph_of
 from jbayes.planner._analysis.nodes import Unproved
 from jbayes.planner._fields.kernel import FieldKernel, Shared
+from jbayes.planner._fields.recurrences import RECURRENT
 from jbayes.planner._fields.structure import candidates, field_of
 from jbayes.planner._fields.whitening import Whitening, whitenings_of
 from jbayes.planner._updates.base import Block, Update
@@ -38,7 +39,10 @@ def latent_field(target: Target, sweep: Sweep) -> Block | None:
         not all(isinstance(k, Update) for k in kernels),
         [k for k in kernels if isinstance(k, Collapsed)],
     )
-    if tracing() or float_dtype() != np.float64 or graph.dimension(real) <= _SMALL or not (general or collapsed):
+    if tracing() or float_dtype() != np.float64 or not (general or collapsed):
+        return None
+    path = general and _is_gaussian_path(graph)
+    if graph.dimension(real) <= _SMALL and not path:
         return None
     few = _FEW_DENSE_IN_A_BATCH if sweep.varying else _FEW_DENSE
     rivalled = not general and len(collapsed) == 1 and collapsed[0].gaussian.system.layout.counts[0] <= few
@@ -46,7 +50,8 @@ def latent_field(target: Target, sweep: Sweep) -> Block | None:
         return None
     try:
         field = field_of(graph_of(target, sweep.varying))
-        if not field.hyperparameters or field.size <= (_SMALL_IF_NOT_GAUSSIAN if field.predictors else _SMALL):
+        small = field.size <= (_SMALL_IF_NOT_GAUSSIAN if field.predictors else _SMALL)
+        if not field.hyperparameters or (small and not path):
             return None
         if field.predictors and sweep.varying:
             raise Unproved("in a batch, all of its terms must be Gaussian, with the same indices in every data set")
@@ -59,6 +64,15 @@ def latent_field(target: Target, sweep: Sweep) -> Block | None:
     names = tuple((*part.field.hyperparameters, *part.field.names) for part in parts)
     description = f"first tries a latent Gaussian field: {'; then '.join(map(_described, parts))}"
     return Block(target.latent, Gibbs(names, own, False) if own[1:] else own[0], description, "that falls well short")
+
+
+def _is_gaussian_path(graph: Graph) -> bool:
+    """Even a short one is a funnel for HMC: it can pass through every row, so the noise may be near zero."""
+    try:
+        field = field_of(graph) if any(graph.variables[name].size > 2 for name in candidates(graph)) else None
+    except (Unproved, TypeError, ValueError, NotImplementedError):
+        return False
+    return field is not None and not field.predictors and any(node.op in RECURRENT for node in field.affine)
 
 
 def _described(whitening: Whitening) -> str:
