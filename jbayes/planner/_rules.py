@@ -63,10 +63,10 @@ RULES: list[Rule] = [
     Revision(add_label_swaps),
     # A run tries the first of these that suits it, and only then the sweep.
     Shortcut(batched=True, find=independent_draws),
-    Shortcut(batched=True, find=proposals_about_the_mode),
     Shortcut(batched=True, find=split_hmc),
     Shortcut(batched=True, find=latent_field),
     Shortcut(batched=True, find=side_by_side),
+    Shortcut(batched=True, find=proposals_about_the_mode),
     Shortcut(batched=False, find=latent_field),
     Shortcut(batched=False, find=side_by_side),
     Shortcut(batched=False, find=hmc_alone),

@@ -295,4 +295,5 @@ def test_a_short_autoregression_whose_noise_may_vanish(assert_moments):
     roots = [np.tril(rho ** np.abs(lags)) for rho in (np.arange(20) + 0.5) * 0.045]
     logs = [[stats.multivariate_normal.logpdf(y, cov=r @ r.T + s**2 * np.eye(10)) for s in grid] for r in roots]
     assert draws.converged
+    assert "latent Gaussian field" in printed(target.condition_each(y=[y, -y]))
     assert_moments(draws["sigma"], *moments(grid, special.logsumexp(logs, 0) - grid**2 / 2))
