@@ -22,7 +22,7 @@ from jbayes.planner._updates.draft import Sweep
 # HMC serves a field of up to this many numbers as soon, and one of up to the second figure if it is not Gaussian.
 _SMALL, _SMALL_IF_NOT_GAUSSIAN = 16, 40
 # One collapsed update with up to this many dense columns makes more draws a second, once it has compiled.
-# In a batch the limit is that of its unrolled factorisation, beyond which 20 short walks took six times as long.
+# In a batch the limit is that of its unrolled factorisation, beyond which the field is several times as fast.
 _FEW_DENSE, _FEW_DENSE_IN_A_BATCH = 32, 16
 
 

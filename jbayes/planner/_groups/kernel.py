@@ -194,11 +194,15 @@ class SideBySide(VectorizedKernel):
         return Schedule(_WARMUP, work=work)
 
 
+def _jittered(key: Array, step_sizes: Array) -> Array:
+    return step_sizes * variates.uniform(key, step_sizes.shape) ** _JITTER
+
+
 def _move_hyperparameters(key: Array, evaluate: Any, theta: Array, noise: Array, tuning: Tuning) -> tuple[Any, ...]:
     """HMC with the noise held. A step of size zero evaluates the start, so the program holds the gradient once."""
     keys, metric, log_step_size = variates.split(key, 3), tuning.metric, tuning.log_step_size
     count = jnp.clip(jnp.round(_DURATION / jnp.exp(log_step_size.mean())), 1, _MOST_STEPS).astype(int)
-    step_size = jnp.exp(log_step_size) * variates.uniform(keys[0], log_step_size.shape) ** _JITTER
+    step_size = _jittered(keys[0], jnp.exp(log_step_size))
     first = variates.normal(keys[1], theta.shape)
 
     def leapfrog(number: Array, state: tuple[Any, ...]) -> tuple[Any, ...]:
@@ -218,10 +222,7 @@ def _move_hyperparameters(key: Array, evaluate: Any, theta: Array, noise: Array,
 
 def _move_groups(key: Array, evaluate: Any, noise: Array, start: _Evaluated, step_sizes: Array) -> tuple[Array, ...]:
     keys = variates.split(key, 3)
-    time, first = (
-        step_sizes * variates.uniform(keys[0], step_sizes.shape) ** _JITTER,
-        variates.normal(keys[1], noise.shape),
-    )
+    time, first = _jittered(keys[0], step_sizes), variates.normal(keys[1], noise.shape)
 
     def leapfrog(_: Array, state: tuple[Array, ...]) -> tuple[Array, ...]:
         noise, momentum, _, gradient = state
@@ -241,9 +242,8 @@ def _redraw_groups(key: Array, evaluate: Any, noise: Array, logs: Array, transpo
     white = variates.normal(keys[1], noise.shape) * jnp.sqrt(2 / half_chi_square)
     old, new = (4 + jnp.sum(x**2, axis=0) for x in (times(transport.spread_inverse, noise), white))
     proposed = times(transport.spread, white)
-    return metropolis(keys[2], noise, proposed, evaluate(proposed) - logs + (2 + len(noise) / 2) * jnp.log(new / old))[
-        0
-    ]
+    log_ratios = evaluate(proposed) - logs + (2 + len(noise) / 2) * jnp.log(new / old)
+    return metropolis(keys[2], noise, proposed, log_ratios)[0]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

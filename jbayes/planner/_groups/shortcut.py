@@ -12,6 +12,7 @@ from jbayes.planner._updates.base import Block, Update
 from jbayes.planner._updates.draft import Sweep
 from jbayes.planner._updates.general import scaled_by
 
+# With fewer groups than this, one trajectory for all of them gives its answer about as soon.
 _FEWEST_GROUPS = 50
 
 
