@@ -42,11 +42,13 @@ class Schedule(NamedTuple):
     """The defaults that suit a kernel.
 
     ``work`` is how many numbers one step of one chain works through, if not as many as the target's variables hold.
+    A kernel that ``finds_mode`` takes each chain to one as it starts.
     """
 
     num_warmup: int = 1000
     thin: int = 1
     work: int | None = None
+    finds_mode: bool = False
 
 
 @record

@@ -28,8 +28,10 @@ _PROPOSAL = StudentTMixture(weight=1 / 16, dof=8, width=3.0, normal_core=False)
 # The posterior may exceed the proposal's core by this factor more than a Gaussian one would.
 _MOST_EXCESS = 8.0
 _NEWTON_STEPS = 60
-# This Newton decrement leaves a hundredth of an sd, and the proposals are centred by a further step anyway.
-_CLOSE_ENOUGH = 1e-4
+# This Newton decrement leaves a tenth of an sd, and the proposals are centred by a further step anyway.
+_CLOSE_ENOUGH = 1e-2
+# From this size on, too many proposals are rejected for every second step to give a nearly independent draw.
+_LARGE = 12
 
 
 def laplace_approximation(target: Target, start: Float[Array, " size"]) -> tuple[Any, Float[Array, " size"]]:
@@ -83,4 +85,4 @@ class LaplaceIndependence(VectorizedKernel):
         return State(*point, *states[2:]), info._replace(divergent=excess | jnp.isnan(states.peak))
 
     def schedule(self, target: Target) -> Schedule:
-        return Schedule(num_warmup=20, thin=2 + target.unconstrained.size // 6)
+        return Schedule(num_warmup=20, thin=2 if target.unconstrained.size < _LARGE else 3, finds_mode=True)

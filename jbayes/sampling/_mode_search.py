@@ -7,7 +7,6 @@ draws, at a density that could hold a share of the mass, has found such a mode.
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -61,7 +60,7 @@ def search(
     """
     job, member, schedule = sets.job, sets.member, sets.sampler.schedule(planned)
     warmup = max(int(_WARMUP_SHARE * schedule.num_warmup), min(schedule.num_warmup, _LEAST_WARMUP))
-    lengths = Lengths(warmup, _DRAWS, schedule.thin)
+    lengths = Lengths(0, _DRAWS, 1) if schedule.finds_mode else Lengths(warmup, _DRAWS, schedule.thin)
     # The derived variables are those of the run, so that the compiled program is too.
     keep = dict.fromkeys((*member.latent, *job.settings.kept(member)))
 
@@ -90,7 +89,7 @@ def search(
 
     # A short chain may only have been slow to leave. Letting it go on costs far less than another run.
     modes = {name: value[doubtful] for name, value in found.modes.items()}
-    longer = dataclasses.replace(lengths, num_warmup=schedule.num_warmup)
+    longer = Lengths(schedule.num_warmup, _DRAWS, schedule.thin)
     if (settled := settle(doubtful, 1 + count, modes, longer)) is None:
         return None
     jax.tree.map(lambda whole, part: whole.__setitem__(doubtful, part), found, _found([settled], chains.of(doubtful)))
