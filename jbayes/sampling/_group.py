@@ -158,8 +158,8 @@ class Group:
     def _take(self, stage: Stage, rows: np.ndarray, chains: Chains) -> tuple[np.ndarray, dict[str, Any]]:
         """Keep what was drawn, unless a shortcut was unfit or Ctrl-C left fewer draws than there were."""
         job, results, record, totals = self.job, self.results, chains.record, chains.totals()
-        # The proposals of a batch's shortcut report it as a divergence if they find mass that they do not cover.
-        sound = (stage.planned or job.lone) | ~totals.divergent.any(1)
+        # Proposals about a mode report it as a divergence if they find mass that they do not cover.
+        sound = (stage.planned or job.lone or is_multilevel(self.sets.sampler.shortcut)) | ~totals.divergent.any(1)
         taken = sound & (chains.drawn >= results["drawn"][rows])
         running, summed = running_figures(record, chains.drawn, job.superchains), np.stack(totals, 1)
         if stage.kept and not stage.steps_taken:

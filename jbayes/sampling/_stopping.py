@@ -16,6 +16,8 @@ from jbayes.mcmc import ACCEPTANCES
 DEFAULT_ESS = 1000
 # Chains that need this many times their length have not been tuned, or have not reached the posterior.
 FAILED_WARMUP = 8
+# A new warm-up saves nothing below that, and may not help. So chains that can go on do, up to this many first lengths.
+_WORTH_A_WARMUP = 24
 # Each new warm-up is this many times as long as one that failed, up to this many times the first.
 _WARMUP_GROWTH, LONGEST_WARMUP = 4, 16
 # How many times its first length a run may reach, for one target and for each of the many data sets of a batch.
@@ -160,8 +162,11 @@ class StoppingRule:
         return Attempt(self.first._replace(num_draws=attempt.stage.num_draws), number=attempt.number)
 
     def _needs_longer_warmup(self, stage: Stage, needed: float) -> bool:
-        """One longer warm-up is always tried, since the shortfall of untuned chains says little."""
-        return stage.warmup < self.most_warmup and (stage.warmup == 1 or stage.thin * needed <= self.most_thin)
+        """One longer warm-up is tried however far short the chains fall, since that says little of untuned ones."""
+        length = stage.thin * needed
+        if length < min(_WORTH_A_WARMUP, self.most_thin):
+            return False
+        return stage.warmup < self.most_warmup and (stage.warmup == 1 or length <= self.most_thin)
 
     def _tries_nuts(self, stage: Stage, outcome: Outcome) -> bool:
         """Where all else has failed, no one length of trajectory may suit. But NUTS cannot join separate regions.

@@ -27,8 +27,11 @@ _FIRST_WEIGHT, _LEAST_WEIGHT, _MOST_WEIGHT = 0.25, 0.08, 0.9
 _GOOD_RATE = 0.4
 # The bounds of its probability. While it is being tuned, it needs more steps.
 _LEAST_WALK, _LEAST_WALK_IN_TUNING, _MOST_WALK = 0.08, 0.3, 0.8
-# The least and the most that a skewed metric's power may be in size. The most holds for its product with the sd too.
-_LEAST_POWER, _MOST_POWER = 1e-100, 0.5
+# The least and the most that a skewed metric's power may be in size, and the most for its product with the sd.
+# At 1 it undoes a log, and so covers an sd whose likelihood levels off toward 0. Beyond, the weights have no bound.
+_LEAST_POWER, _MOST_POWER, _MOST_SKEW = 1e-100, 1.0, 0.6
+# A skewed metric serves scales, whose tails a short window often misses. So its Student-t is this much wider.
+_WIDTH_IF_SKEWED = 1.6
 # A window's skewness counts half once it has this many accepted proposals.
 _MOVES_FOR_SKEWNESS = 50
 
@@ -76,7 +79,7 @@ class IndependenceAdaptation(Adaptation):
         metric = Metric.of_scales(state.position, jnp.ones(len(state.position)), target.unconstrained.angles)
         walk = self.walk.init(target, state, num_chains) if self.walk else _walk_under(metric, num_chains)
         metric = SkewedMetric(**vars(metric), powers=jnp.full(metric.size, _LEAST_POWER)) if self.skewed else metric
-        mixture = StudentTMixture(jnp.full((), _FIRST_WEIGHT))
+        mixture = StudentTMixture(jnp.full((), _FIRST_WEIGHT), width=_WIDTH_IF_SKEWED if self.skewed else 1.0)
         return IndependenceTuning(metric, mixture, walk, jnp.ones(()), jnp.zeros(num_chains), jnp.zeros(()))
 
     def update(self, tuning: IndependenceTuning, states: Any, info: Info, progress: Array) -> tuple[Any, Statistics]:
@@ -109,7 +112,8 @@ class IndependenceAdaptation(Adaptation):
             walk = _walk_under(metric, len(tuning.rejections))
         # One step of EM, once there is a fit to measure the chains against.
         weight = jnp.clip(statistics.heavy / statistics.positions.count, _LEAST_WEIGHT, _MOST_WEIGHT)
-        mixture = StudentTMixture(jnp.where((statistics.proposed > 0) & (weight > 0), weight, tuning.mixture.weight))
+        weight = jnp.where((statistics.proposed > 0) & (weight > 0), weight, tuning.mixture.weight)
+        mixture = dataclasses.replace(tuning.mixture, weight=weight)
         rate = (statistics.accepted + 1) / (statistics.proposed + 2)
         least = jnp.where(last | (self.walk is None), _LEAST_WALK, _LEAST_WALK_IN_TUNING)
         probability = jnp.where(tuning.progress < FIRST_PROPOSAL, 1, jnp.clip(1 - rate / _GOOD_RATE, least, _MOST_WALK))
@@ -127,7 +131,7 @@ def _powers(tuning: Any, statistics: Any) -> Array:
     )
     third = statistics.cubes / positions.count - 3 * mean * variances - mean**3
     trust = (statistics.proposed > 0) * statistics.moves / (statistics.moves + _MOVES_FOR_SKEWNESS)
-    most = _MOST_POWER / jnp.fmax(jnp.sqrt(variances), 1)
+    most = jnp.fmin(_MOST_POWER, _MOST_SKEW / jnp.sqrt(variances))
     powers = jnp.clip(
         metric.powers - jnp.nan_to_num(trust * third / (3 * variances**2), posinf=0, neginf=0), -most, most
     )

@@ -42,6 +42,8 @@ if TYPE_CHECKING:
 _UNMOVED = -1e300
 # The first steps of the hyperparameters, most of which are logs.
 _FIRST_STEP = 0.5
+# A data set of a batch has few chains, which take this many times as long to show θ's tails to the proposals.
+_WARMUP_IN_A_BATCH = 3
 # That of HMC, which a run raises if it diverges.
 _TARGET_ACCEPTANCE = np.float64(0.8)
 
@@ -165,7 +167,9 @@ class FieldKernel(VectorizedKernel):
 
     def schedule(self, target: Target) -> Schedule:
         field = self.whitening.field
-        return Schedule(100 + 50 * field.graph.dimension(field.hyperparameters), self.period, self.whitening.work)
+        steps = 100 + 50 * field.graph.dimension(field.hyperparameters)
+        steps *= _WARMUP_IN_A_BATCH if isinstance(self.source, Shared) else 1
+        return Schedule(steps, self.period, self.whitening.work)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
