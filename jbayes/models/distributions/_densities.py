@@ -15,10 +15,10 @@ from numpyro.distributions import Distribution, biject_to, constraints, transfor
 
 from jbayes._core import variates
 from jbayes._core.angles import wrap
-from jbayes._core.bessel import von_mises_log_density
 from jbayes._core.inputs import as_float
 from jbayes.errors import DataError, ModelError
 from jbayes.models.distributions._censoring import CENSORED, Limits, censored_log_prob, limits_of
+from jbayes.models.distributions._stable import STABLE_LOG_PROBS
 
 if TYPE_CHECKING:
     from jaxtyping import Array
@@ -207,9 +207,8 @@ def log_prob(distribution: Any, value: Array) -> Array:
     if type(distribution) in CENSORED:
         return censored_log_prob(distribution, value, log_prob)
     value = wrap(value) if is_circular(distribution) else value
-    if type(distribution) is dist.VonMises:
-        # NumPyro's form cancels at high concentrations.
-        result = von_mises_log_density(value, distribution.loc, distribution.concentration)
+    if stable := STABLE_LOG_PROBS.get(type(distribution)):
+        result = stable(distribution, value)
     elif type(distribution) is dist.Beta:
         # One that was built outside the precision scope works from a float32 copy of its parameters.
         rebuilt = dist.Beta(distribution.concentration1, distribution.concentration0, validate_args=False)
