@@ -69,8 +69,8 @@ FAULTS = {
     ),
     "a group's proposal taken for symmetric": (
         "planner/_groups/kernel.py",
-        "jnp.log(new / old)",
-        "0",
+        "- logs + old - new",
+        "- logs",
         "planner/test_groups.py::test_the_joint_distribution_is_kept_whatever_the_map",
     ),
     "merged rows that count once": (

@@ -14,6 +14,7 @@ from jax import lax
 
 from jbayes._backend import Effort, jit, vmap_last
 from jbayes._core import variates
+from jbayes._solve.leapfrog import IntegratorState, finite_or_zero, leapfrog
 from jbayes._tracing.cotangents import with_finite_cotangents
 from jbayes.mcmc import (
     DIVERGENCE_THRESHOLD,
@@ -26,9 +27,11 @@ from jbayes.mcmc import (
     Moments,
     Schedule,
     StepSizeAdaptation,
+    StudentTMixture,
     Targets,
     VectorizedKernel,
     acceptance_probability,
+    choose,
     fit_to_gradients,
     metropolis,
     pooled_if_last,
@@ -54,6 +57,8 @@ _JITTER = 0.25
 _TARGET_ACCEPTANCE = np.float64(0.8)
 # From dispersed starts, most chains reach the posterior in a third of this many sweeps.
 _WARMUP = 160
+# A group's independence proposal is all Student-t, with no normal core.
+_PROPOSAL = StudentTMixture(weight=1.0)
 
 
 class Moved(NamedTuple):
@@ -155,7 +160,7 @@ class SideBySide(VectorizedKernel):
             (position, log_jacobian), pull_back = jax.vjp(mapped, theta, noise)
             (total, logs), (force, gradient) = vmap_last(slopes, theta, position)
             through, gradient = pull_back((gradient, jnp.ones_like(log_jacobian)))
-            return _Evaluated(total + log_jacobian, logs, force + through, gradient)
+            return _Evaluated(total + log_jacobian, logs, finite_or_zero(force + through), finite_or_zero(gradient))
 
         noise = times(transport.inverse, transport.at(states.theta).invert(states.position))
         theta, before, after, log_ratio = _move_hyperparameters(keys[0], evaluate, states.theta, noise, tuning)
@@ -205,16 +210,17 @@ def _move_hyperparameters(key: Array, evaluate: Any, theta: Array, noise: Array,
     step_size = _jittered(keys[0], jnp.exp(log_step_size))
     first = variates.normal(keys[1], theta.shape)
 
-    def leapfrog(number: Array, state: tuple[Any, ...]) -> tuple[Any, ...]:
-        (theta, momentum, start, now), time = state, jnp.where(number > 0, step_size, 0)
-        momentum += time / 2 * metric.whiten_gradient(now.force)
-        theta += time * metric.displacement(momentum)
-        now = evaluate(theta, noise)
-        start = jax.tree.map(lambda old, new: jnp.where(number > 0, old, new), start, now)
-        return theta, momentum + time / 2 * metric.whiten_gradient(now.force), start, now
+    def density_and_gradient(theta: Array) -> tuple[_Evaluated, Array]:
+        found = evaluate(theta, noise)
+        return found, found.force
+
+    def integrate(number: Array, carry: tuple[IntegratorState, _Evaluated]) -> tuple[IntegratorState, _Evaluated]:
+        state = leapfrog(density_and_gradient, metric, carry[0], jnp.where(number > 0, step_size, 0))
+        return state, choose(number > 0, carry[1], state.log_density)
 
     blank = _Evaluated(*map(jnp.zeros_like, (step_size, noise[0], theta, noise)))
-    new, last, before, after = lax.fori_loop(0, count + 1, leapfrog, (theta, first, blank, blank))
+    start = IntegratorState(theta, blank, blank.force, blank.force, first)
+    (new, after, _, _, last), before = lax.fori_loop(0, count + 1, integrate, (start, blank))
     log_ratio = after.total - before.total - jnp.sum(last**2 - first**2, axis=0) / 2
     (theta, after), _ = metropolis(keys[2], (theta, before), (new, after), log_ratio)
     return theta, before, after, log_ratio
@@ -223,26 +229,24 @@ def _move_hyperparameters(key: Array, evaluate: Any, theta: Array, noise: Array,
 def _move_groups(key: Array, evaluate: Any, noise: Array, start: _Evaluated, step_sizes: Array) -> tuple[Array, ...]:
     keys = variates.split(key, 3)
     time, first = _jittered(keys[0], step_sizes), variates.normal(keys[1], noise.shape)
-
-    def leapfrog(_: Array, state: tuple[Array, ...]) -> tuple[Array, ...]:
-        noise, momentum, _, gradient = state
-        momentum += time / 2 * gradient
-        logs, gradient = evaluate(noise := noise + time * momentum)
-        return noise, momentum + time / 2 * gradient, logs, gradient
-
-    new, last, logs, _ = lax.fori_loop(0, _GROUP_STEPS, leapfrog, (noise, first, start.logs, start.gradient))
+    size = len(noise)
+    white = Metric.of_scales(jnp.zeros(size), jnp.ones(size), np.zeros(size, bool), dense=False)
+    state = IntegratorState(noise, start.logs, start.gradient, start.gradient, first)
+    new, logs, _, _, last = lax.fori_loop(0, _GROUP_STEPS, lambda _, own: leapfrog(evaluate, white, own, time), state)
     log_ratios = logs - start.logs - jnp.sum(last**2 - first**2, axis=0) / 2
     return *metropolis(keys[2], (noise, start.logs), (new, logs), log_ratios)[0], log_ratios
 
 
 def _redraw_groups(key: Array, evaluate: Any, noise: Array, logs: Array, transport: Transport) -> Array:
-    """A proposal from all chains' spread frees a group that is stuck in a poor mode. It is Student-t with 4 dof."""
+    """A proposal from all chains' spread frees a group that is stuck in a poor mode."""
     keys = variates.split(key, 3)
-    half_chi_square = -jnp.log(variates.uniform(keys[0], (2, *logs.shape)).prod(0))
-    white = variates.normal(keys[1], noise.shape) * jnp.sqrt(2 / half_chi_square)
-    old, new = (4 + jnp.sum(x**2, axis=0) for x in (times(transport.spread_inverse, noise), white))
+    # With one part to pick from, the first uniform number need not be drawn.
+    uniforms = 0.0, *variates.uniform(keys[0], (_PROPOSAL.num_uniforms - 1, *logs.shape))
+    white = _PROPOSAL.draw(variates.normal(keys[1], noise.shape), uniforms)
+    squares = (jnp.sum(x**2, axis=0) for x in (times(transport.spread_inverse, noise), white))
+    old, new = (_PROPOSAL.log_parts(square, len(noise))[1] for square in squares)
     proposed = times(transport.spread, white)
-    log_ratios = evaluate(proposed) - logs + (2 + len(noise) / 2) * jnp.log(new / old)
+    log_ratios = evaluate(proposed) - logs + old - new
     return metropolis(keys[2], noise, proposed, log_ratios)[0]
 
 
@@ -274,5 +278,5 @@ class _Learning(Adaptation):
             refitted(tuning.transport, sums, tuning.metric.inverse),
             fit_to_gradients(tuning.metric, steps, changes, steps.count),
         )
-        kept = jax.tree.map(lambda old, new: jnp.where(last, old, new), tuple(tuning[:2]), new)
+        kept = choose(last, (tuning.transport, tuning.metric), new)
         return Tuning(*kept, *(pooled_if_last(own, mean, last) for own, mean in zip(tuning[2:], averages, strict=True)))
