@@ -8,6 +8,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Self
 import jax
 import jax.numpy as jnp
 
+from jbayes._core.failures import nan_unless
+
 if TYPE_CHECKING:
     from jaxtyping import Array, Float
 
@@ -103,7 +105,7 @@ class Canonical(NamedTuple):
         for pivots, entries in zip(*map(jax.tree.leaves, (found.pivots, self.precision.diagonal())), strict=True):
             sound &= jnp.all(pivots > tolerance * entries)
         result = found.draw, self.level + (found.square - found.logdet()) / 2
-        return jax.tree.map(lambda part: jnp.where(sound, part, jnp.nan), result)
+        return nan_unless(sound, result)
 
     def log_integral(self) -> Array:
         """The same integral, but also NaN where rounding decides it, as when the peak is millions of sds away."""

@@ -12,6 +12,7 @@ from jax import lax
 from scipy.spatial import KDTree
 
 from jbayes._backend import map_indices
+from jbayes._core.failures import defined
 from jbayes._core.precision import tracing
 
 if TYPE_CHECKING:
@@ -31,7 +32,7 @@ def select_starts(
     Other points follow as they come, up to ``total``, and those without a value last. This is the topographical method
     of Törn and Viitanen (1992). Distances are in ranks, so no unit affects them.
     """
-    values = np.where(values < np.inf, values, -np.inf)
+    values = defined(values)
     # scipy.stats, which has rankdata, takes half a second to import.
     ranks, order = np.stack([np.searchsorted(np.sort(x), x) for x in points.T], 1), np.argsort(-values)
     # Only the higher quarter is examined, since the peaks that matter lie there.

@@ -9,7 +9,6 @@ from collections.abc import Callable, Hashable
 from typing import Any, ClassVar, NamedTuple, Self, TypeVar
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from jbayes._backend import Shape, common_batch, map_problems, result_bytes
@@ -158,11 +157,6 @@ def apply(
 
 def _problem_bytes(tree: Any, batch: Shape) -> int:
     return sum(math.prod(leaf.shape[len(batch) :]) * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
-
-
-def nan_unless(good: Any, tree: T) -> T:
-    """The status of compiled code: a problem that failed is NaN throughout."""
-    return jax.tree.map(lambda leaf: jnp.where(good, leaf, jnp.nan), tree)
 
 
 def report(failed: Any, problem: str) -> None:

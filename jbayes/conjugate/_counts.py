@@ -9,9 +9,10 @@ import numpy as np
 import numpyro.distributions as dist
 from jax.scipy.special import gammaln, xlog1py, xlogy
 
+from jbayes._core.failures import nan_unless
 from jbayes._core.inputs import as_float, as_positive, require
 from jbayes._core.precision import entry_point
-from jbayes.conjugate._batched import Operand, apply, nan_unless
+from jbayes.conjugate._batched import Operand, apply
 from jbayes.conjugate._continuous import Beta, Dirichlet, Gamma, Lomax, dirichlet_evidence, gamma_evidence, on_simplex
 from jbayes.conjugate._discrete import Finite, NegativeBinomial, Polya, Successes, labelled, log_multinomial
 from jbayes.conjugate._observations import Rule, alongside, is_count, nonnegative, observed, whole

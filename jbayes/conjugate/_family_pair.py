@@ -12,10 +12,11 @@ import numpy as np
 from numpyro.distributions import constraints
 
 from jbayes._core import variates
+from jbayes._core.failures import nan_unless
 from jbayes._core.precision import entry_point, tracing
 from jbayes._core.records import format_table
 from jbayes._linalg.rows import safe_sqrt
-from jbayes.conjugate._batched import Operand, nan_unless, report
+from jbayes.conjugate._batched import Operand, report
 from jbayes.conjugate._distribution import Distribution
 from jbayes.conjugate._natural_form import NaturalForm
 from jbayes.conjugate._observations import Rule, finite, observed

@@ -12,10 +12,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from jbayes._core.chunks import fold_chunks
+from jbayes._core.failures import nan_unless
 from jbayes._core.inputs import require
 from jbayes._core.precision import array_module, entry_point, to_numpy, tracing
 from jbayes._core.records import format_cell
-from jbayes.conjugate._batched import Operand, apply, nan_unless, report
+from jbayes.conjugate._batched import Operand, apply, report
 from jbayes.conjugate._distribution import Distribution
 from jbayes.conjugate._observations import Rule, alongside, finite, nonnegative, padded
 from jbayes.conjugate._statistics import Statistics

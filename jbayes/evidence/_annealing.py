@@ -17,7 +17,8 @@ from jax import lax
 
 from jbayes._backend import Effort, jit, map_slices, worker_devices
 from jbayes._core import variates
-from jbayes.evidence._estimate import Estimate, defined, efficiency, log_mean
+from jbayes._core.failures import defined
+from jbayes.evidence._estimate import Estimate, efficiency, log_mean
 from jbayes.evidence._importance import Proposal, from_weights
 from jbayes.evidence._posterior import checked_draws, faults, require_inside
 from jbayes.evidence._reduced import Reduced

@@ -12,12 +12,13 @@ import numpy as np
 from jax import lax
 
 from jbayes._backend import jit, map_problems
+from jbayes._core.failures import defined
 from jbayes._core.records import record, static
 from jbayes._core.special import LOG_2PI
 from jbayes._solve.multistart import distinct, select_starts
 from jbayes._solve.newton import find_mode, inverse_root
 from jbayes._solve.optimize import minimize
-from jbayes.evidence._estimate import Estimate, Optima, defined
+from jbayes.evidence._estimate import Estimate, Optima
 from jbayes.evidence._modes import MODEST
 from jbayes.evidence._reduced import Reduced
 from jbayes.models import Target, unconstrained

@@ -15,11 +15,12 @@ import numpy as np
 from jax.flatten_util import ravel_pytree
 
 from jbayes._core import variates
+from jbayes._core.failures import defined
 from jbayes._solve.multistart import distinct, search_from, select_starts
 from jbayes._solve.newton import Mode
 from jbayes.evidence._ascent import Quadratic, fit_quadratic
 from jbayes.evidence._cubature import Cubature, cubature, moments, single_point
-from jbayes.evidence._estimate import Estimate, Optima, defined
+from jbayes.evidence._estimate import Estimate, Optima
 from jbayes.evidence._groups import LARGEST_GROUP, find_groups
 from jbayes.evidence._marginal import Marginal
 from jbayes.evidence._modes import FEW_PEAKS, candidates, distinct_modes, find_modes, modes_among

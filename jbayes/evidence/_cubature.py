@@ -11,9 +11,10 @@ import numpy as np
 from scipy.special import logsumexp
 
 from jbayes._core import variates
+from jbayes._core.failures import defined
 from jbayes._solve.newton import Mode
 from jbayes._solve.quadrature import hermite_rule
-from jbayes.evidence._estimate import Estimate, defined
+from jbayes.evidence._estimate import Estimate
 from jbayes.evidence._importance import Proposal, from_weights, refitted
 from jbayes.evidence._marginal import ORDERS, SETTLED, UNSETTLED
 from jbayes.evidence._modes import Density, about_mode, log_part

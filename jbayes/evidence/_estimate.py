@@ -29,11 +29,6 @@ class Optima(NamedTuple):
     gradients: str
 
 
-def defined(logs: Any) -> Any:
-    """Log densities in which a point with no defined density has none, as for a chain."""
-    return array_module().where(logs < np.inf, logs, -np.inf)
-
-
 def efficiency(logs: Any) -> Any:
     """The effective sample size of weights (Kish, 1965), from their logs, over their number. It is 0 if all are 0."""
     xp = array_module()

@@ -14,12 +14,13 @@ from scipy.special import expit
 
 from jbayes._backend import Effort, jit, map_slices, worker_devices
 from jbayes._core import variates
+from jbayes._core.failures import defined
 from jbayes._core.precision import array_module, float_dtype, tracing
 from jbayes._solve.newton import Mode
-from jbayes.evidence._estimate import Estimate, defined, efficiency, log_mean
+from jbayes.evidence._estimate import Estimate, efficiency, log_mean
 from jbayes.evidence._modes import Density
 from jbayes.evidence._reduced import Reduced
-from jbayes.mcmc import StudentTMixture
+from jbayes.mcmc import StudentTMixture, choose
 
 if TYPE_CHECKING:
     from jaxtyping import Array, Float
@@ -126,7 +127,7 @@ def _rounds(key: Array, density: Density, proposal: Proposal, first: Array, stop
         index, proposal, found = carry
         points, logs = one_round(key, density, proposal, index + MOST_ROUNDS * adapts)
         own = efficiency(logs)
-        best = jax.tree.map(lambda *pair: jnp.where(own > found.efficiency, *pair), (proposal, own), found[1:])
+        best = choose(own > found.efficiency, (proposal, own), found[1:])
         refits = adapts & (own <= _EFFICIENT) & (own * ROUND >= _DRAWS_PER_DIMENSION * density.size)
         proposal = lax.cond(refits, lambda: Proposal.fit(points, jnp.exp(logs - logs.max())), lambda: proposal)
         return jnp.where(refits | ~adapts, index + 1, stop), proposal, _Rounds(found.logs.at[index].set(logs), *best)

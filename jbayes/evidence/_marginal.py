@@ -17,13 +17,13 @@ import numpy as np
 from jax import lax
 
 from jbayes._backend import jit
+from jbayes._core.failures import defined
 from jbayes._core.precision import tracing
 from jbayes._core.records import record
 from jbayes._core.special import LOG_2PI
 from jbayes._solve.multistart import search_from
 from jbayes._solve.newton import Mode, find_mode
 from jbayes._solve.quadrature import hermite_rule
-from jbayes.evidence._estimate import defined
 from jbayes.evidence._groups import Groups, terms_of
 from jbayes.evidence._modes import distinct_ends, log_claim
 from jbayes.evidence._reduced import Reduced

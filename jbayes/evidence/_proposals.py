@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING
 
 import jax
 import jax.numpy as jnp
@@ -11,11 +11,10 @@ from jax import lax
 from jbayes._core import variates
 from jbayes.evidence._importance import Proposal, one_round
 from jbayes.evidence._reduced import Reduced
+from jbayes.mcmc import accept_finite
 
 if TYPE_CHECKING:
     from jaxtyping import Array
-
-T = TypeVar("T")
 
 # A fit to gradients takes so many steps, each with so many antithetic pairs of draws for each dimension.
 _STEPS, _PAIRS_PER_DIMENSION = 3, 8
@@ -43,7 +42,7 @@ def by_gradients(key: Array, reduced: Reduced, proposal: Proposal) -> Proposal:
         mean, precision = slopes.mean(0), -(slopes.T @ white + white.T @ slopes) / (2 * len(white))
         covariance, residual = jnp.linalg.inv(precision), jnp.mean((slopes - mean + white @ precision) ** 2)
         new = Proposal(center + root @ covariance @ mean, root @ jnp.linalg.cholesky(covariance))
-        return _if_finite((new, residual), carry)
+        return accept_finite(carry, (new, residual), one_chain=True)[0]
 
     (center, root), residual = lax.fori_loop(0, _STEPS, step, (proposal, jnp.zeros(())))
     return Proposal(center, root * jnp.sqrt(1 + jnp.minimum(_WIDENING * residual, _MOST_WIDENING)))
@@ -53,9 +52,4 @@ def by_moments(key: Array, reduced: Reduced, proposal: Proposal) -> Proposal:
     """With the posterior's mean and covariance, from weighted draws of ``proposal``."""
     points, logs = lax.map(lambda number: one_round(key, reduced, proposal, number), jnp.arange(REFIT_ROUNDS))
     center, root = Proposal.fit(points.reshape(-1, reduced.size), jnp.exp(logs - logs.max()).ravel())
-    return _if_finite(Proposal(center, _REFIT_WIDTH * root), proposal)
-
-
-def _if_finite(new: T, old: T) -> T:
-    finite = jnp.isfinite(sum(leaf.sum() for leaf in jax.tree.leaves(new)))
-    return jax.tree.map(lambda *pair: jnp.where(finite, *pair), new, old)
+    return accept_finite(proposal, Proposal(center, _REFIT_WIDTH * root), one_chain=True)[0]

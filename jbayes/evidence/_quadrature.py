@@ -9,9 +9,10 @@ import numpy as np
 from scipy import ndimage
 from scipy.special import logsumexp
 
+from jbayes._core.failures import defined
 from jbayes._solve.newton import Mode
 from jbayes._solve.quadrature import trapezoid
-from jbayes.evidence._estimate import Estimate, defined
+from jbayes.evidence._estimate import Estimate
 from jbayes.evidence._modes import about_mode
 from jbayes.evidence._reduced import Reduced
 from jbayes.mcmc import states_of

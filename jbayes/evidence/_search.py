@@ -7,12 +7,13 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from jbayes._core import variates
+from jbayes._core.failures import defined
 from jbayes._solve.optimize import LBFGS
 from jbayes.errors import ModelError
 from jbayes.evidence._ascent import Objective, maximize, screened
 from jbayes.evidence._compute import MOST_LAPLACE
 from jbayes.evidence._correction import Corrector
-from jbayes.evidence._estimate import Optima, defined
+from jbayes.evidence._estimate import Optima
 from jbayes.evidence._from_draws import maximize_by_draws
 from jbayes.evidence._modes import MODEST, candidates, smoothness_fault
 from jbayes.evidence._reduced import Reduced

@@ -22,11 +22,12 @@ from numpyro.distributions import Unit, constraints
 from jbayes import mcmc
 from jbayes._backend import jit, map_indices
 from jbayes._core import variates
+from jbayes._core.failures import defined
 from jbayes.errors import ModelError
-from jbayes.evidence._estimate import Estimate, defined, efficiency, log_mean
+from jbayes.evidence._estimate import Estimate, efficiency, log_mean
 from jbayes.evidence._reduced import Reduced
 from jbayes.evidence._reference import draw_reference, log_reference
-from jbayes.mcmc import Targets, gradient_fault, states_of, stepwise
+from jbayes.mcmc import Targets, choose, gradient_fault, states_of, stepwise
 from jbayes.models import Program, Target, Values, Visitor, flat, with_own_pseudo_priors
 
 if TYPE_CHECKING:
@@ -184,7 +185,7 @@ def _advance(
         adapted, statistics = adaptation.update(
             tuning, new, jax.tree.map(lambda x: 1.0 * x, info), jnp.array(_PROGRESS)
         )
-        return new, jax.tree.map(lambda a, b: jnp.where(adapts, a, b), adapted, tuning), statistics
+        return new, choose(adapts, adapted, tuning), statistics
 
     def move(index: Array, carry: tuple[Any, Any, Any]) -> tuple[Any, Any, Any]:
         states, tuning, statistics = step(index, *carry[:2])

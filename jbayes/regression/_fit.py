@@ -13,6 +13,7 @@ import numpy as np
 from jax import lax
 
 from jbayes._backend import Shape, common_batch, map_problems
+from jbayes._core.failures import nan_unless
 from jbayes._core.inputs import as_count, as_float, as_positive
 from jbayes._core.memory import require_memory
 from jbayes._core.precision import array_module, entry_point, to_numpy, tracing
@@ -245,7 +246,7 @@ def _finish(
     coef, intercept = to_caller_units(design, response.offset, jnp.sum(design.rotation * given.mean, axis=-1))
     failed = jnp.isnan(response.residual + log_evidence + intercept) | ((design.dof <= 0) & optimum.noiseless)
     numbers: Any = coef, intercept, 1 / given.prior_variance, 1 / given.noise_variance, log_evidence, effective
-    numbers, posterior = jax.tree.map(lambda leaf: jnp.where(failed, jnp.nan, leaf), (numbers, posterior))
+    numbers, posterior = nan_unless(~failed, (numbers, posterior))
     fields: Any = [*numbers, optimum.converged & ~failed, ~optimum.noiseless & ~failed, posterior]
     return Fit(*fields)
 

@@ -19,6 +19,7 @@ from jax.scipy.special import gammaln
 
 from jbayes._backend import common_batch, map_problems
 from jbayes._core import variates
+from jbayes._core.failures import nan_unless
 from jbayes._core.precision import entry_point, tracing
 from jbayes._core.records import record, static
 from jbayes._core.special import log_rising
@@ -197,6 +198,6 @@ def _solve(
     effective = weight @ _evidence.effective_parameters(design, jnp.exp(nodes))
     failed = ~jnp.isfinite(log_evidence) | (design.dof <= 0)
     numbers = coef, intercept, alpha_mean, beta_mean, log_evidence, effective, model, alpha_std, beta_std
-    *means, model, alpha_std, beta_std = jax.tree.map(lambda leaf: jnp.where(failed, jnp.nan, leaf), numbers)
+    *means, model, alpha_std, beta_std = nan_unless(~failed, numbers)
     fields: Any = [*means, accurate & identified & ~failed, identified & ~failed, model]
     return IntegratedFit(*fields, alpha_std=alpha_std, beta_std=beta_std), accurate

@@ -17,7 +17,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.scipy.linalg import solve_triangular
 
-from jbayes.mcmc import Metric, Moments, fit_to_gradients
+from jbayes.mcmc import Metric, Moments, accept_finite, fit_to_gradients
 
 if TYPE_CHECKING:
     from jaxtyping import Array, Float
@@ -136,8 +136,7 @@ def refitted(transport: Transport, sums: Statistics, whitener: Float[Array, "h h
     axes: Any = -1, -1, Moments(*last), Moments(*last), -2, -2, -2, -2
     fit = jax.vmap(_refitted_group, (_Group(*axes), None), (-1, -2, -2, -1, -1, -1, -1))
     new = Transport(origin, _REACH * sds, *fit(groups, sds))
-    usable = functools.reduce(jnp.logical_and, (jnp.isfinite(leaf).all() for leaf in new))
-    return jax.tree.map(functools.partial(jnp.where, usable), new, transport)
+    return accept_finite(transport, new, one_chain=True)[0]
 
 
 def _within(slopes: Float[Array, "... h"], sds: Float[Array, " h"], most: float) -> Array:

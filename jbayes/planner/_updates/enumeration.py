@@ -11,13 +11,14 @@ from jax import lax
 from jax.scipy.special import logsumexp
 
 from jbayes._core import variates
+from jbayes._core.failures import defined
 from jbayes.mcmc import Info, Schedule, Targets
 from jbayes.models import Target, Values
 from jbayes.planner._analysis.discrete import discrete_facts
 from jbayes.planner._analysis.nodes import Point
 from jbayes.planner._updates.base import ExactDraw, each_chain
 from jbayes.planner._updates.draft import Draft
-from jbayes.planner._updates.potentials import DiscreteUpdate, Potentials, at_states, floored, pick, usable
+from jbayes.planner._updates.potentials import DiscreteUpdate, Potentials, at_states, floored, pick
 
 if TYPE_CHECKING:
     from jaxtyping import Array, Float
@@ -42,7 +43,7 @@ class Enumeration(DiscreteUpdate, ExactDraw):
 
     def step_all(self, key: Array, targets: Targets, states: Values, tuning: None) -> tuple[Values, Info]:
         old, logs = states[self.name], each_chain(self.potentials, targets, states)
-        chosen, possible = pick(variates.uniform(key, logs.shape[1:]), usable(logs))
+        chosen, possible = pick(variates.uniform(key, logs.shape[1:]), defined(logs))
         new = jnp.where(possible.reshape(old.shape), chosen.reshape(old.shape) + self.potentials.states.start, old)
         return {self.name: new.astype(old.dtype)}, Info()
 
@@ -78,7 +79,7 @@ class SingleSiteEnumeration(DiscreteUpdate):
         return f"it has {len(self.facts.few_states):,} states, but {self.facts.dependence}"
 
     def _log(self, point: Point) -> Float[Array, ""]:
-        return usable(self._log_density(point))
+        return defined(self._log_density(point))
 
     def step_all(self, key: Array, targets: Targets, states: Values, tuning: None) -> tuple[Values, Info]:
         old, lowest, count = states[self.name], self.facts.few_states.start, len(self.facts.few_states)

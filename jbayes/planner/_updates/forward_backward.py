@@ -13,6 +13,7 @@ import numpy as np
 from jax import lax
 
 from jbayes._core import variates
+from jbayes._core.failures import defined
 from jbayes.mcmc import Info, Schedule, Targets
 from jbayes.models import Target, Values
 from jbayes.planner._analysis.broadcasts import Folded
@@ -30,7 +31,6 @@ from jbayes.planner._updates.potentials import (
     floored,
     over_states,
     pick,
-    usable,
 )
 
 if TYPE_CHECKING:
@@ -179,7 +179,7 @@ class ForwardBackward(DiscreteUpdate, ExactDraw):
 
     def step_all(self, key: Array, targets: Targets, states: Values, tuning: None) -> tuple[Values, Info]:
         old, (own, tables) = states[self.name], each_chain(self._weights, targets, states)
-        paths, possible = Trellis(usable(own), usable(tables), self.links.kinds).draw(key)
+        paths, possible = Trellis(defined(own), defined(tables), self.links.kinds).draw(key)
         new = jnp.where(possible, paths + self.links.states.start, self.links.by_time(old)).astype(old.dtype)
         return {self.name: self.links.from_time(new)}, Info(undefined=jnp.sum(~possible, 0))
 
@@ -196,7 +196,7 @@ class ForwardBackward(DiscreteUpdate, ExactDraw):
         return Schedule(num_warmup=200, work=max(self.potentials.work, self.links.work))
 
     def typical(self, point: Point) -> Values:
-        own, tables = (usable(logs)[..., None] for logs in self._weights(point))
+        own, tables = (defined(logs)[..., None] for logs in self._weights(point))
         paths = Trellis(own, tables, self.links.kinds).draw(jax.random.key(0))[0]
         return {self.name: self.links.from_time(paths + self.links.states.start)[..., 0]}
 

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jbayes._core.failures import defined
 from jbayes.planner._analysis.broadcasts import Folded, unfold
 from jbayes.planner._analysis.discrete import Discrete, discrete_facts
 from jbayes.planner._analysis.indexing import Owners
@@ -57,14 +58,9 @@ def add_logs(parts: Iterable[Array]) -> Array:
     return functools.reduce(lambda total, part: jnp.where(total == -jnp.inf, total, total + part), parts)
 
 
-def usable(logs: Array) -> Array:
-    """Log weights in which a state with no defined density is ruled out."""
-    return jnp.where(logs < jnp.inf, logs, -jnp.inf)
-
-
 def floored(logs: Array) -> Array:
     """Log weights whose sums have a derivative even where a state is impossible."""
-    return jnp.maximum(usable(logs), -(jnp.finfo(logs.dtype).max ** 0.25))
+    return jnp.maximum(defined(logs), -(jnp.finfo(logs.dtype).max ** 0.25))
 
 
 def over_states(combine: Any, array: Float[Array, "state ..."]) -> Float[Array, "..."]:

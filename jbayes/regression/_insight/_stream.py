@@ -9,11 +9,11 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from jbayes._backend import Shape, common_batch, map_problems
 from jbayes._core.chunks import fold_chunks
+from jbayes._core.failures import nan_unless
 from jbayes._core.inputs import as_count, as_float, require
 from jbayes._core.memory import require_memory
 from jbayes._core.precision import array_module, entry_point, float_dtype, to_numpy, tracing
@@ -144,7 +144,7 @@ class Stream:
         size = self._item_bytes(np.shape(other.weight))
         seen = map_problems(merge_seen, item_bytes=size, stream=self._argument, other=other._argument)
         if tracing():
-            seen = jax.tree.map(lambda leaf: jnp.where(equal, leaf, jnp.nan), seen)
+            seen = nan_unless(equal, seen)
         return dataclasses.replace(self, _seen=seen)
 
     @entry_point
