@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 import jax
@@ -46,9 +46,9 @@ _QUANTILES = {
 # fmt: on
 
 
-def polynomial(coefficients: Sequence[float], x: Array) -> Any:
+def polynomial(coefficients: Iterable[Any], x: Array) -> Any:
     """By Horner's rule, highest power first. ``jnp.polyval`` would make a loop of it."""
-    return functools.reduce(lambda total, coefficient: total * x + coefficient, coefficients)  # type: ignore[arg-type,return-value]
+    return functools.reduce(lambda total, coefficient: total * x + coefficient, coefficients)
 
 
 def _is_slow(x: Array) -> bool:

@@ -22,6 +22,7 @@ from jax import lax
 from jax.scipy.special import logsumexp
 from numpy.polynomial import hermite_e, legendre, polynomial
 
+from jbayes._core import elementary
 from jbayes._core.precision import array_module
 from jbayes._core.records import record
 from jbayes._solve.roots import find_root
@@ -131,7 +132,7 @@ class Table:
         integral = powers / jnp.arange(1, _ORDER + 1, dtype=totals.dtype)
 
         def horner(coefficients: Array, x: Array) -> Array:
-            return functools.reduce(lambda value, k: value * x + coefficients[:, k], range(_ORDER - 1, -1, -1), 0 * x)
+            return elementary.polynomial(coefficients.T[::-1], x)
 
         def cdf(x: Array) -> Array:
             inside = jnp.clip(x, -1, 1)

@@ -63,7 +63,7 @@ class Reduced:
 
     @property
     def size(self) -> int:
-        return sum(self.graph.variables[name].unconstrained_size or 0 for name in self.continuous)
+        return self.graph.dimension(self.continuous)
 
     @property
     def angles(self) -> np.ndarray:

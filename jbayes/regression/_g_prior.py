@@ -15,6 +15,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
+from jbayes._core.elementary import polynomial
+
 if TYPE_CHECKING:
     from jaxtyping import Array, Float
 
@@ -56,8 +58,7 @@ class ZellnerSiow(NamedTuple):
         least = least_unexplained(unexplained.dtype)
         place = jnp.log1p(-jnp.log(jnp.clip(unexplained, least, 1))) / _spacing(least)
         interval = jnp.clip(place.astype(int) - 1, 0, _KNOTS - 4)
-        coefficients = (power[columns, interval] for power in self.cubics[table])
-        return functools.reduce(lambda total, next_one: total * (place - interval) + next_one, coefficients)
+        return polynomial([power[columns, interval] for power in self.cubics[table]], place - interval)
 
     def log_factor(self, unexplained: Array, columns: Array) -> Array:
         log_r = jnp.log(jnp.clip(unexplained, least_unexplained(unexplained.dtype), 1))
