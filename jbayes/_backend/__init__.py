@@ -10,7 +10,7 @@ from jbayes._backend.mapping import Shape, common_batch, map_problems, result_by
 from jbayes._backend.mesh import device_mesh
 from jbayes._backend.shards import OnThreads, Program, Shards, resident_shards
 from jbayes._backend.slices import map_indices, map_slices, shard_bytes, shard_size
-from jbayes._backend.workers import Workers, worker_devices
+from jbayes._backend.workers import worker_devices
 
 __all__ = [
     "Effort",
@@ -19,7 +19,6 @@ __all__ = [
     "Program",
     "Shape",
     "Shards",
-    "Workers",
     "common_batch",
     "device_mesh",
     "in_blocks",

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import threading
 from collections.abc import Callable
 from typing import Any
@@ -26,13 +25,12 @@ def shard_bytes() -> int:
     return _CPU_SHARD_BYTES if on_cpu() else _ACCELERATOR_SHARD_BYTES
 
 
-def shard_size(count: int, item_bytes: int, least: int = 1, budget: float = math.inf) -> int:
+def shard_size(count: int, item_bytes: int, least: int = 1) -> int:
     """How many of ``count`` items go in a shard, so that shards are small, even, and the same number per worker.
 
-    Work is not cut into shards of fewer than ``least`` items merely to occupy more workers. The shards that run at once
-    take about ``budget`` bytes at most.
+    Work is not cut into shards of fewer than ``least`` items merely to occupy more workers.
     """
-    largest = max(1, int(min(shard_bytes(), budget / len(worker_devices()))) // max(item_bytes, 1))
+    largest = max(1, shard_bytes() // max(item_bytes, 1))
     if count <= min(least, largest):
         return max(count, 1)
     width = max(1, min(len(worker_devices()), count // min(least, largest)))

@@ -3,7 +3,7 @@
 from jbayes._linalg.dense import Dense
 from jbayes._linalg.diagonal import Diagonal
 from jbayes._linalg.grouped import Grouped
-from jbayes._linalg.precision import Canonical, Precision
+from jbayes._linalg.precision import Canonical
 from jbayes._linalg.spectral import Complement, Spectral
 
-__all__ = ["Canonical", "Complement", "Dense", "Diagonal", "Grouped", "Precision", "Spectral"]
+__all__ = ["Canonical", "Complement", "Dense", "Diagonal", "Grouped", "Spectral"]

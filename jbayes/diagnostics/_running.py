@@ -44,10 +44,10 @@ class Running:
     ess_bulk: Float[np.ndarray, "..."]
     rhat: Float[np.ndarray, "..."]
 
-    def shortfall(self, min_ess: float = MIN_ESS) -> np.ndarray:
+    def shortfall(self) -> np.ndarray:
         """How many times longer a run must be for each component to pass: at most 1 if it does."""
         with np.errstate(all="ignore"):
-            needed = np.maximum(rhat_shortfall(self.rhat), min_ess / self.ess_bulk)
+            needed = np.maximum(rhat_shortfall(self.rhat), MIN_ESS / self.ess_bulk)
         return np.where(np.isnan(needed), np.inf, needed)
 
     def reasons(self, name: str) -> tuple[str, ...]:

@@ -13,7 +13,6 @@ import numpy as np
 import numpyro.distributions as dist
 
 from jbayes import regression, sampling
-from jbayes._core.inputs import require
 from jbayes._core.precision import precision_scope
 from jbayes.basis import Linear
 from jbayes.diagnostics import Convergence
@@ -70,8 +69,6 @@ class Regression:
     def _counted(self) -> Rows:
         if (weights := self.weights) is None:
             return Rows(self.rows, np.full(len(self.response), 1 / len(self.response)))
-        require("weights", weights, (weights >= 0) & (weights < np.inf), "a weight must be finite and not negative.")
-        require("the sum of weights", weights.sum(), weights.sum() > 0, "give some row a positive weight.")
         return Rows(np.arange(len(self.design.x))[self.rows][weights > 0], weights[weights > 0] / weights.sum())
 
     @functools.cached_property

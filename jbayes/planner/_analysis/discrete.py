@@ -74,7 +74,7 @@ class Discrete:
         if not self.locality[term.log_prob].is_wide:
             chain = " that form no chain" if self.time_axis(self.joining) is None else ""
             return f"{term.name} joins its entries in pairs{chain}"
-        op = self.locality.first_to_mix(term.log_prob, wide=True).op
+        op = self.locality.first_to_mix(term.log_prob).op
         through = _OPERATIONS.get(op, repr(op))
         return f"{term.name} may depend on three or more of its entries at once, through {through}"
 

@@ -106,10 +106,10 @@ class Reaches:
             self._reaches[node] = self._follow(node)
         return self._reaches[root] if root in self._reaches else _nothing(root.shape)
 
-    def first_to_mix(self, root: Node, wide: bool) -> Node:
-        """The first operation on the way to ``root`` that mixes two entries, or if ``wide``, more than two."""
+    def first_to_mix(self, root: Node) -> Node:
+        """The first operation on the way to ``root`` that mixes more than two entries."""
         nodes = ancestry([root], lambda node: node in self._reaches)
-        return next(node for node in nodes if (self[node].is_wide if wide else not self[node].is_single))
+        return next(node for node in nodes if self[node].is_wide)
 
     def entries(self, numbers: np.ndarray, point: Point) -> Int[Array, "..."]:
         """The sources' numbers that these stand for at a point. The number -1 stands for none."""
