@@ -5,6 +5,7 @@ from __future__ import annotations
 import operator
 import sys
 import warnings
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -91,11 +92,16 @@ def as_probability(name: str, value: Any) -> Any:
     return array
 
 
-def describe_indices(flags: np.ndarray, limit: int = 5) -> str:
-    """List where ``flags`` is true: ``3, 8, 11 and 40 more``, with tuples if it has several axes."""
-    found = np.argwhere(flags)
-    shown = ", ".join(str(row[0] if len(row) == 1 else tuple(row)) for row in found[:limit].tolist())
-    return shown if len(found) <= limit else f"{shown} and {len(found) - limit} more"
+def first_few(items: Sequence[Any], show: Callable[[Any], str] = str, limit: int = 5) -> str:
+    """List some items and count the rest: ``3, 8, 11 and 40 more``."""
+    shown = ", ".join(map(show, items[:limit]))
+    return shown if len(items) <= limit else f"{shown} and {len(items) - limit:,} more"
+
+
+def describe_indices(flags: np.ndarray) -> str:
+    """The :func:`first_few` places where ``flags`` is true, as tuples if it has several axes."""
+    places: Any = np.argwhere(flags)
+    return first_few(places, lambda row: str(row[0] if len(row) == 1 else tuple(row.tolist())))
 
 
 def warn(message: str, category: type[Warning]) -> None:

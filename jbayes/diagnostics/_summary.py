@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from jbayes._core.inputs import warn
+from jbayes._core.inputs import first_few, warn
 from jbayes._core.precision import entry_point, tracing
 from jbayes.diagnostics._components import Components, in_groups, is_batch, mean_direction
 from jbayes.diagnostics._ess import has_ess, is_short
@@ -117,7 +117,6 @@ def summary(
     (rows,), (finite,) = _table(components, superchains)
     table = pd.DataFrame(rows, index=components.names(), columns=COLUMNS)
     if not finite.all():
-        bad = table.index[~finite]
-        others = f" and {len(bad) - 1} more" if len(bad) > 1 else ""
-        warn(f"Some draws of {bad[0]}{others} are not finite, so those rows are NaN.", ConvergenceWarning)
+        bad = first_few(table.index[~finite], limit=1)
+        warn(f"Some draws of {bad} are not finite, so those rows are NaN.", ConvergenceWarning)
     return table

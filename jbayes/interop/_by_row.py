@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from jbayes._core.inputs import first_few
 from jbayes._core.records import format_table
 from jbayes.errors import DataError
 
@@ -17,7 +18,7 @@ if TYPE_CHECKING:
 
 # For each group of a formula, the positions of the rows that have each label that the fit has not seen.
 NewGroups = dict[str, dict[Any, list[int]]]
-SHOWN_ROWS, _SHOWN_LABELS = 10, 5
+SHOWN_ROWS = 10
 
 
 class ByRow:
@@ -73,9 +74,6 @@ def in_new_groups(groups: NewGroups, count: int) -> Bool[np.ndarray, " row"]:
 def new_group_notes(groups: NewGroups, where: Callable[[int], str]) -> list[str]:
     notes = []
     for name, labels in groups.items():
-        first = [
-            f"{label!r:.60} on {where(rows[0])}" for label, rows in itertools.islice(labels.items(), _SHOWN_LABELS)
-        ]
-        shown = ", ".join(first) + f" and {len(labels) - len(first):,} more" * (len(labels) > len(first))
+        shown = first_few([f"{label!r:.60} on {where(rows[0])}" for label, rows in labels.items()])
         notes += [f"These labels of {name} are new, and drawn from the population: {shown}."] * bool(labels)
     return notes

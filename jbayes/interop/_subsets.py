@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from jbayes._core.inputs import describe_indices, warn
+from jbayes._core.inputs import describe_indices, first_few, warn
 from jbayes.errors import ConvergenceWarning, DataError, FitWarning
 from jbayes.interop._by_row import ByRow, NewGroups, add_new_groups
 from jbayes.interop._fitted import FormulaFit
@@ -108,8 +108,7 @@ def finished(by: str, fits: dict[Any, FormulaFit], notes: list[str]) -> GroupFit
     if notes:
         warn(" ".join(notes[:3]) + f" So are {len(notes) - 3:,} more: see notes." * (len(notes) > 3), FitWarning)
     if failed := [repr(label) for label, fit in fits.items() if not fit.converged]:
-        shown = ", ".join(failed[:5]) + f" and {len(failed) - 5:,} more" * (len(failed) > 5)
-        warn(f"The fit has not converged where {by} is {shown}.", ConvergenceWarning)
+        warn(f"The fit has not converged where {by} is {first_few(failed)}.", ConvergenceWarning)
     return GroupFits(by, fits, tuple(notes))
 
 

@@ -14,6 +14,7 @@ import pandas as pd
 from formulaic import ModelSpec, SimpleFormula
 from formulaic.parser.types import Factor, Term
 
+from jbayes._core.inputs import first_few
 from jbayes._core.memory import require_memory
 from jbayes._tables import Column, Table, level_index, quoted, read_labels
 from jbayes.errors import DataError, ModelError
@@ -167,7 +168,7 @@ def _response(formula: Formula, frame: pd.DataFrame) -> Float[np.ndarray, " row"
 
 def _lost_levels(column: Column, rows: Bool[np.ndarray, " row"]) -> list[str]:
     lost = sorted(set(column.values[~rows]) - set(column.values[rows]) - {None}) if column.is_categorical else []
-    shown = ", ".join(map(repr, lost[:5])) + f" and {len(lost) - 5} more" * (len(lost) > 5)
+    shown = first_few(lost, repr)
     return [f"These levels of {column.name!r} occur only in dropped rows, and are left out: {shown}."] * bool(lost)
 
 

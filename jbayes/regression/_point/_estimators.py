@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 from jbayes._backend import Shape, common_batch, map_problems
-from jbayes._core.inputs import as_count, as_float, require
+from jbayes._core.inputs import as_count, as_float, first_few, require
 from jbayes._core.memory import require_memory
 from jbayes._core.precision import array_module, entry_point, tracing
 from jbayes.errors import ConvergenceWarning, DataError
@@ -221,8 +221,7 @@ def _report_dependent(fit: LadEstimate | LeastSquaresEstimate) -> None:
         return
     dependent, names = np.asarray(fit.dependent), fit.names
     columns = np.flatnonzero(dependent.reshape(-1, len(names)).any(0))
-    listed = ", ".join(f"{column} ({names[column]})" for column in columns[:10])
-    listed += f" and {len(columns) - 10} more" if len(columns) > 10 else ""
+    listed = first_few(columns.tolist(), lambda column: f"{column} ({names[column]})", limit=10)
     warn_of(
         dependent.any(-1),
         f"The design is rank-deficient{{where}}: column(s) {listed} are zero, constant or combinations of earlier "
