@@ -24,7 +24,7 @@ DISTRUST = "Do not trust"
 # The standard error of an estimated log evidence, which then moves a probability by half a percent at most.
 EVIDENCE_TOLERANCE = 0.02
 # NUTS checks the first group, and some others at even steps.
-CHECKED_GROUPS = 4
+_CHECKED_GROUPS = 4
 # The library's own warning names arguments that the command does not have.
 NOISELESS = (
     DISTRUST + " {!r}: it can fit the response exactly or nearly so. The noise is not identified, and its evidence is "
@@ -58,6 +58,10 @@ class Options:
     def settings(self) -> Settings:
         key, model = jax.random.key(self.seed), self.model
         return Settings(self.family, self.link, self.priors, self.by, key=key, progress=False, **model)
+
+    def checked(self, count: int) -> set[int]:
+        """Which of so many groups NUTS checks."""
+        return set(np.linspace(0, count - 1, _CHECKED_GROUPS * self.crosscheck).astype(int).tolist())
 
     def regression(self, data: Designs, design: Design, rows: Any = slice(None)) -> Regression:
         return Regression(design, data.y[rows], data.intercept, self.noise, self.prior, self.priors, rows)

@@ -10,7 +10,7 @@ import numpy as np
 
 from jbayes import diagnostics, evidence, regression
 from jbayes.cli import _entries
-from jbayes.cli._entries import CHECKED_GROUPS, EVIDENCE_TOLERANCE, Fitted, Options, Run, noting
+from jbayes.cli._entries import EVIDENCE_TOLERANCE, Fitted, Options, Run, noting
 from jbayes.interop.formula import Designs, Padded, one_of
 from jbayes.models import by_size
 from jbayes.sampling import sample, too_divergent
@@ -22,7 +22,7 @@ _DRAWS = 4000
 def fit_groups(data: Designs, members: list[np.ndarray], options: Options) -> list[Fitted]:
     """``members`` has the rows of each group. Groups of like size are fitted together."""
     found: dict[int, Fitted] = {}
-    checked = set(np.linspace(0, len(members) - 1, CHECKED_GROUPS * options.crosscheck).astype(int).tolist())
+    checked = options.checked(len(members))
     for number, index in enumerate(by_size(np.array([[len(rows)] for rows in members]))):
         key = jax.random.fold_in(jax.random.key(options.seed), number)
         bucket = _Bucket(data, [members[k] for k in index], options)

@@ -7,9 +7,8 @@ import warnings
 from typing import Any
 
 import jax
-import numpy as np
 
-from jbayes.cli._entries import CHECKED_GROUPS, Options, comparison, noting
+from jbayes.cli._entries import Options, comparison, noting
 from jbayes.errors import DataError, FitWarning, ModelError
 from jbayes.interop import FormulaFit, GroupFits
 from jbayes.interop.formula import compare_fits, fit_model
@@ -33,7 +32,7 @@ def fit_and_rank(specifications: list[Any], options: Options) -> tuple[dict[Any,
         fits.append(found.fits if isinstance(found, GroupFits) else {None: found})
     if not (labels := [label for label in fits[0] if all(label in own for own in fits)]):
         raise DataError(f"No group can be fitted by all the formulas. {notes[0]}")
-    checked = set(np.linspace(0, len(labels) - 1, CHECKED_GROUPS * options.crosscheck).astype(int).tolist())
+    checked = options.checked(len(labels))
     rivals = ({text: own[label] for text, own in zip(texts, fits, strict=True)} for label in labels)
     best = (_best(own, options, number if number in checked else None) for number, own in enumerate(rivals))
     return dict(zip(labels, best, strict=True)), list(dict.fromkeys(notes))

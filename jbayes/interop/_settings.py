@@ -4,17 +4,17 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any, get_args
+from typing import TYPE_CHECKING, Any
 
 import jax
 import numpy as np
 
-from jbayes._core.inputs import as_float, as_positive, require, warn
+from jbayes._core.inputs import as_float, require, warn
 from jbayes._tables import Table
 from jbayes.errors import DataError, FitWarning
 from jbayes.interop._multilevel.families import Likelihood, checked_link
 from jbayes.interop._multilevel.syntax import Syntax
-from jbayes.regression import DEFAULT_DF, Noise, Prior
+from jbayes.regression import Noise, Prior, checked_family
 
 if TYPE_CHECKING:
     from jaxtyping import Array, Bool, Float
@@ -51,18 +51,13 @@ class Settings:
         """That of a formula that is no regression."""
         if self.ard:
             raise DataError("ard is for a Gaussian formula of ordinary terms. For sparsity, give prior='horseshoe'.")
-        for name, choices in ("noise", get_args(Noise)), ("prior", get_args(Prior)):
-            if not isinstance(value := getattr(self, name), str) or value not in choices:
-                raise DataError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r:.60}.")
+        with jax.enable_x64():
+            df = checked_family("noise", self.noise, Noise, self.noise_df).get("noise_df")
+        checked_family("prior", self.prior, Prior, None)
         if self.noise != "gaussian" and self.family != "gaussian":
             raise DataError(f"noise is for the gaussian family, not the {self.family}. Leave it out.")
-        if self.noise_df is not None and self.noise != "student_t":
-            raise DataError(f"noise_df is for noise='student_t', not {self.noise!r}. Pass that, or leave noise_df out.")
-        if np.ndim(df := DEFAULT_DF if self.noise_df is None else self.noise_df):
-            raise DataError(f"noise_df must be one number, not an array of shape {np.shape(df)}.")
-        as_positive("noise_df", df)
         link = checked_link(self.family, self.link)
-        return Likelihood(self.family, link, self.noise, float(df) if self.noise == "student_t" else None)
+        return Likelihood(self.family, link, self.noise, None if df is None else float(df))
 
     def weights_of(self, table: Table, used: Bool[np.ndarray, " row"]) -> Float[np.ndarray, " used"] | None:
         if (weights := self.weights) is None:

@@ -2,7 +2,7 @@
 
 from jbayes.regression._candidates import compare_bases
 from jbayes.regression._fit import Fit, fit
-from jbayes.regression._hierarchy import DEFAULT_DF, Noise, Prior, batch_of_regressions, scale_of
+from jbayes.regression._hierarchy import DEFAULT_DF, Noise, Prior, batch_of_regressions, checked_family, scale_of
 from jbayes.regression._insight import (
     Stream,
     bias_variance,

@@ -43,7 +43,7 @@ def hierarchy(
     standardize: bool,
 ) -> tuple[Target, SpectralGibbs]:
     """The target, and the kernel for it if the noise and the prior are Gaussian."""
-    inputs = {**_checked("noise", noise, Noise, noise_df), **_checked("prior", prior, Prior, prior_df)}
+    inputs = {**checked_family("noise", noise, Noise, noise_df), **checked_family("prior", prior, Prior, prior_df)}
     if prior == "horseshoe" and alpha_prior is not None:
         raise DataError("The horseshoe has half-Cauchy scales in place of α. Leave alpha_prior out.")
     (alpha, alpha_batch), (beta, beta_batch) = as_prior("alpha_prior", alpha_prior), as_prior("beta_prior", beta_prior)
@@ -68,7 +68,7 @@ def batch_of_regressions(
     xs: Sequence[Any], ys: Sequence[Any], padded: Problem, noise: Noise, prior: Prior, intercept: bool
 ) -> Batch:
     """The hierarchy for each design, unscaled, and y. ``padded`` holds them all, with weights of 0 for spare rows."""
-    inputs = {**_checked("noise", noise, Noise, None), **_checked("prior", prior, Prior, None)}
+    inputs = {**checked_family("noise", noise, Noise, None), **checked_family("prior", prior, Prior, None)}
     data = reduce(padded, intercept, False)
     each = jax.vmap(lambda *own: _priors_and_starts(*own, None, None, noise, prior))
     alpha, beta, starts = to_numpy(each(data.design, data.response))
@@ -78,7 +78,7 @@ def batch_of_regressions(
     return base.condition_each(design=list(xs), y=list(ys), scale=np.asarray(data.design.scale), **priors)
 
 
-def _checked(role: str, family: str, choices: Any, df: Any) -> dict[str, Any]:
+def checked_family(role: str, family: str, choices: Any, df: Any) -> dict[str, Any]:
     """The input that holds the degrees of freedom, if the family has any."""
     if not isinstance(family, str) or family not in get_args(choices):
         raise DataError(f"{role} must be one of {', '.join(map(repr, get_args(choices)))}, not {family!r:.60}.")
