@@ -14,6 +14,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jbayes._core.failures import defined
 from jbayes._core.precision import array_module
 from jbayes._core.special import LOG_2PI
 from jbayes._tracing.jaxprs import equations
@@ -137,8 +138,7 @@ def _line_search(function: Callable[[Array], Array], search: _Search) -> Array:
     """The best of a few lengths, or a shorter one if none gains. Near the mode, where rounding decides, the longest."""
     best, eps = search.best, jnp.finfo(search.length.dtype).eps
     lengths = search.length * jnp.array(_FRACTIONS, search.length.dtype)
-    values = jax.vmap(function)(best.position + lengths[:, None] * best.step)
-    values = jnp.where(values < jnp.inf, values, -jnp.inf)
+    values = defined(jax.vmap(function)(best.position + lengths[:, None] * best.step))
     length = jnp.where(values.max() > best.log_density, lengths[values.argmax()], lengths[-1] / _BACKTRACK)
     return jnp.where(best.decrement < eps**0.25, search.length, length)
 

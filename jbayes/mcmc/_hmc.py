@@ -21,7 +21,7 @@ from jbayes._tracing.cotangents import with_finite_cotangents
 from jbayes.errors import DataError, ModelError
 from jbayes.mcmc._acceptance import acceptance_probability, choose, metropolis_at
 from jbayes.mcmc._adaptation.hmc import HmcAdaptation, HmcTuning
-from jbayes.mcmc._integrator import DIVERGENCE_THRESHOLD, IntegratorState, leapfrog
+from jbayes.mcmc._integrator import DIVERGENCE_THRESHOLD, IntegratorState, finite_or_zero, leapfrog
 from jbayes.mcmc._kernel import Adaptation, HmcMap, Info, Kernel, Schedule, Targets, VectorizedKernel
 from jbayes.mcmc._nuts import Tree, grow_tree
 from jbayes.mcmc._smoothness import gradient_fault
@@ -191,7 +191,7 @@ class Hamiltonian(VectorizedKernel):
         log_density, gradient = lax.cond(
             states.known.all(), lambda: states[1:3], lambda: targets.map(evaluate, states.position)
         )
-        start = states.position, log_density, jnp.where(jnp.isfinite(gradient), gradient, 0)
+        start = states.position, log_density, finite_or_zero(gradient)
         depths = jnp.floor(jnp.log2(tuning.trajectory.max_steps + 1.5)), (self.max_steps + 1).bit_length() - 1
 
         def grow(target: Target, key: Array, start: Any, momentum: Array, size: Array) -> Tree:

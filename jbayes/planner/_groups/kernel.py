@@ -14,7 +14,6 @@ from jax import lax
 
 from jbayes._backend import Effort, jit, vmap_last
 from jbayes._core import variates
-from jbayes._solve.leapfrog import IntegratorState, finite_or_zero, leapfrog
 from jbayes._tracing.cotangents import with_finite_cotangents
 from jbayes.mcmc import (
     DIVERGENCE_THRESHOLD,
@@ -22,6 +21,7 @@ from jbayes.mcmc import (
     Average,
     HmcMap,
     Info,
+    IntegratorState,
     Kernel,
     Metric,
     Moments,
@@ -32,7 +32,9 @@ from jbayes.mcmc import (
     VectorizedKernel,
     acceptance_probability,
     choose,
+    finite_or_zero,
     fit_to_gradients,
+    leapfrog,
     metropolis,
     pooled_if_last,
     typical_chains,
