@@ -297,3 +297,35 @@ def test_a_short_autoregression_whose_noise_may_vanish(assert_moments):
     assert draws.converged
     assert "latent Gaussian field" in printed(target.condition_each(y=[y, -y]))
     assert_moments(draws["sigma"], *moments(grid, special.logsumexp(logs, 0) - grid**2 / 2))
+
+
+def test_a_batch_of_short_walks_converges_though_either_sd_may_vanish(assert_moments):
+    rng, times = np.random.default_rng(8), np.arange(1, 13)
+    y = np.cumsum(rng.normal(size=(16, 12)) * rng.uniform(size=(16, 1)), axis=1) + 0.3 * rng.normal(size=(16, 12))
+    batch = jb.Model(
+        step=dist.HalfNormal(),
+        sigma=dist.HalfNormal(),
+        z=dist.Normal().expand([12]),
+        y=lambda step, sigma, z: dist.Normal(jnp.cumsum(step * z), sigma),
+    ).condition_each(y=y)
+    draws, grid = jb.sample(KEY, batch), (np.arange(400) + 0.5) / 100
+    assert draws.converged.all()
+    assert draws._sequel.shortcut.all()
+    # Monte Carlo errors are themselves rough in a run that has only just converged.
+    draws = jb.sample(KEY, batch, thin=40)
+    eigenvalues, axes = np.linalg.eigh(np.minimum.outer(times, times))
+    variances = grid[:, None, None] ** 2 * eigenvalues + grid[:, None] ** 2
+    for sigma, own in zip(draws["sigma"], y @ axes, strict=True):
+        logs = -np.sum(np.log(variances) + own**2 / variances, -1) / 2 - np.add.outer(grid**2, grid**2) / 2
+        assert_moments(sigma, *moments(grid, special.logsumexp(logs, 0)))
+
+
+def test_a_batch_of_dense_designs_is_sampled_from_its_sums():
+    x = np.random.default_rng(9).normal(size=(2, 60, 24))
+    batch = jb.Model(
+        sd=dist.HalfNormal(),
+        w=lambda sd: dist.Normal(0.0, sd).expand([24]),
+        y=lambda w, x: dist.Normal(x @ w, 1.0),
+    ).condition_each(x=x, y=x.sum(-1))
+    assert "latent Gaussian field" not in printed(batch)
+    assert "integrated out" in printed(batch)

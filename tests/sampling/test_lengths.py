@@ -86,6 +86,16 @@ def test_an_extension_keeps_no_draw_of_a_shortcut_that_proves_unfit():
     assert attempt.stage == first._replace(kept=0)
 
 
+@pytest.mark.parametrize(
+    ("shortfall", "most_thin", "warmup", "kept"), [(12.0, 256, 1, 125), (40.0, 256, 4, 0), (12.0, 1, 4, 0)]
+)
+def test_chains_warm_up_again_only_if_going_on_is_far_longer_or_not_allowed(shortfall, most_thin, warmup, kept):
+    first = Stage(planned=True, thin=1, warmup=1, num_draws=250)
+    short = Outcome(550, True, False, shortfall, 80.0, False, False, False, False)
+    stage = StoppingRule(first, most_thin=most_thin, most_warmup=16).next(Attempt(first), short).stage
+    assert (stage.warmup, stage.kept) == (warmup, kept)
+
+
 @pytest.mark.slow
 def test_a_costly_model_gets_fewer_chains():
     model = jb.Model(w=dist.Normal(), y=lambda w, x: dist.Laplace(w * x, 1.0))
