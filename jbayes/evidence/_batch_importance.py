@@ -5,28 +5,29 @@ The search for modes and the checks are those of a single target. A data set tha
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jbayes._backend import Hosts
-from jbayes._core import variates
+from jbayes._core import elementary, variates
 from jbayes._core.memory import memory_limit
 from jbayes._core.precision import float_dtype
 from jbayes._solve.newton import Mode, find_mode
-from jbayes.evidence._estimate import Estimate, efficiency
-from jbayes.evidence._importance import MOST_ROUNDS, ROUND, Proposal, count_rounds, from_weights, one_round, tail_index
+from jbayes.evidence._batch_proposals import PAIRS, REFIT_ROUNDS, Bent, by_gradients, by_moments, draw_pairs
+from jbayes.evidence._estimate import Estimate
+from jbayes.evidence._importance import MOST_ROUNDS, ROUND, count_rounds, from_weights, tail_index
 from jbayes.evidence._modes import MODEST, candidates, count_candidates, modes_at, smoothness_fault, starts_among
-from jbayes.evidence._proposals import REFIT_ROUNDS, by_gradients, by_moments
 from jbayes.evidence._quadrature import NODES
 from jbayes.evidence._reduced import Reduced, data_of, labelled, reduce
-from jbayes.evidence._stack import Stack
+from jbayes.evidence._stack import Member, Stack
 from jbayes.models import Batch, without_leaves
 from jbayes.planner import is_log_concave
 
 if TYPE_CHECKING:
-    from jaxtyping import Array, Int
+    from jaxtyping import Array, Float, Int
 
 # A bucket of fewer data sets does not repay compiling these programs beside those that its failures would need.
 _FEWEST = 16
@@ -38,6 +39,9 @@ _NEWTON_EVALUATIONS = 16
 _FIRST_ROUNDS, _WORTH_REFITTING = 2, 3 * REFIT_ROUNDS
 # Below this tail index, weights have a fifth moment, so that their standard error is itself well estimated.
 _LIGHT_TAIL = 0.2
+# An estimate that is so many nats for each dimension below Laplace's may come from a proposal that has left the mode.
+# Far enough away, rounding makes the weights all equal, so that they pass every other check.
+_SHORTFALL = 1.0
 # A single target splits its key in a few. These streams lie beyond those, so the two routes share no draws.
 _SEARCH_STREAM, _FIT_STREAM, _REFIT_STREAM, _DRAW_STREAM = range(1 << 16, (1 << 16) + 4)
 
@@ -95,40 +99,77 @@ def _estimates(
     # Quadrature reaches a tolerance that the most draws do not, and the far end of a heavy tail.
     few = method is None and size in NODES
     heaviest = _LIGHT_TAIL if few and not is_log_concave(stack.reduced.graph) else np.inf
-    weights = _draw(stack, keys[rows], rows, proposals, tolerance, MOST_ROUNDS - few)
-    kept = {row: logs for row, logs in zip(modes, weights, strict=True) if len(logs) and tail_index(logs) < heaviest}
-    return {row: found for row, logs in kept.items() if not (found := from_weights(logs)).reasons}
+    weights = dict(zip(modes, _draw(stack, keys[rows], rows, proposals, tolerance, MOST_ROUNDS - few), strict=True))
+    sound = {row: own.estimate for row, own in weights.items() if own and own.is_sound(heaviest)}
+    return {row: own for row, own in sound.items() if own.log_evidence > modes[row].log_mass - _SHORTFALL * size}
+
+
+class _Weights(NamedTuple):
+    """The log of the mean weight of each antithetic pair, its control variate, and the estimate from them."""
+
+    logs: Float[np.ndarray, " pair"]
+    control: Float[np.ndarray, " pair"]
+    estimate: Estimate
+
+    @classmethod
+    def of(cls, logs: np.ndarray, control: np.ndarray) -> _Weights:
+        """The mean of w - β (c - 1), where β is the slope of the weights w on the control c (Owen and Zhou, 2000).
+
+        That takes out the variance which the proposal's heavy part adds where the posterior has no use for it. What
+        is left can be so small that a part which n pairs have not met matters. That adds 1/n to the error.
+        """
+        with np.errstate(all="ignore"):
+            weights, centered = np.exp(logs - (top := logs.max()), dtype=float), control - control.mean(dtype=float)
+            adjusted = weights - np.mean(weights * centered) / np.mean(centered**2) * (control - 1)
+            se = np.hypot(adjusted.std(ddof=2) / adjusted.mean() / np.sqrt(len(logs)), 1 / len(logs))
+            return cls(logs, control, Estimate(top + np.log(adjusted.mean()), se, "importance"))
+
+    def count_rounds(self, tolerance: float) -> int:
+        """How many reach a standard error of ``tolerance``. More draws would not mend weights that are very uneven."""
+        if not np.isfinite(self.estimate.log_evidence):
+            return 0
+        return count_rounds(1 / (1 + len(self.logs) * self.estimate.se**2), tolerance, margin=ROUND / PAIRS)
+
+    def is_sound(self, heaviest: float = np.inf) -> bool:
+        """Whether they pass a single target's checks, and their tail index is below ``heaviest``."""
+        finite = np.isfinite(self.estimate.log_evidence)
+        return finite and not from_weights(self.logs).reasons and tail_index(self.logs) < heaviest
 
 
 def _draw(
-    stack: Stack, keys: np.ndarray, rows: Int[np.ndarray, " n"], proposals: Proposal, tolerance: float, most: int
-) -> list[np.ndarray]:
-    """Each data set's log weights, enough to reach the tolerance. One that needs over ``most`` rounds has none.
+    stack: Stack, keys: np.ndarray, rows: Int[np.ndarray, " n"], proposals: Bent, tolerance: float, most: int
+) -> list[_Weights | None]:
+    """Each data set's weights, enough to reach the tolerance. One that needs over ``most`` rounds has none.
 
     A proposal whose first rounds are poor is refitted, and those rounds are discarded.
     """
-    logs, made = [np.zeros(0)] * len(rows), np.zeros(len(rows), int)
+    found: dict[int, _Weights] = {}
+    made, needed = np.zeros((2, len(rows)), int)
 
-    def extend(counts: np.ndarray) -> np.ndarray:
-        """Adds so many rounds to each, and gives the number that each then needs in all."""
+    def extend(counts: np.ndarray) -> None:
+        """Adds so many rounds to each, and updates the number that each needs in all."""
         places, offsets = np.nonzero(np.arange(MOST_ROUNDS) < counts[:, None])
         own = jax.tree.map(lambda x: x[places], (keys, proposals))
         new = stack.map(_log_weights, ROUND, rows[places], *own, made[places] + offsets)
-        for place, part in enumerate(_cut(new, counts)):
-            logs[place], made[place] = np.append(logs[place], part), made[place] + len(part)
-        return np.array([count_rounds(efficiency(own), tolerance, margin=1) for own in logs])
+        for place, *parts in zip(range(len(rows)), *(_cut(field, counts) for field in new), strict=True):
+            if counts[place]:
+                old = found[place][:2] if place in found else (part[:0] for part in parts)
+                found[place] = _Weights.of(*map(np.append, old, parts))
+                made[place], needed[place] = made[place] + counts[place], found[place].count_rounds(tolerance)
 
-    needed = extend(np.full(len(rows), _FIRST_ROUNDS))
-    if (poor := (needed > _WORTH_REFITTING) | [bool(from_weights(own).reasons) for own in logs]).any():
+    extend(np.full(len(rows), _FIRST_ROUNDS))
+    if (poor := (needed > _WORTH_REFITTING) | [not own.is_sound() for own in found.values()]).any():
         own = jax.tree.map(lambda x: x[poor], (keys, proposals))
-        proposals.center[poor], proposals.root[poor] = stack.map(_refitted, REFIT_ROUNDS * ROUND, rows[poor], *own)
-        logs = [own[:0] if flag else own for own, flag in zip(logs, poor, strict=True)]
-        needed = extend(_FIRST_ROUNDS * poor)
+        for field, new in zip(proposals, stack.map(_refitted, REFIT_ROUNDS * ROUND, rows[poor], *own), strict=True):
+            field[poor] = new
+        found = {place: own for place, own in found.items() if not poor[place]}
+        extend(_FIRST_ROUNDS * poor)
     # One large weight can make the need look far greater than it is, so the draws at most double at a time.
-    have = np.array([len(own) // ROUND for own in logs])
+    have = np.full(len(rows), _FIRST_ROUNDS)
     while (more := np.clip(needed - have, 0, have) * (needed <= most)).any():
-        needed, have = extend(more), have + more
-    return [own if count <= most else own[:0] for own, count in zip(logs, needed, strict=True)]
+        extend(more)
+        have += more
+    return [found[place] if count <= most else None for place, count in enumerate(needed)]
 
 
 def _sole_modes(stack: Stack, keys: np.ndarray, rows: Int[np.ndarray, " n"]) -> dict[int, Mode]:
@@ -171,13 +212,15 @@ def _mode_from(reduced: Reduced, start: Array) -> Mode:
     return find_mode(lambda vector: reduced.log_density(vector, {}), start)
 
 
-def _fitted(reduced: Reduced, words: Array, mode: Mode) -> Proposal:
-    return by_gradients(_stream(words, _FIT_STREAM), reduced, Proposal.at(mode))
+def _fitted(member: Member, words: Array, mode: Mode) -> Bent:
+    return by_gradients(_stream(words, _FIT_STREAM), member, mode)
 
 
-def _refitted(reduced: Reduced, words: Array, proposal: Proposal) -> Proposal:
-    return by_moments(_stream(words, _REFIT_STREAM), reduced, proposal)
+def _refitted(member: Member, words: Array, proposal: Bent) -> Bent:
+    return by_moments(_stream(words, _REFIT_STREAM), member, proposal)
 
 
-def _log_weights(reduced: Reduced, words: Array, proposal: Proposal, number: Array) -> Array:
-    return one_round(_stream(words, _DRAW_STREAM), reduced, proposal, number)[1]
+def _log_weights(member: Member, words: Array, proposal: Bent, number: Array) -> tuple[Array, Array]:
+    logs, control = draw_pairs(variates.fold_in(_stream(words, _DRAW_STREAM), number), member, proposal)[1]
+    top = jnp.nan_to_num(logs.max(0))
+    return top + elementary.log(jnp.exp(logs - top).mean(0)), control

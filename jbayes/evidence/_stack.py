@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
@@ -32,6 +34,8 @@ if TYPE_CHECKING:
 
 # A call should work through this many bytes, so that starting it costs little beside that.
 _CALL_BYTES = 1 << 26
+# So many points are evaluated together on a CPU. More would leave its cache.
+_WIDEST_BLOCK = 128
 
 
 @record
@@ -39,11 +43,16 @@ class Member(Reduced):
     """One data set's density in a compiled program. Many points are evaluated with their axis last, which is faster."""
 
     def log_densities(self, vectors: Float[Any, "n size"], states: Values | None = None) -> Any:
-        width = self.batch_size
-        if len(vectors) % width or not prefers_batch_last(width):
-            return super().log_densities(vectors)
-        blocks = vectors.reshape(-1, width, self.size).swapaxes(1, 2)
-        return lax.map(lambda block: vmap_last(lambda vector: self.log_density(vector, {}), block), blocks).ravel()
+        return self._each(lambda vector: self.log_density(vector, {}), vectors)
+
+    def gradients(self, vectors: Float[Array, "n size"]) -> Float[Array, "n size"]:
+        return self._each(jax.grad(lambda vector: self.log_density(vector, {})), vectors)
+
+    def _each(self, function: Callable[[Array], Array], vectors: Float[Array, "n size"]) -> Array:
+        if not prefers_batch_last(width := math.gcd(len(vectors), self.batch_size, _WIDEST_BLOCK)):
+            return lax.map(function, vectors, batch_size=min(len(vectors), self.batch_size))
+        found = lax.map(lambda block: vmap_last(function, block), vectors.reshape(-1, width, self.size).swapaxes(1, 2))
+        return jnp.moveaxis(found, -1, 1).reshape(len(vectors), *found.shape[1:-1])
 
 
 class Stack(NamedTuple):
