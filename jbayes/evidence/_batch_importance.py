@@ -5,6 +5,7 @@ The search for modes and the checks are those of a single target. A data set tha
 
 from __future__ import annotations
 
+import operator
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
@@ -16,7 +17,16 @@ from jbayes._core import elementary, variates
 from jbayes._core.memory import memory_limit
 from jbayes._core.precision import float_dtype
 from jbayes._solve.newton import Mode, find_mode
-from jbayes.evidence._batch_proposals import PAIRS, REFIT_ROUNDS, Bent, by_gradients, by_moments, draw_pairs
+from jbayes.evidence._batch_proposals import (
+    PAIRS,
+    PROBES,
+    REFIT_ROUNDS,
+    Bent,
+    along_axes,
+    by_gradients,
+    by_moments,
+    draw_pairs,
+)
 from jbayes.evidence._estimate import Estimate
 from jbayes.evidence._importance import MOST_ROUNDS, ROUND, count_rounds, from_weights, tail_index
 from jbayes.evidence._modes import MODEST, candidates, count_candidates, modes_at, smoothness_fault, starts_among
@@ -39,6 +49,9 @@ _NEWTON_EVALUATIONS = 16
 _FIRST_ROUNDS, _WORTH_REFITTING = 2, 3 * REFIT_ROUNDS
 # Below this tail index, weights have a fifth moment, so that their standard error is itself well estimated.
 _LIGHT_TAIL = 0.2
+# One of n weights that is √n times their mean makes up much of their variance, so that it must be rare. Points count as
+# seldom met from this share of that weight. Their mass may be this share of the error, which leaves 94% coverage.
+_SELDOM, _MOST_MISSED = 0.25, 0.3
 # An estimate that is so many nats for each dimension below Laplace's may come from a proposal that has left the mode.
 # Far enough away, rounding makes the weights all equal, so that they pass every other check.
 _SHORTFALL = 1.0
@@ -47,7 +60,10 @@ _SEARCH_STREAM, _FIT_STREAM, _REFIT_STREAM, _DRAW_STREAM = range(1 << 16, (1 << 
 
 
 def about_modes(key: Array, batch: Batch, method: str | None, tolerance: float, hosts: Hosts) -> dict[int, Any]:
-    """The fields of the evidence, by index, of each data set that has one mode and passes the checks."""
+    """The fields of the evidence, by index, of each data set that has one mode and passes the checks.
+
+    One that may have a heavy tail has None. It must not get importance sampling again, which could miss the tail.
+    """
     results: dict[int, Any] = {}
     if method in (None, "importance", "laplace"):
         for bucket in batch._buckets:
@@ -74,34 +90,39 @@ def _of_bucket(
     labels = vars(labelled(reduced, Estimate(None, None, ""))) | {"integrated": (*reduced.integrated, *leaves)}
     results: dict[int, Any] = {}
 
-    def group(number: int) -> list[tuple[int, dict[str, Any]]]:
+    def group(number: int) -> list[tuple[int, Any]]:
         rows = good[number * size : (number + 1) * size]
         found, data = _estimates(stack, keys, rows, method, tolerance), stack.map(_data, 1, rows)
-        return [
-            (int(bucket.index[row]), found[row]._asdict() | {"_data": data and tuple(part[place] for part in data)})
-            for place, row in enumerate(rows.tolist())
-            if row in found
-        ]
+        prints = {row: data and tuple(part[place] for part in data) for place, row in enumerate(rows.tolist())}
+        return [(int(bucket.index[row]), own and own._asdict() | {"_data": prints[row]}) for row, own in found.items()]
 
     hosts.deal(group, -(-len(good) // size), lambda _, pairs: results.update(pairs), alone=True)
-    return {index: labels | own for index, own in results.items()}
+    return {index: own and labels | own for index, own in results.items()}
 
 
 def _estimates(
     stack: Stack, keys: np.ndarray, rows: Int[np.ndarray, " n"], method: str | None, tolerance: float
-) -> dict[int, Estimate]:
-    """By row, for those that can be trusted."""
+) -> dict[int, Estimate | None]:
+    """By row, for those that can be trusted, and None for those that may have a heavy tail."""
     modes = _sole_modes(stack, keys, rows)
     if method == "laplace" or not modes:
         return {row: Estimate(mode.log_mass, np.float64(np.nan), "laplace") for row, mode in modes.items()}
     rows, size = np.array(list(modes)), stack.reduced.size
-    proposals = stack.map(_fitted, _NEWTON_EVALUATIONS * size, rows, keys[rows], _stacked(list(modes.values())))
-    # Quadrature reaches a tolerance that the most draws do not, and the far end of a heavy tail.
-    few = method is None and size in NODES
-    heaviest = _LIGHT_TAIL if few and not is_log_concave(stack.reduced.graph) else np.inf
-    weights = dict(zip(modes, _draw(stack, keys[rows], rows, proposals, tolerance, MOST_ROUNDS - few), strict=True))
-    sound = {row: own.estimate for row, own in weights.items() if own and own.is_sound(heaviest)}
-    return {row: own for row, own in sound.items() if own.log_evidence > modes[row].log_mass - _SHORTFALL * size}
+    peaks = _stacked(list(modes.values()))
+    proposals = stack.map(_fitted, _NEWTON_EVALUATIONS * size, rows, keys[rows], peaks)
+    # Quadrature reaches a tolerance that the most draws do not.
+    most = MOST_ROUNDS - (method is None and size in NODES)
+    weights = _draw(stack, keys[rows], rows, proposals, tolerance, most)
+    # A log-concave density falls exponentially, so that its weights are bounded.
+    guarded = method is None and not is_log_concave(stack.reduced.graph)
+    probes = stack.map(along_axes, PROBES * size, rows, proposals, peaks.position) if guarded else None
+    found: dict[int, Estimate | None] = {}
+    for place, (row, own) in enumerate(zip(modes, weights, strict=True)):
+        if probes is not None and (own.has_heavy_tail(probes[place]) or not own.is_sound()):
+            found[row] = None
+        elif own.count_rounds(tolerance) <= most and own.is_sound(modes[row].log_mass - _SHORTFALL * size):
+            found[row] = own.estimate
+    return found
 
 
 class _Weights(NamedTuple):
@@ -130,18 +151,27 @@ class _Weights(NamedTuple):
             return 0
         return count_rounds(1 / (1 + len(self.logs) * self.estimate.se**2), tolerance, margin=ROUND / PAIRS)
 
-    def is_sound(self, heaviest: float = np.inf) -> bool:
-        """Whether they pass a single target's checks, and their tail index is below ``heaviest``."""
-        finite = np.isfinite(self.estimate.log_evidence)
-        return finite and not from_weights(self.logs).reasons and tail_index(self.logs) < heaviest
+    def has_heavy_tail(self, probes: Float[np.ndarray, "2 size probe"]) -> bool:
+        """Whether a part of the posterior is met so seldom that the standard error may be too small.
+
+        The ``probes`` are from ``along_axes``. The tail index counts in few dimensions only, since in more of them mere
+        skewness makes it large.
+        """
+        logs, shares = probes
+        missed = np.exp(shares[logs > self.estimate.log_evidence + np.log(_SELDOM * len(self.logs) ** 0.5)]).sum()
+        return missed > _MOST_MISSED * self.estimate.se or (len(logs) in NODES and tail_index(self.logs) >= _LIGHT_TAIL)
+
+    def is_sound(self, least: float = -np.inf) -> bool:
+        """Whether they pass a single target's checks, and give a log evidence above ``least``."""
+        return self.estimate.log_evidence > least and not from_weights(self.logs).reasons
 
 
 def _draw(
     stack: Stack, keys: np.ndarray, rows: Int[np.ndarray, " n"], proposals: Bent, tolerance: float, most: int
-) -> list[_Weights | None]:
-    """Each data set's weights, enough to reach the tolerance. One that needs over ``most`` rounds has none.
+) -> list[_Weights]:
+    """Each data set's weights, enough to reach the tolerance. One that needs over ``most`` rounds stops short.
 
-    A proposal whose first rounds are poor is refitted, and those rounds are discarded.
+    A proposal that starts slowly or fails a check is refitted once, in place, and its rounds so far are discarded.
     """
     found: dict[int, _Weights] = {}
     made, needed = np.zeros((2, len(rows)), int)
@@ -157,19 +187,20 @@ def _draw(
                 found[place] = _Weights.of(*map(np.append, old, parts))
                 made[place], needed[place] = made[place] + counts[place], found[place].count_rounds(tolerance)
 
-    extend(np.full(len(rows), _FIRST_ROUNDS))
-    if (poor := (needed > _WORTH_REFITTING) | [not own.is_sound() for own in found.values()]).any():
-        own = jax.tree.map(lambda x: x[poor], (keys, proposals))
-        for field, new in zip(proposals, stack.map(_refitted, REFIT_ROUNDS * ROUND, rows[poor], *own), strict=True):
-            field[poor] = new
-        found = {place: own for place, own in found.items() if not poor[place]}
-        extend(_FIRST_ROUNDS * poor)
-    # One large weight can make the need look far greater than it is, so the draws at most double at a time.
-    have = np.full(len(rows), _FIRST_ROUNDS)
-    while (more := np.clip(needed - have, 0, have) * (needed <= most)).any():
+    more, refitted = np.full(len(rows), _FIRST_ROUNDS), np.zeros(len(rows), bool)
+    while more.any():
         extend(more)
-        have += more
-    return [found[place] if count <= most else None for place, count in enumerate(needed)]
+        have = np.array([len(found[place].logs) // PAIRS for place in range(len(rows))])
+        # One large weight can make the need look far greater than it is, so the draws at most double at a time.
+        judged, more = (more > 0) & ~refitted, np.clip(needed - have, 0, have) * (needed <= most)
+        slow = (made == _FIRST_ROUNDS) & (needed > _WORTH_REFITTING)
+        if poor := [place for place in found if judged[place] and (slow[place] or not found[place].is_sound())]:
+            own = jax.tree.map(operator.itemgetter(poor), (keys, proposals))
+            for field, new in zip(proposals, stack.map(_refitted, REFIT_ROUNDS * ROUND, rows[poor], *own), strict=True):
+                field[poor] = new
+            found = {place: own for place, own in found.items() if place not in poor}
+            more[poor], refitted[poor] = _FIRST_ROUNDS, True
+    return [found[place] for place in range(len(rows))]
 
 
 def _sole_modes(stack: Stack, keys: np.ndarray, rows: Int[np.ndarray, " n"]) -> dict[int, Mode]:

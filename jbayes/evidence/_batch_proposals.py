@@ -37,6 +37,8 @@ _WIDENING, _MOST_WIDENING = 2.5, 0.5
 REFIT_ROUNDS, _REFIT_WIDTH = 8, 1.04
 # It needs so many effective draws for each dimension. With fewer, it would shrink to the few that have any weight.
 _DRAWS_PER_DIMENSION = 2
+# So many points on a line are even in t, and lie sinh t sds from the mode. They reach some 80,000 sds.
+PROBES, _PROBE_REACH = 64, 12.0
 
 
 class Bent(NamedTuple):
@@ -57,6 +59,10 @@ class Pairs(NamedTuple):
 
     logs: Float[Any, "2 pair"]
     control: Float[Any, " pair"]
+
+
+def _mixture(size: int) -> StudentTMixture:
+    return StudentTMixture(weight=_HEAVY_SHARE, dof=_HEAVY_DOF, width=1 + _HEAVY_REACH / size**0.5)
 
 
 def _spread(white: Float[Array, "size n"], axis: Float[Array, " size"]) -> Float[Array, " n"]:
@@ -80,7 +86,7 @@ def draw_pairs(key: Array, member: Member, proposal: Bent) -> tuple[Float[Array,
     (center, root, axis, bend), size, keys = proposal, member.size, variates.split(key)
     # Noise in single precision moves the estimate by about 1e-7, which is far below any error that draws can reach.
     noise = variates.proposal_noise(keys[0], (size, PAIRS))
-    mixture = StudentTMixture(weight=_HEAVY_SHARE, dof=_HEAVY_DOF, width=1 + _HEAVY_REACH / size**0.5)
+    mixture = _mixture(size)
     white = mixture.draw(noise, variates.uniform(keys[1], (mixture.num_uniforms, PAIRS)))
     middle, step = center[:, None] + (bend * root @ axis)[:, None] * _spread(white, axis), root @ white
     points = jnp.concatenate([middle + step, middle - step], 1)
@@ -89,6 +95,22 @@ def draw_pairs(key: Array, member: Member, proposal: Bent) -> tuple[Float[Array,
     scores = heavy + elementary.log1p(ratio) - jnp.log(jnp.abs(jnp.diagonal(root))).sum()
     logs = defined(member.log_densities(points.T).reshape(2, PAIRS) - scores)
     return points, Pairs(logs, ratio / (1 + ratio) / (1 - _HEAVY_SHARE))
+
+
+def along_axes(member: Member, proposal: Bent, mode: Float[Array, " size"]) -> Float[Array, "2 size probe"]:
+    """On the line through the mode along each coordinate: the log weights, and the log of each point's share of mass.
+
+    A heavy-tailed prior or an outlier gives one coordinate a tail, which draws in all directions seldom meet.
+    """
+    (center, root, axis, bend), eye = proposal, jnp.eye(member.size)
+    inverse, t = solve_triangular(root, eye, lower=True), jnp.linspace(-_PROBE_REACH, _PROBE_REACH, PROBES)
+    offsets = ((eye / jnp.linalg.norm(inverse, axis=0))[..., None] * jnp.sinh(t)).reshape(member.size, -1)
+    white = inverse @ ((mode - center)[:, None] + offsets)
+    white -= bend * axis[:, None] * _spread(white, axis)
+    scores = jnp.logaddexp(*_mixture(member.size).log_parts(jnp.sum(white**2, 0), member.size))
+    heights = defined(member.log_densities(mode + offsets.T)).reshape(-1, PROBES)
+    logs = heights - scores.reshape(-1, PROBES) + jnp.log(jnp.abs(jnp.diagonal(root))).sum()
+    return jnp.stack([logs, jax.nn.log_softmax(heights + jnp.log(jnp.cosh(t)))])
 
 
 def by_gradients(key: Array, member: Member, mode: Mode) -> Bent:

@@ -6,13 +6,12 @@ import dataclasses
 import math
 import numbers
 from collections.abc import Collection
-from functools import partial
 from typing import TYPE_CHECKING, Any, Literal, get_args
 
 import jax.numpy as jnp
 import numpy as np
 
-from jbayes._backend import jit
+from jbayes._backend import Hosts, jit
 from jbayes._core import variates
 from jbayes._core.inputs import warn
 from jbayes._core.precision import entry_point, tracing
@@ -79,8 +78,8 @@ def compute(
     The data sets of a batch are computed one by one if they may have several modes or fail a check, if the model holds
     a solver, if fewer than 16 share a shape, or if ``draws`` or a ``method`` other than ``"importance"`` or
     ``"laplace"`` is given. Unless the posterior is proved log-concave, the search for modes takes most of a batch's
-    time. In up to three dimensions a data set gets quadrature if draws cannot reach the tolerance, or if its weights
-    have a heavy tail and it is not proved log-concave.
+    time. In up to three dimensions a data set gets quadrature if draws cannot reach the tolerance. One that shows a
+    heavy tail, and is not proved log-concave, gets the first method other than importance sampling that passes.
 
     Args:
         key: A JAX random key.
@@ -117,13 +116,18 @@ def _of_batch(
     if (exact := exact_evidences(batch)) is not None:
         return exact
     arrays = None if draws is None else batch._latent(draws, partial=True)
+    heavy: set[int] = set()
 
     def one(key: Array, index: int, target: Target) -> dict[str, Any]:
         own: Any = arrays and {name: trimmed(target, name, array[index]) for name, array in arrays.items()}
         own = draws.at(index) if isinstance(draws, Draws) else own
-        return vars(evidence_of(key, target, {}, (), method, own, tolerance))
+        return vars(evidence_of(key, target, {}, (), method, own, tolerance, heavy_tail=index in heavy))
 
-    at_once = partial(about_modes, key, batch, method, tolerance) if draws is None else None
+    def at_once(hosts: Hosts) -> dict[int, Any]:
+        found = about_modes(key, batch, method, tolerance, hosts) if draws is None else {}
+        heavy.update(index for index, own in found.items() if own is None)
+        return {index: own for index, own in found.items() if own is not None}
+
     return Evidence(**gathered(batch, for_each(key, batch, distributed, one, at_once), "evidence"))
 
 
@@ -135,7 +139,9 @@ def evidence_of(
     method: Method | None = None,
     draws: Values | None = None,
     tolerance: float = 0.005,
+    heavy_tail: bool = False,
 ) -> Evidence:
+    """A posterior that is known to have a ``heavy_tail`` gets no importance sampling about its mode."""
     target, leaves = without_leaves(target, [*held, *unscored])
     reduced = reduce(target, held, unscored, may_sum=method in (None, "exact"))
     left = (*reduced.continuous, *reduced.discrete)
@@ -148,7 +154,7 @@ def evidence_of(
     elif count_states(reduced.graph, left) < math.inf and method in (None, "exact"):
         found = _quadrature.by_summing(reduced)
     else:
-        found, reduced = _estimate(key, reduced, unscored, method, draws, tolerance)
+        found, reduced = _estimate(key, reduced, unscored, method, draws, tolerance, heavy_tail)
         if found.method != "laplace" and not found.reasons and not found.se < _LARGEST_SE:
             found = found._replace(reasons=(f"Its standard error is {found.se:.2g}.",))
     result = labelled(reduced, found)
@@ -161,7 +167,13 @@ def _whole(reduced: Reduced) -> Array:
 
 
 def _estimate(
-    key: Array, reduced: Reduced, unscored: Collection[str], method: Method | None, draws: Any, tolerance: float
+    key: Array,
+    reduced: Reduced,
+    unscored: Collection[str],
+    method: Method | None,
+    draws: Any,
+    tolerance: float,
+    heavy_tail: bool,
 ) -> tuple[Estimate, Reduced]:
     """The first method that passes its checks, and the reduction that it used."""
     keys, left = list(variates.split(key, 5)), ", ".join((*reduced.continuous, *reduced.discrete))
@@ -199,7 +211,7 @@ def _estimate(
         return found, reduced
     if len(modes.modes) > 1 and method is None:
         return tempered()
-    if modes.complete and len(modes.modes) == 1 and draws is None:
+    if modes.complete and len(modes.modes) == 1 and draws is None and not heavy_tail:
         found = by_importance(keys[4], reduced, Proposal.at(modes.modes[0]), tolerance)
         if method or not found.reasons:
             return found, reduced

@@ -8,9 +8,10 @@ import pytest
 from scipy import special, stats
 
 import jbayes as jb
+from jbayes._backend import Hosts
 from jbayes._core.precision import precision_scope
 from jbayes.errors import FitWarning
-from jbayes.evidence import _batch_importance, _stack
+from jbayes.evidence import _batch_importance, _compute, _stack
 from jbayes.evidence._reduced import reduce
 
 pytestmark = pytest.mark.slow
@@ -40,16 +41,24 @@ def evidence_of_square(y):
     return special.logsumexp(likelihood + stats.norm.logpdf(a, 0.2)) + np.log(step)
 
 
+def estimated_together(batch):
+    with precision_scope(np.float64):
+        return _batch_importance.about_modes(KEY, batch, None, 0.005, Hosts.of(False))
+
+
+def assert_standard_normal(z):
+    assert abs(z.mean()) < 4 / np.sqrt(len(z))
+    assert abs(z.std() - 1) < 4 / np.sqrt(2 * len(z))
+    assert np.abs(z).max() < 4.5
+
+
 def test_the_error_bars_of_ragged_data_sets_cover_and_a_bad_one_changes_no_other():
     x, y = counts(200)
     found = jb.evidence.compute(KEY, COUNTS.condition_each(x=x, y=y))
     assert found.methods == ("importance",) * 200
     assert found.reliable.all()
     assert found.se.max() < 0.005
-    z = (found.log_evidence - list(map(evidence_of_counts, x, y))) / found.se
-    assert abs(z.mean()) < 4 / np.sqrt(200)
-    assert abs(z.std() - 1) < 4 / np.sqrt(400)
-    assert np.abs(z).max() < 4.5
+    assert_standard_normal((found.log_evidence - list(map(evidence_of_counts, x, y))) / found.se)
 
     x[7] = np.full_like(x[7], np.inf)
     with pytest.warns(FitWarning, match=r"1 of 200 data sets \(7\)"):
@@ -95,6 +104,69 @@ def test_a_skewed_posterior_in_many_dimensions_and_its_laplace_approximation():
     assert approximate.method == "laplace"
 
 
+def outliers(size, count):
+    """Each observation may be an outlier, which leaves its location a low tail as wide as the prior."""
+    y, labels = np.random.default_rng(0).normal(size=(count, size)), dist.Categorical(np.array([0.98, 0.02]))
+    model = jb.Model(
+        m=dist.Normal(np.zeros(size), 30.0),
+        y=lambda m: dist.MixtureSameFamily(labels, dist.Normal(m[:, None] * np.array([1, 0]), np.array([1.0, 30.0]))),
+    )
+    exact = np.log(0.98 * stats.norm.pdf(y, 0, np.hypot(30, 1)) + 0.02 * stats.norm.pdf(y, 0, 30)).sum(1)
+    return model.condition_each(y=y), exact
+
+
+@pytest.mark.parametrize("size", [3, 5])
+def test_weights_with_a_heavy_tail_give_no_estimate_that_is_too_low(size):
+    batch, exact = outliers(size, 32)
+    found = estimated_together(batch)
+    z = np.array([(own["log_evidence"] - exact[index]) / own["se"] for index, own in found.items() if own])
+    assert abs(z.sum()) <= 4 * np.sqrt(len(z))
+    assert np.all(np.abs(z) < 4)
+    assert len(z) < len(found)
+
+
+@pytest.mark.parametrize(("index", "size", "heavy"), [(0.3, 3, True), (0.1, 3, False), (0.3, 24, False)])
+def test_the_tail_index_of_the_weights_counts_in_few_dimensions(index, size, heavy):
+    """Pareto weights, and probes that find nothing, as where the tail lies along no coordinate."""
+    rng = np.random.default_rng(0)
+    weights = _batch_importance._Weights.of(rng.exponential(index, 20_000), rng.uniform(0, 2, 20_000))
+    assert weights.has_heavy_tail(np.full((2, size, 1), -np.inf)) == heavy
+
+
+def test_a_data_set_with_a_heavy_tail_gets_no_importance_sampling_of_its_own(monkeypatch):
+    y = np.random.default_rng(0).poisson(3.0, (2, 4))
+    batch = jb.Model(w=dist.Normal(np.zeros(4), 1.0), y=lambda w: dist.Poisson(jnp.exp(w))).condition_each(y=y)
+    monkeypatch.setattr(_compute, "about_modes", lambda *_: {1: None})
+    assert jb.evidence.compute(KEY, batch).methods == ("importance", "bridge")
+
+
+def test_the_error_bars_cover_where_a_scale_is_skewed_and_its_location_has_a_heavy_tail():
+    y = np.random.default_rng(0).normal(size=(200, 5))
+    model = jb.Model(m=dist.Cauchy(0.0, 10.0), sd=dist.HalfCauchy(2.0), y=lambda m, sd: dist.Normal(m, sd))
+    # The location is y's mean plus z times its standard error.
+    (z, z_step), (log_sd, step) = np.linspace(-8, 8, 161, retstep=True), np.linspace(-5, 6, 221, retstep=True)
+    sd, means, squares = np.exp(log_sd)[:, None], y.mean(1)[:, None, None], 5 * y.var(1)[:, None, None]
+    logs = stats.cauchy.logpdf(means + z * sd / 5**0.5, 0, 10) + stats.halfcauchy.logpdf(sd, 0, 2)
+    logs -= (z**2 + squares / sd**2) / 2 + 3 * np.log(sd) + 2.5 * np.log(2 * np.pi) + np.log(5) / 2
+    exact = special.logsumexp(logs, (1, 2)) + np.log(z_step * step)
+    found = {index: own for index, own in estimated_together(model.condition_each(y=y)).items() if own}
+    assert len(found) > 180
+    assert_standard_normal(np.array([(own["log_evidence"] - exact[k]) / own["se"] for k, own in found.items()]))
+
+
+def test_a_proposal_that_has_left_the_mode_gives_no_estimate(monkeypatch):
+    """So far out, and so narrow, rounding makes its weights all equal."""
+    fitted = _batch_importance._fitted
+
+    def astray(*arguments):
+        proposal = fitted(*arguments)
+        return proposal._replace(center=proposal.center + 60, root=1e-20 * proposal.root)
+
+    monkeypatch.setattr(_batch_importance, "_fitted", astray)
+    x, y = np.ones((2, 16, 3))
+    assert estimated_together(COUNTS.condition_each(x=x, y=y)) == {}
+
+
 def test_each_mapped_program_lowers_for_cuda(lowers_for_cuda):
     y, keys = np.ones((3, 10)), np.zeros((3, 2), np.uint32)
     with precision_scope(np.float64):
@@ -107,7 +179,8 @@ def test_each_mapped_program_lowers_for_cuda(lowers_for_cuda):
         points = mapped(_batch_importance._candidates, keys)[0]
         modes = mapped(_batch_importance._mode_from, points[:, 0])
         fitted = mapped(_batch_importance._refitted, keys, mapped(_batch_importance._fitted, keys, modes))
-        return mapped(_batch_importance._log_weights, keys, fitted, jnp.arange(3)), mapped(_batch_importance._data)
+        weights = mapped(_batch_importance._log_weights, keys, fitted, jnp.arange(3))
+        return weights, mapped(_batch_importance.along_axes, fitted, modes.position), mapped(_batch_importance._data)
 
     leaves, structure = jax.tree.flatten(reduced)
     lowers_for_cuda(lambda y, keys, *leaves: stages(structure.unflatten(leaves), y, keys), y, keys, *leaves)
