@@ -6,12 +6,18 @@ import math
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+import numpyro
+import numpyro.distributions as dist
+from scipy import special
 
 import jbayes as jb
 from bench import batches, nuts, plain_models
 from bench.harness import Contest, Side, Workload
 from bench.problems import MissingReference, read_reference
+
+_GROUPS = 5000
 
 
 def relevance(count: int = 1000, rows: int = 200, columns: int = 20) -> Contest:
@@ -121,6 +127,40 @@ def many_evidences(columns: int, count: int = 1000) -> Contest:
     return Contest(Side(lambda: jb.evidence.compute(key, batch()), lambda _: count), lambda: [peer], check)
 
 
+def _poisson_groups(group: Any, y: Any, centred: bool) -> None:
+    mean, sd = numpyro.sample("mean", dist.Normal(0.0, 2.0)), numpyro.sample("sd", dist.HalfNormal(1.0))
+    with numpyro.plate("groups", _GROUPS):
+        effects = numpyro.sample("effects", dist.Normal(mean, sd) if centred else dist.Normal())
+    numpyro.sample("y", dist.Poisson(jnp.exp(effects if centred else mean + sd * effects)[group]), obs=y)
+
+
+def _evidence_of_groups(y: np.ndarray, draws: Any) -> float:
+    """By sums over grids: of each group's effect, and of the mean and sd within 7 sds of where their draws lie."""
+    (totals, counts), (u, step) = np.unique(y.sum(1), return_counts=True), np.linspace(-4, 6, 501, retstep=True)
+    mean, sd = (draws[name].mean() + draws[name].std() * np.linspace(-7, 7, 29) for name in ("mean", "sd"))
+    priors = np.exp(-(((u - mean[:, None, None]) / sd[:, None]) ** 2) / 2) / (sd[:, None] * math.tau**0.5) * step
+    likelihoods = totals * u[:, None] - y.shape[1] * np.exp(u[:, None])
+    logs = (np.log(priors @ np.exp(likelihoods - likelihoods.max(0))) + likelihoods.max(0)) @ counts
+    logs += -(mean[:, None] ** 2) / 8 - sd**2 / 2 - math.log(math.tau)
+    return special.logsumexp(logs) + math.log((mean[1] - mean[0]) * (sd[1] - sd[0])) - special.gammaln(y + 1).sum()
+
+
+def many_groups(centred: bool, rows: int = 4) -> Contest:
+    """The evidence of a Poisson model with an effect for each group, against sampling it."""
+    rng, key = np.random.default_rng(0), jax.random.key(0)
+    y = rng.poisson(np.exp(rng.normal(1, 0.5, (_GROUPS, 1))), (_GROUPS, rows))
+
+    def target() -> Any:
+        return jb.from_numpyro(_poisson_groups, np.arange(_GROUPS).repeat(rows), y.ravel(), centred)
+
+    def check(ours: Any, theirs: Any) -> None:
+        assert ours.reliable
+        assert abs(ours.log_evidence - _evidence_of_groups(y, theirs)) < 4 * ours.se
+
+    peer = Side(lambda: jb.sample(key, target()), lambda _: 1, "jb.sample")
+    return Contest(Side(lambda: jb.evidence.compute(key, target()), lambda _: 1), lambda: [peer], check)
+
+
 WORKLOADS = [
     Workload("Z1", "ARD on 1,000 regressions, each 200 × 20", "fits/s", (20,), relevance),
     Workload("Z2", "A Gaussian process on 1,000 rows", "fits/s", (2,), gaussian_process),
@@ -128,4 +168,6 @@ WORKLOADS = [
     Workload("Z4", "Pima's evidence to ±0.01, against sampling it", "runs/s", (1,), pima),
     Workload("Z5", "1,000 logistic evidences, each 100 × 5", "data sets/s", (1 / 3,), lambda: many_evidences(5)),
     Workload("Z6", "The same, each 100 × 24", "data sets/s", (1 / 3,), lambda: many_evidences(24)),
+    Workload("Z7", "The evidence of 5,000 Poisson groups of 4 rows", "runs/s", (1 / 3,), lambda: many_groups(True)),
+    Workload("Z8", "The same, non-centred", "runs/s", (1 / 3,), lambda: many_groups(False)),
 ]
