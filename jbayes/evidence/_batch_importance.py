@@ -19,7 +19,6 @@ from jbayes._core.precision import float_dtype
 from jbayes._solve.newton import Mode, find_mode
 from jbayes.evidence._batch_proposals import (
     PAIRS,
-    PROBES,
     REFIT_ROUNDS,
     Bent,
     along_axes,
@@ -28,11 +27,12 @@ from jbayes.evidence._batch_proposals import (
     draw_pairs,
 )
 from jbayes.evidence._estimate import Estimate
-from jbayes.evidence._importance import MOST_ROUNDS, ROUND, count_rounds, from_weights, tail_index
+from jbayes.evidence._importance import MOST_ROUNDS, ROUND, count_rounds, from_weights
 from jbayes.evidence._modes import MODEST, candidates, count_candidates, modes_at, smoothness_fault, starts_among
 from jbayes.evidence._quadrature import NODES
 from jbayes.evidence._reduced import Reduced, data_of, labelled, reduce
 from jbayes.evidence._stack import Member, Stack
+from jbayes.evidence._tails import PROBES, has_heavy_tail
 from jbayes.models import Batch, without_leaves
 from jbayes.planner import is_log_concave
 
@@ -47,11 +47,6 @@ _GROUP, _DATA_SET_BYTES = 128, 16 * MOST_ROUNDS * ROUND
 _NEWTON_EVALUATIONS = 16
 # A proposal is judged by so many rounds, and refitted if it would need more than that.
 _FIRST_ROUNDS, _WORTH_REFITTING = 2, 3 * REFIT_ROUNDS
-# Below this tail index, weights have a fifth moment, so that their standard error is itself well estimated.
-_LIGHT_TAIL = 0.2
-# One of n weights that is √n times their mean makes up much of their variance, so that it must be rare. Points count as
-# seldom met from this share of that weight. Their mass may be this share of the error, which leaves 94% coverage.
-_SELDOM, _MOST_MISSED = 0.25, 0.3
 # An estimate that is so many nats for each dimension below Laplace's may come from a proposal that has left the mode.
 # Far enough away, rounding makes the weights all equal, so that they pass every other check.
 _SHORTFALL = 1.0
@@ -115,10 +110,10 @@ def _estimates(
     weights = _draw(stack, keys[rows], rows, proposals, tolerance, most)
     # A log-concave density falls exponentially, so that its weights are bounded.
     guarded = method is None and not is_log_concave(stack.reduced.graph)
-    probes = stack.map(along_axes, PROBES * size, rows, proposals, peaks.position) if guarded else None
+    probes = stack.map(along_axes, len(PROBES) * size, rows, proposals, peaks.position) if guarded else None
     found: dict[int, Estimate | None] = {}
     for place, (row, own) in enumerate(zip(modes, weights, strict=True)):
-        if probes is not None and (own.has_heavy_tail(probes[place]) or not own.is_sound()):
+        if probes is not None and (has_heavy_tail(own.estimate, own.logs, probes[place]) or not own.is_sound()):
             found[row] = None
         elif own.count_rounds(tolerance) <= most and own.is_sound(modes[row].log_mass - _SHORTFALL * size):
             found[row] = own.estimate
@@ -150,16 +145,6 @@ class _Weights(NamedTuple):
         if not np.isfinite(self.estimate.log_evidence):
             return 0
         return count_rounds(1 / (1 + len(self.logs) * self.estimate.se**2), tolerance, margin=ROUND / PAIRS)
-
-    def has_heavy_tail(self, probes: Float[np.ndarray, "2 size probe"]) -> bool:
-        """Whether a part of the posterior is met so seldom that the standard error may be too small.
-
-        The ``probes`` are from ``along_axes``. The tail index counts in few dimensions only, since in more of them mere
-        skewness makes it large.
-        """
-        logs, shares = probes
-        missed = np.exp(shares[logs > self.estimate.log_evidence + np.log(_SELDOM * len(self.logs) ** 0.5)]).sum()
-        return missed > _MOST_MISSED * self.estimate.se or (len(logs) in NODES and tail_index(self.logs) >= _LIGHT_TAIL)
 
     def is_sound(self, least: float = -np.inf) -> bool:
         """Whether they pass a single target's checks, and give a log evidence above ``least``."""

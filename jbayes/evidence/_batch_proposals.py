@@ -14,6 +14,7 @@ from jbayes._core.failures import defined
 from jbayes._solve.newton import Mode
 from jbayes.evidence._importance import ROUND, Proposal
 from jbayes.evidence._stack import Member
+from jbayes.evidence._tails import probe_offsets
 from jbayes.mcmc import StudentTMixture
 
 if TYPE_CHECKING:
@@ -37,8 +38,6 @@ _WIDENING, _MOST_WIDENING = 2.5, 0.5
 REFIT_ROUNDS, _REFIT_WIDTH = 8, 1.04
 # It needs so many effective draws for each dimension. With fewer, it would shrink to the few that have any weight.
 _DRAWS_PER_DIMENSION = 2
-# So many points on a line are even in t, and lie sinh t sds from the mode. They reach some 80,000 sds.
-PROBES, _PROBE_REACH = 64, 12.0
 
 
 class Bent(NamedTuple):
@@ -97,20 +96,15 @@ def draw_pairs(key: Array, member: Member, proposal: Bent) -> tuple[Float[Array,
     return points, Pairs(logs, ratio / (1 + ratio) / (1 - _HEAVY_SHARE))
 
 
-def along_axes(member: Member, proposal: Bent, mode: Float[Array, " size"]) -> Float[Array, "2 size probe"]:
-    """On the line through the mode along each coordinate: the log weights, and the log of each point's share of mass.
-
-    A heavy-tailed prior or an outlier gives one coordinate a tail, which draws in all directions seldom meet.
-    """
-    (center, root, axis, bend), eye = proposal, jnp.eye(member.size)
-    inverse, t = solve_triangular(root, eye, lower=True), jnp.linspace(-_PROBE_REACH, _PROBE_REACH, PROBES)
-    offsets = ((eye / jnp.linalg.norm(inverse, axis=0))[..., None] * jnp.sinh(t)).reshape(member.size, -1)
+def along_axes(member: Member, proposal: Bent, mode: Float[Array, " size"]) -> Float[Array, "2 size*probe"]:
+    """The log densities of the posterior and of the proposal, at the points that probe for a heavy tail."""
+    center, root, axis, bend = proposal
+    offsets = probe_offsets(inverse := solve_triangular(root, jnp.eye(member.size), lower=True)).astype(root.dtype)
     white = inverse @ ((mode - center)[:, None] + offsets)
     white -= bend * axis[:, None] * _spread(white, axis)
     scores = jnp.logaddexp(*_mixture(member.size).log_parts(jnp.sum(white**2, 0), member.size))
-    heights = defined(member.log_densities(mode + offsets.T)).reshape(-1, PROBES)
-    logs = heights - scores.reshape(-1, PROBES) + jnp.log(jnp.abs(jnp.diagonal(root))).sum()
-    return jnp.stack([logs, jax.nn.log_softmax(heights + jnp.log(jnp.cosh(t)))])
+    heights = defined(member.log_densities(mode + offsets.T))
+    return jnp.stack([heights, scores - jnp.log(jnp.abs(jnp.diagonal(root))).sum()])
 
 
 def by_gradients(key: Array, member: Member, mode: Mode) -> Bent:

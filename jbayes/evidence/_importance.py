@@ -20,7 +20,9 @@ from jbayes._solve.newton import Mode
 from jbayes.evidence._estimate import Estimate, efficiency, log_mean
 from jbayes.evidence._modes import Density
 from jbayes.evidence._reduced import Reduced
+from jbayes.evidence._tails import has_heavy_tail, probe_offsets, tail_index
 from jbayes.mcmc import StudentTMixture, choose
+from jbayes.planner import is_log_concave
 
 if TYPE_CHECKING:
     from jaxtyping import Array, Float
@@ -99,12 +101,6 @@ def _log_weights(density: Density, proposal: Proposal, points: Any) -> Any:
     return defined(density.log_densities(points) - proposal.log_density(points))
 
 
-def tail_index(logs: np.ndarray) -> float:
-    """Hill's (1975) estimate from the largest weights. Their variance is infinite from ½ on."""
-    top = np.sort(logs)[-int(2 * math.sqrt(len(logs))) :]
-    return float(np.mean(top[1:] - top[0])) if np.isfinite(top[0]) else math.inf
-
-
 class _Rounds(NamedTuple):
     """The log weights by round, and the best proposal so far with its fraction of effective draws."""
 
@@ -157,7 +153,16 @@ def by_importance(key: Array, reduced: Reduced, proposal: Proposal, tolerance: f
         first, stop = np.int32(rounds.start), np.int32(rounds.stop)
         return np.asarray(_rounds(key, reduced, best, first, stop, np.False_).logs)[rounds]
 
-    return from_weights(map_slices(logs_of, count, -(-count // len(worker_devices()))).ravel())
+    found = from_weights(logs := map_slices(logs_of, count, -(-count // len(worker_devices()))).ravel())
+    # A log-concave density falls exponentially, and a solver could take without end so far out.
+    if found.reasons or is_log_concave(reduced.graph) or reduced.solved:
+        return found
+    points = (proposal.center + probe_offsets(np.linalg.inv(best.root)).T).astype(float_dtype())
+    if not has_heavy_tail(found, logs, np.stack([defined(reduced.log_densities(points)), best.log_density(points)])):
+        return found
+    return found._replace(
+        reasons=("The posterior has a tail that its draws seldom meet. Use method='bridge' or 'smc'.",)
+    )
 
 
 def from_weights(logs: np.ndarray) -> Estimate:

@@ -10,8 +10,8 @@ from scipy import special, stats
 import jbayes as jb
 from jbayes._backend import Hosts
 from jbayes._core.precision import precision_scope
-from jbayes.errors import FitWarning
-from jbayes.evidence import _batch_importance, _compute, _stack
+from jbayes.errors import ConvergenceWarning, FitWarning
+from jbayes.evidence import _batch_importance, _compute, _stack, _tails
 from jbayes.evidence._reduced import reduce
 
 pytestmark = pytest.mark.slow
@@ -130,7 +130,18 @@ def test_the_tail_index_of_the_weights_counts_in_few_dimensions(index, size, hea
     """Pareto weights, and probes that find nothing, as where the tail lies along no coordinate."""
     rng = np.random.default_rng(0)
     weights = _batch_importance._Weights.of(rng.exponential(index, 20_000), rng.uniform(0, 2, 20_000))
-    assert weights.has_heavy_tail(np.full((2, size, 1), -np.inf)) == heavy
+    assert _tails.has_heavy_tail(weights.estimate, weights.logs, np.full((2, size * 64), -1e9)) == heavy
+
+
+@pytest.mark.parametrize("size", [3, 5])
+def test_a_single_target_with_a_heavy_tail_gets_its_exact_evidence(size):
+    batch, exact = outliers(size, 2)
+    for index in range(2):
+        found = jb.evidence.compute(KEY, batch[index])
+        assert found.reliable
+        assert found.log_evidence == pytest.approx(exact[index], abs=4 * found.se)
+    with pytest.warns(ConvergenceWarning, match="seldom meet|too uneven"):
+        assert not jb.evidence.compute(KEY, batch[0], method="importance").reliable
 
 
 def test_a_data_set_with_a_heavy_tail_gets_no_importance_sampling_of_its_own(monkeypatch):
