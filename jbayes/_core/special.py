@@ -31,11 +31,16 @@ def log_rising(a: ArrayLike, n: ArrayLike) -> Array:
     return jnp.where(large, series, special.gammaln(small + n) - special.gammaln(small))
 
 
+def radial_student_log_density(dof: Array, square: Array, size: int) -> Array:
+    """The standard Student-t log density in ``size`` dimensions, at a point of this squared length."""
+    constant = log_rising(dof / 2, size / 2) - size / 2 * jnp.log(math.pi * dof)
+    return constant - (dof + size) / 2 * jnp.log1p(square / dof)
+
+
 def student_log_density(t: Array, dof: Array) -> Array:
     """The standard Student-t log density; the normal one where ``dof`` is infinite."""
     normal = jnp.isinf(dof)
-    nu = jnp.where(normal, 1.0, dof)
-    student = log_rising(nu / 2, 0.5) - 0.5 * jnp.log(nu * math.pi) - (nu + 1) / 2 * jnp.log1p(t * t / nu)
+    student = radial_student_log_density(jnp.where(normal, 1.0, dof), t * t, 1)
     return jnp.where(normal, -0.5 * (t * t + LOG_2PI), student)
 
 

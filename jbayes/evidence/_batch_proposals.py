@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,12 +15,10 @@ from jbayes._solve.newton import Mode
 from jbayes.evidence._importance import ROUND, Proposal
 from jbayes.evidence._stack import Member
 from jbayes.evidence._tails import probe_offsets
-from jbayes.mcmc import StudentTMixture
+from jbayes.mcmc import StudentTMixture, accept_finite
 
 if TYPE_CHECKING:
     from jaxtyping import Array, Float
-
-T = TypeVar("T")
 
 # A round has so many antithetic pairs of draws.
 PAIRS = ROUND // 2
@@ -77,7 +75,7 @@ def _bent(normal: Proposal, direction: Array, white: Array, offsets: Array, weig
     bend = (weights * deviation) @ (axis @ offsets) / (weights @ deviation**2)
     straight = Bent(*normal, jnp.zeros_like(axis), jnp.zeros_like(bend))
     found = Bent(normal.center - bend * mean * normal.root @ axis, normal.root, axis, bend)
-    return _if_finite(found, straight) if len(axis) > 1 else straight
+    return accept_finite(straight, found, one_chain=True)[0] if len(axis) > 1 else straight
 
 
 def draw_pairs(key: Array, member: Member, proposal: Bent) -> tuple[Float[Array, "size draw"], Pairs]:
@@ -125,7 +123,7 @@ def by_gradients(key: Array, member: Member, mode: Mode) -> Bent:
         mean, cross = slopes.mean(1), slopes @ white.T / count
         covariance = jnp.linalg.inv(precision := -(cross + cross.T) / 2)
         new = Proposal(center + root @ (covariance @ mean), root @ jnp.linalg.cholesky(covariance))
-        return _if_finite((new, slopes - mean[:, None] + precision @ white), carry)
+        return accept_finite(carry, (new, slopes - mean[:, None] + precision @ white), one_chain=True)[0]
 
     (center, root), residuals = lax.fori_loop(0, _STEPS, step, (Proposal.at(mode), jnp.zeros_like(white)))
     # A skewed posterior's mean lies along the axis from its mode.
@@ -143,9 +141,4 @@ def by_moments(key: Array, member: Member, proposal: Bent) -> Bent:
     direction = white @ (weights * _spread(white, jnp.zeros(member.size)))
     enough = weights @ weights < 1 / (_DRAWS_PER_DIMENSION * member.size)
     found = _bent(Proposal(center, jnp.where(enough, _REFIT_WIDTH * root, jnp.nan)), direction, white, white, weights)
-    return _if_finite(found, proposal)
-
-
-def _if_finite(new: T, old: T) -> T:
-    finite = jnp.isfinite(sum(leaf.sum() for leaf in jax.tree.leaves(new)))
-    return jax.tree.map(lambda *pair: jnp.where(finite, *pair), new, old)
+    return accept_finite(proposal, found, one_chain=True)[0]

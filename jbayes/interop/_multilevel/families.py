@@ -88,7 +88,6 @@ FAMILIES = {
     ),
     "poisson": _counts(dist.Poisson, lambda mean: from_scipy("poisson", mean)),
     "negative_binomial": _counts(
-        # NegativeBinomial2 is the same distribution, but its betaln is slow to differentiate.
         lambda mean, shape: dist.NegativeBinomialLogits(shape, jnp.log(mean / shape)),
         lambda mean, shape: from_scipy("nbinom", shape, shape / (shape + mean)),
         shape=_SHAPE,

@@ -6,7 +6,6 @@ off. Rounding would put false peaks on that plateau, higher than the true one, a
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -17,7 +16,7 @@ from jax.scipy.linalg import solve_triangular
 from jax.scipy.special import gammaln, xlog1py
 
 from jbayes._core.bessel import von_mises_log_density
-from jbayes._core.special import log_rising
+from jbayes._core.special import log_rising, radial_student_log_density
 
 if TYPE_CHECKING:
     from jaxtyping import Array
@@ -47,20 +46,14 @@ def _dirichlet_multinomial(own: Any, value: Array) -> Array:
     return _log_multisets(own.concentration, value).sum(-1) - _log_multisets(own.concentration.sum(-1), value.sum(-1))
 
 
-def _student(dof: Array, square: Array, size: int) -> Array:
-    """The standard density in ``size`` dimensions, at a point of this squared length."""
-    constant = log_rising(dof / 2, size / 2) - size / 2 * jnp.log(math.pi * dof)
-    return constant - (dof + size) / 2 * jnp.log1p(square / dof)
-
-
 def _student_t(own: Any, value: Array) -> Array:
-    return _student(own.df, ((value - own.loc) / own.scale) ** 2, 1) - jnp.log(own.scale)
+    return radial_student_log_density(own.df, ((value - own.loc) / own.scale) ** 2, 1) - jnp.log(own.scale)
 
 
 def _multivariate_student_t(own: Any, value: Array) -> Array:
     solve = jnp.vectorize(lambda factor, x: solve_triangular(factor, x, lower=True), signature="(d,d),(d)->(d)")
     white, scales = solve(own.scale_tril, value - own.loc), jnp.diagonal(own.scale_tril, axis1=-2, axis2=-1)
-    return _student(own.df, jnp.sum(white**2, -1), white.shape[-1]) - jnp.log(scales).sum(-1)
+    return radial_student_log_density(own.df, jnp.sum(white**2, -1), white.shape[-1]) - jnp.log(scales).sum(-1)
 
 
 # Types are matched exactly, since a subclass may have another density.
