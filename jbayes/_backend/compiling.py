@@ -10,15 +10,15 @@ from typing import Any, TypeVar
 
 import jax
 
-from jbayes._backend.cpu import batch_last, lapack, loops, options
+from jbayes._backend.cpu import batch_last, lapack, loops, options, rewriting
 from jbayes._backend.cpu.options import Effort
 from jbayes._core.platform import on_cpu
 from jbayes._core.precision import float_dtype, precision_scope, tracing
 
 T = TypeVar("T")
 
-# So many problems fill the widest vector register of a CPU in float32.
-VECTOR_WIDTH = 16
+# So many problems fill the widest vector register of a CPU in float32, and so many one of AVX2 in float64.
+VECTOR_WIDTH, _NARROWEST_VECTOR = 16, 4
 
 
 def jit(function: Callable[..., Any] | None = None, /, *, effort: Effort | None = None, **keywords: Any) -> Any:
@@ -29,7 +29,8 @@ def jit(function: Callable[..., Any] | None = None, /, *, effort: Effort | None 
     """
     if function is None:
         return functools.partial(jit, effort=effort, **keywords)
-    guarded = lapack.unblocked(function)
+    rules = [lapack.unblocked, *[rewriting.vectorized_log] * (effort is Effort.ONE_CORE)]
+    guarded = rewriting.rewritten(function, rules)
     return jax.jit(guarded, **keywords) if effort is None else _WithEffort(guarded, effort, keywords)
 
 
@@ -83,6 +84,11 @@ def tight_loop(function: Callable[..., T], *arguments: Any) -> T:
 def prefers_batch_last(count: int) -> bool:
     """Whether so many small problems run faster with their axis last, under :func:`vmap_last`."""
     return on_cpu() and count >= VECTOR_WIDTH
+
+
+def fills_vectors(count: int) -> bool:
+    """Whether a loop over so many chains fills whole vector registers of a CPU, or so many that the rest is nothing."""
+    return count % _NARROWEST_VECTOR == 0 or count >= VECTOR_WIDTH
 
 
 def prefers_numpy() -> bool:

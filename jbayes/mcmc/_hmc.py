@@ -162,15 +162,25 @@ class Hamiltonian(VectorizedKernel):
         num_steps = jnp.ceil(fraction * trajectory.num_steps(tuning.mean_log_step_size)).astype(int)
         jitter = (1 - _SHORTEST_STEP) / _JITTER_PROBABILITY * for_jitter
         step_size = jnp.exp(tuning.log_step_size) * jnp.minimum(1, _SHORTEST_STEP + jitter)
-        evaluate = functools.partial(targets.map, functools.partial(self._density_and_gradient, log_density_at))
+        log_density_at = jax.jit(log_density_at)
 
-        def integrate(index: Array, carry: tuple[IntegratorState, Any]) -> tuple[IntegratorState, Any]:
-            """Step 0 stays in place and finds the density and gradient there, so they are compiled only once."""
-            state = leapfrog(evaluate, metric, carry[0], jnp.where(index == 0, 0, step_size))
-            return state, choose(index == 0, state[1:3], carry[1])
+        def gradient_at(position: Array) -> tuple[None, Array]:
+            """Only a trajectory's ends need the density, whose logs often cost more than all of the gradient."""
+            return None, targets.evaluate(lambda *at: self._density_and_gradient(log_density_at, *at)[1], position)
+
+        def integrate(moving: Array, carry: tuple[IntegratorState, Any]) -> tuple[IntegratorState, Any]:
+            """Unless it is ``moving``, it finds the density and gradient in place. So each is compiled only once."""
+            count, size, state = (
+                jnp.where(moving, num_steps, 1),
+                moving * step_size,
+                carry[0]._replace(log_density=None),
+            )
+            state = lax.fori_loop(0, count, lambda _, old: leapfrog(gradient_at, metric, old, size), state)
+            state = state._replace(log_density=targets.evaluate(log_density_at, state.position))
+            return state, choose(moving == 0, state[1:3], carry[1])
 
         first = IntegratorState(*states[:3], metric.whiten_gradient(states.gradient), momentum)
-        last, at_start = lax.fori_loop(states.known.all().astype(int), num_steps + 1, integrate, (first, states[1:3]))
+        last, at_start = lax.fori_loop(states.known.all().astype(int), 2, integrate, (first, states[1:3]))
         start, end = (states.position, *at_start), (wrap_where(metric.angles, last.position), *last[1:3])
         kinetic_change = jnp.sum(last.momentum**2 - momentum**2, axis=0) / 2
         log_ratio = last.log_density - start[1] - kinetic_change

@@ -122,7 +122,7 @@ class Independence(VectorizedKernel):
 
     def step_all(self, key: Array, targets: Targets, states: State, tuning: IndependenceTuning) -> tuple[State, Info]:
         def evaluate(position: Array) -> tuple[Array, None]:
-            return targets.map(unconstrained.log_density, position), None
+            return targets.evaluate(unconstrained.log_density, position), None
 
         states, _, info = independence_step(key, evaluate, states, None, tuning)
         return states, info

@@ -14,6 +14,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jbayes._backend import fills_vectors, vmap_last
 from jbayes._core import variates
 from jbayes._core.records import record
 from jbayes.models import Target, Values, observe
@@ -63,6 +64,12 @@ class Targets:
         return jax.vmap(lambda given, *rest: function(observe(self.shared, given), *rest), -1, -1)(
             self.given, *arguments
         )
+
+    def evaluate(self, function: Callable[[Target, Array], T], position: Array) -> T:
+        """:meth:`map` of a density or its gradient, which takes longer to trace and runs up to three times as fast."""
+        if not fills_vectors(position.shape[-1]):
+            return self.map(function, position)
+        return vmap_last(lambda given, own: function(observe(self.shared, given), own), self.given, position)
 
 
 class Adaptation:

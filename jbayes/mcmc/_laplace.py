@@ -75,7 +75,7 @@ class LaplaceIndependence(VectorizedKernel):
         noise = variates.proposal_noise(keys[1], (size, chains))
         t = _PROPOSAL.draw(noise, variates.uniform(keys[0], (_PROPOSAL.num_uniforms, chains)))
         position = states.center + sum(states.root[:, k] * t[k] for k in range(size))
-        density = targets.map(unconstrained.log_density, position)
+        density = targets.evaluate(unconstrained.log_density, position)
         square = sum(row * row for row in t)
         log_weight = density - _PROPOSAL.log_density(square, size)
         point, info = metropolis(keys[2], states[:2], (position, log_weight), log_weight - states.log_weight)

@@ -97,7 +97,7 @@ class _RandomWalk(VectorizedKernel):
         noise_key, accept_key = variates.split(key)
         step = tuning.step(variates.proposal_noise(noise_key, states.position.shape))
         position = wrap_where(tuning.metric.angles, states.position + step)
-        proposed = State(position, targets.map(unconstrained.log_density, position))
+        proposed = State(position, targets.evaluate(unconstrained.log_density, position))
         return metropolis(accept_key, states, proposed, proposed.log_density - states.log_density)
 
     @property

@@ -70,10 +70,10 @@ class SplitHmc(VectorizedKernel):
 
         def step(_: Array, point: tuple[Array, Array]) -> tuple[Array, Array]:
             white, momentum = rotate(*point)
-            return rotate(white, momentum + time * (targets.map(jax.grad(self._log_density, 1), white) + white))
+            return rotate(white, momentum + time * (targets.evaluate(jax.grad(self._log_density, 1), white) + white))
 
         white, last = lax.fori_loop(0, count, step, (states.white, first))
-        end = State(white, targets.map(self._log_density, white))
+        end = State(white, targets.evaluate(self._log_density, white))
         log_ratio = end.log_density - states.log_density - jnp.sum(last**2 - first**2, axis=0) / 2
         states, info = metropolis(keys[1], states, end, log_ratio)
         return states, info._replace(divergent=~(log_ratio > -DIVERGENCE_THRESHOLD) | ~self.found)

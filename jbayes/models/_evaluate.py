@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
@@ -47,10 +48,18 @@ class Trace:
 
     def log_density(self) -> Array:
         """The sum of all terms. A value outside its support gives -∞, even where it makes its children's terms NaN."""
-        total = jnp.zeros((), float_dtype())
-        for term in self.log_probs.values():
-            total = jnp.where(total == -jnp.inf, total, total + term.sum())
-        return total
+        return _total([jnp.zeros((), float_dtype()), *(term.sum() for term in self.log_probs.values())])
+
+
+@jax.custom_jvp
+def _total(terms: list[Array]) -> Array:
+    return functools.reduce(lambda total, term: jnp.where(total == -jnp.inf, total, total + term), terms)
+
+
+@_total.defjvp
+def _total_jvp(primals: tuple[list[Array]], tangents: tuple[list[Array]]) -> tuple[Array, Any]:
+    """It does not ask which terms are -∞, so that a gradient need not compute their values."""
+    return _total(*primals), sum(*tangents)
 
 
 def inputs_of(target: Conditioned) -> dict[str, Any]:

@@ -31,3 +31,15 @@ def test_an_option_that_xla_does_not_know_is_left_out(monkeypatch):
     products, sums = jit(loop_and_sum, effort=Effort.LONG)(X)
     np.testing.assert_allclose(products, np.exp(X) * X, rtol=1e-5)
     np.testing.assert_allclose(sums, (X.astype(float) ** 2).sum(1), rtol=1e-5)
+
+
+@pytest.mark.parametrize("log", [jnp.log, jnp.log1p])
+def test_a_program_for_one_core_takes_many_logs_without_the_c_library(log):
+    def slope_and_value(x):
+        return jax.lax.fori_loop(0, 2, lambda _, old: old + jax.grad(lambda y: (y * log(y)).sum())(x), 0 * x)
+
+    x = np.geomspace(1e-200, 1e200, 1000)
+    with jax.enable_x64(True):
+        program = jit(slope_and_value, effort=Effort.ONE_CORE)
+        np.testing.assert_allclose(program(x), jax.jit(slope_and_value)(x), rtol=1e-14)
+        assert ("stablehlo.log" in program.compile_ahead(x).as_text()) != on_cpu()

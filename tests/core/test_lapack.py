@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from jbayes._backend.cpu.lapack import in_small_batches, unblocked
+from jbayes._backend.cpu.rewriting import rewritten
 
 
 @pytest.mark.quick
@@ -30,7 +31,7 @@ def test_calls_are_cut_inside_loops_and_derivatives():
         return jax.lax.fori_loop(0, 2, lambda _, total: total + slope(matrices), jnp.zeros_like(matrices))
 
     matrices = np.random.default_rng(0).normal(size=(60, 20, 20)) + 20 * np.eye(20)
-    inverse, program = np.linalg.inv(matrices), jax.jit(unblocked(twice))
+    inverse, program = np.linalg.inv(matrices), jax.jit(rewritten(twice, [unblocked]))
     with jax.enable_x64(True):
         np.testing.assert_allclose(program(matrices), -2 * inverse.sum(1)[..., None] * inverse.sum(2)[:, None])
         text = jax.export.export(program, platforms=["cpu"])(matrices).mlir_module()

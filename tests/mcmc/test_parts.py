@@ -1,13 +1,18 @@
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
+import numpyro.distributions as dist
 import pytest
 from scipy import stats
 
+import jbayes as jb
 from jbayes.mcmc import StudentTMixture, accept_finite, metropolis
 from jbayes.mcmc._acceptance import acceptance_probability
 from jbayes.mcmc._integrator import IntegratorState, leapfrog
 from jbayes.mcmc._metric import Metric
+from jbayes.models import unconstrained
 
 
 @pytest.mark.parametrize("mixture", [StudentTMixture(0.3), StudentTMixture(0.2, 8, 3.0, normal_core=False)])
@@ -46,3 +51,12 @@ def test_leapfrog_follows_a_harmonic_oscillator():
     start = IntegratorState(root @ x, np.zeros(1), -precision @ root @ x, -x, p)
     end = jax.lax.fori_loop(0, 100, step, start)
     np.testing.assert_allclose(metric.inverse @ end.position, x * np.cos(1) + p * np.sin(1), atol=1e-4)
+
+
+def test_a_gradient_computes_no_term_of_the_density():
+    """HMC's inner loop would otherwise pay for each log, though only the ends of a trajectory need them."""
+    model = jb.Model(w=dist.Cauchy(np.zeros(50), 1.0), y=lambda w: dist.Bernoulli(logits=w))
+    density = functools.partial(unconstrained.log_density, model.condition(y=np.arange(50) % 2))
+    value, gradient = (jax.jit(f).lower(jnp.ones(50)).as_text() for f in (density, jax.grad(density)))
+    assert "log_plus_one" in value
+    assert "log_plus_one" not in gradient

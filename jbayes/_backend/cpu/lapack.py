@@ -17,9 +17,7 @@ from typing import Any, TypeVar
 import jax
 from jax import lax
 from jax.custom_batching import custom_vmap
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, jaxpr_as_fun, jaxprs_in_params
-
-from jbayes._tracing.jaxprs import subjaxprs
+from jax.extend.core import JaxprEqn
 
 T = TypeVar("T")
 
@@ -36,48 +34,20 @@ def _work(arrays: Sequence[Any]) -> int:
     return 10 * sum(array.size for array in arrays) * max(min(array.shape[-2:]) for array in arrays if array.ndim >= 2)
 
 
-def unblocked(function: Callable[..., T]) -> Callable[..., T]:
-    """``function``, for ``jit``, with each large batched LAPACK call in it cut into small ones.
+def unblocked(equation: JaxprEqn) -> Callable[..., Any] | None:
+    """The rule for ``rewriting`` that cuts a large batched call into small ones.
 
-    It changes the traced program, so it reaches calls that derivatives and ``vmap`` have made. Reverse-mode derivatives
-    cannot pass through a call that was cut.
+    Reverse-mode derivatives cannot pass through a call that was cut.
     """
-
-    @functools.wraps(function)
-    def wrapper(*arguments: Any, **options: Any) -> T:
-        # As one call, the program is not traced again equation by equation when it is evaluated.
-        program, shapes = jax.make_jaxpr(jax.jit(lambda: function(*arguments, **options)), return_shape=True)()
-        return jax.tree.unflatten(jax.tree.structure(shapes), jaxpr_as_fun(_rewritten(program))())
-
-    return wrapper
-
-
-def _may_block(equation: JaxprEqn) -> bool:
-    if equation.primitive.name in _FACTORIZATIONS:
-        arrays: list[Any] = [variable.aval for variable in equation.invars]
-        return any(math.prod(array.shape[:-2]) > 1 for array in arrays) and _work(arrays) > _LARGEST_CALL
-    inner = subjaxprs(equation)
-    if platforms := equation.params.get("branches_platforms"):
-        inner = [branch for branch, names in zip(inner, platforms, strict=True) if "cpu" in (names or ())] or inner
-    return any(_may_block(step) for jaxpr in inner for step in jaxpr.eqns)
-
-
-def _rewritten(program: Any) -> Any:
-    if isinstance(program, Jaxpr):
-        return program.replace(eqns=[_cut(equation) if _may_block(equation) else equation for equation in program.eqns])
-    return ClosedJaxpr(_rewritten(program.jaxpr), program.consts) if isinstance(program, ClosedJaxpr) else program
-
-
-def _cut(equation: JaxprEqn) -> JaxprEqn:
     if equation.primitive.name not in _FACTORIZATIONS:
-        nested = {name: value for name, value in equation.params.items() if list(jaxprs_in_params({name: value}))}
-        return equation.replace(params={**equation.params, **jax.tree.map(_rewritten, nested)})
-    shapes: list[Any] = [variable.aval for variable in equation.invars]
+        return None
+    arrays: list[Any] = [variable.aval for variable in equation.invars]
+    if all(math.prod(array.shape[:-2]) <= 1 for array in arrays) or _work(arrays) <= _LARGEST_CALL:
+        return None
     call = in_small_batches(functools.partial(equation.primitive.bind, **equation.params))
-    for _ in range(max(shape.ndim for shape in shapes) - 2):
+    for _ in range(max(array.ndim for array in arrays) - 2):
         call = jax.vmap(call)
-    (cut,) = jax.make_jaxpr(jax.jit(call))(*shapes).eqns
-    return cut.replace(invars=equation.invars, outvars=equation.outvars)
+    return call
 
 
 def in_small_batches(function: Callable[..., T]) -> Callable[..., T]:
