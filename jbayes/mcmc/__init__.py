@@ -19,7 +19,7 @@ from jbayes.mcmc._integer_walk import (
     integer_walk,
     walk_in_turn,
 )
-from jbayes.mcmc._integrator import DIVERGENCE_THRESHOLD, IntegratorState, finite_or_zero, leapfrog
+from jbayes.mcmc._integrator import DIVERGENCE_THRESHOLD, IntegratorState, finite_or_zero, leapfrog, split_steps
 from jbayes.mcmc._kernel import Adaptation, HmcMap, Info, Kernel, Schedule, Targets, VectorizedKernel
 from jbayes.mcmc._keyed import keyed_moves
 from jbayes.mcmc._laplace import LaplaceIndependence

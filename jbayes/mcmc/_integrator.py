@@ -1,4 +1,4 @@
-"""The leapfrog integrator of Hamiltonian dynamics (Neal, 2011). Momenta are white, so their mass matrix is I."""
+"""Integrators of Hamiltonian dynamics (Neal, 2011). Momenta are white, so their mass matrix is I."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 import jax.numpy as jnp
+from jax import lax
 
 if TYPE_CHECKING:
     from jaxtyping import Array, Float
@@ -53,3 +54,23 @@ def leapfrog(
     gradient = finite_or_zero(gradient)
     force = metric.whiten_gradient(gradient)
     return IntegratorState(position, log_density, gradient, force, momentum + step_size / 2 * force)
+
+
+def split_steps(
+    force: Callable[[Array], Array], position: Array, momentum: Array, step_size: Any, count: Any
+) -> tuple[Array, Array]:
+    """Split HMC (Shahbaba, Lan, Johnson and Neal, 2014) for a standard normal density times another factor.
+
+    The normal's dynamics are a rotation, which is exact. So only the ``force``, the gradient of the factor's log, needs
+    steps. It returns the last position and momentum.
+    """
+    cos, sin = jnp.cos(step_size / 2), jnp.sin(step_size / 2)
+
+    def rotate(position: Array, momentum: Array) -> tuple[Array, Array]:
+        return cos * position + sin * momentum, cos * momentum - sin * position
+
+    def step(_: Array, point: tuple[Array, Array]) -> tuple[Array, Array]:
+        position, momentum = rotate(*point)
+        return rotate(position, momentum + step_size * force(position))
+
+    return lax.fori_loop(0, count, step, (position, momentum))

@@ -1,7 +1,6 @@
-"""Split HMC (Shahbaba, Lan, Johnson and Neal, 2014) about Laplace's approximation, for a posterior with one mode.
+"""Split HMC about Laplace's approximation, for a posterior with one mode.
 
-Under that Gaussian the dynamics are a rotation, which is exact, so only the rest of the density needs steps. A quarter
-turn gives a nearly independent draw, and nothing is left to tune.
+A quarter turn gives a nearly independent draw, and nothing is left to tune.
 """
 
 from __future__ import annotations
@@ -12,11 +11,10 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 
 from jbayes._core import variates
 from jbayes.mcmc._acceptance import metropolis
-from jbayes.mcmc._integrator import DIVERGENCE_THRESHOLD
+from jbayes.mcmc._integrator import DIVERGENCE_THRESHOLD, split_steps
 from jbayes.mcmc._kernel import Info, Kernel, Schedule, Targets, VectorizedKernel
 from jbayes.mcmc._laplace import laplace_approximation
 from jbayes.models import Target, Values, unconstrained
@@ -62,17 +60,12 @@ class SplitHmc(VectorizedKernel):
 
     def step_all(self, key: Array, targets: Targets, states: State, tuning: None) -> tuple[State, Info]:
         keys, count = variates.split(key), _FEWEST_STEPS + len(states.white) // _DIMENSIONS_PER_STEP
-        time, first = math.pi / 2 / count, variates.normal(keys[0], states.white.shape)
+        first = variates.normal(keys[0], states.white.shape)
 
-        def rotate(white: Array, momentum: Array) -> tuple[Array, Array]:
-            cos, sin = math.cos(time / 2), math.sin(time / 2)
-            return cos * white + sin * momentum, cos * momentum - sin * white
+        def force(white: Array) -> Array:
+            return targets.evaluate(jax.grad(self._log_density, 1), white) + white
 
-        def step(_: Array, point: tuple[Array, Array]) -> tuple[Array, Array]:
-            white, momentum = rotate(*point)
-            return rotate(white, momentum + time * (targets.evaluate(jax.grad(self._log_density, 1), white) + white))
-
-        white, last = lax.fori_loop(0, count, step, (states.white, first))
+        white, last = split_steps(force, states.white, first, math.pi / 2 / count, count)
         end = State(white, targets.evaluate(self._log_density, white))
         log_ratio = end.log_density - states.log_density - jnp.sum(last**2 - first**2, axis=0) / 2
         states, info = metropolis(keys[1], states, end, log_ratio)

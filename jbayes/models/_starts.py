@@ -35,6 +35,8 @@ if TYPE_CHECKING:
 
 # The default run of a small model takes this many starts. Whatever asks for as many shares its compilation.
 USUAL_COUNT = 16
+# A target of up to this many bytes draws that many starts sooner than it would compile a program for fewer.
+_SMALL_BYTES = 1 << 20
 # A start that has no finite density after this many draws is given up, as in Stan.
 _ATTEMPTS = 100
 # The largest spread of a central start. Beyond it, a vague prior on a log rate would overflow the likelihood.
@@ -62,6 +64,11 @@ class _Starts(NamedTuple):
     settled: Array
     attempts: Array
     draws: Array
+
+
+def shared_count(target: Conditioned, needed: int) -> int:
+    """How many starts to ask for, so that the planner and the run share one program."""
+    return max(needed, USUAL_COUNT) if _evaluate.working_bytes(target) <= _SMALL_BYTES else needed
 
 
 def dispersed_starts(

@@ -14,7 +14,7 @@ from jax import lax
 from jbayes._backend import Effort, Hosts, Shards, jit, map_problems, worker_devices
 from jbayes._core import variates
 from jbayes.mcmc import Kernel, Schedule, with_finite_gradients, with_smaller_steps, with_usable_gradients
-from jbayes.models import USUAL_COUNT, Bucket, Target, Values, evaluate, observe, trimmed, working_bytes
+from jbayes.models import USUAL_COUNT, Bucket, Target, Values, evaluate, observe, shared_count, trimmed, working_bytes
 from jbayes.planner import graph_of, guarded, is_exact, is_linear, is_log_concave, kernels_for
 from jbayes.sampling._chains import Chains, Span
 from jbayes.sampling._job import Job
@@ -122,6 +122,7 @@ class DataSets:
     def dispersed_starts(self, rows: np.ndarray, numbers: Any = 0) -> tuple[Values, np.ndarray]:
         """A start for each superchain, and whether any has a finite density. A search has ``numbers`` above 0."""
         count = int(superchain_of(self.job.num_chains, self.job.superchains)[-1]) + 1
+        count = shared_count(self.member, count) if self.job.lone else count
         words = np.stack(np.broadcast_arrays(numbers, self.index[rows]), 1).astype(np.uint32)
         return self._map(_dispersed, rows, words, (self.job.key, np.any(numbers)), count)
 

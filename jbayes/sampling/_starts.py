@@ -12,7 +12,17 @@ from jbayes._core.inputs import describe_indices, require_finite
 from jbayes._core.precision import array_module, to_numpy, tracing
 from jbayes.errors import DataError, InitializationError
 from jbayes.mcmc import FEW_CHAINS
-from jbayes.models import USUAL_COUNT, Batch, Target, Values, dispersed_starts, evaluate, latent_arrays, member_of
+from jbayes.models import (
+    USUAL_COUNT,
+    Batch,
+    Target,
+    Values,
+    dispersed_starts,
+    evaluate,
+    latent_arrays,
+    member_of,
+    shared_count,
+)
 from jbayes.models.distributions import bijection
 from jbayes.sampling._record import Record
 
@@ -74,7 +84,7 @@ def spread_starts(key: Array, target: Target, count: int, search: Any = False) -
 def default_starts(key: Array, target: Target, num_chains: int, superchains: np.ndarray | None) -> dict[str, Any]:
     """Dispersed starts, one for each superchain if there are any."""
     groups = superchain_of(num_chains, superchains)
-    values, found = spread_starts(key, target, int(groups[-1]) + 1)
+    values, found = spread_starts(key, target, shared_count(target, int(groups[-1]) + 1))
     if not tracing() and not found:
         raise InitializationError(
             f"No start with a finite density was found: at the last one tried, {_culprit(target, values, 0)}. "

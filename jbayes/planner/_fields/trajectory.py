@@ -1,4 +1,4 @@
-"""Split HMC (Shahbaba, Lan, Johnson and Neal, 2014) on a field's noise, given its hyperparameters."""
+"""Split HMC on a field's noise, given its hyperparameters."""
 
 from __future__ import annotations
 
@@ -6,11 +6,10 @@ import math
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax.numpy as jnp
-from jax import lax
 
 from jbayes._core import variates
 from jbayes._linalg.sparse import Factor
-from jbayes.mcmc import metropolis
+from jbayes.mcmc import metropolis, split_steps
 from jbayes.models import Values
 from jbayes.planner._fields.whitening import Whitening
 
@@ -51,25 +50,13 @@ def is_precise(factor: Factor) -> Array:
 def trajectory(
     key: Array, whitening: Whitening, held: Held, weight: Array, step_size: Float[Array, " chain"], power: Any = 1.0
 ) -> tuple[Held, Array, Array]:
-    """One transition for N(u) · exp(``power`` · log weight). It returns the new log weight, and the log ratio.
-
-    The standard normal's dynamics are a rotation, so only the log weight needs kicks.
-    """
+    """One transition for N(u) · exp(``power`` · log weight). It returns the new log weight, and the log ratio."""
     (values, _, precise, factor, start), keys = held, variates.split(key, 3)
     assert factor is not None
     count = jnp.clip(jnp.ceil(QUARTER_TURN / jnp.exp(jnp.log(step_size).mean()) - _SLACK), 1, _MOST_STEPS).astype(int)
     jitter = _SHORTEST_STEP + (1 - _SHORTEST_STEP) / _JITTER_PROBABILITY * variates.uniform(keys[0], step_size.shape)
     time, first = step_size * jnp.minimum(jitter, 1), variates.normal(keys[1], start.shape)
-    cos, sin = jnp.cos(time / 2), jnp.sin(time / 2)
-
-    def rotate(noise: Array, momentum: Array) -> tuple[Array, Array]:
-        return cos * noise + sin * momentum, cos * momentum - sin * noise
-
-    def step(_: Array, point: tuple[Array, Array]) -> tuple[Array, Array]:
-        noise, momentum = rotate(*point)
-        return rotate(noise, momentum + power * time * whitening.force(factor, values, noise))
-
-    noise, last = lax.fori_loop(0, count, step, (start, first))
+    noise, last = split_steps(lambda noise: power * whitening.force(factor, values, noise), start, first, time, count)
     vector = whitening.gaussian.sample(factor, noise)
     new = whitening.log_weight(factor, values, vector, noise)
     log_ratio = power * (new - weight) - jnp.sum(noise**2 + last**2 - start**2 - first**2, axis=0) / 2

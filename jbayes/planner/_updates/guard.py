@@ -14,7 +14,7 @@ from jbayes._backend import Effort, jit
 from jbayes._core import variates
 from jbayes._core.precision import float_dtype, tracing
 from jbayes.mcmc import choose
-from jbayes.models import USUAL_COUNT, Target, Values, central_starts, run_at, working_bytes
+from jbayes.models import Target, Values, central_starts, run_at, shared_count
 from jbayes.planner._analysis.graph import graph_of
 from jbayes.planner._analysis.nodes import Point
 from jbayes.planner._updates.base import Update, summarized
@@ -25,8 +25,6 @@ if TYPE_CHECKING:
 
 # A wrong conditional is wrong almost everywhere, so a few points find it.
 _POINTS = 4
-# A target up to this size draws as many starts as a run does, and so shares the program that finds them.
-_SMALL_BYTES = 1 << 20
 # The tolerance is this power of the machine epsilon, which leaves room for rounding in long sums.
 _TOLERANCE_POWER = 0.6
 _passed: weakref.WeakSet[Update] = weakref.WeakSet()
@@ -66,9 +64,8 @@ def failures(target: Target, updates: Sequence[Update]) -> list[Update]:
     updates = [update for update in updates if update not in _passed]
     if tracing() or not updates:
         return []
-    count = USUAL_COUNT if working_bytes(target) <= _SMALL_BYTES else _POINTS
     # Draws of a very strong prior lie so close together that rounding would swamp their differences.
-    starts = central_starts(variates.as_key(np.zeros(2, np.uint32)), target, count)[0]
+    starts = central_starts(variates.as_key(np.zeros(2, np.uint32)), target, shared_count(target, _POINTS))[0]
     points = {name: np.asarray(value)[:_POINTS] for name, value in starts.items()}
     errors = np.asarray(_discrepancies(list(summarized(updates, target)), target, points))
     tolerance = np.finfo(float_dtype()).eps ** _TOLERANCE_POWER
