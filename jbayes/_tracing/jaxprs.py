@@ -11,6 +11,11 @@ V = TypeVar("V")
 # What is known of a value, such as the variables that it depends on. Facts from two sources are joined by union.
 Facts = frozenset[Any]
 
+# Primitives that factorise a matrix, or solve with a factor.
+FACTORIZATIONS = frozenset(
+    """cholesky eig eigh geqp3 geqrf hessenberg householder_product lu ormqr qr schur svd triangular_solve tridiagonal
+    tridiagonal_solve""".split()  # noqa: SIM905
+)
 # Primitives that only call another program, and the parameter that holds it.
 _CALLS = {
     "jit": "jaxpr",

@@ -20,6 +20,7 @@ from jbayes._core.precision import entry_point, float_dtype, tracing
 from jbayes.errors import DataError
 from jbayes.models._conditioned import Conditioned, T, latent_arrays, leading_shape
 from jbayes.models._program import Choice, Known, Values, Visitor, suggest
+from jbayes.models._traced import traced_within
 from jbayes.models.distributions import (
     MASKED,
     cast,
@@ -175,7 +176,8 @@ def _some_entries(target: Conditioned, own: tuple[Values, Array], name: str, wid
 
 def working_bytes(target: Conditioned) -> int:
     """Roughly the memory that one evaluation needs."""
-    return float_dtype().itemsize * sum(variable.size for variable in target.variables.values())
+    own, held = traced_within(target.program), sum(variable.size for variable in target.variables.values())
+    return float_dtype().itemsize * max(held, own.largest if own else 0)
 
 
 def over_leading(

@@ -22,6 +22,7 @@ from jbayes._core.inputs import is_tracer
 from jbayes._core.precision import precision_scope
 from jbayes._core.records import record, static
 from jbayes._tracing.fingerprints import Fingerprint, trace_afresh
+from jbayes._tracing.jaxprs import equations
 from jbayes.models import distributions
 from jbayes.models._program import ArrayTypes, Program, Values, Visitor, abstract
 from jbayes.models.distributions import Kind, Steps, Weighted, base_support, cast, log_prob, require_shape
@@ -91,6 +92,11 @@ class Outline(NamedTuple):
     sites: list[Site]
     fingerprint: Fingerprint
     variables: dict[str, Variable]
+
+    @property
+    def largest(self) -> int:
+        """The numbers in the largest array that it computes, such as a covariance matrix."""
+        return max((getattr(out.aval, "size", 0) for step in equations(self.jaxpr) for out in step.outvars), default=0)
 
 
 class Signature(NamedTuple):

@@ -34,6 +34,8 @@ class Traced(Wrapper):
     signature: Signature = dataclasses.field(compare=False)
     # Only for the wording of an error.
     outside: Mapping[str, Hashable] = dataclasses.field(compare=False)
+    # The numbers in the largest array that it computes.
+    largest: int = dataclasses.field(compare=False)
 
     def current(self) -> Outline:
         """The outline, if it is still what it was."""
@@ -68,14 +70,14 @@ def traced(program: Written, constants: tuple[tuple[str, Any], ...], data: Value
     """The program as it is now, for data of these shapes. It raises whatever the model raises."""
     signature = Signature.of(constants, types_of(data))
     try:
-        fingerprint = _outline(program, signature, False).fingerprint
+        outline = _outline(program, signature, False)
     except (TypeError, ModelError):
         if not tracing() or float_dtype() == signature.precision:
             raise
         # A model that is built under a trace in single precision may run in no other.
         signature = signature._replace(precision=float_dtype())
-        fingerprint = _outline(program, signature, False).fingerprint
-    return Traced(program, program.structure, fingerprint, signature, _checksums(program))
+        outline = _outline(program, signature, False)
+    return Traced(program, program.structure, outline.fingerprint, signature, _checksums(program), outline.largest)
 
 
 def untraced(program: Program) -> Program:

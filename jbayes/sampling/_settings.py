@@ -152,7 +152,7 @@ def step_bytes(target: Target, schedule: Schedule) -> int:
 def affordable_chains(target: Target, schedule: Schedule, most_work: int = _MOST_WORK) -> int:
     """How many chains cost little more than a few do: a power of two, from 8 to 128."""
     size = sum(target.variables[name].size for name in target.latent)
-    work = schedule.work or working_bytes(target) // float_dtype().itemsize
-    work *= _SOLVER_STEPS if graph_of(target).has_solver else 1
-    affordable = min(_MANY_CHAINS, most_work // max(work, 1), _MOST_KEPT // (MANY_DRAWS * max(size, 1)))
+    graph = graph_of(target)
+    work = (schedule.work or graph.work) * (_SOLVER_STEPS if graph.has_solver else 1)
+    affordable = min(_MANY_CHAINS, most_work // work, _MOST_KEPT // (MANY_DRAWS * max(size, 1)))
     return 1 << (max(affordable, _FEWEST_CHAINS).bit_length() - 1)

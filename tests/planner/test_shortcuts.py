@@ -11,7 +11,7 @@ from jax.experimental.ode import odeint
 from scipy import special, stats
 
 import jbayes as jb
-from jbayes.errors import ConvergenceWarning
+from jbayes.errors import ConvergenceWarning, MemoryLimitError
 from jbayes.mcmc import SplitHmc
 from jbayes.planner._updates.collapsed import Collapsed
 from jbayes.sampling import _group
@@ -155,3 +155,17 @@ def test_a_log_concave_batch_needs_no_tuning_unless_it_is_far_from_gaussian(asse
     lowers_for_cuda(
         lambda key, y: jb.sample(key, COINS.condition(y=y, sd=2.0), kernel=SplitHmc())["w"], jax.random.PRNGKey(0), y[1]
     )
+
+
+def test_a_covariance_matrix_counts_in_a_models_cost_though_its_data_are_few():
+    def process(count):
+        def y(length, x):
+            return dist.MultivariateNormal(0.0, jnp.exp(-jnp.abs(x[:, None] - x) / length))
+
+        return jb.Model(length=dist.LogNormal(), y=y).condition(x=np.arange(1.0 * count), y=np.zeros(count))
+
+    assert "HMC alone" in repr(jb.plan(process(10)))
+    assert "HMC alone" not in repr(jb.plan(process(100)))
+    with pytest.raises(MemoryLimitError):
+        # That is less than one such matrix.
+        jb.sample(KEY, process(1000), max_memory=7e6)

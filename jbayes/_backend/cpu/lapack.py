@@ -19,14 +19,12 @@ from jax import lax
 from jax.custom_batching import custom_vmap
 from jax.extend.core import JaxprEqn
 
+from jbayes._tracing.jaxprs import FACTORIZATIONS
+
 T = TypeVar("T")
 
 # In operations, a little below where jaxlib starts to spread a call.
 _LARGEST_CALL = 190_000
-_FACTORIZATIONS = frozenset(
-    """cholesky eig eigh geqp3 geqrf hessenberg householder_product lu ormqr qr schur svd triangular_solve tridiagonal
-    tridiagonal_solve""".split()  # noqa: SIM905
-)
 
 
 def _work(arrays: Sequence[Any]) -> int:
@@ -39,7 +37,7 @@ def unblocked(equation: JaxprEqn) -> Callable[..., Any] | None:
 
     Reverse-mode derivatives cannot pass through a call that was cut.
     """
-    if equation.primitive.name not in _FACTORIZATIONS:
+    if equation.primitive.name not in FACTORIZATIONS:
         return None
     arrays: list[Any] = [variable.aval for variable in equation.invars]
     if all(math.prod(array.shape[:-2]) <= 1 for array in arrays) or _work(arrays) <= _LARGEST_CALL:

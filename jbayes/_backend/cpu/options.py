@@ -11,6 +11,8 @@ _OLDER_EMITTERS = {"xla_cpu_use_fusion_emitters": False}
 _WIDE_VECTORS = {"xla_cpu_prefer_vector_width": 512}
 # XLA splits long loops over its threads, and so does YNNPACK, to which it hands sums and products.
 _OWN_THREAD = {"xla_disable_hlo_passes": "cpu-parallel-task-assigner", "xla_cpu_experimental_ynn_fusion_type": ""}
+# XLA works out operations on constants in a slow interpreter, which takes seconds on long data and then prints alarms.
+_NO_FOLDING = {"xla_disable_hlo_passes": "constant_folding"}
 # The options that this version of XLA has refused.
 _unknown: set[str] = set()
 
@@ -22,7 +24,7 @@ class Effort(enum.Enum):
     ``ONE_CORE`` is ``LONG`` where every core has a program of its own, so that work which XLA split up would only wait.
     """
 
-    ONCE = _OLDER_EMITTERS | {"xla_backend_optimization_level": 0}
+    ONCE = _OLDER_EMITTERS | _NO_FOLDING | {"xla_backend_optimization_level": 0}
     SHORT = _OLDER_EMITTERS | _WIDE_VECTORS
     LONG = _WIDE_VECTORS
     ONE_CORE = _WIDE_VECTORS | _OWN_THREAD

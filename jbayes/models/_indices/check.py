@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jbayes._backend import map_problems
+from jbayes._backend import Effort, jit, map_problems
 from jbayes._core.calls import once_a_call
 from jbayes._core.inputs import label
 from jbayes._core.precision import precision_scope, to_numpy, tracing
@@ -54,7 +54,7 @@ class _Pass:
         self.lookups = _lookups(self.program, program)
         self.everything = np.full(len(self.lookups), -NONE - 1), np.full(len(self.lookups), NONE)
         self._function: Any = self._effects if thorough else self._strays
-        self.run = jax.jit(self._function)
+        self.run = jit(self._function, effort=Effort.ONCE)
 
     def run_member(self, own: Values, shared: Values) -> Any:
         return self._function({**shared, **own}, *self.everything)

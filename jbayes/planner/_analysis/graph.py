@@ -16,7 +16,7 @@ from numpyro.distributions import constraints
 
 from jbayes._core.inputs import is_tracer
 from jbayes._core.precision import float_dtype
-from jbayes._tracing.jaxprs import equations
+from jbayes._tracing.jaxprs import FACTORIZATIONS, equations
 from jbayes.conjugate import PAIRS
 from jbayes.models import Program, Target, Values, Variable, run_at
 from jbayes.models.distributions import base_support, log_prob, parameters, unwrap
@@ -26,6 +26,8 @@ from jbayes.planner._analysis.nodes import Node, ancestry, flatten
 _KNOWN = {kind for pairs in PAIRS.values() for kind, _ in pairs} | {dist.BernoulliLogits, dist.BinomialLogits}
 # The parameters of a location-scale family that set its width.
 SCALES = frozenset(["scale", "scale_tril", "covariance_matrix", "precision_matrix"])
+# With its derivative, factorising a matrix of 50 to 100 rows costs about this many rows of a regression for each entry.
+_FACTORIZATION_WORK = 16
 
 
 @dataclasses.dataclass(frozen=True)
@@ -79,11 +81,22 @@ class Graph:
     signature: Signature
 
     @functools.cached_property
+    def _computed(self) -> list[Node]:
+        """What the density must compute again for each value of the latent variables."""
+        return ancestry((term.log_prob for term in self.terms.values()), lambda node: node.depends)
+
+    @functools.cached_property
     def has_solver(self) -> bool:
         """Whether the density runs a loop of open length, as an ODE solver does."""
-        nodes = ancestry((term.log_prob for term in self.terms.values()), lambda node: node.depends)
+        nodes = self._computed
         inner = (step for n in nodes for jaxpr in jaxprs_in_params(dict(n.params)) for step in equations(jaxpr))
         return "while" in {*(node.op for node in nodes), *(step.primitive.name for step in inner)}
+
+    @functools.cached_property
+    def work(self) -> int:
+        """The cost of the density and its gradient, in rows of a regression."""
+        sizes = (node.size * (_FACTORIZATION_WORK if node.op in FACTORIZATIONS else 1) for node in self._computed)
+        return max(sum(variable.size for variable in self.variables.values()), *sizes, 1)
 
     def touching(self, names: Collection[str]) -> list[Term]:
         """The terms that change with these variables, their own included."""

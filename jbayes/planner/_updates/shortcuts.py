@@ -15,7 +15,7 @@ from jbayes.mcmc import (
     mixes_kernels,
     stepwise,
 )
-from jbayes.models import Target, working_bytes
+from jbayes.models import Target
 from jbayes.planner._analysis.graph import graph_of, is_real
 from jbayes.planner._analysis.log_concavity import is_log_concave
 from jbayes.planner._analysis.nodes import Unproved
@@ -28,8 +28,8 @@ from jbayes.planner._updates.independent import SemiConjugate, semi_conjugate
 
 # In more dimensions, too few proposals are accepted.
 _MOST_DIMENSIONS = 16
-# HMC's metric is dense in this many dimensions, and on a model of this many bytes its first run takes about a second.
-_MOST_FOR_HMC, _SMALL_BYTES = 100, 1 << 16
+# HMC's metric is dense in this many dimensions, and on a model of this much work its first run takes about a second.
+_MOST_FOR_HMC, _LITTLE_WORK = 100, 1 << 14
 # More scales than this are local ones, as a horseshoe's are, among which HMC would diverge.
 _FEW_SCALES = 10
 
@@ -78,7 +78,7 @@ def hmc_alone(target: Target, sweep: Sweep) -> Block | None:
     graph, names = graph_of(target), target.latent
     if not _is_continuous(target):
         return None
-    if graph.dimension(names) > _MOST_FOR_HMC or working_bytes(target) > _SMALL_BYTES or graph.has_solver:
+    if graph.dimension(names) > _MOST_FOR_HMC or graph.work > _LITTLE_WORK or graph.has_solver:
         return None
     scales = graph.dimension([name for name in names if not is_real(graph, name)])
     collapses = scales <= _FEW_SCALES and any(isinstance(block.kernel, Collapsed) for block in sweep.blocks)
