@@ -18,6 +18,8 @@ from jax import lax
 from jbayes._backend import Effort, jit, map_slices, worker_devices
 from jbayes._core import variates
 from jbayes._core.failures import defined
+from jbayes.evidence._crossed import by_crossed_field, require_affordable
+from jbayes.evidence._defensive import ROUNDING, Defended, defended, unless_cut_off
 from jbayes.evidence._estimate import Estimate, efficiency, log_mean
 from jbayes.evidence._importance import Proposal, from_weights
 from jbayes.evidence._posterior import checked_draws, faults, require_inside
@@ -26,6 +28,7 @@ from jbayes.mcmc import acceptance_probability, choose, metropolis
 from jbayes.models import Values
 from jbayes.planner import (
     QUARTER_TURN,
+    CrossedField,
     Held,
     Whitening,
     field_kernels,
@@ -62,16 +65,23 @@ _SHORTER, _MOST_SHORTENINGS, _SHORT_PATH, _ACCEPTANCE = 1.5, 8, 10, 0.8
 
 
 @jit(effort=Effort.SHORT)
-def _lot(key: Array, whitening: Whitening, data: Values, proposal: Proposal, steps: Array, step_size: Array) -> Any:
-    """The log weight of each chain, its last trajectory's acceptance probability, and whether its map is precise."""
+def _lot(
+    key: Array, whitening: Whitening, data: Values, proposal: Defended, probes: Array, steps: Array, step_size: Array
+) -> Any:
+    """The log weight of each chain, its last trajectory's acceptance probability, and whether its map is precise.
+
+    Unless the ``probes`` are NaN, the chains stand at those with no noise, which gives Laplace's approximation.
+    """
+    drawn = jnp.isnan(probes[0, 0])
 
     def propose(key: Array, noise: Array) -> tuple[Array, Array, Held]:
         """The log weight, the proposal's log density, and what a chain would hold."""
-        position = proposal.draw(key, _CHAINS)
+        position = jnp.where(drawn, proposal.draw(key, _CHAINS), probes)
         values, factor = whitening.factor(data, {}, position.T)
         vector = whitening.gaussian.sample(factor, noise)
-        weight = defined(whitening.log_weight(factor, values, vector, noise))
-        return weight, proposal.log_density(position), Held(values, vector, is_precise(factor), factor, noise)
+        weight = jnp.where(is_precise(factor), defined(whitening.log_weight(factor, values, vector, noise)), -jnp.inf)
+        score = jnp.where(drawn, proposal.log_density(position), 0)
+        return weight, score, Held(values, vector, is_precise(factor), factor, noise)
 
     def power(index: Array) -> Array:
         """It rises slowly at first, since a draw from the proposal's tails may have a tiny weight."""
@@ -96,7 +106,7 @@ def _lot(key: Array, whitening: Whitening, data: Values, proposal: Proposal, ste
     noise, zeros = variates.normal(variates.fold_in(key, 0), (whitening.gaussian.size, _CHAINS)), jnp.zeros(_CHAINS)
     propose = jax.jit(propose)
     weight, log_proposal, held = jax.tree.map(jnp.zeros_like, jax.eval_shape(propose, key, noise))
-    first = weight, log_proposal, held._replace(noise=noise)
+    first = weight, log_proposal, held._replace(noise=drawn * noise)
     last, total, accepted = lax.fori_loop(0, steps + 1, step, (first, zeros, zeros))
     return total, accepted, last[2].precise
 
@@ -106,48 +116,63 @@ class _Runs:
     """Each lot of chains that it runs has a key of its own."""
 
     key: Array
-    arguments: tuple[Whitening, Values, Proposal]
+    arguments: tuple[Whitening, Values]
+    proposal: Defended
     made: int = 0
 
     def __call__(self, lots: int, steps: int, step_size: float) -> np.ndarray:
+        return self._from(np.full((lots, _CHAINS, len(self.proposal.offsets)), np.nan), steps, step_size)
+
+    def at(self, points: Float[np.ndarray, "n size"]) -> Float[np.ndarray, " n"]:
+        """Laplace's approximation to the log density of θ, or NaN where rounding spoils it."""
+        probes = np.resize(points, (-(-len(points) // _CHAINS), _CHAINS, points.shape[1]))
+        logs, _, precise = self._from(probes, 0, QUARTER_TURN)[:, : len(points)]
+        return np.where(precise, logs, np.nan)
+
+    def _from(self, probes: Float[np.ndarray, "lot chain size"], steps: int, step_size: float) -> np.ndarray:
+        lots, arguments = len(probes), jax.device_put((*self.arguments, self.proposal))
         keys = variates.fold_in(self.key, np.arange(self.made, self.made + lots))
         words, self.made = np.asarray(jax.random.key_data(keys)), self.made + lots
 
         def some(own: slice) -> np.ndarray:
             sizes = np.int32(steps), np.float64(step_size)
-            return np.array([_lot(variates.as_key(key), *self.arguments, *sizes) for key in words[own]])
+            return np.array([_lot(variates.as_key(words[k]), *arguments, probes[k], *sizes) for k in range(lots)[own]])
 
         found = map_slices(some, lots, -(-lots // len(worker_devices())))
         return found.transpose(1, 0, 2).reshape(3, -1)
 
 
 def by_field(key: Array, reduced: Reduced, draws: Any, tolerance: float) -> Estimate | None:
-    """None unless the target has one field that is sampled whole, and the exact integrals leave much to do."""
+    """None unless the target has a field, and the exact integrals leave much to do."""
     target = reduced.target
     if reduced.held or reduced.discrete or (reduced.size <= _FEW_LEFT and not has_wide_integral(reduced.integrals)):
         return None
-    if len(kernels := field_kernels(kernels_for(plan := tentative_plan(target), target, ())[0])) != 1:
+    if not (kernels := field_kernels(kernels_for(plan := tentative_plan(target), target, ())[0])):
         return None
     whitening, keys = kernels[0].whitening, variates.split(key)
+    if crossed := None if whitening.field.is_whole else CrossedField.of(target, reduced.dropped):
+        require_affordable(crossed)
+    field = (crossed or whitening).field
     if draws is None:
         draws = sample_with(keys[0], target, plan, Settings(distributed=False, progress=False), quiet=True)
-    values, shape = checked_draws(reduced, draws, whitening.field.hyperparameters)
-    require_inside(positions := np.asarray(space_of(whitening.field, target.data).unconstrained.to_vector(values)))
-    whitening = dataclasses.replace(whitening, density=dataclasses.replace(whitening.density, dropped=reduced.dropped))
-    found = _annealed(keys[1], whitening, target.data, positions, tolerance)
+    values, shape = checked_draws(reduced, draws, field.hyperparameters)
+    require_inside(positions := np.asarray(space_of(field, target.data).unconstrained.to_vector(values)))
+    if crossed:
+        found = by_crossed_field(keys[1], crossed, positions, tolerance)
+    else:
+        density = dataclasses.replace(whitening.density, dropped=reduced.dropped)
+        arguments = jax.device_put((dataclasses.replace(whitening, density=density), dict(target.data)))
+        run = _Runs(keys[1], arguments, Defended.of(Proposal.fit(positions)))
+        run.proposal, hidden = defended(positions, run.at)
+        found = unless_cut_off(_annealed(run, whitening, tolerance), hidden)
     return found._replace(reasons=(*faults(draws, positions.reshape(*shape, -1)), *found.reasons))
 
 
-def _annealed(
-    key: Array, whitening: Whitening, data: Values, positions: Float[np.ndarray, "draw size"], tolerance: float
-) -> Estimate:
-    """``positions`` are posterior draws of θ. Pilots set the effort, and take no part in the estimate."""
-    run = _Runs(key, jax.device_put((whitening, dict(data), Proposal.fit(positions))))
+def _annealed(run: _Runs, whitening: Whitening, tolerance: float) -> Estimate:
+    """Pilots set the effort, and take no part in the estimate."""
     budget, (pilot, _, precise) = max(_FEWEST_STEPS, _MOST_WORK // whitening.work), run(_PILOT_LOTS, 0, QUARTER_TURN)
     if precise.mean() < _LEAST_PRECISE:
-        return Estimate(
-            *log_mean(pilot), "importance", ("Rounding spoils the field's factorisation in a part of the posterior.",)
-        )
+        return Estimate(*log_mean(pilot), "importance", (ROUNDING,))
     if (fraction := efficiency(pilot)) > _EFFICIENT or not whitening.field.predictors:
         wanted = np.clip(np.nan_to_num(1.3 * (1 / fraction - 1) / tolerance**2, nan=0), 16 * len(pilot), budget)
         return from_weights(run(math.ceil(wanted / _CHAINS), 0, QUARTER_TURN)[0])

@@ -85,13 +85,16 @@ class Proposal(NamedTuple):
             white = _MIXTURE.draw(variates.normal(keys[0], shapes[0]), variates.uniform(keys[1], shapes[1]))
         else:
             white = _MIXTURE.draw(source.standard_normal(shapes[0]), source.random(shapes[1]))
-        return (self.center + (self.root @ white).T).astype(float_dtype()), self._log_density(white)
+        return (self.center + (self.root @ white).T).astype(float_dtype()), self.log_density_of_white(white)
 
     def log_density(self, points: Float[Any, "n size"]) -> Float[Any, " n"]:
-        linalg = jax.scipy.linalg if tracing() else scipy.linalg
-        return self._log_density(linalg.solve_triangular(self.root, (points - self.center).T, lower=True))
+        return self.log_density_of_white(self.whiten(points))
 
-    def _log_density(self, white: Float[Any, "size n"]) -> Float[Any, " n"]:
+    def whiten(self, points: Float[Any, "n size"]) -> Float[Any, "size n"]:
+        linalg = jax.scipy.linalg if tracing() else scipy.linalg
+        return linalg.solve_triangular(self.root, (points - self.center).T, lower=True)
+
+    def log_density_of_white(self, white: Float[Any, "size *n"]) -> Float[Any, "*n"]:
         xp = array_module()
         log_det = xp.log(xp.abs(xp.diagonal(self.root))).sum()
         return _MIXTURE.log_density(xp.sum(white**2, axis=0), len(self.center)) - log_det

@@ -9,6 +9,7 @@ from jbayes.planner._analysis.log_concavity import is_log_concave
 from jbayes.planner._analysis.nodes import Point
 from jbayes.planner._elimination import count_states, eliminate, has_wide_integral
 from jbayes.planner._fields.hyperparameters import space_of
+from jbayes.planner._fields.integral import CrossedField
 from jbayes.planner._fields.shortcut import field_kernels
 from jbayes.planner._fields.trajectory import QUARTER_TURN, Held, is_precise, trajectory
 from jbayes.planner._fields.whitening import Whitening

@@ -7,6 +7,7 @@ matrix G depends on the data alone. Column 0 is the number 1.
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -58,7 +59,7 @@ class Columns:
     constraints: Any
 
     @classmethod
-    def of(cls, design: Design) -> Columns | None:
+    def of(cls, design: Design, order: Callable[[Any], Ordering | None] = ordering_of) -> Columns | None:
         """None if the precision matrix would fill in too far."""
         parts = design.left, design.right, design.predictors, design.values, design.constraints
         whole = stacked([Polynomials.of(1), *parts])
@@ -76,7 +77,7 @@ class Columns:
         require_sparse(pattern.nnz)
         size, pairs = design.size, (unknowns[pattern.row], unknowns[pattern.col])
         graph = scipy.sparse.csr_array((np.ones(pattern.nnz, bool), pairs), (size + 1, size + 1))[1:, 1:]
-        if (ordering := ordering_of(graph)) is None:
+        if (ordering := order(graph)) is None:
             return None
         unknowns = np.r_[0, ordering.places + 1][unknowns]
         return cls(design, ordering, unknowns, whole.atoms[first], left, right, predictors, values, gram, constraints)
