@@ -22,7 +22,7 @@ _SPARSE_COST = 150
 
 
 class Draw(NamedTuple):
-    """``log_volume`` is log |∂vector/∂noise|, and ``error`` is about how many sds rounding may have moved the vector."""
+    """``log_volume`` is log |∂vector/∂noise|, and ``error`` is about how many sds rounding may have moved it."""
 
     vector: Float[np.ndarray, " size"]
     log_volume: float

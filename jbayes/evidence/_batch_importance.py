@@ -21,7 +21,7 @@ from jbayes.evidence._batch_proposals import (
     PAIRS,
     REFIT_ROUNDS,
     Bent,
-    along_axes,
+    along_lines,
     by_gradients,
     by_moments,
     draw_pairs,
@@ -32,7 +32,7 @@ from jbayes.evidence._modes import MODEST, candidates, count_candidates, modes_a
 from jbayes.evidence._quadrature import NODES
 from jbayes.evidence._reduced import Reduced, data_of, labelled, reduce
 from jbayes.evidence._stack import Member, Stack
-from jbayes.evidence._tails import PROBES, has_heavy_tail
+from jbayes.evidence._tails import LINES, PROBES, has_heavy_tail
 from jbayes.models import Batch, without_leaves
 from jbayes.planner import is_log_concave
 
@@ -110,7 +110,7 @@ def _estimates(
     weights = _draw(stack, keys[rows], rows, proposals, tolerance, most)
     # A log-concave density falls exponentially, so that its weights are bounded.
     guarded = method is None and not is_log_concave(stack.reduced.graph)
-    probes = stack.map(along_axes, len(PROBES) * size, rows, proposals, peaks.position) if guarded else None
+    probes = stack.map(along_lines, LINES * len(PROBES) * size, rows, proposals, peaks) if guarded else None
     found: dict[int, Estimate | None] = {}
     for place, (row, own) in enumerate(zip(modes, weights, strict=True)):
         if probes is not None and (has_heavy_tail(own.estimate, own.logs, probes[place]) or not own.is_sound()):

@@ -14,7 +14,7 @@ from jbayes._core.failures import defined
 from jbayes._solve.newton import Mode
 from jbayes.evidence._importance import ROUND, Proposal
 from jbayes.evidence._stack import Member
-from jbayes.evidence._tails import probe_offsets
+from jbayes.evidence._tails import probed
 from jbayes.mcmc import StudentTMixture, accept_finite
 
 if TYPE_CHECKING:
@@ -94,15 +94,17 @@ def draw_pairs(key: Array, member: Member, proposal: Bent) -> tuple[Float[Array,
     return points, Pairs(logs, ratio / (1 + ratio) / (1 - _HEAVY_SHARE))
 
 
-def along_axes(member: Member, proposal: Bent, mode: Float[Array, " size"]) -> Float[Array, "2 size*probe"]:
+def along_lines(member: Member, proposal: Bent, mode: Mode) -> Float[Array, "2 line*probe"]:
     """The log densities of the posterior and of the proposal, at the points that probe for a heavy tail."""
     center, root, axis, bend = proposal
-    offsets = probe_offsets(inverse := solve_triangular(root, jnp.eye(member.size), lower=True)).astype(root.dtype)
-    white = inverse @ ((mode - center)[:, None] + offsets)
-    white -= bend * axis[:, None] * _spread(white, axis)
-    scores = jnp.logaddexp(*_mixture(member.size).log_parts(jnp.sum(white**2, 0), member.size))
-    heights = defined(member.log_densities(mode + offsets.T))
-    return jnp.stack([heights, scores - jnp.log(jnp.abs(jnp.diagonal(root))).sum()])
+
+    def score(points: Array) -> Array:
+        white = solve_triangular(root, jnp.eye(member.size), lower=True) @ (points - center).T
+        white -= bend * axis[:, None] * _spread(white, axis)
+        scores = jnp.logaddexp(*_mixture(member.size).log_parts(jnp.sum(white**2, 0), member.size))
+        return scores - jnp.log(jnp.abs(jnp.diagonal(root))).sum()
+
+    return probed(member, mode.position, mode.root, score)[1]
 
 
 def by_gradients(key: Array, member: Member, mode: Mode) -> Bent:

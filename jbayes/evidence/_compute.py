@@ -20,12 +20,14 @@ from jbayes.evidence import _quadrature
 from jbayes.evidence._annealing import by_field
 from jbayes.evidence._batch import exact_evidences, for_each, gathered
 from jbayes.evidence._batch_importance import about_modes
+from jbayes.evidence._defensive import with_tails
 from jbayes.evidence._estimate import Estimate
 from jbayes.evidence._importance import Proposal, by_bridge, by_importance, held_to_mode
 from jbayes.evidence._modes import MODEST, Modes, find_modes, smoothness_fault
 from jbayes.evidence._posterior import posterior_vectors
 from jbayes.evidence._reduced import NOT_FINITE, Reduced, labelled, reduce
 from jbayes.evidence._smc import by_tempering
+from jbayes.evidence._tails import may_have_tail
 from jbayes.models import (
     Batch,
     Target,
@@ -72,8 +74,8 @@ def compute(
     Dirichlet and Wishart variables; and independent labels and Markov chains. Of blocks that share a term, it
     integrates those that leave the least. An estimate that falls short of a known mode's mass is not reliable. For a
     target from ``from_log_density``, the result is the integral of the density as written. The model may hold a solver
-    that has only a reverse-mode gradient, such as ``odeint``. A latent field that is swept in blocks gets no importance
-    sampling.
+    that has only a reverse-mode gradient, such as ``odeint``. A Gaussian field with large crossed factors may
+    have up to 3,000 effects beside the largest one's. Beyond that it raises :class:`~jbayes.errors.ModelError`.
 
     The data sets of a batch are computed one by one if they may have several modes or fail a check, if the model holds
     a solver, if fewer than 16 share a shape, or if ``draws`` or a ``method`` other than ``"importance"`` or
@@ -223,6 +225,10 @@ def _estimate(
         found = by_importance(keys[4], centered, Proposal.fit(vectors.reshape(-1, reduced.size)), tolerance)
     else:
         found = checked(by_bridge(rng, centered, vectors))
+        smooth = method is None and reduced.size <= MODEST and not smoothness_fault(reduced)
+        if smooth and not found.reasons and may_have_tail(reduced):
+            fit = Proposal.at(modes.modes[0]) if modes.modes else Proposal.fit(vectors.reshape(-1, reduced.size))
+            found = with_tails(variates.fold_in(keys[1], 1), reduced, fit, found, tolerance)
     return tempered() if found.reasons and may_temper else (found._replace(reasons=(*faults, *found.reasons)), reduced)
 
 

@@ -35,7 +35,7 @@ def require_affordable(field: CrossedField) -> None:
     if field.dense_size > _MOST_DENSE:
         raise ModelError(
             f"The evidence of this model needs a dense matrix of the {field.dense_size:,} effects outside its largest "
-            f"crossed factor, and the most is {_MOST_DENSE:,}. Compare such models by their predictions of held-out rows."
+            f"crossed factor, and the most is {_MOST_DENSE:,}. Compare predictions of held-out rows instead."
         )
 
 

@@ -20,9 +20,8 @@ from jbayes._solve.newton import Mode
 from jbayes.evidence._estimate import Estimate, efficiency, log_mean
 from jbayes.evidence._modes import Density
 from jbayes.evidence._reduced import Reduced
-from jbayes.evidence._tails import has_heavy_tail, probe_offsets, tail_index
+from jbayes.evidence._tails import has_heavy_tail, may_have_tail, probed, tail_index
 from jbayes.mcmc import StudentTMixture, choose
-from jbayes.planner import is_log_concave
 
 if TYPE_CHECKING:
     from jaxtyping import Array, Float
@@ -85,19 +84,22 @@ class Proposal(NamedTuple):
             white = _MIXTURE.draw(variates.normal(keys[0], shapes[0]), variates.uniform(keys[1], shapes[1]))
         else:
             white = _MIXTURE.draw(source.standard_normal(shapes[0]), source.random(shapes[1]))
-        return (self.center + (self.root @ white).T).astype(float_dtype()), self.log_density_of_white(white)
+        return (self.center + (self.root @ white).T).astype(float_dtype()), self.log_density_at(
+            array_module().sum(white**2, axis=0)
+        )
 
     def log_density(self, points: Float[Any, "n size"]) -> Float[Any, " n"]:
-        return self.log_density_of_white(self.whiten(points))
+        return self.log_density_at(array_module().sum(self.whiten(points) ** 2, axis=0))
 
     def whiten(self, points: Float[Any, "n size"]) -> Float[Any, "size n"]:
         linalg = jax.scipy.linalg if tracing() else scipy.linalg
         return linalg.solve_triangular(self.root, (points - self.center).T, lower=True)
 
-    def log_density_of_white(self, white: Float[Any, "size *n"]) -> Float[Any, "*n"]:
+    def log_density_at(self, squares: Float[Any, "*n"]) -> Float[Any, "*n"]:
+        """At these squared distances from the centre, in sds."""
         xp = array_module()
         log_det = xp.log(xp.abs(xp.diagonal(self.root))).sum()
-        return _MIXTURE.log_density(xp.sum(white**2, axis=0), len(self.center)) - log_det
+        return _MIXTURE.log_density(squares, len(self.center)) - log_det
 
 
 def _log_weights(density: Density, proposal: Proposal, points: Any) -> Any:
@@ -157,15 +159,16 @@ def by_importance(key: Array, reduced: Reduced, proposal: Proposal, tolerance: f
         return np.asarray(_rounds(key, reduced, best, first, stop, np.False_).logs)[rounds]
 
     found = from_weights(logs := map_slices(logs_of, count, -(-count // len(worker_devices()))).ravel())
-    # A log-concave density falls exponentially, and a solver could take without end so far out.
-    if found.reasons or is_log_concave(reduced.graph) or reduced.solved:
+    if found.reasons or not may_have_tail(reduced):
         return found
-    points = (proposal.center + probe_offsets(np.linalg.inv(best.root)).T).astype(float_dtype())
-    if not has_heavy_tail(found, logs, np.stack([defined(reduced.log_densities(points)), best.log_density(points)])):
+    if not has_heavy_tail(found, logs, np.asarray(probes_of(reduced, proposal, best)[1])):
         return found
-    return found._replace(
-        reasons=("The posterior has a tail that its draws seldom meet. Use method='bridge' or 'smc'.",)
-    )
+    return found._replace(reasons=("The posterior has a tail that its draws seldom meet. Leave method out.",))
+
+
+@jit(effort=Effort.ONCE)
+def probes_of(reduced: Reduced, at_mode: Proposal, proposal: Proposal) -> tuple[Array, Array]:
+    return probed(reduced, *at_mode, proposal.log_density)
 
 
 def from_weights(logs: np.ndarray) -> Estimate:

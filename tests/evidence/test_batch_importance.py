@@ -130,7 +130,7 @@ def test_the_tail_index_of_the_weights_counts_in_few_dimensions(index, size, hea
     """Pareto weights, and probes that find nothing, as where the tail lies along no coordinate."""
     rng = np.random.default_rng(0)
     weights = _batch_importance._Weights.of(rng.exponential(index, 20_000), rng.uniform(0, 2, 20_000))
-    assert _tails.has_heavy_tail(weights.estimate, weights.logs, np.full((2, size * 64), -1e9)) == heavy
+    assert _tails.has_heavy_tail(weights.estimate, weights.logs, np.full((2, size * _tails.LINES * 64), -1e9)) == heavy
 
 
 @pytest.mark.parametrize("size", [3, 5])
@@ -191,7 +191,7 @@ def test_each_mapped_program_lowers_for_cuda(lowers_for_cuda):
         modes = mapped(_batch_importance._mode_from, points[:, 0])
         fitted = mapped(_batch_importance._refitted, keys, mapped(_batch_importance._fitted, keys, modes))
         weights = mapped(_batch_importance._log_weights, keys, fitted, jnp.arange(3))
-        return weights, mapped(_batch_importance.along_axes, fitted, modes.position), mapped(_batch_importance._data)
+        return weights, mapped(_batch_importance.along_lines, fitted, modes), mapped(_batch_importance._data)
 
     leaves, structure = jax.tree.flatten(reduced)
     lowers_for_cuda(lambda y, keys, *leaves: stages(structure.unflatten(leaves), y, keys), y, keys, *leaves)
