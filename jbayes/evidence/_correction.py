@@ -19,12 +19,13 @@ from jbayes._core.failures import defined
 from jbayes._solve.multistart import distinct, search_from, select_starts
 from jbayes._solve.newton import Mode
 from jbayes.evidence._ascent import Quadratic, fit_quadratic
-from jbayes.evidence._cubature import Cubature, cubature, moments, single_point
+from jbayes.evidence._cubature import Cubature, cubature, mass_missed_by, moments, single_point
 from jbayes.evidence._estimate import Estimate, Optima
 from jbayes.evidence._groups import LARGEST_GROUP, find_groups
 from jbayes.evidence._marginal import Marginal
 from jbayes.evidence._modes import FEW_PEAKS, candidates, distinct_modes, find_modes, modes_among
 from jbayes.evidence._reduced import Reduced
+from jbayes.evidence._tails import may_have_tail
 from jbayes.models import Target, unconstrained
 
 if TYPE_CHECKING:
@@ -141,7 +142,7 @@ class Corrector:
             elif not searched:
                 state, searched = self._searched(state.position), True
             elif not estimate.reasons and estimate.se < _LARGEST_ERROR and (not last.moved or found.gain < np.inf):
-                return last
+                return last._replace(estimate=estimate._replace(se=estimate.se + self._mass_missed(state)))
             else:
                 break
         # Where the evidence rises into posteriors that the finest rule cannot resolve, chains would only take longer.
@@ -149,6 +150,16 @@ class Corrector:
         if last and last.moved and finest and last.estimate.method == "quadrature":
             return last._replace(estimate=last.estimate._replace(reasons=(_UNSETTLED,)))
         return None
+
+    def _mass_missed(self, state: _State) -> float:
+        """What tails may add to the integral. Among several modes, a line would meet the others."""
+        density, modes = state.density, state.modes
+        if not may_have_tail(self.reduced):
+            return 0.0
+        missed = mass_missed_by(state.cubature, density, modes[0]) if len(modes) == 1 else 0.0
+        if isinstance(density, Marginal):
+            missed += density.mass_missed(modes[0].position if modes else state.position[:0])
+        return missed
 
     def _slope(self, state: _State, position: np.ndarray) -> tuple[Any, np.ndarray]:
         return self._moments(state, position)[:2]

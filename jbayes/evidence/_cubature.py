@@ -15,9 +15,11 @@ from jbayes._core.failures import defined
 from jbayes._solve.newton import Mode
 from jbayes._solve.quadrature import hermite_rule
 from jbayes.evidence._estimate import Estimate
-from jbayes.evidence._importance import Proposal, from_weights, refitted
+from jbayes.evidence._importance import Proposal, from_weights, probes_of, refitted
 from jbayes.evidence._marginal import ORDERS, SETTLED, UNSETTLED
-from jbayes.evidence._modes import Density, about_mode, log_part
+from jbayes.evidence._modes import MODEST, Density, about_mode, log_part, square_distance
+from jbayes.evidence._reduced import Reduced
+from jbayes.evidence._tails import missed_mass, probed_outward
 
 if TYPE_CHECKING:
     from jaxtyping import Array, Float
@@ -66,6 +68,20 @@ def cubature(key: Array, density: Density, modes: Sequence[Mode]) -> Cubature:
     found = _joined(density, rules)
     logs = (defined(found.slopes[0]) + found.log_weights).reshape(len(modes), count)
     return found._replace(estimate=from_weights(logsumexp(logs, axis=0) + math.log(count)))
+
+
+def mass_missed_by(found: Cubature, density: Density, mode: Mode) -> float:
+    """About how much of the density lies in tails that its points do not reach, as a share of all."""
+    proposal, estimate = Proposal.at(mode), found.estimate
+    if isinstance(density, Reduced) and density.size <= MODEST:
+        points, (heights, scores) = jax.device_get(probes_of(density, proposal, proposal))
+    else:
+        points, heights = probed_outward(density.log_densities, mode)
+        scores = proposal.log_density(points)
+    if estimate.method == "quadrature":
+        reach = np.abs(np.linalg.solve(mode.root, (found.points - mode.position).T)).max()
+        scores = np.where((square_distance(mode, points) > reach**2) & (scores < np.inf), -np.inf, np.inf)
+    return missed_mass(estimate, len(found.points), np.stack([heights, scores]))
 
 
 def single_point(density: Density, point: Float[np.ndarray, " 0"]) -> Cubature:

@@ -94,7 +94,7 @@ def _masses(fit: Proposal, points: np.ndarray, heights: np.ndarray) -> np.ndarra
 def with_tails(key: Array, reduced: Reduced, at_mode: Proposal, found: Estimate, tolerance: float) -> Estimate:
     """An estimate from chains, or one from draws that reach any tail which the probes show, if that is higher.
 
-    Either can only miss mass. The error is the larger of the two, and allows for the mass that lies in two tails at once.
+    Either can only miss mass. The error is the larger of the two, and allows for mass in two tails at once.
     """
     points, probes = jax.device_get(probes_of(reduced, at_mode, at_mode))
     if not (missed := missed_mass(found, ROUND, probes)):

@@ -27,6 +27,7 @@ from jbayes._solve.quadrature import hermite_rule
 from jbayes.evidence._groups import Groups, terms_of
 from jbayes.evidence._modes import distinct_ends, log_claim
 from jbayes.evidence._reduced import Reduced
+from jbayes.evidence._tails import PROBES
 
 if TYPE_CHECKING:
     from jaxtyping import Array, Float
@@ -50,11 +51,19 @@ class Rule(NamedTuple):
 
     @classmethod
     def of(cls, order: int, size: int, dtype: Any) -> Rule:
-        nodes, log_weights = (
-            jax.device_put(np.resize(part, (_MOST_NODES, *part.shape[1:])).astype(dtype))
-            for part in hermite_rule(order, size)
-        )
-        return cls(nodes, log_weights, np.int32(order**size))
+        return cls._padded(*hermite_rule(order, size), dtype)
+
+    def beyond(self) -> Rule:
+        """A rough rule for what lies past these nodes along each axis, if the density is normal in the others."""
+        size, nodes = self.nodes.shape[1], np.asarray(self.nodes)
+        far = PROBES[np.abs(np.sinh(PROBES)) > nodes.max()]
+        log_weights = np.log(np.cosh(far) * (PROBES[1] - PROBES[0])) + (size - 1) * LOG_2PI / 2
+        return self._padded(np.kron(np.eye(size), np.sinh(far)[:, None]), np.tile(log_weights, size), nodes.dtype)
+
+    @classmethod
+    def _padded(cls, nodes: np.ndarray, log_weights: np.ndarray, dtype: Any) -> Rule:
+        parts = (np.resize(part, (_MOST_NODES, *part.shape[1:])).astype(dtype) for part in (nodes, log_weights))
+        return cls(jax.device_put(next(parts)), jax.device_put(next(parts)), np.int32(len(nodes)))
 
 
 class Integrated(NamedTuple):
@@ -125,6 +134,11 @@ class Marginal:
             if error < SETTLED:
                 break
         return dataclasses.replace(marginal, starts=found.modes.position), error * (1 if error < SETTLED else UNSETTLED)
+
+    def mass_missed(self, shared: np.ndarray) -> float:
+        """The share of each group's integral that lies past the nodes, summed over the groups."""
+        tails = dataclasses.replace(self, rule=self.rule.beyond()).at(shared).logs
+        return float(np.nansum(np.exp(tails - self.at(shared).logs)))
 
     def _sums(self, held: Any, shared: Array, own: Float[Array, "group width"]) -> Float[Array, " group+1"]:
         """The log density by group, and last the rest of it. A coordinate that only pads is standard normal."""

@@ -24,7 +24,7 @@ _REACH = {1: 9.0, 2: 4.5, 3: 3.5}
 # A finer grid is tried unless the error is below this, or the grid would work through more bytes than that.
 _CLOSE, _MOST_WORK = 1e-6, 2e10
 # So many nats below its mode, a density adds nothing even to the error.
-_DIED_AWAY = 25.0
+DIED_AWAY = 25.0
 
 
 def by_quadrature(reduced: Reduced, modes: Sequence[Mode], tolerance: float) -> Estimate | None:
@@ -57,7 +57,7 @@ def _short_reach(reduced: Reduced, mode: Mode) -> float:
     axes = np.concatenate([mode.root.T, -mode.root.T])
     for reach in np.arange(1.5, _REACH[reduced.size], 0.25):
         ends = reduced.log_densities((mode.position + 2 * np.sinh(reach) * axes).astype(mode.position.dtype))
-        if defined(ends).max() < mode.log_density - _DIED_AWAY:
+        if defined(ends).max() < mode.log_density - DIED_AWAY:
             return reach
     return _REACH[reduced.size]
 

@@ -17,8 +17,9 @@ import scipy.special
 from jax import lax
 
 from jbayes._core.failures import defined
+from jbayes._solve.newton import Mode
 from jbayes.evidence._estimate import Estimate
-from jbayes.evidence._quadrature import NODES
+from jbayes.evidence._quadrature import DIED_AWAY, NODES
 from jbayes.evidence._reduced import Reduced
 from jbayes.mcmc import choose
 from jbayes.planner import is_log_concave
@@ -69,6 +70,23 @@ def probed(
     points = center + ((lines @ root.T)[:, None] * np.sinh(PROBES).astype(root.dtype)[:, None]).reshape(-1, size)
     scores = jnp.where(repeats.repeat(len(PROBES)), jnp.inf, score(points))
     return points, jnp.stack([defined(reduced.log_densities(points)), scores])
+
+
+@np.errstate(all="ignore")
+def probed_outward(
+    log_densities: Callable[[np.ndarray], np.ndarray], mode: Mode
+) -> tuple[Float[np.ndarray, "line*probe size"], Float[np.ndarray, " line*probe"]]:
+    """The probes of each coordinate and their log densities, for a costly density. A line ends where that dies away."""
+    steps, middle = np.diag(1 / np.linalg.norm(np.linalg.inv(mode.root), axis=0)), len(PROBES) // 2
+    points = (mode.position + steps[:, None] * np.sinh(PROBES)[:, None]).astype(mode.position.dtype)
+    heights = np.full(points.shape[:2], -np.inf)
+    for side in (range(middle, len(PROBES)), range(middle - 1, -1, -1)):
+        lines = np.arange(len(steps))
+        for place in side:
+            if len(lines):
+                heights[lines, place] = defined(log_densities(points[lines, place]))
+                lines = lines[heights[lines, place] > mode.log_density - DIED_AWAY]
+    return points.reshape(-1, len(steps)), heights.ravel()
 
 
 def _ridge(slope: Callable[[Array], tuple[Array, Array]], start: Float[Array, " size"]) -> Float[Array, " size"]:
