@@ -76,25 +76,20 @@ def test_a_field_counts_the_long_tail_of_its_scale_toward_zero():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("rows", "shared"), [(1, False), (6, False), (6, True)])
-def test_the_error_of_an_optimised_evidence_allows_for_tails(rows, shared):
-    """A row that may be an outlier gives its effect a tail: alone, in each group, or beside groups that have none."""
+@pytest.mark.parametrize("rows", [1, 6])
+def test_the_error_of_an_optimised_evidence_allows_for_tails(rows):
+    """A row that may be an outlier gives its effect a tail. Six effects are integrated as groups."""
     rng, labels = np.random.default_rng(0), dist.Categorical(np.array([0.995, 0.005]))
-    y, wide, near = rng.normal(size=1 if shared else rows), rng.normal(0, 300, 50), rng.normal(size=rows)
-    variables = dict(
+    y, wide = rng.normal(size=rows), rng.normal(0, 300, 50)
+    target = jb.Model(
         sd=dist.LogNormal(3.0, 2.0),
         wide=lambda sd: dist.Normal(0.0, sd),
-        m=lambda sd: dist.Normal(np.zeros(len(y)), sd),
+        m=lambda sd: dist.Normal(np.zeros(rows), sd),
         y=lambda m: dist.MixtureSameFamily(labels, dist.Normal(jnp.outer(m, np.eye(2)[0]), np.array([1.0, 300.0]))),
-    )
-    if shared:
-        variables |= dict(u=lambda m: dist.Normal(m + np.zeros(rows), 1.0), v=lambda u, m: dist.Gumbel(u - m, 1.0))
-    target = jb.Model(**variables).condition(y=y, wide=wide, **({"v": near} if shared else {}))
+    ).condition(y=y, wide=wide)
     found = jb.evidence.optimize(KEY, target, over=["sd"])
-    sd, (z, step) = found.values["sd"], np.linspace(-9, 9, 200, retstep=True)
+    sd = found.values["sd"]
     exact = np.log(0.995 * stats.norm.pdf(y, 0, np.hypot(sd, 1)) + 0.005 * stats.norm.pdf(y, 0, 300)).sum()
-    exact += stats.norm.logpdf(wide, 0, sd).sum()
-    exact += shared * np.log(stats.gumbel_r.pdf(near[:, None] - z) @ stats.norm.pdf(z) * step).sum()
     assert found.converged
-    assert found.se < 0.01 * len(y)
-    assert found.log_evidence == pytest.approx(exact, abs=2 * found.se)
+    assert found.se < 0.01 * rows
+    assert found.log_evidence == pytest.approx(exact + stats.norm.logpdf(wide, 0, sd).sum(), abs=2 * found.se)

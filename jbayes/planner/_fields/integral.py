@@ -71,7 +71,7 @@ class CrossedField:
     def of(cls, target: Target, dropped: frozenset[str]) -> CrossedField:
         """The ``dropped`` terms do not count."""
         field = field_of(graph_of(target))
-        found, atoms, data, _ = jax.device_get(_read(field, target.data, {}))
+        found, atoms, data = jax.device_get(_read(field, target.data, {})[:3])
         design = design_of(field, dict(zip(sources.sources_of(field).of_data, found, strict=True)), atoms)
         sizes = [field.graph.variables[name].size for name in field.names]
         columns = Columns.of(design, functools.partial(_blocks_first, sizes))
