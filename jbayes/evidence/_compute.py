@@ -81,7 +81,7 @@ def compute(
     a solver, if fewer than 16 share a shape, or if ``draws`` or a ``method`` other than ``"importance"`` or
     ``"laplace"`` is given. Unless the posterior is proved log-concave, the search for modes takes most of a batch's
     time. In up to three dimensions a data set gets quadrature if draws cannot reach the tolerance. One that shows a
-    heavy tail, and is not proved log-concave, gets the first method other than importance sampling that passes.
+    heavy tail, and is not proved log-concave, gets quadrature, a bridge that is checked along the tail, or SMC.
 
     Args:
         key: A JAX random key.

@@ -95,9 +95,10 @@ def with_tails(key: Array, reduced: Reduced, at_mode: Proposal, found: Estimate,
     """An estimate from chains, or one from draws that reach any tail which the probes show, if that is higher.
 
     Either can only miss mass. The error is the larger of the two, and allows for mass in two tails at once.
+    Draws whose weights are too uneven only widen it.
     """
     points, probes = jax.device_get(probes_of(reduced, at_mode, at_mode))
-    if not (missed := missed_mass(found, ROUND, probes)):
+    if not missed_mass(found, ROUND, probes):
         return found
     heights = np.where(probes[1] < np.inf, probes[0] - found.log_evidence, -np.inf)
     fit = jax.tree.map(np.float64, refitted(key, reduced, at_mode)[0])
@@ -108,11 +109,10 @@ def with_tails(key: Array, reduced: Reduced, at_mode: Proposal, found: Estimate,
         return defined(reduced.log_densities(draws.astype(points.dtype)) - proposal.log_density(draws))
 
     own = from_weights(np.concatenate([one_round() for _ in range(count_rounds(efficiency(one_round()), tolerance))]))
+    gain = np.fmax(own.log_evidence - found.log_evidence, 0)
     if own.reasons:
-        return found
-    return (own if own.log_evidence > found.log_evidence else found)._replace(
-        se=np.hypot(max(own.se, found.se), missed**2 / 2)
-    )
+        return found._replace(se=max(found.se, gain))
+    return (own if gain else found)._replace(se=np.hypot(max(own.se, found.se), gain**2 / 2))
 
 
 @np.errstate(all="ignore")

@@ -85,11 +85,11 @@ def test_the_error_of_an_optimised_evidence_allows_for_tails(rows):
         sd=dist.LogNormal(3.0, 2.0),
         wide=lambda sd: dist.Normal(0.0, sd),
         m=lambda sd: dist.Normal(np.zeros(rows), sd),
-        y=lambda m: dist.MixtureSameFamily(labels, dist.Normal(jnp.outer(m, np.eye(2)[0]), np.array([1.0, 300.0]))),
+        y=lambda m: dist.MixtureSameFamily(labels, dist.Normal(m[:, None], np.array([1.0, 300.0]))),
     ).condition(y=y, wide=wide)
     found = jb.evidence.optimize(KEY, target, over=["sd"])
     sd = found.values["sd"]
-    exact = np.log(0.995 * stats.norm.pdf(y, 0, np.hypot(sd, 1)) + 0.005 * stats.norm.pdf(y, 0, 300)).sum()
-    assert found.converged
+    exact = np.log(stats.norm.pdf(y[:, None], 0, np.hypot(sd, [1, 300])) @ [0.995, 0.005]).sum()
+    assert (found.method, found.converged) == ("quadrature", True)
     assert found.se < 0.01 * rows
     assert found.log_evidence == pytest.approx(exact + stats.norm.logpdf(wide, 0, sd).sum(), abs=2 * found.se)
