@@ -67,7 +67,7 @@ def probed(
     ridges = lax.map(lambda start: _ridge(slope, start), starts, batch_size=min(len(starts), reduced.batch_size))
     lines = jnp.concatenate([axes, ridges])
     repeats = jnp.tril(jnp.abs(lines @ lines.T) > _SAME_LINE, -1).any(1) & (jnp.arange(len(lines)) >= size)
-    points = center + ((lines @ root.T)[:, None] * np.sinh(PROBES).astype(root.dtype)[:, None]).reshape(-1, size)
+    points: Any = center + ((lines @ root.T)[:, None] * np.sinh(PROBES).astype(root.dtype)[:, None]).reshape(-1, size)
     scores = jnp.where(repeats.repeat(len(PROBES)), jnp.inf, score(points))
     return points, jnp.stack([defined(reduced.log_densities(points)), scores])
 

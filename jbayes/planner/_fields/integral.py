@@ -99,8 +99,8 @@ class CrossedField:
         scaling = columns.scaling(np.asarray(_atoms(self.field, self.data, position)))
         whole, noise = scaling.T.tocsr() @ columns.gram @ scaling, rng.standard_normal(columns.design.size)
         found = schur.draw(whole[1:, 1:], -whole[[0]].toarray()[0, 1:], columns.ordering.rounds[1], noise)
-        if not is_precise(found):
+        if not is_precise(found):  # type: ignore[arg-type]
             return np.nan
         vector = columns.values @ (scaling @ np.r_[1, found.vector])
         joint = float(_log_density(self.field, self.data, self.density, position, vector))
-        return joint + found.log_volume + (noise @ noise + len(noise) * LOG_2PI) / 2
+        return joint + found.log_volume + float(noise @ noise + len(noise) * LOG_2PI) / 2
