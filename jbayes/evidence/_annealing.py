@@ -23,6 +23,7 @@ from jbayes.evidence._defensive import ROUNDING, Defended, defended, unless_cut_
 from jbayes.evidence._estimate import Estimate, efficiency, log_mean
 from jbayes.evidence._importance import Proposal, from_weights
 from jbayes.evidence._posterior import checked_draws, faults, require_inside
+from jbayes.evidence._quadrature import NODES
 from jbayes.evidence._reduced import Reduced
 from jbayes.mcmc import acceptance_probability, choose, metropolis
 from jbayes.models import Values
@@ -44,8 +45,6 @@ from jbayes.sampling import Settings, sample_with
 if TYPE_CHECKING:
     from jaxtyping import Array, Float
 
-# Once the exact integrals leave no more dimensions than this, a latent Gaussian field has nothing to add.
-_FEW_LEFT = 16
 # So many chains step together. The pilot has so many lots of them, and an annealed run so many.
 _CHAINS, _PILOT_LOTS, _ANNEALED_LOTS = 8, 32, 12
 # All chains together may take this many steps, or as many as work through this many numbers.
@@ -143,9 +142,9 @@ class _Runs:
 
 
 def by_field(key: Array, reduced: Reduced, draws: Any, tolerance: float) -> Estimate | None:
-    """None unless the target has a field, and the exact integrals leave much to do."""
+    """None unless the target has a field, and the exact integrals leave too much for quadrature."""
     target = reduced.target
-    if reduced.held or reduced.discrete or (reduced.size <= _FEW_LEFT and not has_wide_integral(reduced.integrals)):
+    if reduced.held or reduced.discrete or (reduced.size <= max(NODES) and not has_wide_integral(reduced.integrals)):
         return None
     if not (kernels := field_kernels(kernels_for(plan := tentative_plan(target), target, ())[0])):
         return None

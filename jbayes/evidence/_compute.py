@@ -22,7 +22,7 @@ from jbayes.evidence._batch import exact_evidences, for_each, gathered
 from jbayes.evidence._batch_importance import about_modes
 from jbayes.evidence._defensive import with_tails
 from jbayes.evidence._estimate import Estimate
-from jbayes.evidence._importance import Proposal, by_bridge, by_importance, held_to_mode
+from jbayes.evidence._importance import Proposal, by_bridge, by_importance, compile_importance_ahead, held_to_mode
 from jbayes.evidence._modes import MODEST, Modes, find_modes, smoothness_fault
 from jbayes.evidence._posterior import posterior_vectors
 from jbayes.evidence._reduced import NOT_FINITE, Reduced, labelled, reduce
@@ -208,6 +208,9 @@ def _estimate(
         return _at_modes(keys[2], reduced, method, tolerance), reduced
     few = reduced.size in _quadrature.NODES and method is None
     if method != "bridge" and (few or draws is None) and reduced.size <= MODEST and not smoothness_fault(reduced):
+        reduced.compile_ahead()
+        if not (few or heavy_tail):
+            compile_importance_ahead(keys[4], reduced)
         modes = find_modes(keys[2], reduced)
     if few and modes.complete and (found := _quadrature.by_quadrature(reduced, modes.modes, tolerance)):
         return found, reduced

@@ -166,6 +166,14 @@ def by_importance(key: Array, reduced: Reduced, proposal: Proposal, tolerance: f
     return found._replace(reasons=("The posterior has a tail that its draws seldom meet. Leave method out.",))
 
 
+def compile_importance_ahead(key: Array, reduced: Reduced) -> None:
+    """Let the programs of :func:`by_importance` compile on an idle core, while the caller finds the mode."""
+    blank = Proposal(reduced.center, np.diag(reduced.center))
+    _rounds.compile_ahead(key, reduced, blank, np.int32(0), np.int32(0), np.True_)
+    if may_have_tail(reduced):
+        probes_of.compile_ahead(reduced, blank, blank)
+
+
 @jit(effort=Effort.ONCE)
 def probes_of(reduced: Reduced, at_mode: Proposal, proposal: Proposal) -> tuple[Array, Array]:
     return probed(reduced, *at_mode, proposal.log_density)

@@ -139,6 +139,10 @@ class Reduced:
     def mode_from(self, start: Float[np.ndarray, " size"]) -> Mode:
         return jax.device_get(_mode_from(self, start))
 
+    def compile_ahead(self) -> None:
+        """Let :meth:`mode_from` compile on an idle core, while the caller finds its starts."""
+        _mode_from.compile_ahead(self, self.center)
+
     def locate_all(self, values: Values) -> tuple[Float[np.ndarray, "n size"], dict[str, np.ndarray]]:
         return in_chunks(_location, self, {name: values[name] for name in (*self.continuous, *self.discrete)})
 
