@@ -15,7 +15,7 @@ from jbayes._backend import Effort, Hosts, Shards, jit, map_problems, worker_dev
 from jbayes._core import variates
 from jbayes.mcmc import Kernel, Schedule, with_finite_gradients, with_smaller_steps, with_usable_gradients
 from jbayes.models import USUAL_COUNT, Bucket, Target, Values, evaluate, observe, trimmed, working_bytes
-from jbayes.planner import graph_of, guarded, is_exact, is_linear, is_log_concave, kernels_for
+from jbayes.planner import field_kernels, graph_of, guarded, is_exact, is_linear, is_log_concave, kernels_for
 from jbayes.sampling._chains import Chains, Span
 from jbayes.sampling._job import Job
 from jbayes.sampling._layout import Costs, chains_per_shard, layout_for
@@ -148,7 +148,7 @@ class DataSets:
             self._prepared[planned] = self._shards.replicate(kernel.prepare(shared))
             return
         first = {name: value[np.arange(len(self.index)) % len(value), 0] for name, value in starts.items()}
-        kernel = with_finite_gradients(kernel, shared, self._each, first)
+        kernel = kernel if field_kernels(kernel) else with_finite_gradients(kernel, shared, self._each, first)
         self._prepared[planned] = self._map(_prepared, np.arange(len(self.index)), None, kernel)
 
     def compile_ahead(self, planned: bool) -> None:

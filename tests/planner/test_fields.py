@@ -17,7 +17,7 @@ from jbayes.planner._analysis.nodes import Point
 from jbayes.planner._fields import gaussian, whitening
 from jbayes.planner._fields.density import Density, data_nodes
 from jbayes.planner._fields.hyperparameters import hyperparameters_at
-from jbayes.planner._fields.kernel import FieldKernel
+from jbayes.planner._fields.kernel import FieldKernel, Shared
 from jbayes.planner._fields.trajectory import Held
 from tests.planner import fields
 from tests.planner.geweke import geweke
@@ -225,7 +225,7 @@ class FromGivenValues(FieldKernel):
 @pytest.mark.parametrize("family", [lambda eta: dist.Normal(eta, 2.0), lambda eta: dist.Poisson(jnp.exp(eta))])
 def test_the_joint_distribution_is_kept_whatever_the_gaussian(family, monkeypatch):
     on_tapes = gaussian.Columns.on_tapes
-    monkeypatch.setattr(gaussian.Columns, "on_tapes", lambda self, sites, invertible: on_tapes(self, sites, True))
+    monkeypatch.setattr(gaussian.Columns, "on_tapes", lambda self, sites, _, last: on_tapes(self, sites, True, last))
     prior = jb.Model(
         sd=dist.LogNormal(-0.7, 0.4),
         a=dist.Normal(0.0, 0.5),
@@ -281,6 +281,68 @@ def test_a_batch_of_paths_with_gaps_of_their_own(assert_moments):
     for own, values, kept, most in zip(draws["step"], y, seen, [2.5, 2.5, 1.0], strict=True):
         grid = np.linspace(0.01, most, 2000)
         assert_moments(own, *moments(grid, kalman(grid, np.where(kept, values, np.nan))[0]))
+
+
+HERDS = jb.Model(
+    sd=dist.LogNormal(),
+    u=lambda sd: dist.Normal(0.0, sd).expand([45]),
+    y=lambda u, x, exposure, seen: dist.Poisson(exposure * jnp.exp(x * u)).mask(seen),
+)
+
+
+def herds():
+    """Each data set has its own number of rows, covariate, exposure, gaps and sd."""
+    rng, data = np.random.default_rng(10), dict(x=[], exposure=[], seen=[], y=[])
+    for rows, exposure, sd in [(4, 0.5, 1.5), (3, 5.0, 0.3), (4, 1e6, 0.002)]:
+        x = rng.uniform(-1, 1, (rows, 45))
+        y = rng.poisson(exposure * np.exp(x * sd * rng.normal(size=45)))
+        for own, value in zip(data.values(), [x, exposure + 0 * x, rng.random(x.shape) > 0.2, y], strict=True):
+            own.append(value)
+    return data
+
+
+def test_a_ragged_batch_of_counts_matches_quadrature(assert_moments):
+    batch = HERDS.condition_each(**(data := herds()))
+    assert "Each data set first tries a latent Gaussian field: HMC" in printed(batch)
+    draws = jb.sample(KEY, batch, num_draws=1000)
+    assert draws._sequel.shortcut.all()
+    # A Gaussian that fitted another data set would need a longer run.
+    assert (draws._sequel.factor == 1).all()
+    for k, (x, exposure, seen, y) in enumerate(zip(*data.values(), strict=True)):
+        grid = np.geomspace(0.1, 5, 200) * [1.5, 0.3, 0.002][k]
+        effects = np.linspace(-4, 4, 2001) * grid[-1]
+        logs = np.sum(seen * stats.poisson.logpmf(y, exposure * np.exp(x * effects[:, None, None])), 1)
+        priors, likelihoods = stats.norm.pdf(effects, 0, grid[:, None]), special.softmax(logs, 0)
+        logs = stats.norm.logpdf(np.log(grid)) + np.log(each := priors @ likelihoods).sum(1)
+        first, second = (special.softmax(logs) @ (priors @ (effects**n * likelihoods[:, 0]) / each[:, 0]) for n in (1, 2))
+        assert_moments(draws["sd"][k], *moments(grid, logs))
+        assert_moments(draws["u"][k, ..., 0], first, np.sqrt(second - first**2))
+
+
+def test_the_fit_to_each_data_set_lowers_for_cuda(monkeypatch):
+    for module in ("_backend.compiling", "_linalg.tape"):
+        monkeypatch.setattr(f"jbayes.{module}.on_cpu", lambda: False)
+    each = {name: np.stack([value[:3] for value in values[::-1]]) for name, values in herds().items()}
+
+    def step(data):
+        own = kernel.prepare(target := HERDS.condition(**data))
+        state = own.init(target, dict(sd=1.0, u=np.zeros(45)))
+        return own.step(KEY, target, state, own.adaptation.init(target, state, 1))
+
+    with jax.enable_x64():
+        first = HERDS.condition(**{name: value[0] for name, value in each.items()})
+        kernel = FieldKernel(Shared(*whitening.whitenings_of(first, frozenset(each))))
+        text = jax.jit(jax.vmap(step)).trace(each).lower(lowering_platforms=("cuda",)).as_text()
+    assert "callback" not in text
+    assert "xla_cpu" not in text
+
+
+def test_a_batch_says_why_it_is_left_to_the_sweep():
+    model, rng = jb.Model(sd=dist.LogNormal(), **SPELLINGS["centred"]), np.random.default_rng(11)
+    text = printed(model.condition_each(g=[GROUPS, GROUPS[::-1]], y=rng.random((2, 1200)) < 0.3))
+    assert "latent Gaussian field: g differs between data sets, which must share their indices" in text
+    robust = jb.Model(sd=dist.LogNormal(), u=SPELLINGS["centred"]["u"], y=lambda u: dist.StudentT(4.0, u[GROUPS], 1.0))
+    assert "so some data sets may have several modes" in printed(robust.condition_each(y=rng.random((2, 1200))))
 
 
 def test_a_short_autoregression_whose_noise_may_vanish(assert_moments):

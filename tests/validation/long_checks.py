@@ -118,8 +118,12 @@ def test_groups_side_by_side():
     assert result.calibrated, result
 
 
-@pytest.mark.parametrize("counts", [False, True], ids=["Gaussian, in a batch", "counts, one by one"])
-def test_latent_field(counts):
+@pytest.mark.parametrize(
+    ("counts", "alone"),
+    [(False, False), (True, False), (True, True)],
+    ids=["Gaussian, in a batch", "counts, in a batch", "counts, one by one"],
+)
+def test_latent_field(counts, alone):
     family = (lambda eta: dist.Poisson(jax.numpy.exp(eta))) if counts else (lambda eta: dist.Normal(eta, 0.5))
     target = jb.Model(
         step=dist.HalfNormal(0.1),
@@ -133,6 +137,12 @@ def test_latent_field(counts):
         assert np.mean([run._sequel.shortcut for run in runs]) > 0.95
         return {name: np.stack([run[name] for run in runs]) for name in target.latent}
 
-    assert "latent Gaussian field" in repr(jb.plan(target if counts else target.condition_each(y=np.eye(45))))
-    result = jb.validation.calibrate(KEY, target, one_by_one if counts else jb.sample, num_data_sets=300)
+    def together(key, batch):
+        assert "first tries a latent Gaussian field" in repr(jb.plan(batch))
+        draws = jb.sample(key, batch)
+        assert draws._sequel.shortcut.mean() > 0.95
+        return draws
+
+    assert "first tries a latent Gaussian field" in repr(jb.plan(target))
+    result = jb.validation.calibrate(KEY, target, one_by_one if alone else together, num_data_sets=300)
     assert result.calibrated, result

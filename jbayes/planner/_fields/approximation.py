@@ -31,7 +31,7 @@ if TYPE_CHECKING:
 # Slopes are averaged over this many pairs of opposite draws, and each predictor's sd comes from this many draws.
 _PAIRS, _DRAWS = 2, 24
 # Before there is a Gaussian, they are averaged over draws this close together.
-_FIRST_SPREAD = 1e-3
+FIRST_SPREAD = 1e-3
 # Newton's method stops at a step that gains less than this, or after so many. A step is halved up to so many times.
 _LEAST_GAIN, _MOST_STEPS, _MOST_HALVINGS = 0.05, 60, 40
 # The hyperparameters get up to so many rounds of so many steps. A round moves each by at most this on the log scale,
@@ -48,11 +48,12 @@ _STARTS, _START_SDS = 4, (4.0, 64.0)
 
 @jit(effort=Effort.ONCE, static_argnums=0)
 def _atoms(field: Field, data: Any, position: Array) -> Array:
-    return sources.atoms(field, {**data, **hyperparameters_at(field, data, position)[0]})
+    values = hyperparameters_at(field, data, position)[0]
+    return sources.atoms(field, sources.sources_of(field).of_atoms, {**data, **values})
 
 
 @jit(effort=Effort.ONCE, static_argnums=0)
-def _rest(field: Field, data: Any, density: Density, position: Array, predictors: Array) -> tuple[Array, Array]:
+def remainder(field: Field, data: Any, density: Density, position: Array, predictors: Array) -> tuple[Array, Array]:
     """The log density without its quadratics, and its gradient in the predictors."""
     values, log_jacobian = hyperparameters_at(field, data, position)
     values |= variables_in(field, jnp.zeros(field.size))
@@ -116,18 +117,17 @@ class _Fit:
         return self.columns.scaling(atoms), np.log(np.abs(atoms[self.columns.design.stretches.atoms])).sum()
 
     def rest(self, position: np.ndarray, predictors: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        found = [_rest(self.field, self.data, self.density, position, row) for row in np.atleast_2d(predictors)]
+        found = [remainder(self.field, self.data, self.density, position, row) for row in np.atleast_2d(predictors)]
         return np.array([value for value, _ in found]), np.array([slopes for _, slopes in found])
 
     def quadratics(self, z: np.ndarray) -> Any:
         return np.sum((self.columns.left @ z) * (self.columns.right @ z), axis=0)
 
     def averaged(self, z: np.ndarray) -> tuple[float, Sites]:
-        """The mean log density about these columns, and the sites there. By Stein's lemma, slopes give curvatures."""
+        """The mean log density about these columns, and the sites there."""
         center, offsets = self.columns.predictors @ z, np.concatenate([self.offsets, -self.offsets])
         values, slopes = self.rest(self.position, center + offsets)
-        curvatures = np.fmax(-np.sum(slopes * offsets, axis=0) / np.sum(offsets**2, axis=0), 0)
-        return values.mean() + self.quadratics(z), Sites(slopes.mean(0) + curvatures * center, curvatures)
+        return values.mean() + self.quadratics(z), Sites.about(center, offsets, slopes)
 
     def newton(self) -> tuple[Sites, _Gaussian]:
         """Move the mean to where the averaged density is highest."""
@@ -207,7 +207,7 @@ class _Fit:
                 min(sds, _farthest(center) / np.abs(self.predictors(self.mean + deviation) - center).max()) * deviation
             )
             for start in (self.mean + step, self.mean - step):
-                (other := dataclasses.replace(self, mean=start, offsets=_FIRST_SPREAD * self.offsets)).newton()
+                (other := dataclasses.replace(self, mean=start, offsets=FIRST_SPREAD * self.offsets)).newton()
                 modes.append(other.mean)
         if np.any(np.ptp(modes, axis=0) > np.sqrt(np.mean(deviations**2, axis=1))):
             raise Unproved("it has several modes")
@@ -225,7 +225,7 @@ def fit_sites(field: Field, columns: Columns, data: Any, density: Density, start
     noise = np.random.default_rng(0).standard_normal((size, _DRAWS))
     fit = _Fit(field, columns, data, density, start, np.zeros(size), np.zeros(0))
     offsets = (columns.predictors @ (fit.scaling(start)[0][:, 1:] @ noise[:, :1])).T
-    fit.offsets = _FIRST_SPREAD * offsets / np.sqrt(np.mean(offsets**2))
+    fit.offsets = FIRST_SPREAD * offsets / np.sqrt(np.mean(offsets**2))
     sites, gaussian = fit.newton()
     for _ in range(_ROUNDS):
         gain = fit.climb(sites)
@@ -238,5 +238,7 @@ def fit_sites(field: Field, columns: Columns, data: Any, density: Density, start
     if not fit.weight_variance(gaussian, noise) < _MOST_VARIANCE * size:
         raise Unproved("it is too far from Gaussian")
     if not fit.is_concave():
+        if density.own:
+            raise Unproved("its terms are not log-concave, so some data sets may have several modes")
         fit.require_one_mode(gaussian, noise)
     return sites

@@ -86,17 +86,27 @@ def data_nodes(graph: Graph) -> tuple[Node, ...]:
     return tuple(node for node in dict.fromkeys(read) if not node.depends and is_data(node))
 
 
+@functools.lru_cache(maxsize=256)
+def varying_nodes(graph: Graph) -> tuple[Node, ...]:
+    """The data that differ within a batch, and the last nodes that depend on those and on no latent variable."""
+    roots = [term.log_prob for term in graph.terms.values()]
+    nodes = ancestry(roots, lambda node: node.depends)
+    read = {*roots, *(x for node in nodes if not node.depends.isdisjoint(graph.latent) for x in node.inputs)}
+    return tuple(node for node in nodes if node.depends.isdisjoint(graph.latent) and (node in read or not node.inputs))
+
+
 @record
 class Density:
     """``data`` holds the :func:`data_nodes`. ``merged`` has the columns and the counts of a term's distinct rows.
 
-    The ``dropped`` terms do not count.
+    The ``dropped`` terms do not count. A data set of a batch has its ``own`` values of the :func:`varying_nodes`.
     """
 
     data: list[Any]
     merged: dict[str, tuple[list[Any], Any]]
     graph: Graph = static()
     dropped: frozenset[str] = static(default=frozenset())
+    own: tuple[Any, ...] = ()
 
     @classmethod
     def of(cls, graph: Graph, data: list[np.ndarray]) -> Density:
@@ -118,7 +128,8 @@ class Density:
         return sum(len(self.merged[name][1]) if name in self.merged else term.entries.size for name, term in terms)
 
     def point(self, values: Values, fixed: Mapping[Node, Any] | None = None) -> Point:
-        return Point(values, {**dict(zip(data_nodes(self.graph), self.data, strict=True)), **(fixed or {})})
+        known = zip((*data_nodes(self.graph), *varying_nodes(self.graph)), (*self.data, *self.own), strict=True)
+        return Point(values, {**dict(known), **(fixed or {})})
 
     def __call__(self, values: Values) -> Array:
         """The joint log density of the data and of these latent values."""

@@ -43,6 +43,14 @@ class Design(NamedTuple):
     stretches: Polynomials
     constraints: Polynomials
 
+    def with_sites(self, first: int) -> Design:
+        """With slope · η - (root · η)² / 2 in place of f. The slopes and then the roots are atoms from ``first`` on."""
+        count = self.predictors.size
+        slopes, roots = (Polynomials.of(count, atoms=first + k * count + np.arange(count)) for k in range(2))
+        scaled = self.predictors.times(roots)
+        left = stacked([self.left, slopes, scaled.times(Polynomials.of(count, -0.5))])
+        return self._replace(left=left, right=stacked([self.right, self.predictors, scaled]), predictors=stacked([]))
+
 
 def _grid(shape: tuple[int, ...]) -> np.ndarray:
     return np.arange(math.prod(shape)).reshape(shape)

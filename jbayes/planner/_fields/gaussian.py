@@ -7,17 +7,24 @@ matrix G depends on the data alone. Column 0 is the number 1.
 from __future__ import annotations
 
 import dataclasses
-from typing import Any, NamedTuple
+import functools
+from typing import TYPE_CHECKING, Any, NamedTuple
 
+import jax.numpy as jnp
 import numpy as np
 import scipy.sparse
 
+from jbayes._core.precision import array_module
 from jbayes._core.ragged import distinct_rows, padded
 from jbayes._linalg.ordering import Ordering, minimum_degree
 from jbayes._linalg.sparse import Entries, Sparse
+from jbayes._linalg.tape import take
 from jbayes.planner._analysis.nodes import Unproved
 from jbayes.planner._fields.design import Design
 from jbayes.planner._fields.polynomials import Polynomials, require_sparse, stacked
+
+if TYPE_CHECKING:
+    from jaxtyping import Array
 
 # The diagonal is raised by this share for the unknowns of a constraint, without which it may be singular.
 _RIDGE = 1e-8
@@ -30,8 +37,38 @@ _MOST_GRAM_PRODUCTS = 1 << 27
 class Sites(NamedTuple):
     """For each entry η of the predictors, the quadratic slope · η - curvature · η² / 2 that stands for its terms."""
 
-    slopes: np.ndarray
-    curvatures: np.ndarray
+    slopes: Any
+    curvatures: Any
+
+    @classmethod
+    def about(cls, center: Any, offsets: Any, slopes: Any) -> Sites:
+        """With the mean slope and curvature over these offsets. By Stein's lemma, slopes give curvatures."""
+        curvatures = array_module().fmax(-(slopes * offsets).sum(0) / (offsets**2).sum(0), 0)
+        return cls(slopes.mean(0) + curvatures * center, curvatures)
+
+
+def multiplied(atoms: Array, products: Any) -> Array:
+    """The product of the atoms that each row lists."""
+    return functools.reduce(jnp.multiply, take(atoms, products.T), jnp.ones((len(products), *atoms.shape[1:])))
+
+
+class Sums(NamedTuple):
+    """The constants of a data set's Gaussian: each term adds constant · a product of its own atoms to its owner."""
+
+    owners: np.ndarray
+    constants: np.ndarray
+    products: np.ndarray
+
+    @classmethod
+    def of(cls, owners: np.ndarray, constants: np.ndarray, products: np.ndarray) -> tuple[Sums, np.ndarray]:
+        """The distinct sums, as told apart by their values at random atoms, and which of them each owner has."""
+        atoms = np.r_[1, 1 + np.random.default_rng(0).random(products.max(initial=0))]
+        first, kinds = distinct_rows(np.bincount(owners, constants * atoms[products].prod(1)))
+        kept = np.isin(owners, first)
+        return cls(kinds[owners[kept]], constants[kept], products[kept][:, products.any(0)]), kinds
+
+    def at(self, atoms: Array, count: int) -> Array:
+        return jnp.zeros(count).at[self.owners].add(self.constants * multiplied(atoms, self.products))
 
 
 def ordering_of(pattern: Any) -> Ordering | None:
@@ -94,8 +131,12 @@ class Columns:
         entries = atoms[self.atoms].prod(1), self.unknowns, np.arange(count + 1)
         return scipy.sparse.csr_array(entries, (count, self.design.size + 1))
 
-    def on_tapes(self, sites: Sites, invertible: bool) -> tuple[Sparse, np.ndarray]:
-        """The Gaussian for compiled code, and for each of its inputs the atoms whose product that is."""
+    def on_tapes(self, sites: Sites, invertible: bool, last: int | None) -> tuple[Sparse, np.ndarray, Sums | None]:
+        """The Gaussian for compiled code, and for each of its inputs the atoms whose product that is.
+
+        In a batch, the atoms after the ``last`` are a data set's own. The Gaussian's constants then only number
+        the sums of those, which each data set works out once for a run.
+        """
         gram, wide, values = self.gram_with(sites).tocoo(), self.constraints.tocoo(), self.values.tocoo()
         first, second = self.unknowns[gram.row], self.unknowns[gram.col]
         lower, side = (first >= second) & (second > 0), (first == 0) & (second > 0)
@@ -106,10 +147,16 @@ class Columns:
             (values.row, 0 * values.col, values.col, values.data),
         ]
         rows, others, columns, constants = map(np.concatenate, zip(*groups, strict=True))
-        products = np.sort(np.hstack([self.atoms[others], self.atoms[columns]]), axis=1)
+        products, sums = np.sort(np.hstack([self.atoms[others], self.atoms[columns]]), axis=1), None
+        group = np.repeat([0, 1, 1, 2], [len(own[0]) for own in groups])
+        columns = (self.unknowns[columns] - 1) % (self.design.size + 1)
+        if last is not None:
+            own, products = np.maximum(products - last, 0), np.sort(products * (products <= last), axis=1)
+            kept, owners = distinct_rows(group, rows, columns, *products.T)
+            sums, constants = Sums.of(owners, constants, own)
+            group, rows, columns, products = group[kept], rows[kept], columns[kept], products[kept]
         distinct, inputs = distinct_rows(0 * rows, *products.T)
         products = padded(products[distinct][:, products.any(0)])
-        ends = np.cumsum([len(group[0]) for group in groups])[[0, -2]]
-        entries = rows, (self.unknowns[columns] - 1) % (self.design.size + 1), constants, inputs
-        parts = (Entries(*own) for own in zip(*(np.split(array, ends) for array in entries), strict=True))
-        return Sparse.of(self.ordering, len(products), next(parts), next(parts), next(parts), invertible), products
+        parts = (Entries(*(array[group == k] for array in (rows, columns, constants, inputs))) for k in range(3))
+        gaussian = Sparse.of(self.ordering, len(products), next(parts), next(parts), next(parts), invertible)
+        return gaussian, products, sums

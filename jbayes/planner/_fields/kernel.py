@@ -32,6 +32,7 @@ from jbayes.mcmc import (
 )
 from jbayes.models import Target, Values, unconstrained
 from jbayes.planner._fields.hyperparameters import space_of, variables_in
+from jbayes.planner._fields.refit import Own, refitted
 from jbayes.planner._fields.trajectory import QUARTER_TURN, Held, is_precise, trajectory, unmoved
 from jbayes.planner._fields.whitening import Whitening
 
@@ -87,16 +88,21 @@ class FieldKernel(VectorizedKernel):
 
     If all of the field's terms are Gaussian, it comes with new noise, and so is a step with the field integrated out.
     Otherwise it keeps u, and every few steps u moves by split HMC. It is ``rivalled`` if the planner's sweep would make
-    more draws a second, once compiled.
+    more draws a second, once compiled. Once prepared, it holds what is a data set's ``own`` in a batch.
     """
 
     source: Whitening | Shared
     rivalled: bool = False
     target_acceptance: Any = _TARGET_ACCEPTANCE
+    own: Own | None = None
 
     @property
     def whitening(self) -> Whitening:
-        return self.source.whitening if isinstance(self.source, Shared) else self.source
+        whitening = self.source.whitening if isinstance(self.source, Shared) else self.source
+        return self.own.put_into(whitening) if self.own else whitening
+
+    def prepare(self, target: Target) -> Kernel:
+        return dataclasses.replace(self, own=refitted(self.whitening, target.data)) if self.whitening.sums else self
 
     @property
     def is_gaussian(self) -> bool:
@@ -107,6 +113,10 @@ class FieldKernel(VectorizedKernel):
         """The steps of θ for each draw."""
         field = self.whitening.field
         return 1 + field.is_whole * (self.is_gaussian + field.graph.dimension(field.hyperparameters) // 3)
+
+    def moves_noise(self, steps: Array) -> Any:
+        """Whether HMC is due. A batch would compute both ways of a branch, so there it always is."""
+        return isinstance(self.source, Shared) or steps % self.period == 0
 
     def _map_hmc(self, function: HmcMap, names: tuple[str, ...]) -> Kernel:
         return self if self.is_gaussian else function(self, names)
@@ -134,7 +144,7 @@ class FieldKernel(VectorizedKernel):
             values, factor = whitening.factor(targets.shared.data, targets.given, position)
             own = noise if at is None else whitening.gaussian.whiten(factor, at)
             vector = whitening.gaussian.sample(factor, own) if at is None else at
-            weight = whitening.log_weight(factor, {**targets.given, **values}, vector, own, targets.shared.data)
+            weight = whitening.log_weight(factor, {**targets.given, **values}, vector, own)
             return weight, Held(values, vector, is_precise(factor), None if self.is_gaussian else factor)
 
         if not whitening.field.is_whole:
@@ -155,7 +165,7 @@ class FieldKernel(VectorizedKernel):
             own = states._replace(theta=theta._replace(log_density=weight), held=held)
             return own._replace(probability=acceptance_probability(ratio)), ~(ratio > -DIVERGENCE_THRESHOLD)
 
-        due, no = states.steps[0] % self.period == 0, jnp.zeros_like(theta.independent)
+        due, no = self.moves_noise(states.steps[0]), jnp.zeros_like(theta.independent)
         states, divergent = lax.cond(due, move_noise, lambda: (states, no))
         return states, info._replace(divergent=divergent | ~held.precise)
 
@@ -187,7 +197,7 @@ class _FieldAdaptation(Adaptation):
         if not self.kernel.is_gaussian:
             rule = StepSizeAdaptation(self.kernel.target_acceptance, early_gain=0.6, final_gain=0.15, least=-5.0)
             stepped = rule.update(log_step_size, states.probability, progress, math.log(QUARTER_TURN))
-            log_step_size = jnp.where(states.steps % self.kernel.period == 0, stepped, log_step_size)
+            log_step_size = jnp.where(self.kernel.moves_noise(states.steps), stepped, log_step_size)
         return Tuning(of_theta, log_step_size), (sums, Average.over_chains(log_step_size))
 
     def retune(self, tuning: Tuning, statistics: Any, last: Array) -> Tuning:

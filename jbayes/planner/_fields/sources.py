@@ -28,11 +28,19 @@ class Source(NamedTuple):
 
 
 class Sources(NamedTuple):
-    """``nodes`` are those to be worked out as polynomials, each after its operands."""
+    """``nodes`` are those to be worked out as polynomials, each after its operands.
+
+    Atoms come from sources that are ``moving`` with latent variables, and in a batch from those of ``each`` data set.
+    """
 
     nodes: tuple[Node, ...]
     of_data: tuple[Source, ...]
-    of_atoms: tuple[Source, ...]
+    moving: tuple[Source, ...]
+    each: tuple[Source, ...]
+
+    @property
+    def of_atoms(self) -> tuple[Source, ...]:
+        return *self.moving, *self.each
 
 
 def is_expanded(field: Field, node: Node) -> bool:
@@ -53,15 +61,17 @@ def parts(node: Node) -> Sequence[Node]:
 @functools.lru_cache(maxsize=256)
 def sources_of(field: Field) -> Sources:
     nodes = in_order(field.affine, lambda node: parts(node) if is_expanded(field, node) else ())
-    found = {Source("weight", quadratic.node): bool(quadratic.scaled) for quadratic in field.quadratics}
+    found = {Source("weight", quadratic.node): quadratic.scaled for quadratic in field.quadratics}
     for node in nodes:
         if not is_expanded(field, node):
-            found[Source("value", node)] = bool(node.depends)
+            found[Source("value", node)] = node.depends
         elif node.op == "triangular_solve":
-            found[Source("inverse", node)] = bool(node.inputs[0].depends)
+            found[Source("inverse", node)] = node.inputs[0].depends
         elif node.op == "scatter-add" or (moved(node) is not None and not keeps_order(node)):
-            found[Source("places", node)] = False
-    return Sources(tuple(nodes), *(tuple(s for s in found if found[s] == varies) for varies in (False, True)))
+            found[Source("places", node)] = frozenset()
+    moving = tuple(source for source, depends in found.items() if not depends.isdisjoint(field.graph.latent))
+    each = tuple(source for source, depends in found.items() if depends and source not in moving)
+    return Sources(tuple(nodes), tuple(source for source in found if not found[source]), moving, each)
 
 
 def keeps_order(node: Node) -> bool:
@@ -75,8 +85,9 @@ def shape_of(source: Source) -> tuple[int, ...]:
 
 
 def evaluate(field: Field, sources: Sequence[Source], inputs: Values) -> list[Array]:
-    """Given the data and the hyperparameters. The field itself does not matter."""
-    point = Point({**inputs, **{name: jnp.zeros(field.graph.variables[name].shape) for name in field.names}})
+    """Given the data, and any hyperparameters that they depend on. The field itself does not matter."""
+    ones = {name: jnp.ones(field.graph.variables[name].shape) for name in field.graph.latent}
+    point = Point({**ones, **inputs, **{name: jnp.zeros_like(ones[name]) for name in field.names}})
     weighted = [quadratic for quadratic in field.quadratics if Source("weight", quadratic.node) in sources]
     weights = _weights(field, weighted, point.inputs) if weighted else {}
 
@@ -89,9 +100,9 @@ def evaluate(field: Field, sources: Sequence[Source], inputs: Values) -> list[Ar
     return [one(*source) for source in sources]
 
 
-def atoms(field: Field, inputs: Values) -> Array:
+def atoms(field: Field, sources: Sequence[Source], inputs: Values) -> Array:
     """The number 1, and then each atom and its reciprocal."""
-    found = jnp.concatenate([jnp.zeros(0), *map(jnp.ravel, evaluate(field, sources_of(field).of_atoms, inputs))])
+    found = jnp.concatenate([jnp.zeros(0), *map(jnp.ravel, evaluate(field, sources, inputs))])
     return jnp.concatenate([jnp.ones(1), jnp.stack([found, 1 / found], 1).ravel()])
 
 

@@ -202,6 +202,15 @@ def require_hyperparameters(graph: Graph, names: Sequence[str], most: int) -> No
         raise Unproved(f"{', '.join(names)} would leave {count:,} numbers beside it, and the most is {most}")
 
 
+def _require_shared_indices(graph: Graph, names: Collection[str]) -> None:
+    """The data sets of a batch share one pattern of nonzeros. A mask of their own only leaves some of it unused."""
+    affine, roots = _affine_nodes(graph, names), (term.log_prob for term in graph.terms.values())
+    for node in ancestry(roots, lambda node: not node.depends.isdisjoint(names)):
+        if node.op != "select_n" and any(operand in affine for operand in node.inputs):
+            for name in sorted({name for index in indices(node) for name in index.depends}.difference(graph.latent)):
+                raise Unproved(f"{name} differs between data sets, which must share their indices")
+
+
 @functools.lru_cache(maxsize=256)
 def field_of(graph: Graph) -> Field:
     """The field that grows from the largest real variable."""
@@ -209,6 +218,7 @@ def field_of(graph: Graph) -> Field:
         raise Unproved("the model holds a loop of open length")
     real = candidates(graph)
     names = _grown(graph, real[:1], real)
+    _require_shared_indices(graph, names)
     rest = tuple(name for name in graph.latent if name not in names)
     require_hyperparameters(graph, rest, _MOST_HYPERPARAMETERS)
     return field_with(graph, tuple(name for name in graph.latent if name in names), rest)

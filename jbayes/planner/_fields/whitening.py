@@ -8,6 +8,7 @@ the map's Jacobian, so the posterior is exact whatever the Gaussian.
 from __future__ import annotations
 
 import functools
+import math
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
@@ -27,9 +28,9 @@ from jbayes.planner._analysis.nodes import Point, Unproved
 from jbayes.planner._fields import sources
 from jbayes.planner._fields.approximation import fit_sites
 from jbayes.planner._fields.crossed import blocks_of
-from jbayes.planner._fields.density import Density, data_nodes
+from jbayes.planner._fields.density import Density, data_nodes, varying_nodes
 from jbayes.planner._fields.design import design_of
-from jbayes.planner._fields.gaussian import Columns, Sites
+from jbayes.planner._fields.gaussian import Columns, Sites, Sums, multiplied
 from jbayes.planner._fields.hyperparameters import hyperparameters_at, space_of, variables_in
 from jbayes.planner._fields.structure import Field, field_of
 
@@ -50,13 +51,17 @@ class Stretch(NamedTuple):
 
 @record
 class Whitening:
-    """Each input of the ``gaussian`` is the product of a row of ``products``, which lists atoms."""
+    """Each input of the ``gaussian`` is the product of a row of ``products``, which lists atoms.
+
+    In a batch, each data set must fill in its ``density``, and the Gaussian's constants from the ``sums``.
+    """
 
     gaussian: Sparse
     products: Any
     stretch: Stretch | None
     density: Density
     field: Field = static()
+    sums: Sums | None = None
 
     @property
     def work(self) -> int:
@@ -68,31 +73,25 @@ class Whitening:
 
         def one(given: Values, position: Array) -> Any:
             values, log_jacobian = hyperparameters_at(self.field, data, position)
-            return values, log_jacobian, sources.atoms(self.field, {**data, **given, **values})
+            moving = sources.sources_of(self.field).moving
+            return values, log_jacobian, sources.atoms(self.field, moving, {**data, **given, **values})
 
         values, log_jacobian, atoms = jax.vmap(one, -1, -1)(given, position)
-        inputs = functools.reduce(
-            jnp.multiply, take(atoms, self.products.T), jnp.ones((len(self.products), atoms.shape[1]))
-        )
-        factor = self.gaussian.factor(inputs)
+        factor = self.gaussian.factor(multiplied(atoms, self.products))
         if stretch := self.stretch:
             log_jacobian += stretch.constant + stretch.powers @ jnp.log(jnp.abs(take(atoms, stretch.atoms)))
         return values, factor._replace(log_volume=factor.log_volume + log_jacobian)
 
-    def _log_density(self, vector: Array, others: Values, data: Values | None = None) -> Array:
-        return self.density({**(data or {}), **others, **variables_in(self.field, vector)})
+    def _log_density(self, vector: Array, others: Values) -> Array:
+        return self.density({**others, **variables_in(self.field, vector)})
 
-    def log_weight(
-        self, factor: Factor, others: Values, vector: Array, noise: Array, data: Values | None = None
-    ) -> Array:
+    def log_weight(self, factor: Factor, others: Values, vector: Array, noise: Array) -> Array:
         """log p(θ, u) - log N(u), where the factor maps the noise u to the field's ``vector``.
 
-        What a constraint removes of u stays standard normal. Only a data set of a batch needs its ``data``.
+        What a constraint removes of u stays standard normal.
         """
         white = jnp.sum(projected(factor.normals, noise) ** 2, axis=0) + (len(noise) - len(factor.normals)) * LOG_2PI
-        return (
-            vmap_last(functools.partial(self._log_density, data=data), vector, others) + factor.log_volume + white / 2
-        )
+        return vmap_last(self._log_density, vector, others) + factor.log_volume + white / 2
 
     def force(self, factor: Factor, others: Values, noise: Float[Array, "size chain"]) -> Float[Array, "size chain"]:
         """The gradient of the log weight in the noise."""
@@ -110,8 +109,9 @@ def _read(field: Field, data: Values, starts: Values) -> Any:
     anywhere = hyperparameters_at(field, data, jnp.full(graph.dimension(field.hyperparameters), _ANYWHERE))[0]
     return (
         found,
-        sources.atoms(field, {**point.inputs, **anywhere}),
+        sources.atoms(field, sources.sources_of(field).of_atoms, {**point.inputs, **anywhere}),
         [point[node] for node in data_nodes(graph)],
+        tuple(point[node] for node in varying_nodes(graph)),
         positions,
     )
 
@@ -121,7 +121,7 @@ def _whitenings(target: Target, field: Field) -> tuple[Whitening, ...]:
     if field.predictors:
         starts = central_starts(variates.as_key(np.zeros(2, np.uint32)), target, USUAL_COUNT)[0]
         starts = {name: starts[name] for name in field.hyperparameters}
-    found, atoms, data, positions = jax.device_get(_read(field, target.data, starts))
+    found, atoms, data, own, positions = jax.device_get(_read(field, target.data, starts))
     design = design_of(field, dict(zip(sources.sources_of(field).of_data, found, strict=True)), atoms)
     if (columns := Columns.of(design)) is None:
         if not field.is_whole:
@@ -129,19 +129,24 @@ def _whitenings(target: Target, field: Field) -> tuple[Whitening, ...]:
         return tuple(part for block in blocks_of(field, design) for part in _whitenings(target, block))
     density, sites = Density.of(field.graph, data), Sites(*np.zeros((2, 0)))
     if field.predictors:
-        sites = fit_sites(field, columns, target.data, Density(data, {}, field.graph), np.median(positions, axis=0))
-    stretches, powers = np.unique(design.stretches.atoms, return_counts=True)
-    gaussian, products = columns.on_tapes(sites, invertible=not field.is_whole)
+        unmerged = Density(data, {}, field.graph, own=own)
+        fitted = fit_sites(field, columns, target.data, unmerged, np.median(positions, axis=0))
+        # In a batch that only shows that the field suits, since each data set is to have sites of its own.
+        columns, sites = (Columns.of(design.with_sites(len(atoms))) or columns, sites) if own else (columns, fitted)
+    last = 2 * sum(math.prod(sources.shape_of(source)) for source in sources.sources_of(field).moving)
+    stretches, powers = np.unique(design.stretches.atoms[design.stretches.atoms <= last], return_counts=True)
+    gaussian, products, sums = columns.on_tapes(sites, not field.is_whole, last if own else None)
     stretch = Stretch(padded(stretches), padded(1.0 * powers), np.log(np.abs(design.stretches.constants)).sum())
-    return (Whitening(gaussian, products, stretch if design.stretches.size else None, density, field),)
+    return (Whitening(gaussian, products, stretch if design.stretches.size else None, density, field, sums),)
 
 
 class _Same:
-    """A target as a key, which equals another's if both hold the very same arrays, apart from the varying ones."""
+    """A target as a key, which equals another's if both hold the very same arrays, or equal ones where they vary."""
 
     def __init__(self, target: Target, varying: frozenset[str]) -> None:
         self.target, self.graph = target, graph_of(target, varying)
-        self._key = self.graph, *(id(array) for name, array in target.data.items() if name not in varying)
+        arrays = target.data.items()
+        self._key = self.graph, *(np.asarray(x).tobytes() if name in varying else id(x) for name, x in arrays)
 
     def __hash__(self) -> int:
         return hash(self._key)
