@@ -314,7 +314,9 @@ def test_a_ragged_batch_of_counts_matches_quadrature(assert_moments):
         logs = np.sum(seen * stats.poisson.logpmf(y, exposure * np.exp(x * effects[:, None, None])), 1)
         priors, likelihoods = stats.norm.pdf(effects, 0, grid[:, None]), special.softmax(logs, 0)
         logs = stats.norm.logpdf(np.log(grid)) + np.log(each := priors @ likelihoods).sum(1)
-        first, second = (special.softmax(logs) @ (priors @ (effects**n * likelihoods[:, 0]) / each[:, 0]) for n in (1, 2))
+        first, second = (
+            special.softmax(logs) @ (priors @ (effects**n * likelihoods[:, 0]) / each[:, 0]) for n in (1, 2)
+        )
         assert_moments(draws["sd"][k], *moments(grid, logs))
         assert_moments(draws["u"][k, ..., 0], first, np.sqrt(second - first**2))
 
@@ -326,7 +328,7 @@ def test_the_fit_to_each_data_set_lowers_for_cuda(monkeypatch):
 
     def step(data):
         own = kernel.prepare(target := HERDS.condition(**data))
-        state = own.init(target, dict(sd=1.0, u=np.zeros(45)))
+        state = own.init(target, dict(sd=jnp.ones(()), u=np.zeros(45)))
         return own.step(KEY, target, state, own.adaptation.init(target, state, 1))
 
     with jax.enable_x64():

@@ -110,9 +110,9 @@ class FieldKernel(VectorizedKernel):
 
     @property
     def period(self) -> int:
-        """The steps of θ for each draw."""
-        field = self.whitening.field
-        return 1 + field.is_whole * (self.is_gaussian + field.graph.dimension(field.hyperparameters) // 3)
+        """The steps of θ for each draw. One more is cheap without HMC, and a batch's few draws need it."""
+        field, more = self.whitening.field, self.is_gaussian or isinstance(self.source, Shared)
+        return 1 + field.is_whole * (more + field.graph.dimension(field.hyperparameters) // 3)
 
     def moves_noise(self, steps: Array) -> Any:
         """Whether HMC is due. A batch would compute both ways of a branch, so there it always is."""

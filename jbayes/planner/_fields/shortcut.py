@@ -24,12 +24,12 @@ from jbayes.planner._updates.draft import Sweep
 _SMALL, _SMALL_IF_FITTED = 16, 40
 # One collapsed update with up to this many dense columns makes more draws a second, once it has compiled.
 _FEW_DENSE = 32
-# Work is counted in a field's products. A step of up to this many is cheap beside a step's fixed costs.
+# In a batch, work is counted in the products on a field's tapes. Each of its numbers takes at least this many a step.
+_LEAST_WORK = 20
+# A step of up to this many costs less than the sweep would lose by mixing small scales slowly.
 _LITTLE_WORK = 2500
-# A number that an exact update works through is worth this many of them, since it does so several times a step.
-_EXACT_WORK = 4
-# For each effective draw HMC takes about √size gradients, each worth this many products for each entry of a term.
-_GRADIENT_WORK = 8
+# What a number of an exact update is worth, and an entry of a term in one gradient.
+_EXACT_WORK, _GRADIENT_WORK = 12, 8
 
 
 def field_kernels(kernel: Kernel | None) -> Sequence[FieldKernel]:
@@ -44,13 +44,13 @@ def latent_field(target: Target, sweep: Sweep) -> Block | None:
     collapsed = [kernel for kernel in kernels if isinstance(kernel, Collapsed)]
     if tracing() or float_dtype() != np.float64 or not real or (exact and not collapsed):
         return None
-    # One target's time goes mostly to compiling. That of a batch goes to its steps, and a field's read every entry.
-    entries = sum(term.entries.size for term in graph.terms.values())
-    work = _EXACT_WORK * sweep.schedule.work if sweep.schedule.work else 0
-    work = work or _GRADIENT_WORK * entries * math.sqrt(graph.dimension(graph.latent))
-    most = max(_LITTLE_WORK, work) if sweep.varying else math.inf
+    rivalled = exact and len(collapsed) == 1 and collapsed[0].gaussian.system.layout.counts[0] <= _FEW_DENSE
     try:
-        if entries > most or not _needs_field(field_of(graph), not exact, bool(collapsed and sweep.varying)):
+        if not _needs_field(field := field_of(graph), not exact, bool(collapsed and sweep.varying)):
+            return None
+        # One target's time goes mostly to compiling, and that of a batch to its steps.
+        most = max(_LITTLE_WORK, 0 if rivalled else _sweep_work(field, sweep)) if sweep.varying else math.inf
+        if _entries(field) + _LEAST_WORK * field.size > most:
             return None
         parts = whitenings_of(target, sweep.varying)
     # A model that JAX or NumPy cannot take through this analysis, as for want of a gradient, still has its sweep.
@@ -61,7 +61,6 @@ def latent_field(target: Target, sweep: Sweep) -> Block | None:
         raise Unproved(f"{real[0]} is not sampled as a latent Gaussian field: {why}.") from None
     if sum(part.work for part in parts) > most:
         return None
-    rivalled = exact and len(collapsed) == 1 and collapsed[0].gaussian.system.layout.counts[0] <= _FEW_DENSE
     own = tuple(FieldKernel(Shared(part) if sweep.varying else part, rivalled) for part in parts)
     names = tuple((*part.field.hyperparameters, *part.field.names) for part in parts)
     description = f"first tries a latent Gaussian field: {'; then '.join(map(_described, parts))}"
@@ -77,6 +76,17 @@ def _needs_field(field: Field, by_hmc: bool, collapsed_in_a_batch: bool) -> bool
     return bool(field.hyperparameters) and field.size > (
         _SMALL_IF_FITTED if field.predictors else 0 if slow else _SMALL
     )
+
+
+def _entries(field: Field) -> int:
+    return sum(term.entries.size for term in field.graph.terms.values())
+
+
+def _sweep_work(field: Field, sweep: Sweep) -> float:
+    """What the sweep spends on a draw. HMC takes about √size gradients, and never rivals integrating the field out."""
+    if sweep.schedule.work:
+        return _EXACT_WORK * sweep.schedule.work
+    return _GRADIENT_WORK * _entries(field) * math.sqrt(field.size) if field.predictors else math.inf
 
 
 def _described(whitening: Whitening) -> str:
