@@ -301,7 +301,7 @@ def herds():
     return data
 
 
-def test_a_ragged_batch_of_counts_matches_quadrature(assert_moments):
+def test_a_ragged_batch_of_counts_matches_quadrature(assert_moments, no_compilation):
     batch = HERDS.condition_each(**(data := herds()))
     assert "Each data set first tries a latent Gaussian field: HMC" in printed(batch)
     draws = jb.sample(KEY, batch, num_draws=1000)
@@ -319,6 +319,9 @@ def test_a_ragged_batch_of_counts_matches_quadrature(assert_moments):
         )
         assert_moments(draws["sd"][k], *moments(grid, logs))
         assert_moments(draws["u"][k, ..., 0], first, np.sqrt(second - first**2))
+    others = HERDS.condition_each(**data | dict(x=[-x for x in data["x"]]))
+    with no_compilation():
+        assert jb.sample(KEY, others, num_draws=1000)._sequel.shortcut.all()
 
 
 def test_the_fit_to_each_data_set_lowers_for_cuda(monkeypatch):

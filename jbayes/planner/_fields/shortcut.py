@@ -14,7 +14,7 @@ from jbayes.planner._analysis.graph import graph_of
 from jbayes.planner._analysis.nodes import Unproved
 from jbayes.planner._fields.kernel import FieldKernel, Shared
 from jbayes.planner._fields.recurrences import RECURRENT
-from jbayes.planner._fields.structure import Field, candidates, field_of
+from jbayes.planner._fields.structure import FEW_ENTRIES, Field, candidates, field_of
 from jbayes.planner._fields.whitening import Whitening, whitenings_of
 from jbayes.planner._updates.base import Block, Update
 from jbayes.planner._updates.collapsed import Collapsed
@@ -72,10 +72,10 @@ def _needs_field(field: Field, by_hmc: bool, collapsed_in_a_batch: bool) -> bool
 
     So it is for HMC on a path, which can pass through every row as the noise vanishes, and for a batch's few chains.
     """
-    slow = collapsed_in_a_batch or (by_hmc and any(node.op in RECURRENT for node in field.affine))
-    return bool(field.hyperparameters) and field.size > (
-        _SMALL_IF_FITTED if field.predictors else 0 if slow else _SMALL
-    )
+    longest = max(field.graph.variables[name].size for name in field.names)
+    is_path = longest > FEW_ENTRIES and any(node.op in RECURRENT for node in field.affine)
+    small = 0 if collapsed_in_a_batch or (by_hmc and is_path) else _SMALL
+    return bool(field.hyperparameters) and field.size > (_SMALL_IF_FITTED if field.predictors else small)
 
 
 def _entries(field: Field) -> int:

@@ -24,7 +24,7 @@ from jbayes.planner._fields.recurrences import RECURRENT, recurrence_of
 # Independence proposals serve up to this many numbers beside the field.
 _MOST_HYPERPARAMETERS = 12
 # A real variable of up to this many entries that shares no affine node with the field is a hyperparameter.
-_FEW_ENTRIES = 2
+FEW_ENTRIES = 2
 PRODUCTS = frozenset(["mul", "dot_general"])
 # The operands in which each of these is jointly linear.
 _LINEAR = {
@@ -134,7 +134,7 @@ def _grown(graph: Graph, names: list[str], others: Sequence[str]) -> list[str]:
     for name in others:
         if name not in names and affine.keys() <= _affine_nodes(graph, [*names, name]).keys():
             joins = any(name in node.depends for node in affine)
-            if joins or graph.variables[name].size > _FEW_ENTRIES:
+            if joins or graph.variables[name].size > FEW_ENTRIES:
                 return _grown(graph, [*names, name], others)
     return names
 
