@@ -49,7 +49,7 @@ class Own(NamedTuple):
         return dataclasses.replace(whitening, gaussian=gaussian, density=density)
 
 
-def _moves(dimension: int, size: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+def _moves(dimension: int, size: int) -> tuple[Any, Any, Any]:
     """For each move: its fraction, its shift in each round, and its noise. The last have noise, and are only draws."""
     rng, count = np.random.default_rng(0), len(_FRACTIONS) + 2 * len(_SHIFTS) + _PAIRS
     directions = rng.standard_normal((_SEARCHING + _AVERAGING, dimension, len(_SHIFTS)))
@@ -79,7 +79,7 @@ def refitted(whitening: Whitening, data: Values) -> Own:
     dimension = field.graph.dimension(field.hyperparameters)
     fractions, shifts, noise = _moves(dimension, whitening.gaussian.size)
 
-    def search(state: tuple[Array, Array, Sites], inputs: tuple[Array, Array]) -> tuple[Any, None]:
+    def search(state: tuple[Array, Array, Sites], inputs: tuple[Any, Any]) -> tuple[Any, None]:
         (position, vector, sites), (shifts, averaging) = state, inputs
         own, positions = given(sites).put_into(whitening), position[:, None] + shifts
 
