@@ -346,8 +346,10 @@ def test_a_batch_says_why_it_is_left_to_the_sweep():
     model, rng = jb.Model(sd=dist.LogNormal(), **SPELLINGS["centred"]), np.random.default_rng(11)
     text = printed(model.condition_each(g=[GROUPS, GROUPS[::-1]], y=rng.random((2, 1200)) < 0.3))
     assert "latent Gaussian field: g differs between data sets, which must share their indices" in text
-    robust = jb.Model(sd=dist.LogNormal(), u=SPELLINGS["centred"]["u"], y=lambda u: dist.StudentT(4.0, u[GROUPS], 1.0))
-    assert "so some data sets may have several modes" in printed(robust.condition_each(y=rng.random((2, 1200))))
+    floored = jb.Model(
+        sd=dist.LogNormal(), u=SPELLINGS["centred"]["u"], y=lambda u: dist.Poisson(1 + jnp.exp(u[GROUPS]))
+    )
+    assert "so some data sets may have several modes" in printed(floored.condition_each(y=rng.poisson(8, (2, 1200))))
 
 
 def test_a_short_autoregression_whose_noise_may_vanish(assert_moments):
@@ -387,7 +389,8 @@ def test_a_batch_of_short_walks_converges_though_either_sd_may_vanish(assert_mom
         assert_moments(sigma, *moments(grid, special.logsumexp(logs, 0)))
 
 
-def test_a_batch_of_dense_designs_is_sampled_from_its_sums():
+def test_a_batch_of_dense_designs_is_sampled_from_its_sums(monkeypatch):
+    monkeypatch.setattr(whitening, "_whitenings", lambda *_: pytest.fail("A field was built in vain."))
     x = np.random.default_rng(9).normal(size=(2, 60, 24))
     batch = jb.Model(
         sd=dist.HalfNormal(),

@@ -26,6 +26,8 @@ _SMALL, _SMALL_IF_FITTED = 16, 40
 _FEW_DENSE = 32
 # In a batch, work is counted in the products on a field's tapes. Each of its numbers takes at least this many a step.
 _LEAST_WORK = 20
+# A term of a data set's sums is paid for before the run and in memory, which comes to about this much a step.
+_SUM_WORK = 1 / 8
 # A step of up to this many costs less than the sweep would lose by mixing small scales slowly.
 _LITTLE_WORK = 2500
 # What a number of an exact update is worth, and an entry of a term in one gradient.
@@ -50,7 +52,7 @@ def latent_field(target: Target, sweep: Sweep) -> Block | None:
             return None
         # One target's time goes mostly to compiling, and that of a batch to its steps.
         most = max(_LITTLE_WORK, 0 if rivalled else _sweep_work(field, sweep)) if sweep.varying else math.inf
-        if _entries(field) + _LEAST_WORK * field.size > most:
+        if _least_work(field) > most:
             return None
         parts = whitenings_of(target, sweep.varying)
     # A model that JAX or NumPy cannot take through this analysis, as for want of a gradient, still has its sweep.
@@ -80,6 +82,14 @@ def _needs_field(field: Field, by_hmc: bool, collapsed_in_a_batch: bool) -> bool
 
 def _entries(field: Field) -> int:
     return sum(term.entries.size for term in field.graph.terms.values())
+
+
+def _least_work(field: Field) -> float:
+    """What the graph shows of a step's work. A design matrix of k columns adds k² terms to the sums for each row."""
+    products = (node for node in field.affine if node.op == "dot_general")
+    widths = {x: math.prod(x.inputs[0].shape[k] for k in x.params["dimension_numbers"][0][0]) for x in products}
+    terms = sum(node.size * width**2 for node, width in widths.items())
+    return _entries(field) + _LEAST_WORK * field.size + _SUM_WORK * terms
 
 
 def _sweep_work(field: Field, sweep: Sweep) -> float:
