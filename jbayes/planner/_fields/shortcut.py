@@ -81,7 +81,9 @@ def _needs_field(field: Field, by_hmc: bool, collapsed_in_a_batch: bool) -> bool
 
 
 def _entries(field: Field) -> int:
-    return sum(term.entries.size for term in field.graph.terms.values())
+    """Those of all terms. A multivariate one, such as a walk's, has one for each of its variable's numbers."""
+    sizes = {name: variable.size for name, variable in field.graph.variables.items()}
+    return sum(max(term.entries.size, sizes.get(name, 0)) for name, term in field.graph.terms.items())
 
 
 def _least_work(field: Field) -> float:
