@@ -10,25 +10,28 @@ import numpy as np
 from jbayes._core.precision import float_dtype, tracing
 from jbayes.mcmc import Gibbs, Kernel
 from jbayes.models import Target
-from jbayes.planner._analysis.graph import Graph, graph_of
+from jbayes.planner._analysis.graph import graph_of
 from jbayes.planner._analysis.nodes import Unproved
 from jbayes.planner._fields.kernel import FieldKernel, Shared
 from jbayes.planner._fields.recurrences import RECURRENT
-from jbayes.planner._fields.structure import candidates, field_of
+from jbayes.planner._fields.structure import FEW_ENTRIES, Field, candidates, field_of
 from jbayes.planner._fields.whitening import Whitening, whitenings_of
 from jbayes.planner._updates.base import Block, Update
 from jbayes.planner._updates.collapsed import Collapsed
 from jbayes.planner._updates.draft import Sweep
 
-# HMC serves a field of up to this many numbers as soon, and one of up to the second figure if it is not Gaussian.
-_SMALL, _SMALL_IF_NOT_GAUSSIAN = 16, 40
+# The sweep answers as soon for a field of up to this many numbers, or the second figure if a Gaussian must be fitted.
+_SMALL, _SMALL_IF_FITTED = 16, 40
 # One collapsed update with up to this many dense columns makes more draws a second, once it has compiled.
-# In a batch the limit is that of its unrolled factorisation.
-_FEW_DENSE, _FEW_DENSE_IN_A_BATCH = 32, 16
-# In a batch each step of a field reads the rows again, whereas exact updates work from sums. So it takes their place
-# only up to this much work, where few rows leave scales that they are slow to mix; or, if they have many dense columns,
-# up to this many times their own work.
-_LITTLE_WORK, _MOST_EXTRA_WORK = 2500, 32
+_FEW_DENSE = 32
+# In a batch, work is counted in the products on a field's tapes. Each of its numbers takes at least this many a step.
+_LEAST_WORK = 20
+# A term of a data set's sums is paid for before the run and in memory, which comes to about this much a step.
+_SUM_WORK = 1 / 8
+# A step of up to this many costs less than the sweep would lose by mixing small scales slowly.
+_LITTLE_WORK = 2500
+# What a number of an exact update is worth, and an entry of a term in one gradient.
+_EXACT_WORK, _GRADIENT_WORK = 12, 8
 
 
 def field_kernels(kernel: Kernel | None) -> Sequence[FieldKernel]:
@@ -39,34 +42,26 @@ def field_kernels(kernel: Kernel | None) -> Sequence[FieldKernel]:
 def latent_field(target: Target, sweep: Sweep) -> Block | None:
     """It raises :class:`Unproved` for a model that is large enough to need a field, and has none that serves."""
     graph, kernels = graph_of(target), [block.kernel for block in sweep.blocks]
-    real = candidates(graph)
-    general, collapsed = (
-        not all(isinstance(k, Update) for k in kernels),
-        [k for k in kernels if isinstance(k, Collapsed)],
-    )
-    if tracing() or float_dtype() != np.float64 or not (general or collapsed):
+    real, exact = candidates(graph), all(isinstance(kernel, Update) for kernel in kernels)
+    collapsed = [kernel for kernel in kernels if isinstance(kernel, Collapsed)]
+    if tracing() or float_dtype() != np.float64 or not real or (exact and not collapsed):
         return None
-    any_size = bool(collapsed and sweep.varying) or (general and _is_gaussian_path(graph))
-    if graph.dimension(real) <= _SMALL and not any_size:
-        return None
-    few = _FEW_DENSE_IN_A_BATCH if sweep.varying else _FEW_DENSE
-    rivalled = not general and len(collapsed) == 1 and collapsed[0].gaussian.system.layout.counts[0] <= few
+    rivalled = exact and len(collapsed) == 1 and collapsed[0].gaussian.system.layout.counts[0] <= _FEW_DENSE
     try:
-        field = field_of(graph_of(target, sweep.varying))
-        small = field.size <= (_SMALL_IF_NOT_GAUSSIAN if field.predictors else _SMALL)
-        if not field.hyperparameters or (small and (field.predictors or not any_size)):
+        if not _needs_field(field := field_of(graph), not exact, bool(collapsed and sweep.varying)):
             return None
-        if field.predictors and sweep.varying:
-            raise Unproved("in a batch, all of its terms must be Gaussian, with the same indices in every data set")
+        # One target's time goes mostly to compiling, and that of a batch to its steps.
+        most = max(_LITTLE_WORK, 0 if rivalled else _sweep_work(field, sweep)) if sweep.varying else math.inf
+        if _least_work(field) > most:
+            return None
         parts = whitenings_of(target, sweep.varying)
     # A model that JAX or NumPy cannot take through this analysis, as for want of a gradient, still has its sweep.
     except (Unproved, TypeError, ValueError, NotImplementedError) as error:
-        if rivalled and sweep.varying:
+        if graph.dimension(real) <= _SMALL:
             return None
         why = str(error).partition("\n")[0].rstrip(".")
         raise Unproved(f"{real[0]} is not sampled as a latent Gaussian field: {why}.") from None
-    most = _LITTLE_WORK if rivalled else max(_LITTLE_WORK, _MOST_EXTRA_WORK * (sweep.schedule.work or math.inf))
-    if sweep.varying and not general and sum(part.work for part in parts) > most:
+    if sum(part.work for part in parts) > most:
         return None
     own = tuple(FieldKernel(Shared(part) if sweep.varying else part, rivalled) for part in parts)
     names = tuple((*part.field.hyperparameters, *part.field.names) for part in parts)
@@ -74,13 +69,36 @@ def latent_field(target: Target, sweep: Sweep) -> Block | None:
     return Block(target.latent, Gibbs(names, own, False) if own[1:] else own[0], description, "that falls well short")
 
 
-def _is_gaussian_path(graph: Graph) -> bool:
-    """Even a short one is a funnel for HMC: it can pass through every row, so the noise may be near zero."""
-    try:
-        field = field_of(graph) if any(graph.variables[name].size > 2 for name in candidates(graph)) else None
-    except (Unproved, TypeError, ValueError, NotImplementedError):
-        return False
-    return field is not None and not field.predictors and any(node.op in RECURRENT for node in field.affine)
+def _needs_field(field: Field, by_hmc: bool, collapsed_in_a_batch: bool) -> bool:
+    """A Gaussian one does at any size if the sweep would be slow to mix its scales.
+
+    So it is for HMC on a path, which can pass through every row as the noise vanishes, and for a batch's few chains.
+    """
+    longest = max(field.graph.variables[name].size for name in field.names)
+    is_path = longest > FEW_ENTRIES and any(node.op in RECURRENT for node in field.affine)
+    small = 0 if collapsed_in_a_batch or (by_hmc and is_path) else _SMALL
+    return bool(field.hyperparameters) and field.size > (_SMALL_IF_FITTED if field.predictors else small)
+
+
+def _entries(field: Field) -> int:
+    """Those of all terms. A multivariate one, such as a walk's, has one for each of its variable's numbers."""
+    sizes = {name: variable.size for name, variable in field.graph.variables.items()}
+    return sum(max(term.entries.size, sizes.get(name, 0)) for name, term in field.graph.terms.items())
+
+
+def _least_work(field: Field) -> float:
+    """What the graph shows of a step's work. A design matrix of k columns adds k² terms to the sums for each row."""
+    products = (node for node in field.affine if node.op == "dot_general")
+    widths = {x: math.prod(x.inputs[0].shape[k] for k in x.params["dimension_numbers"][0][0]) for x in products}
+    terms = sum(node.size * width**2 for node, width in widths.items())
+    return _entries(field) + _LEAST_WORK * field.size + _SUM_WORK * terms
+
+
+def _sweep_work(field: Field, sweep: Sweep) -> float:
+    """What the sweep spends on a draw. HMC takes about √size gradients, and never rivals integrating the field out."""
+    if sweep.schedule.work:
+        return _EXACT_WORK * sweep.schedule.work
+    return _GRADIENT_WORK * _entries(field) * math.sqrt(field.size) if field.predictors else math.inf
 
 
 def _described(whitening: Whitening) -> str:
