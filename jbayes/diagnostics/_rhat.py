@@ -9,6 +9,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+import scipy.special
 
 from jbayes._core.inputs import as_array, is_tracer
 from jbayes._core.precision import array_module
@@ -112,3 +113,12 @@ def _of_superchains(means: Array, variances: Array, superchains: Superchains, dr
 def rhat_shortfall(rhat: Any) -> Any:
     """How many times longer a run must be to pass, as R-hat² - 1 falls in proportion to the length."""
     return (rhat**2 - 1) / (MAX_RHAT**2 - 1)
+
+
+def draws_to_pass(num_chains: int, num_components: int, chance: float) -> float:
+    """How many independent draws each chain needs, so that some component's R-hat fails with only this ``chance``.
+
+    With half-chains of n draws, n (R-hat² - 1) + 1 is a χ² over its degrees of freedom, for location and for spread.
+    """
+    dof = 2 * num_chains - 1
+    return 2 * (scipy.special.chdtri(dof, chance / (2 * max(num_components, 1))) / dof - 1) / (MAX_RHAT**2 - 1)

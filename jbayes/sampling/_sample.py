@@ -61,6 +61,7 @@ def sample(
             batch.
         num_warmup: Steps that tune the kernel and are thrown away. By default as many as suit the kernel.
         num_draws: Draws kept from each chain. By default 4,000 in all, or 1,000 in a batch, but at least 250.
+            A data set of a batch with many unknowns gets more, which R-hat needs.
         thin: Steps for each kept draw. By default as many as suit the kernel, doubled until the run is long enough.
         min_ess: Keep more draws until every component's bulk and tail ESS reach this.
         max_draws: The most draws of each chain that ``min_ess`` may keep. By default 100 times ``num_draws``.

@@ -13,7 +13,7 @@ from jbayes._backend.workers import worker_devices
 from jbayes._core.inputs import as_count
 from jbayes._core.memory import require_memory, working_limit
 from jbayes._core.precision import float_dtype, tracing
-from jbayes.diagnostics import POWERS, num_blocks
+from jbayes.diagnostics import POWERS, draws_to_pass, num_blocks
 from jbayes.errors import DataError, MemoryLimitError
 from jbayes.mcmc import Schedule
 from jbayes.models import Target, suggest, working_bytes
@@ -27,6 +27,9 @@ _CHAINS, _FEWEST_CHAINS, _BATCH_CHAINS = 16, 8, 4
 _ALL_DRAWS, _ALL_BATCH_DRAWS, _FEWEST_DRAWS = 4000, 1000, 250
 # A batch's draws cannot grow, so it starts with this many for each effective one that min_ess asks for.
 _DRAWS_PER_ESS = 2.5
+# No thinning helps where even independent draws fail R-hat in one of many components. So there are enough that at most
+# this share of a batch does, in multiples of the second figure.
+_FALSE_ALARMS, _ROUND_DRAWS = 0.15, 50
 # A run that is large from the start has up to this many chains, of this many draws.
 _MANY_CHAINS, MANY_DRAWS = 128, 500
 # The most numbers that one step of all default chains works through, and the most that their draws hold.
@@ -93,6 +96,8 @@ class Settings:
         if batched:
             chains = self.num_chains or _BATCH_CHAINS
             draws = max(_ALL_BATCH_DRAWS, _DRAWS_PER_ESS * (self.min_ess or 0)) / chains
+            least = draws_to_pass(chains, sum(target.variables[name].size for name in target.latent), _FALSE_ALARMS)
+            draws = max(draws, _ROUND_DRAWS * math.ceil(least / _ROUND_DRAWS))
         elif tracing():
             # A traced run cannot go on, so it is large from the start.
             chains, draws = self.num_chains or affordable_chains(target, schedule), MANY_DRAWS

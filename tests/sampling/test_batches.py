@@ -10,6 +10,8 @@ from scipy import stats
 
 import jbayes as jb
 from jbayes.errors import ConvergenceWarning, DataError, FitWarning, MemoryLimitError
+from jbayes.mcmc import Schedule
+from jbayes.sampling import Settings
 
 KEY = jax.random.key(0)
 RATES = jb.Model(rate=dist.Gamma(2.0, 1.0), wait=lambda rate: 1 / rate, y=lambda rate: dist.Poisson(rate))
@@ -225,3 +227,14 @@ def test_a_batch_can_be_traced():
 def test_bad_arguments(options, message):
     with pytest.raises(DataError, match=message):
         jb.sample(KEY, RATES.condition_each(y=COUNTS), **options)
+
+
+def test_independent_draws_of_many_unknowns_seldom_fail_in_a_batchs_default_shape():
+    target = jb.Model(x=dist.Normal(np.zeros(400), 1.0)).condition()
+    chains, draws = Settings().shape(target, Schedule(), batched=True)
+
+    def share_that_passes(count):
+        arrays = {"x": np.random.default_rng(0).normal(size=(30, chains, count, 400))}
+        return jb.diagnostics.check(arrays, batched=True).converged.mean()
+
+    assert share_that_passes(250) < 0.7 < share_that_passes(draws)

@@ -47,7 +47,7 @@ _STARTS, _START_SDS = 4, (4.0, 64.0)
 
 
 @jit(effort=Effort.ONCE, static_argnums=0)
-def _atoms(field: Field, data: Any, position: Array) -> Array:
+def atoms_at(field: Field, data: Any, position: Array) -> Array:
     values = hyperparameters_at(field, data, position)[0]
     return sources.atoms(field, sources.sources_of(field).of_atoms, {**data, **values})
 
@@ -113,7 +113,7 @@ class _Fit:
 
     def scaling(self, position: np.ndarray) -> tuple[Any, float]:
         """The columns' scales, and the log Jacobian of the field's variables."""
-        atoms = np.asarray(_atoms(self.field, self.data, position))
+        atoms = np.asarray(atoms_at(self.field, self.data, position))
         return self.columns.scaling(atoms), np.log(np.abs(atoms[self.columns.design.stretches.atoms])).sum()
 
     def rest(self, position: np.ndarray, predictors: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

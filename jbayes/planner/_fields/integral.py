@@ -20,15 +20,13 @@ from jbayes._linalg import schur
 from jbayes._linalg.ordering import Ordering
 from jbayes.models import Target, Values
 from jbayes.planner._analysis.graph import graph_of
-from jbayes.planner._fields import sources
-from jbayes.planner._fields.approximation import _atoms
+from jbayes.planner._fields.approximation import atoms_at
 from jbayes.planner._fields.density import Density
-from jbayes.planner._fields.design import design_of
 from jbayes.planner._fields.gaussian import Columns
 from jbayes.planner._fields.hyperparameters import hyperparameters_at, variables_in
 from jbayes.planner._fields.structure import Field, field_of
 from jbayes.planner._fields.trajectory import is_precise
-from jbayes.planner._fields.whitening import _read
+from jbayes.planner._fields.whitening import read
 
 if TYPE_CHECKING:
     from jaxtyping import Array, Float
@@ -71,12 +69,11 @@ class CrossedField:
     def of(cls, target: Target, dropped: frozenset[str]) -> CrossedField:
         """The ``dropped`` terms do not count."""
         field = field_of(graph_of(target))
-        found, atoms, data = jax.device_get(_read(field, target.data, {})[:3])
-        design = design_of(field, dict(zip(sources.sources_of(field).of_data, found, strict=True)), atoms)
+        reading = read(target, field)
         sizes = [field.graph.variables[name].size for name in field.names]
-        columns = Columns.of(design, functools.partial(_blocks_first, sizes))
+        columns = Columns.of(reading.design, functools.partial(_blocks_first, sizes))
         assert columns is not None
-        density = dataclasses.replace(Density.of(field.graph, data), dropped=dropped)
+        density = dataclasses.replace(Density.of(field.graph, reading.data), dropped=dropped)
         return cls(field, columns, *jax.device_put((dict(target.data), density)))
 
     @property
@@ -96,10 +93,10 @@ class CrossedField:
         It is the marginal density of θ whatever b is. Were q not the conditional distribution, that would be its mean.
         """
         columns = self.columns
-        scaling = columns.scaling(np.asarray(_atoms(self.field, self.data, position)))
+        scaling = columns.scaling(np.asarray(atoms_at(self.field, self.data, position)))
         whole, noise = scaling.T.tocsr() @ columns.gram @ scaling, rng.standard_normal(columns.design.size)
         found = schur.draw(whole[1:, 1:], -whole[[0]].toarray()[0, 1:], columns.ordering.rounds[1], noise)
-        if not is_precise(found):  # type: ignore[arg-type]
+        if not is_precise(found):
             return np.nan
         vector = columns.values @ (scaling @ np.r_[1, found.vector])
         joint = float(_log_density(self.field, self.data, self.density, position, vector))

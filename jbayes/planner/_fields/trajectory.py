@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import jax.numpy as jnp
 
 from jbayes._core import variates
+from jbayes._linalg import schur
 from jbayes._linalg.sparse import Factor
 from jbayes.mcmc import metropolis, split_steps
 from jbayes.models import Values
@@ -39,7 +40,7 @@ class Held(NamedTuple):
     noise: Any = None
 
 
-def is_precise(factor: Factor) -> Array:
+def is_precise(factor: Factor | schur.Draw) -> Any:
     """Where a path's steps are tiny beside its noise, the factorisation breaks down, and no proposal is accepted.
 
     The posterior would be cut off there. So a chain that comes near counts as divergent, and the plan takes over.

@@ -29,7 +29,7 @@ from jbayes.planner._fields import sources
 from jbayes.planner._fields.approximation import fit_sites
 from jbayes.planner._fields.crossed import blocks_of
 from jbayes.planner._fields.density import Density, data_nodes, varying_nodes
-from jbayes.planner._fields.design import design_of
+from jbayes.planner._fields.design import Design, design_of
 from jbayes.planner._fields.gaussian import Columns, Sites, Sums, multiplied
 from jbayes.planner._fields.hyperparameters import hyperparameters_at, space_of, variables_in
 from jbayes.planner._fields.structure import Field, field_of
@@ -116,13 +116,28 @@ def _read(field: Field, data: Values, starts: Values) -> Any:
     )
 
 
-def _whitenings(target: Target, field: Field) -> tuple[Whitening, ...]:
+class Reading(NamedTuple):
+    """A field's design and its number of atoms, its density's ``data`` and ``own``, and a ``start`` for a fit's θ."""
+
+    design: Design
+    num_atoms: int
+    data: list[np.ndarray]
+    own: tuple[np.ndarray, ...]
+    start: Any
+
+
+def read(target: Target, field: Field) -> Reading:
     starts = {}
     if field.predictors:
         starts = central_starts(variates.as_key(np.zeros(2, np.uint32)), target, USUAL_COUNT)[0]
         starts = {name: starts[name] for name in field.hyperparameters}
     found, atoms, data, own, positions = jax.device_get(_read(field, target.data, starts))
     design = design_of(field, dict(zip(sources.sources_of(field).of_data, found, strict=True)), atoms)
+    return Reading(design, len(atoms), data, own, np.median(positions, axis=0) if starts else None)
+
+
+def _whitenings(target: Target, field: Field) -> tuple[Whitening, ...]:
+    design, num_atoms, data, own, start = read(target, field)
     if (columns := Columns.of(design)) is None:
         if not field.is_whole:
             raise Unproved("its precision matrix fills in too far")
@@ -130,9 +145,9 @@ def _whitenings(target: Target, field: Field) -> tuple[Whitening, ...]:
     density, sites = Density.of(field.graph, data), Sites(*np.zeros((2, 0)))
     if field.predictors:
         unmerged = Density(data, {}, field.graph, own=own)
-        fitted = fit_sites(field, columns, target.data, unmerged, np.median(positions, axis=0))
+        fitted = fit_sites(field, columns, target.data, unmerged, start)
         # In a batch that only shows that the field suits, since each data set is to have sites of its own.
-        columns, sites = (Columns.of(design.with_sites(len(atoms))) or columns, sites) if own else (columns, fitted)
+        columns, sites = (Columns.of(design.with_sites(num_atoms)) or columns, sites) if own else (columns, fitted)
     last = 2 * sum(math.prod(sources.shape_of(source)) for source in sources.sources_of(field).moving)
     stretches, powers = np.unique(design.stretches.atoms[design.stretches.atoms <= last], return_counts=True)
     gaussian, products, sums = columns.on_tapes(sites, not field.is_whole, last if own else None)
