@@ -15,7 +15,7 @@ from jbayes.models._model import Model
 from jbayes.models._numpyro.program import HANDLER_STACK, from_numpyro
 from jbayes.models._outline import Variable
 from jbayes.models._program import Program, Values, Visitor, arguments, suggest
-from jbayes.models._starts import USUAL_COUNT, central_starts, dispersed_starts, shared_count
+from jbayes.models._starts import USUAL_COUNT, center_of_starts, central_starts, dispersed_starts, shared_count
 from jbayes.models._target import Target
 from jbayes.models._traced import Traced, untraced
 from jbayes.models.distributions import flat

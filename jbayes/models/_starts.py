@@ -157,14 +157,9 @@ def scatter(
             if variable.improper:
                 return distribution.support.feasible_like(jnp.zeros(variable.shape))
             return draw(key_of(name), distribution, variable.shape)
-        transform = bijection(distribution)
-        if name in target.starts:
-            center, spread, width = transform.inv(target.starts[name][0]), target.starts[name][1], None
-        else:
-            center, spread, width = _prior(distribution)
-        shape, own = transform.inverse_shape(variable.shape), uniforms[name]
+        center, spread, width = _placed(target, name, distribution)
+        shape, own = bijection(distribution).inverse_shape(variable.shape), uniforms[name]
         coin, magnitude, uniform = own[-1], own[-2], own[:-2].reshape(shape)
-        center = jnp.where(jnp.isfinite(center), center, 0.0)
         jitter = jnp.where(spread > 0, spread, 1.0) * (4 * uniform - 2)
         central = center + reach * jitter
         if widened is None:
@@ -181,6 +176,26 @@ def scatter(
     fits = [name for name, own in trace.distributions.items() if name not in sizes and type(own) is not PseudoPrior]
     log_likelihood = sum((term.sum() for name, term in trace.log_probs.items() if name in fits), jnp.zeros(()))
     return {name: trace.values[name] for name in target.latent}, trace.log_density(), log_likelihood
+
+
+def center_of_starts(target: Conditioned) -> dict[str, Array]:
+    """The point that :func:`central_starts` lie about, for a target whose latent variables all map to real numbers."""
+
+    def choose(name: str, distribution: Any) -> Array:
+        shape = bijection(distribution).inverse_shape(target.variables[name].shape)
+        return constrain(distribution, jnp.broadcast_to(_placed(target, name, distribution)[0], shape))
+
+    values = _evaluate.run(target, choose).values
+    return {name: values[name] for name in target.latent}
+
+
+def _placed(target: Conditioned, name: str, distribution: Any) -> tuple[Any, Any, Any]:
+    """As :func:`_prior`, but with a finite centre, and with any start that the target has of its own."""
+    if name in target.starts:
+        center, spread, width = bijection(distribution).inv(target.starts[name][0]), target.starts[name][1], None
+    else:
+        center, spread, width = _prior(distribution)
+    return jnp.where(jnp.isfinite(center), center, 0.0), spread, width
 
 
 def _prior_draw(key: Array, distribution: Any, shape: tuple[int, ...]) -> Array | None:

@@ -7,6 +7,7 @@ runs over the problems, which a CPU vectorises.
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
@@ -15,7 +16,7 @@ import numpy as np
 from jax import lax
 from jax.extend.core import JaxprEqn, Literal
 
-from jbayes._backend.cpu import products
+from jbayes._backend.cpu import loops, products
 from jbayes._backend.cpu.rewriting import MANY_LOGS
 from jbayes._core import elementary
 from jbayes._tracing import jaxprs
@@ -27,6 +28,9 @@ _ELEMENTWISE = frozenset(
     """abs add add_any and atan2 clamp convert_element_type div eq exp ge gt integer_pow is_finite le lt max min mul ne
     neg not or rem rsqrt select_n shift_left shift_right_arithmetic shift_right_logical sqrt square sub xor""".split()  # noqa: SIM905
 )
+# Arithmetic that XLA fuses into a concatenation, as it does a gradient's, is not vectorised. From this many entries on,
+# it pays to keep the two apart.
+_LONG_JOIN = 256
 
 
 def vmap(function: Callable[..., T], *arguments: Any) -> T:
@@ -89,6 +93,9 @@ class _Mapped:
                 return lax.reshape(first, shape)
             case "transpose":
                 return lax.transpose(first, (*params["permutation"], len(shape) - 1))
+            case "concatenate" if result.size >= _LONG_JOIN:
+                join = functools.partial(lax.concatenate, dimension=params["dimension"])
+                return loops.unfused(join, list(map(self._spread, operands, types)))
             case "concatenate" | "stack":
                 return jaxprs.bind(equation, list(map(self._spread, operands, types)))[0]
             case "dot_general" if products.is_small(types, result, params["dimension_numbers"]):

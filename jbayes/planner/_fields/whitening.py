@@ -16,13 +16,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from jbayes._backend import Effort, jit, one_blas_thread, vmap_last
-from jbayes._core import variates
 from jbayes._core.ragged import padded
 from jbayes._core.records import record, static
 from jbayes._core.special import LOG_2PI
 from jbayes._linalg.sparse import Factor, Sparse, projected
 from jbayes._linalg.tape import take
-from jbayes.models import USUAL_COUNT, Target, Values, central_starts, unconstrained
+from jbayes.models import Target, Values, center_of_starts, unconstrained
 from jbayes.planner._analysis.graph import graph_of
 from jbayes.planner._analysis.nodes import Point, Unproved
 from jbayes.planner._fields import sources
@@ -100,11 +99,10 @@ class Whitening:
 
 
 @jit(effort=Effort.ONCE, static_argnums=0)
-def _read(field: Field, data: Values, starts: Values) -> Any:
-    """All that is needed of the data, the atoms at some point, and the positions of the starts' hyperparameters."""
-    graph = field.graph
+def _read(field: Field, target: Target) -> Any:
+    """All that is needed of the data, the atoms at some point, and the position at which a fit starts."""
+    graph, data = field.graph, target.data
     point = Point({**data, **{name: jnp.ones(graph.variables[name].shape) for name in graph.latent}})
-    positions = jax.vmap(functools.partial(unconstrained.to_vector, space_of(field, data)))(starts) if starts else None
     found = sources.evaluate(field, sources.sources_of(field).of_data, point.inputs)
     anywhere = hyperparameters_at(field, data, jnp.full(graph.dimension(field.hyperparameters), _ANYWHERE))[0]
     return (
@@ -112,7 +110,7 @@ def _read(field: Field, data: Values, starts: Values) -> Any:
         sources.atoms(field, sources.sources_of(field).of_atoms, {**point.inputs, **anywhere}),
         [point[node] for node in data_nodes(graph)],
         tuple(point[node] for node in varying_nodes(graph)),
-        positions,
+        unconstrained.to_vector(space_of(field, data), center_of_starts(target)) if field.predictors else None,
     )
 
 
@@ -127,13 +125,9 @@ class Reading(NamedTuple):
 
 
 def read(target: Target, field: Field) -> Reading:
-    starts = {}
-    if field.predictors:
-        starts = central_starts(variates.as_key(np.zeros(2, np.uint32)), target, USUAL_COUNT)[0]
-        starts = {name: starts[name] for name in field.hyperparameters}
-    found, atoms, data, own, positions = jax.device_get(_read(field, target.data, starts))
+    found, atoms, data, own, start = jax.device_get(_read(field, target))
     design = design_of(field, dict(zip(sources.sources_of(field).of_data, found, strict=True)), atoms)
-    return Reading(design, len(atoms), data, own, np.median(positions, axis=0) if starts else None)
+    return Reading(design, len(atoms), data, own, start)
 
 
 def _whitenings(target: Target, field: Field) -> tuple[Whitening, ...]:
