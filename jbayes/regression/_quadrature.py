@@ -128,9 +128,15 @@ def _completed(design: Design, response: Response, traced: Traced) -> tuple[Desi
 
 
 def _perturbed(terms: Terms, mean: Array, gains: Array, change: Array) -> tuple[Terms, Array, Array]:
-    """The terms, the mean and βS at one node, once ``change`` is added to [Φ y]ᵀ[Φ y]. Before, βS is diag(gains)."""
+    """The terms, the mean and βS at one node, once ``change`` is added to [Φ y]ᵀ[Φ y]. Before, βS is diag(gains).
+
+    The change is 0, so series give the inverse and the log determinant, with their first three derivatives. A batch of
+    factorisations could deadlock under a caller's ``jacrev``.
+    """
     root, errors = jnp.sqrt(gains), jnp.append(-mean, 1)
-    inner = jnp.eye(len(root), dtype=root.dtype) + root[:, None] * change[:-1, :-1] * root
-    matrix, pull = root[:, None] * jnp.linalg.inv(inner) * root, change[:-1] @ errors
+    first = root[:, None] * change[:-1, :-1] * root
+    third = (second := first @ first) @ first
+    inverse = jnp.eye(len(root), dtype=root.dtype) - first + second - third
+    matrix, pull = root[:, None] * inverse * root, change[:-1] @ errors
     misfit = terms.misfit + errors @ change @ errors - pull @ matrix @ pull
-    return Terms(terms.log_det + jnp.linalg.slogdet(inner)[1], misfit), mean + matrix @ pull, matrix
+    return Terms(terms.log_det + jnp.trace(first - second / 2 + third / 3), misfit), mean + matrix @ pull, matrix

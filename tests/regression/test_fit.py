@@ -6,6 +6,7 @@ import pytest
 from scipy import optimize, stats
 
 import jbayes as jb
+from jbayes._tracing.jaxprs import FACTORIZATIONS, equations
 from jbayes.errors import ConvergenceWarning, DataError, FitWarning
 from jbayes.regression import fit
 
@@ -333,7 +334,12 @@ def test_derivatives_where_eigenvalues_coincide(shape):
         return result.log_evidence, result.alpha, result.coef, result.predict(np.ones((1, shape[1]))).std
 
     with jax.enable_x64():
-        slopes = jax.jit(jax.jacrev(outputs))(0.0)
+        program = jax.jit(jax.jacrev(outputs)).trace(0.0)
+        slopes = program.lower().compile()(0.0)
+    # A batch of factorisations that a caller's transformation has enlarged can deadlock XLA's threads.
+    assert all(
+        step.invars[0].aval.ndim == 2 for step in equations(program.jaxpr) if step.primitive.name in FACTORIZATIONS
+    )
     for slope, above, below in zip(slopes, outputs(1e-5), outputs(-1e-5), strict=True):
         np.testing.assert_allclose(slope, (above - below) / 2e-5, rtol=1e-4, atol=1e-7)
 
