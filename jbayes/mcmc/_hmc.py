@@ -170,11 +170,8 @@ class Hamiltonian(VectorizedKernel):
 
         def integrate(moving: Array, carry: tuple[IntegratorState, Any]) -> tuple[IntegratorState, Any]:
             """Unless it is ``moving``, it finds the density and gradient in place. So each is compiled only once."""
-            count, size, state = (
-                jnp.where(moving, num_steps, 1),
-                moving * step_size,
-                carry[0]._replace(log_density=None),
-            )
+            count, size = jnp.where(moving, num_steps, 1), moving * step_size
+            state = carry[0]._replace(log_density=None)
             state = lax.fori_loop(0, count, lambda _, old: leapfrog(gradient_at, metric, old, size), state)
             state = state._replace(log_density=targets.evaluate(log_density_at, state.position))
             return state, choose(moving == 0, state[1:3], carry[1])

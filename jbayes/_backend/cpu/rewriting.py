@@ -25,7 +25,7 @@ MANY_LOGS = 256
 
 
 def vectorized_log(equation: JaxprEqn) -> Callable[..., Any] | None:
-    """A rule that runs about three times as fast, and takes longer to compile."""
+    """The rule that puts ``elementary``'s logs in place of the C library's. They take longer to compile."""
     if (name := equation.primitive.name) not in ("log", "log1p"):
         return None
     operand: Any = equation.invars[0].aval
