@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import math
 import numbers
 from collections.abc import Collection
@@ -193,6 +194,10 @@ def _estimate(
 
     modes = Modes([], False)
 
+    @functools.cache
+    def is_modest_and_smooth() -> bool:
+        return reduced.size <= MODEST and not smoothness_fault(reduced)
+
     def checked(found: Estimate) -> Estimate:
         return held_to_mode(rng, reduced, modes.modes[0], found) if modes.modes else found
 
@@ -207,7 +212,7 @@ def _estimate(
     if method in ("laplace", "quadrature"):
         return _at_modes(keys[2], reduced, method, tolerance), reduced
     few = reduced.size in _quadrature.NODES and method is None
-    if method != "bridge" and (few or draws is None) and reduced.size <= MODEST and not smoothness_fault(reduced):
+    if method != "bridge" and (few or draws is None) and is_modest_and_smooth():
         reduced.compile_ahead()
         if not (few or heavy_tail):
             compile_importance_ahead(keys[4], reduced)
@@ -228,8 +233,7 @@ def _estimate(
         found = by_importance(keys[4], centered, Proposal.fit(vectors.reshape(-1, reduced.size)), tolerance)
     else:
         found = checked(by_bridge(rng, centered, vectors))
-        smooth = method is None and reduced.size <= MODEST and not smoothness_fault(reduced)
-        if smooth and not found.reasons and may_have_tail(reduced):
+        if method is None and not found.reasons and may_have_tail(reduced) and is_modest_and_smooth():
             fit = Proposal.at(modes.modes[0]) if modes.modes else Proposal.fit(vectors.reshape(-1, reduced.size))
             found = with_tails(variates.fold_in(keys[1], 1), reduced, fit, found, tolerance)
     return tempered() if found.reasons and may_temper else (found._replace(reasons=(*faults, *found.reasons)), reduced)
