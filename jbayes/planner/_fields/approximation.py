@@ -1,8 +1,11 @@
 """Fitting a Gaussian to a field whose terms are not all quadratic, in NumPy before the run.
 
 Each predictor's terms are replaced by a quadratic with their mean slope and curvature under the Gaussian, as in the
-variational approximation of Opper and Archambeau (2009). The hyperparameters are set near their mode meanwhile, and
-the quadratics then serve for any of their values. The fit only preconditions, so its errors cost speed and no more.
+variational approximation of Opper and Archambeau (2009). The hyperparameters climb its lower bound on their density
+meanwhile, and the quadratics then serve for any of their values. Laplace's approximation would do only as a start: with
+few binary rows for each effect, it puts the effects' sd several of its own sds too low.
+
+The fit only preconditions, so its errors cost speed and no more.
 """
 
 from __future__ import annotations
@@ -34,9 +37,11 @@ _PAIRS, _DRAWS = 2, 24
 FIRST_SPREAD = 1e-3
 # Newton's method stops at a step that gains less than this, or after so many. A step is halved up to so many times.
 _LEAST_GAIN, _MOST_STEPS, _MOST_HALVINGS = 0.05, 60, 40
-# The hyperparameters get up to so many rounds of so many steps. A round moves each by at most this on the log scale,
-# and is the last if it gains less than this.
-_ROUNDS, _STEPS_IN_A_ROUND, _REACH, _LEAST_ROUND_GAIN = 12, 5, 2.0, 0.5
+# The hyperparameters get up to so many rounds of so many steps. A round moves each by at most this on the log scale.
+_ROUNDS, _STEPS_IN_A_ROUND, _REACH = 12, 5, 2.0
+# Far from their mode the Gaussian may be too wide to average over. That begins after a round that gains less than the
+# first figure, and ends with one that gains less than the second.
+_NEAR_GAIN, _LEAST_ROUND_GAIN = 5.0, 0.25
 # The fit is given up if the log weights of its draws have a variance of more than this for each unknown.
 _MOST_VARIANCE = 1.0
 # The shape of each predictor's terms is probed at these multiples of its sd, and none is moved by more than this
@@ -123,23 +128,23 @@ class _Fit:
     def quadratics(self, z: np.ndarray) -> Any:
         return np.sum((self.columns.left @ z) * (self.columns.right @ z), axis=0)
 
-    def averaged(self, z: np.ndarray) -> tuple[float, Sites]:
+    def averaged(self, position: np.ndarray, z: np.ndarray) -> tuple[float, Sites]:
         """The mean log density about these columns, and the sites there."""
         center, offsets = self.columns.predictors @ z, np.concatenate([self.offsets, -self.offsets])
-        values, slopes = self.rest(self.position, center + offsets)
+        values, slopes = self.rest(position, center + offsets)
         return values.mean() + self.quadratics(z), Sites.about(center, offsets, slopes)
 
     def newton(self) -> tuple[Sites, _Gaussian]:
         """Move the mean to where the averaged density is highest."""
         scaling = self.scaling(self.position)[0]
-        value, sites = self.averaged(scaling @ np.r_[1, self.mean])
+        value, sites = self.averaged(self.position, scaling @ np.r_[1, self.mean])
         for _ in range(_MOST_STEPS):
             if not (np.isfinite(value) and np.isfinite(sites).all()):
                 break
             gaussian = _Gaussian.of(self.columns, self.columns.gram_with(sites), scaling)
             for halvings in range(_MOST_HALVINGS):
                 mean = self.mean + (gaussian.mean - self.mean) / 2**halvings
-                higher, found = self.averaged(scaling @ np.r_[1, mean])
+                higher, found = self.averaged(self.position, scaling @ np.r_[1, mean])
                 if higher > value - _LEAST_GAIN:
                     break
             if higher - value < _LEAST_GAIN:
@@ -153,14 +158,18 @@ class _Fit:
         self.offsets = np.nan_to_num(draws[:_PAIRS] * np.sqrt(np.mean(draws**2, 0) / np.mean(draws[:_PAIRS] ** 2, 0)))
 
     def climb(self, sites: Sites) -> float:
-        """Move the hyperparameters up Laplace's approximation to their density, and return the gain."""
+        """Move the hyperparameters up the lower bound, and return the gain.
+
+        To first order, a change of the Gaussian's spread moves the predictors' terms as far as the quadratics, the
+        other way. So the offsets can stay.
+        """
         gram = self.columns.gram_with(sites)
 
         def loss(position: np.ndarray) -> float:
             scaling, log_jacobian = self.scaling(position)
             gaussian = _Gaussian.of(self.columns, gram, scaling)
             z = scaling @ np.r_[1, gaussian.mean]
-            total = self.rest(position, self.columns.predictors @ z)[0][0] + self.quadratics(z)
+            total = self.averaged(position, z)[0]
             return float(np.nan_to_num(-(total + gaussian.log_volume + log_jacobian), nan=np.inf))
 
         bounds, options = self.position[:, None] + [-_REACH, _REACH], {"maxiter": _STEPS_IN_A_ROUND, "eps": 1e-5}
@@ -230,10 +239,15 @@ def fit_sites(field: Field, columns: Columns, data: Any, density: Density, start
     for _ in range(_ROUNDS):
         gain = fit.climb(sites)
         sites, gaussian = fit.newton()
+        if not gain > _NEAR_GAIN:
+            break
+    gain = np.inf
+    for _ in range(_ROUNDS):
+        fit.spread(gaussian, noise)
+        sites, gaussian = fit.newton()
         if not gain > _LEAST_ROUND_GAIN:
             break
-    for _ in range(2):
-        fit.spread(gaussian, noise)
+        gain = fit.climb(sites)
         sites, gaussian = fit.newton()
     if not fit.weight_variance(gaussian, noise) < _MOST_VARIANCE * size:
         raise Unproved("it is too far from Gaussian")
