@@ -14,7 +14,7 @@ from scipy import special, stats
 import jbayes as jb
 from jbayes._backend import jit
 from jbayes.planner._analysis.nodes import Point
-from jbayes.planner._fields import gaussian, whitening
+from jbayes.planner._fields import approximation, gaussian, whitening
 from jbayes.planner._fields.density import Density, data_nodes
 from jbayes.planner._fields.hyperparameters import hyperparameters_at
 from jbayes.planner._fields.kernel import FieldKernel, Shared
@@ -167,6 +167,24 @@ def test_binary_groups_and_their_evidence_match_quadrature(spelling, assert_mome
         evidence = jb.evidence.compute(KEY, target, draws=draws, tolerance=0.02)
         assert evidence.se < 0.04
         assert abs(evidence.log_evidence - special.logsumexp(logs) - np.log(grid[1] - grid[0])) < 4 * evidence.se
+
+
+def test_the_gaussian_is_fitted_where_a_large_sd_of_few_binary_rows_lies(monkeypatch):
+    """Laplace's approximation puts it far too low, and the sd then mixes several times as slowly."""
+    rng, grid, g = np.random.default_rng(4), np.linspace(0, 2, 200), np.repeat(np.arange(300), 4)
+    y = rng.random(len(g)) < special.expit(2.5 * rng.normal(size=300)[g])
+    nodes, weights = np.polynomial.hermite_e.hermegauss(120)
+    chances = special.expit(np.exp(grid)[:, None, None] * nodes)
+    each = stats.binom.pmf(np.bincount(g, y)[:, None], 4, chances) @ weights
+    mean, sd = moments(grid, stats.norm.logpdf(grid) + np.log(each).sum(1))
+
+    fits, check = [], approximation._Fit.is_concave
+    monkeypatch.setattr(approximation._Fit, "is_concave", lambda fit: fits.append(fit) or check(fit))
+    model = jb.Model(
+        sd=dist.LogNormal(), u=dist.Normal().expand([300]), y=lambda u, sd: dist.Bernoulli(logits=sd * u[g])
+    )
+    assert "latent Gaussian field" in printed(model.condition(y=y))
+    assert abs(fits[0].position.item() - mean) < 2 * sd
 
 
 def test_crossed_factors_that_fill_in_are_swept_in_blocks(monkeypatch, assert_moments):

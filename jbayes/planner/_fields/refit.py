@@ -2,7 +2,8 @@
 
 Where a term is not quadratic, the fit is that of ``approximation``, by a search in which no data set takes a branch of
 its own. Each round tries a table of moves side by side, as if they were chains, and keeps the best by Laplace's
-approximation. The last rounds average the sites over the Gaussian.
+approximation. The last rounds average the sites over the Gaussian. Averaging tilts the predictors' terms, and with that
+tilt added the same choice climbs the variational bound.
 """
 
 from __future__ import annotations
@@ -34,7 +35,7 @@ _FRACTIONS = np.array([1, 1 / 2, 1 / 16, 1e-3, 1e-6, 0])
 # Or it takes the whole step, and shifts the hyperparameters by about one of these, forth or back.
 _SHIFTS = np.array([2, 1, 0.5, 0.2])
 # The rounds of the search, which need only come near the mode; then those of averaging, over so many pairs of draws.
-_SEARCHING, _AVERAGING, _PAIRS = 24, 4, 6
+_SEARCHING, _AVERAGING, _PAIRS = 20, 8, 6
 
 
 class Own(NamedTuple):
@@ -79,8 +80,8 @@ def refitted(whitening: Whitening, data: Values) -> Own:
     dimension = field.graph.dimension(field.hyperparameters)
     fractions, shifts, noise = _moves(dimension, whitening.gaussian.size)
 
-    def search(state: tuple[Array, Array, Sites], inputs: tuple[Any, Any]) -> tuple[Any, None]:
-        (position, vector, sites), (shifts, averaging) = state, inputs
+    def search(state: tuple[Array, Array, Sites, Array], inputs: tuple[Any, Any]) -> tuple[Any, None]:
+        (position, vector, sites, tilt), (shifts, averaging) = state, inputs
         own, positions = given(sites).put_into(whitening), position[:, None] + shifts
 
         def predictors(vector: Array, values: Values) -> Array:
@@ -89,17 +90,17 @@ def refitted(whitening: Whitening, data: Values) -> Own:
 
         values, factor = own.factor(data, {}, positions)
         vectors = vector[:, None] + fractions * (own.gaussian.sample(factor, noise) - vector[:, None])
-        weights = own.log_weight(factor, values, vectors, noise)[:-_PAIRS]
-        # Averaged sites move the mean off the mode, and half steps keep it from swinging.
-        best = jnp.where(averaging, 1, jnp.argmax(jnp.where(jnp.isfinite(weights), weights, -jnp.inf)))
-
         found = vmap_last(predictors, vectors, values)
+        weights = (own.log_weight(factor, values, vectors, noise) + tilt @ found)[:-_PAIRS]
+        best = jnp.argmax(jnp.where(jnp.isfinite(weights), weights, -jnp.inf))
+
         center, offsets = found[:, best], (found[:, -_PAIRS:] - found[:, :1]).T
         offsets = jnp.concatenate([offsets, -offsets]) * jnp.where(averaging, 1, FIRST_SPREAD)
         rest = functools.partial(remainder, field, data, own.density, positions[:, best])
-        new = positions[:, best], vectors[:, best], Sites.about(center, offsets, jax.vmap(rest)(center + offsets)[1])
+        at_center, slopes = jnp.split(jax.vmap(rest)(center + jnp.pad(offsets, [(1, 0), (0, 0)]))[1], [1])
+        new = positions[:, best], vectors[:, best], Sites.about(center, offsets, slopes), (slopes - at_center).mean(0)
         finite = jnp.isfinite(new[2].slopes).all()
         return jax.tree.map(functools.partial(jnp.where, finite), new, state), None
 
-    start = jnp.zeros(dimension), jnp.zeros(field.size), first
+    start = jnp.zeros(dimension), jnp.zeros(field.size), first, jnp.zeros(count)
     return given(lax.scan(search, start, (shifts, np.arange(len(shifts)) >= _SEARCHING))[0][2])
