@@ -148,9 +148,10 @@ class Group:
         room: Room = (lambda name, shape, _: rows_of(draws[name], rows, shape)) if in_place else new_room
         record = Record(member, job.settings.kept(member), (len(rows), job.num_chains, stage.num_draws), room)
         for name, array in record.draws.items() if kept else ():
-            stride = held // kept
-            if stride > 1 or not np.may_share_memory(array, draws[name]):
-                array[:, :, :kept] = draws[name][rows, :, held - 1 - stride * (kept - 1) : held : stride]
+            if kept < held or not np.may_share_memory(array, draws[name]):
+                # As evenly spaced as whole numbers allow, and ending with the last.
+                chosen = held - 1 - np.arange(kept)[::-1] * held // kept
+                array[:, :, :kept] = draws[name][np.ix_(rows, range(job.num_chains), chosen)]
         if in_place:
             drawn[rows] = kept
         return record, kept

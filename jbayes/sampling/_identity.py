@@ -20,7 +20,7 @@ from jbayes.sampling._programs import Lengths, run_traced
 from jbayes.sampling._settings import Settings
 
 # Raise this when the stages of a run, or the layout of a kernel's state, change. An older run then cannot go on.
-_RECIPE = 11
+_RECIPE = 12
 
 
 def identity(

@@ -165,6 +165,7 @@ class Job:
             most_draws=min(most_draws, self.affordable_draws),
             grow_to_converge=not settings.min_ess,
             most_thin=longest if thins and (warmup or draws) else 1,
+            least_thinning=_stopping.LEAST_THINNING if grows else _stopping.MOST_THINNING,
             most_warmup=_stopping.LONGEST_WARMUP if warmup and total >= MIN_ESS else 1,
             may_retry=settings.num_warmup != 0,
             may_move=self.dispersed,

@@ -27,6 +27,8 @@ LONGEST_RUN, LONGEST_BATCH_RUN = 256, 32
 BY_CHANCE, _LONGEST_SHORTCUT = 4, 8
 # More draws aim this far beyond the estimate of those needed, which is noisy, and within these factors.
 _MARGIN, _GROWTH = 1.15, (1.15, 10)
+# More steps aim as far, and within these. The data sets of a batch always take the most, so that they share stages.
+LEAST_THINNING, MOST_THINNING = 1.2, 2
 # How often chains may move: out of poor modes, to one that a search found, and once more.
 _MOST_MOVES = 3
 
@@ -79,9 +81,9 @@ class StoppingRule:
     """A data set stops once it has converged with this ``ess``. Until then it takes the remedies that it is allowed.
 
     Its draws may grow to ``most_draws``, for ``min_ess`` alone or for any shortfall if they ``grow_to_converge``. Its
-    thinning and warm-up may grow by ``most_thin`` and ``most_warmup``. ``first`` is its first stage on the plan, and
-    with a ``final`` rule it takes no remedy but that. A shortcut gives way once it falls short by ``patience``.
-    One that ``persists`` first takes the remedies that the plan would.
+    thinning and warm-up may grow by ``most_thin`` and ``most_warmup``, the first by ``least_thinning`` or more at a
+    time. ``first`` is its first stage on the plan, and with a ``final`` rule it takes no remedy but that. A shortcut
+    gives way once it falls short by ``patience``. One that ``persists`` first takes the remedies that the plan would.
     """
 
     first: Stage
@@ -89,6 +91,7 @@ class StoppingRule:
     most_draws: int = 0
     grow_to_converge: bool = False
     most_thin: int = 1
+    least_thinning: float = MOST_THINNING
     most_warmup: int = 1
     may_retry: bool = False
     may_move: bool = False
@@ -185,11 +188,8 @@ class StoppingRule:
         return stage._replace(num_draws=min(more, self.most_draws), kept=count, steps_taken=outcome.steps)
 
     def _more_steps(self, stage: Stage, outcome: Outcome, needed: float) -> Stage | None:
-        if needed <= 1 or stage.thin * max(needed, 2) > self.most_thin or (outcome.mixed and not self.thin_for_ess):
+        """The chains go on, and the earlier draws are thinned to make room. So the draws keep their shape."""
+        thin = math.ceil(stage.thin * min(max(_MARGIN * needed, self.least_thinning), MOST_THINNING))
+        if needed <= 1 or max(stage.thin * needed, thin) > self.most_thin or (outcome.mixed and not self.thin_for_ess):
             return None
-        return _twice_as_long(stage, outcome.steps)
-
-
-def _twice_as_long(stage: Stage, steps: int) -> Stage:
-    """The chains go on for as long again, and every second draw of the whole is kept. So the draws keep their shape."""
-    return stage._replace(thin=2 * stage.thin, kept=stage.num_draws // 2, steps_taken=steps)
+        return stage._replace(thin=thin, kept=stage.num_draws * stage.thin // thin, steps_taken=outcome.steps)

@@ -6,7 +6,7 @@ import pytest
 
 import jbayes as jb
 from jbayes.errors import ConvergenceWarning, DataError
-from jbayes.sampling._stopping import Attempt, Outcome, Stage, StoppingRule
+from jbayes.sampling._stopping import LEAST_THINNING, Attempt, Outcome, Stage, StoppingRule
 
 KEY = jax.random.key(0)
 TARGET = jb.Model(x=dist.Normal(1.0, 2.0)).condition()
@@ -45,16 +45,20 @@ def test_a_default_run_stops_soon_after_it_has_enough_effective_draws(step, asse
 
 
 def test_a_run_that_falls_short_keeps_its_draws():
-    """It is an unbroken run of the same chains, thinned."""
-    options = dict(kernel=jb.mcmc.random_walk(2.0, adapt=False), num_warmup=100)
+    """It is an unbroken run of the same chains, thinned about evenly from its start to its end."""
+    options = dict(kernel=jb.mcmc.random_walk(0.9, adapt=False), num_warmup=100)
     draws = jb.sample(KEY, TARGET, **options)
     steps = int(draws._steps[0])
     assert steps >= 4 * 250
-    unbroken = jb.sample(KEY, TARGET, num_draws=steps, thin=1, **options)["x"]
-    np.testing.assert_array_equal(draws["x"], unbroken[:, steps // 250 - 1 :: steps // 250])
+    assert draws._sequel.factor.item().bit_count() > 1, "the run has only doubled"
+    unbroken = jb.sample(KEY, TARGET, num_draws=2 * steps, thin=1, **options)["x"]
+    taken = np.flatnonzero(np.isin(unbroken.sum(0), draws["x"].sum(0)))
+    np.testing.assert_array_equal(draws["x"], unbroken[:, taken])
+    assert taken[-1] == steps - 1
+    assert np.abs(taken - np.linspace(0, steps, 251)[1:]).max() < 3 * steps / 250
     grown = jb.sample(KEY, TARGET, thin=1, **options)["x"]
     assert arviz.ess(grown) >= 1000
-    np.testing.assert_array_equal(grown[:, :steps], unbroken[:, : grown.shape[1]])
+    np.testing.assert_array_equal(grown[:, : 2 * steps], unbroken[:, : grown.shape[1]])
 
 
 def test_each_data_set_of_a_batch_goes_on_only_as_long_as_it_needs():
@@ -94,6 +98,14 @@ def test_chains_warm_up_again_only_if_going_on_is_far_longer_or_not_allowed(shor
     short = Outcome(550, True, False, shortfall, 80.0, False, False, False, False)
     stage = StoppingRule(first, most_thin=most_thin, most_warmup=16).next(Attempt(first), short).stage
     assert (stage.warmup, stage.kept) == (warmup, kept)
+
+
+@pytest.mark.parametrize(("ess", "thin", "kept"), [(980.0, 10, 200), (700.0, 14, 142), (100.0, 16, 125)])
+def test_one_target_goes_on_by_about_what_it_lacks(ess, thin, kept):
+    first = Stage(planned=True, thin=1, warmup=1, num_draws=250)
+    rule = StoppingRule(first, 1000, most_thin=256, least_thinning=LEAST_THINNING, thin_for_ess=True)
+    short = Outcome(2300, True, True, 1.0, ess, False, False, False, False)
+    assert rule.next(Attempt(first._replace(thin=8)), short).stage == Stage(True, thin, 1, 250, kept, 2300)
 
 
 @pytest.mark.slow
