@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import TYPE_CHECKING
 
 from jbayes.planner._analysis.indexing import (
@@ -23,19 +23,24 @@ if TYPE_CHECKING:
     from jaxtyping import Array
 
 _ENTRYWISE = frozenset(["add", "add_any", "sub", "neg", "mul", "div"])
-# The operands in which a primitive is jointly linear. A product is linear in either of its two.
+# The operands in which a primitive is jointly linear. Proofs rest on this table. A product is linear in either one.
 _LINEAR = {
     **dict.fromkeys(["add", "add_any", "sub"], (0, 1)),
     **dict.fromkeys(["neg", "div", "reduce_sum", "cumsum"], (0,)),
     "triangular_solve": (1,),
     "scatter-add": (0, 2),
 }
-_PRODUCTS = frozenset(["mul", "dot_general", "conv_general_dilated"])
+PRODUCTS = frozenset(["mul", "dot_general", "conv_general_dilated"])
+
+
+def linear_positions(node: Node, varying: Sequence[int]) -> Sequence[int]:
+    """The operands in which a node is jointly linear. That of a product is the first of those that are ``varying``."""
+    return varying[:1] if node.op in PRODUCTS else moved(node) or _LINEAR.get(node.op, ())
 
 
 def _linear_operands(node: Node, names: Collection[str]) -> Collection[int]:
     varying = [k for k, operand in enumerate(node.inputs) if not operand.depends.isdisjoint(names)]
-    linear = varying[:1] if node.op in _PRODUCTS else moved(node) or _LINEAR.get(node.op, ())
+    linear = linear_positions(node, varying)
     if not set(varying) <= set(linear):
         raise Unproved(f"is not linear in {', '.join(sorted(node.depends.intersection(names)))} (at `{node.op}`)")
     return linear

@@ -15,6 +15,7 @@ from typing import NamedTuple
 
 from numpyro.distributions import constraints
 
+from jbayes.planner._analysis.affine import PRODUCTS, linear_positions
 from jbayes.planner._analysis.axes import ENTRYWISE
 from jbayes.planner._analysis.graph import Graph, is_real
 from jbayes.planner._analysis.indexing import is_copy, moved
@@ -25,14 +26,8 @@ from jbayes.planner._fields.recurrences import RECURRENT, recurrence_of
 _MOST_HYPERPARAMETERS = 12
 # A real variable of up to this many entries that shares no affine node with the field is a hyperparameter.
 FEW_ENTRIES = 2
-PRODUCTS = frozenset(["mul", "dot_general"])
-# The operands in which each of these is jointly linear.
-_LINEAR = {
-    **dict.fromkeys(["add", "add_any", "sub"], (0, 1)),
-    **dict.fromkeys(["neg", "div", "reduce_sum"], (0,)),
-    "triangular_solve": (1,),
-    "scatter-add": (0, 2),
-}
+# Linear operations that a design cannot write as sparse matrices. It reads a cumsum as a recurrence instead.
+_NOT_SPARSE = frozenset(["conv_general_dilated", "cumsum"])
 
 
 class Quadratic(NamedTuple):
@@ -88,7 +83,7 @@ def operands(node: Node) -> Sequence[Node]:
 
 def indices(node: Node) -> list[Node]:
     """The operands that say where a move or a scatter puts each entry."""
-    numbers = _LINEAR[node.op] if node.op == "scatter-add" else moved(node) or range(len(node.inputs))
+    numbers = linear_positions(node, ()) if node.op == "scatter-add" else moved(node) or range(len(node.inputs))
     return [operand for k, operand in enumerate(node.inputs) if k not in numbers]
 
 
@@ -107,7 +102,7 @@ def in_order(roots: Iterable[Node], parents: Callable[[Node], Iterable[Node]]) -
 
 def _linear_in(node: Node, varying: list[int]) -> bool:
     """Whether the operation is linear in the operands at these positions."""
-    linear = varying[:1] if node.op in PRODUCTS else moved(node) or _LINEAR.get(node.op, ())
+    linear = () if node.op in _NOT_SPARSE else linear_positions(node, varying)
     return node.dtype.kind == "f" and {*varying} <= {*linear}
 
 
@@ -142,7 +137,8 @@ def _grown(graph: Graph, names: list[str], others: Sequence[str]) -> list[str]:
 def _factors(node: Node, affine: Collection[Node]) -> tuple[Node, ...]:
     """The two affine nodes of which this is the product, if it is one."""
     powers = {"square": lambda: 2, "integer_pow": lambda: node.params["y"], "pow": lambda: literal(node.inputs[1])}
-    factors = node.inputs if node.op in PRODUCTS else node.inputs[:1] * 2 * (powers.get(node.op, int)() == 2)
+    is_product = node.op in PRODUCTS - _NOT_SPARSE
+    factors = node.inputs if is_product else node.inputs[:1] * 2 * (powers.get(node.op, int)() == 2)
     return factors if all(factor in affine for factor in factors) else ()
 
 
@@ -184,7 +180,8 @@ def _terms(graph: Graph, names: Collection[str], affine: Collection[Node]) -> tu
         predictors += [operand for operand in varying.values() if operand in affine]
         if node in other or not _linear_in(node, [*varying]):
             other.update(varying.values())
-        summed = tuple(moved(node) or _LINEAR.get(node.op) or varying)
+            continue
+        summed = linear_positions(node, [*varying])
         weights = [depends[operand] for k, operand in enumerate(node.inputs) if k not in summed]
         for operand in varying.values():
             added[operand] = added[operand].union(added[node], *weights)
