@@ -60,17 +60,18 @@ def _cumsum(inputs: tuple[Node, ...], params: dict[str, Any]) -> tuple[list[Any]
 
 def _scan(primitive: Any, inputs: tuple[Node, ...], params: dict[str, Any]) -> tuple[list[Any], Callable[..., Any]]:
     body, length, reverse = params["jaxpr"], params["length"], params["reverse"]
-    whole = sum(len(node.shape) == own.ndim for node, own in zip(inputs, body.in_avals, strict=True))
-    results = jax.eval_shape(functools.partial(primitive.bind, **params), *_blanks(inputs))
-    first = whole - sum(result.ndim == own.ndim for result, own in zip(results, body.out_avals, strict=True))
+    (equation,) = jax.make_jaxpr(functools.partial(primitive.bind, **params))(*_blanks(inputs)).eqns
 
     def equations(states: list[Any], operands: list[Any]) -> Any:
-        def step(carry: list[Any], own: list[Any]) -> list[Any]:
-            return jaxprs.interpret(body, [*operands[:first], *carry, *own])
+        constants, starts, rows = jaxprs.scan_operands(equation, operands)
 
-        carry = [_before(x, start[None], 0, reverse) for x, start in zip(states, operands[first:whole], strict=True)]
-        results = jax.vmap(step, axis_size=length)(carry, operands[whole:])
+        def step(carry: list[Any], own: list[Any]) -> list[Any]:
+            return jaxprs.interpret(body, [*constants, *carry, *own])
+
+        carry = [_before(x, start[None], 0, reverse) for x, start in zip(states, starts, strict=True)]
+        results = jax.vmap(step, axis_size=length)(carry, rows)
         last = [lax.index_in_dim(x, 0 if reverse else length - 1, keepdims=False) for x in states]
         return results[: len(states)], last, results[len(states) :]
 
-    return [((length, *node.shape), node.dtype) for node in inputs[first:whole]], equations
+    carried = jaxprs.scan_operands(equation, list(inputs))[1]
+    return [((length, *node.shape), node.dtype) for node in carried], equations
