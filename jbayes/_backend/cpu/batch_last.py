@@ -17,8 +17,7 @@ from jax import lax
 from jax.extend.core import JaxprEqn, Literal
 
 from jbayes._backend.cpu import loops, products
-from jbayes._backend.cpu.rewriting import MANY_LOGS
-from jbayes._core import elementary
+from jbayes._backend.cpu.rewriting import vectorized_log
 from jbayes._tracing import jaxprs
 
 T = TypeVar("T")
@@ -83,8 +82,8 @@ class _Mapped:
             case _ if name in _ELEMENTWISE:
                 spread = [self._spread(value, own, shape[:-1]) for value, own in zip(operands, types, strict=True)]
                 return jaxprs.bind(equation, spread)[0]
-            case "log" | "log1p" if first.size >= MANY_LOGS:
-                return getattr(elementary, name)(first)
+            case _ if log := vectorized_log(equation, self.count):
+                return log(first)
             case "pow" if isinstance(equation.invars[1], Literal) and np.ndim(operands[1]) == 0 and operands[1] == -0.5:
                 return lax.rsqrt(first)
             case "broadcast_in_dim":

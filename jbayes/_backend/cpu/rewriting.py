@@ -21,15 +21,18 @@ Rule = Callable[[JaxprEqn], Callable[..., Any] | None]
 
 # Fewer logs than this are left to the C library. XLA stores those, whereas it would repeat the arithmetic of a
 # vectorised one for each row that it is broadcast to.
-MANY_LOGS = 256
+_MANY_LOGS = 256
 
 
-def vectorized_log(equation: JaxprEqn) -> Callable[..., Any] | None:
-    """The rule that puts ``elementary``'s logs in place of the C library's. They take longer to compile."""
+def vectorized_log(equation: JaxprEqn, count: int = 1) -> Callable[..., Any] | None:
+    """The rule that puts ``elementary``'s logs in place of the C library's. They take longer to compile.
+
+    ``count`` is the number of problems over which the equation is about to be mapped.
+    """
     if (name := equation.primitive.name) not in ("log", "log1p"):
         return None
     operand: Any = equation.invars[0].aval
-    return getattr(elementary, name) if operand.size >= MANY_LOGS and operand.dtype == "float64" else None
+    return getattr(elementary, name) if count * operand.size >= _MANY_LOGS and operand.dtype == "float64" else None
 
 
 def rewritten(function: Callable[..., T], rules: Sequence[Rule]) -> Callable[..., T]:
