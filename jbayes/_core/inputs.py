@@ -24,6 +24,11 @@ def is_tracer(value: Any) -> bool:
     return isinstance(value, jax.core.Tracer)
 
 
+def is_key(value: Any) -> bool:
+    """Whether it is an array of typed random keys, or the abstract value of one."""
+    return isinstance(value, jax.Array | jax.core.ShapedArray) and jnp.issubdtype(value.dtype, jax.dtypes.prng_key)
+
+
 def as_array(name: str, value: Any) -> Any:
     """A real, integer or boolean array: NumPy if ``value`` is concrete, and a view if it is one already."""
     if is_tracer(value):
@@ -90,6 +95,20 @@ def as_probability(name: str, value: Any) -> Any:
     array = as_float(name, value)
     require(name, array, (array > 0) & (array < 1), "it must lie strictly between 0 and 1, such as 0.95.")
     return array
+
+
+def as_weights(value: Any, count: int, item: str = "row") -> Any:
+    """:func:`as_float` of how often each of ``count`` items counts. Any leading axes are a batch."""
+    weights = as_float("weights", value)
+    if weights.shape[-1:] != (count,):
+        raise DataError(f"weights has shape {weights.shape}, but there are {count} {item}s. Give one per {item}.")
+    require("weights", weights, (weights >= 0) & (weights < np.inf), "a weight must be finite and not negative.")
+    return weights
+
+
+def require_some_weight(weights: Any) -> None:
+    total = weights.sum(-1)
+    require("the sum of weights", total, total > 0, "give some row a positive weight.")
 
 
 def first_few(items: Sequence[Any], show: Callable[[Any], str] = str, limit: int = 5) -> str:

@@ -16,6 +16,7 @@ import numpy as np
 from jax import lax
 
 from jbayes._core.elementary import log, log1p, normal_quantile
+from jbayes._core.inputs import is_key
 from jbayes._core.precision import array_module, float_dtype, tracing
 from jbayes.errors import DataError
 
@@ -30,12 +31,11 @@ _PARITY = np.uint32(0x1BD11BDA)
 
 def as_key(key: Any) -> Array:
     """One typed Threefry key from any single JAX key, old-style ones included."""
-    dtype = getattr(key, "dtype", None)
-    if dtype is not None and jnp.issubdtype(dtype, jax.dtypes.prng_key) and key.shape == ():
+    if is_key(key) and key.shape == ():
         if str(jax.random.key_impl(key)) == "threefry2x32":
             return key
         return _wrap(jax.random.bits(key, (2,), jnp.uint32))
-    if dtype == np.uint32 and key.shape == (2,):
+    if getattr(key, "dtype", None) == np.uint32 and key.shape == (2,):
         return _wrap(key)
     raise DataError(f"key must be one JAX random key, such as jax.random.key(0), not {key!r:.60}.")
 

@@ -26,7 +26,7 @@ import numpyro
 from jax.extend.core import JaxprEqn, jaxpr_as_fun
 
 from jbayes._core.conversions import explaining_conversions, require_true_conversions
-from jbayes._core.inputs import is_tracer
+from jbayes._core.inputs import is_key, is_tracer
 from jbayes._tracing.jaxprs import equations, interpret, opened, subjaxprs
 
 _LIBRARIES = tuple(
@@ -40,16 +40,23 @@ _TRACE_CACHE = jax.make_user_context(None)
 
 
 class Same:
-    """Equal to another only if both hold the very same object, which is kept alive so that its id is not reused."""
+    """Any value as a key. Two are equal if their ``key``s are, or without those if both hold the very same object.
 
-    def __init__(self, value: Any) -> None:
-        self.value = value
+    The value is kept alive, so that no id in it is reused.
+    """
+
+    def __init__(self, value: Any, key: Hashable = None) -> None:
+        self.value, self._key = value, key
+
+    @property
+    def _identity(self) -> Hashable:
+        return id(self.value) if self._key is None else self._key
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Same) and self.value is other.value
+        return isinstance(other, Same) and self._identity == other._identity
 
     def __hash__(self) -> int:
-        return id(self.value)
+        return hash(self._identity)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -173,7 +180,7 @@ class _Reader:
         if is_tracer(value):
             self.unseen.append(Same(value))
             return f"tracer {len(self.unseen)}"
-        if isinstance(value, jax.Array) and jnp.issubdtype(value.dtype, jax.dtypes.prng_key):
+        if is_key(value):
             with jax.ensure_compile_time_eval():
                 value = jax.random.key_data(value)
         array = np.asarray(value)

@@ -1,6 +1,6 @@
 """Basis functions, which turn input columns into the features of a linear model."""
 
-from jbayes.basis._base import Basis, Sum, as_rows, as_weights, learned_from
+from jbayes.basis._base import Basis, Sum, as_rows, learned_from
 from jbayes.basis._family import Family, brief, nonzero_length
 from jbayes.basis._fourier import fourier
 from jbayes.basis._function import Function, from_function, identity

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jbayes._backend import common_batch, map_problems
-from jbayes._core.inputs import as_count, as_float, require, require_finite
+from jbayes._core.inputs import as_count, as_float, as_weights, require, require_finite, require_some_weight
 from jbayes._core.memory import require_memory
 from jbayes._core.precision import entry_point, tracing
 from jbayes._core.records import record, static
@@ -58,8 +58,7 @@ class Basis:
         rows = self._as_rows(x)
         repeats = np.ones(rows.shape[-2], rows.dtype) if weights is None else as_weights(weights, rows.shape[-2])
         if weights is not None:
-            total = repeats.sum(-1)
-            require("the sum of weights", total, total > 0, "there is nothing to learn from. Give some row a weight.")
+            require_some_weight(repeats)
         if self.learned:
             return self._keyed(rows.shape[-1])
         if rows.shape[-2] == 0:
@@ -162,14 +161,6 @@ def as_rows(x: Any) -> Float[Array, "*batch n d"]:
     if rows.ndim == 0:
         raise DataError("x must be shaped (N,) or (..., N, D), not a single number. Wrap it in a list.")
     return rows[:, None] if rows.ndim == 1 else rows
-
-
-def as_weights(weights: ArrayLike, count: int) -> Float[Array, "*batch n"]:
-    repeats = as_float("weights", weights)
-    if repeats.shape[-1:] != (count,):
-        raise DataError(f"weights has shape {repeats.shape}, but there are {count} rows. Give one per row.")
-    require("weights", repeats, (repeats >= 0) & (repeats < np.inf), "a weight must be finite and not negative.")
-    return repeats
 
 
 def _combine(kind: type[Pair], left: Basis, right: Any) -> Basis:

@@ -10,7 +10,7 @@ import numpy as np
 from jax import lax
 
 from jbayes._core.angles import wrap
-from jbayes._core.inputs import as_float, as_positive, describe_indices, is_tracer, require, require_finite, warn
+from jbayes._core.inputs import as_float, as_positive, as_weights, describe_indices, is_tracer, require_finite, warn
 from jbayes._core.records import format_table, record, static
 from jbayes.errors import DataError, FitWarning
 
@@ -99,11 +99,7 @@ def as_problems(angles: ArrayLike, weights: ArrayLike | None, period: ArrayLike 
     values = as_float("angles", angles)
     if values.ndim == 0:
         raise DataError("angles must be shaped (..., N), not a single number. Wrap it in a list.")
-    repeats = None if weights is None else as_float("weights", weights)
-    if repeats is not None:
-        if repeats.shape[-1:] != values.shape[-1:]:
-            raise DataError(f"weights has shape {repeats.shape}, but angles has {values.shape}. Give one per angle.")
-        require("weights", repeats, (repeats >= 0) & (repeats < np.inf), "weights must be finite and not negative.")
+    repeats = None if weights is None else as_weights(weights, values.shape[-1], "angle")
     if values.ndim == 1:
         require_finite("angles", values)
     if period is None and not is_tracer(values) and _look_like_another_unit(values):

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import jax
 import numpy as np
 
-from jbayes._core.inputs import as_float, require, warn
+from jbayes._core.inputs import as_float, as_weights, require_some_weight, warn
 from jbayes._tables import Table
 from jbayes.errors import DataError, FitWarning
 from jbayes.interop._multilevel.families import Likelihood, checked_link
@@ -64,11 +64,11 @@ class Settings:
             return None
         with jax.enable_x64():
             weights = as_float("weights", table.columns[table.find(weights)] if isinstance(weights, str) else weights)
-        if np.shape(weights) != used.shape:
-            raise DataError(f"weights has shape {np.shape(weights)}, but data has {len(table):,} rows.")
-        weights = np.asarray(weights, float)[used]
-        require("weights", weights, (weights >= 0) & (weights < np.inf), "a weight must be finite and not negative.")
-        require("the sum of weights", weights.sum(), weights.sum() > 0, "give some row a positive weight.")
+            if np.shape(weights) != used.shape:
+                raise DataError(f"weights has shape {np.shape(weights)}, but data has {len(table):,} rows.")
+            # The weight of a row that is dropped may be missing.
+            weights = as_weights(np.asarray(weights)[used], int(used.sum()))
+        require_some_weight(weights)
         return weights
 
 

@@ -18,7 +18,7 @@ from jbayes import mcmc
 from jbayes._backend import jit
 from jbayes._core import variates
 from jbayes._core.calls import one_call
-from jbayes._core.inputs import as_count, is_tracer
+from jbayes._core.inputs import as_count, is_key, is_tracer
 from jbayes._core.records import record, static
 from jbayes.errors import ModelError
 from jbayes.mcmc import Targets
@@ -147,7 +147,7 @@ class Kernel(MCMCKernel):
 
 
 def _as_keys(rng_key: Array) -> Array:
-    return rng_key if jnp.issubdtype(rng_key.dtype, jax.dtypes.prng_key) else jax.random.wrap_key_data(rng_key)
+    return rng_key if is_key(rng_key) else jax.random.wrap_key_data(rng_key)
 
 
 def _digest(target: Target) -> str | None:

@@ -11,9 +11,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from jbayes._backend import Shape, common_batch
-from jbayes._core.inputs import as_float, describe_indices, require, require_finite, warn
+from jbayes._core.inputs import as_float, as_weights, describe_indices, require_finite, require_some_weight, warn
 from jbayes._core.precision import array_module, tracing
-from jbayes.basis import Basis, Family, as_rows, as_weights, from_function
+from jbayes.basis import Basis, Family, as_rows, from_function
 from jbayes.errors import DataError, FitWarning
 from jbayes.results import FAR, warn_if_far
 
@@ -73,7 +73,7 @@ def as_problem(x: Any, y: Any, weights: Any, basis: Any) -> Problem:
         weights = as_weights(weights, count)
     problem = Problem(inputs, targets, weights, None, inputs.shape[-1], labels_of(x))
     if not problem.batch and weights is not None:
-        require("the sum of weights", weights.sum(), weights.sum() > 0, "give some row a positive weight.")
+        require_some_weight(weights)
     if basis is None:
         return problem
     if not callable(basis):

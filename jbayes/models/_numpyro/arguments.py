@@ -15,7 +15,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jbayes._core.inputs import as_array, is_tracer
+from jbayes._core.inputs import as_array, is_key, is_tracer
 from jbayes._tracing.fingerprints import Same
 from jbayes.models._program import PREFIX, frozen, is_pandas
 
@@ -132,7 +132,7 @@ class Constant:
 
     @classmethod
     def of(cls, value: Any) -> Constant:
-        if isinstance(value, np.ndarray | np.generic | jax.Array) and not _is_key(value):
+        if isinstance(value, np.ndarray | np.generic | jax.Array) and not is_key(value):
             value = frozen(value).view(Concrete) if value.ndim else frozen(value)[()]
         elif isinstance(value, list) or is_pandas(value, "Series", "DataFrame"):
             value = copy.deepcopy(value)
@@ -192,10 +192,6 @@ def take_apart(label: str, value: Any, arrays: dict[str, Any], originals: dict[N
     return form
 
 
-def _is_key(value: Any) -> bool:
-    return isinstance(value, jax.Array) and jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key)
-
-
 def _is_table_of_numbers(value: Any) -> bool:
     if not isinstance(value, list) or not value:
         return False
@@ -213,7 +209,7 @@ def _numbers(label: str, value: Any) -> Any:
             return None
         value = value.to_numpy(np.float64, na_value=np.nan) if value.hasnans else value.to_numpy()
     known = isinstance(value, float) or hasattr(value, "__array__") or _is_table_of_numbers(value)
-    if not known or isinstance(value, type) or _is_key(value) or np.asarray(value).dtype.kind not in "biuf":
+    if not known or isinstance(value, type) or is_key(value) or np.asarray(value).dtype.kind not in "biuf":
         return None
     return frozen(as_array(label, value))
 

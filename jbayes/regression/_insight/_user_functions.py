@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jbayes._core.inputs import as_float
+from jbayes._core.inputs import as_float, is_key
 from jbayes._core.memory import require_memory
 from jbayes._core.precision import tracing
 from jbayes._tracing.jaxprs import equations
@@ -40,10 +40,6 @@ def one_per_row(name: str, values: Any, shape: tuple[int, ...]) -> Any:
     return array
 
 
-def _is_key(value: Any) -> bool:
-    return hasattr(value, "dtype") and jnp.issubdtype(value.dtype, jax.dtypes.prng_key)
-
-
 def _each(axes: Axes, arguments: Sequence[Any]) -> Iterator[list[Any]]:
     """The arguments of each data set in turn."""
     for index in range(len(arguments[axes.index(0)])):
@@ -58,9 +54,7 @@ def _one(axes: Axes, arguments: Sequence[Any]) -> list[Any]:
 
 def _call_on_copies(function: Callable[..., Any], *arguments: Any) -> Any:
     """A function that works in place must not change what the next call sees."""
-    return function(
-        *(np.array(a) if isinstance(a, np.ndarray | jax.Array) and not _is_key(a) else a for a in arguments)
-    )
+    return function(*(np.array(a) if isinstance(a, np.ndarray | jax.Array) and not is_key(a) else a for a in arguments))
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
@@ -74,7 +68,7 @@ def simulate_each(name: str, function: Callable[..., Any], axes: Axes, *argument
         current = keyed(name, function, *_one(axes, arguments))
         steps = _vmapped.trace(current, axes, *arguments).jaxpr.eqns
         # One that ignores its key has a generator of its own, and a trace would freeze that at its first draw.
-        if _is_key(arguments[0]) and not any(_is_key(value.aval) for step in steps for value in step.invars):
+        if is_key(arguments[0]) and not any(is_key(value.aval) for step in steps for value in step.invars):
             raise ModelError(f"{name} does not use its key, so under a trace all data sets would be the same. Use it.")
     except Exception:
         # Libraries turn a tracer into errors of every kind. A real fault comes back from the loop.
