@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.scipy.linalg import solve_triangular
 
-from jbayes._core import elementary, variates
+from jbayes._core import variates
 from jbayes._core.failures import defined
 from jbayes._solve.newton import Mode
 from jbayes.evidence._importance import ROUND, Proposal
@@ -50,6 +50,15 @@ class Bent(NamedTuple):
     axis: Float[Any, " size"]
     bend: Float[Any, ""]
 
+    @property
+    def straight(self) -> Proposal:
+        return Proposal(self.center, self.root)
+
+    def log_density(self, points: Float[Array, "n size"]) -> Float[Array, " n"]:
+        white = self.straight.whiten(points)
+        white -= self.bend * self.axis[:, None] * _spread(white, self.axis)
+        return self.straight.log_density_at(jnp.sum(white**2, 0), _mixture(len(white)))
+
 
 class Pairs(NamedTuple):
     """The log weights of each antithetic pair, and a control variate: the normal part's density over the proposal's."""
@@ -64,7 +73,7 @@ def _mixture(size: int) -> StudentTMixture:
 
 def _spread(white: Float[Array, "size n"], axis: Float[Array, " size"]) -> Float[Array, " n"]:
     """log(1 + r²/size), where r is the distance from the axis. That is how the log of a scale follows a location."""
-    return elementary.log1p(jnp.maximum(jnp.sum(white**2, 0) - (axis @ white) ** 2, 0) / len(axis))
+    return jnp.log1p(jnp.maximum(jnp.sum(white**2, 0) - (axis @ white) ** 2, 0) / len(axis))
 
 
 def _bent(normal: Proposal, direction: Array, white: Array, offsets: Array, weights: Array) -> Bent:
@@ -87,24 +96,15 @@ def draw_pairs(key: Array, member: Member, proposal: Bent) -> tuple[Float[Array,
     white = mixture.draw(noise, variates.uniform(keys[1], (mixture.num_uniforms, PAIRS)))
     middle, step = center[:, None] + (bend * root @ axis)[:, None] * _spread(white, axis), root @ white
     points = jnp.concatenate([middle + step, middle - step], 1)
-    core, heavy = mixture.log_parts(jnp.sum(white**2, 0), size)
-    ratio = jnp.exp(core - heavy)
-    scores = heavy + elementary.log1p(ratio) - jnp.log(jnp.abs(jnp.diagonal(root))).sum()
-    logs = defined(member.log_densities(points.T).reshape(2, PAIRS) - scores)
-    return points, Pairs(logs, ratio / (1 + ratio) / (1 - _HEAVY_SHARE))
+    squares = jnp.sum(white**2, 0)
+    logs = member.log_densities(points.T).reshape(2, PAIRS) - proposal.straight.log_density_at(squares, mixture)
+    core, heavy = mixture.log_parts(squares, size)
+    return points, Pairs(defined(logs), jax.nn.sigmoid(core - heavy) / (1 - _HEAVY_SHARE))
 
 
 def along_lines(member: Member, proposal: Bent, mode: Mode) -> Float[Array, "2 line*probe"]:
     """The log densities of the posterior and of the proposal, at the points that probe for a heavy tail."""
-    center, root, axis, bend = proposal
-
-    def score(points: Array) -> Array:
-        white = solve_triangular(root, jnp.eye(member.size), lower=True) @ (points - center).T
-        white -= bend * axis[:, None] * _spread(white, axis)
-        scores = jnp.logaddexp(*_mixture(member.size).log_parts(jnp.sum(white**2, 0), member.size))
-        return scores - jnp.log(jnp.abs(jnp.diagonal(root))).sum()
-
-    return probed(member, mode.position, mode.root, score)[1]
+    return probed(member, mode.position, mode.root, proposal.log_density)[1]
 
 
 def by_gradients(key: Array, member: Member, mode: Mode) -> Bent:
@@ -138,9 +138,9 @@ def by_moments(key: Array, member: Member, proposal: Bent) -> Bent:
     """With the posterior's mean and covariance, from weighted draws of ``proposal``."""
     points, pairs = lax.map(lambda own: draw_pairs(own, member, proposal), variates.split(key, REFIT_ROUNDS))
     points, weights = points.swapaxes(0, 1).reshape(member.size, -1), jax.nn.softmax(pairs.logs.ravel())
-    center, root = Proposal.fit(points.T, weights)
-    white = solve_triangular(root, jnp.eye(member.size), lower=True) @ (points - center[:, None])
+    fit = Proposal.fit(points.T, weights)
+    white = fit.whiten(points.T)
     direction = white @ (weights * _spread(white, jnp.zeros(member.size)))
     enough = weights @ weights < 1 / (_DRAWS_PER_DIMENSION * member.size)
-    found = _bent(Proposal(center, jnp.where(enough, _REFIT_WIDTH * root, jnp.nan)), direction, white, white, weights)
-    return accept_finite(proposal, found, one_chain=True)[0]
+    widened = fit._replace(root=jnp.where(enough, _REFIT_WIDTH * fit.root, jnp.nan))
+    return accept_finite(proposal, _bent(widened, direction, white, white, weights), one_chain=True)[0]

@@ -84,9 +84,8 @@ class Proposal(NamedTuple):
             white = _MIXTURE.draw(variates.normal(keys[0], shapes[0]), variates.uniform(keys[1], shapes[1]))
         else:
             white = _MIXTURE.draw(source.standard_normal(shapes[0]), source.random(shapes[1]))
-        return (self.center + (self.root @ white).T).astype(float_dtype()), self.log_density_at(
-            array_module().sum(white**2, axis=0)
-        )
+        points = (self.center + (self.root @ white).T).astype(float_dtype())
+        return points, self.log_density_at(array_module().sum(white**2, axis=0))
 
     def log_density(self, points: Float[Any, "n size"]) -> Float[Any, " n"]:
         return self.log_density_at(array_module().sum(self.whiten(points) ** 2, axis=0))
@@ -95,11 +94,11 @@ class Proposal(NamedTuple):
         linalg = jax.scipy.linalg if tracing() else scipy.linalg
         return linalg.solve_triangular(self.root, (points - self.center).T, lower=True)
 
-    def log_density_at(self, squares: Float[Any, "*n"]) -> Float[Any, "*n"]:
+    def log_density_at(self, squares: Float[Any, "*n"], mixture: StudentTMixture = _MIXTURE) -> Float[Any, "*n"]:
         """At these squared distances from the centre, in sds."""
         xp = array_module()
         log_det = xp.log(xp.abs(xp.diagonal(self.root))).sum()
-        return _MIXTURE.log_density(squares, len(self.center)) - log_det
+        return mixture.log_density(squares, len(self.center)) - log_det
 
 
 def _log_weights(density: Density, proposal: Proposal, points: Any) -> Any:

@@ -160,9 +160,11 @@ def _location(values: Values, reduced: Reduced) -> Any:
     return reduced.locate(values)
 
 
-@jit(effort=Effort.SHORT)
-def _mode_from(reduced: Reduced, start: Array) -> Mode:
+def nearest_mode(reduced: Reduced, start: Array) -> Mode:
     return find_mode(lambda x: reduced.log_density(x, {}), start)
+
+
+_mode_from = jit(nearest_mode, effort=Effort.SHORT)
 
 
 def in_chunks(function: Any, reduced: Reduced, arrays: Any, most: int = _CHUNK) -> Any:

@@ -188,7 +188,7 @@ def test_each_mapped_program_lowers_for_cuda(lowers_for_cuda):
             return _stack._mapped(function, 3, reduced, {"y": y}, arguments)
 
         points = mapped(_batch_importance._candidates, keys)[0]
-        modes = mapped(_batch_importance._mode_from, points[:, 0])
+        modes = mapped(_batch_importance.nearest_mode, points[:, 0])
         fitted = mapped(_batch_importance._refitted, keys, mapped(_batch_importance._fitted, keys, modes))
         weights = mapped(_batch_importance._log_weights, keys, fitted, jnp.arange(3))
         return weights, mapped(_batch_importance.along_lines, fitted, modes), mapped(_batch_importance._data)
