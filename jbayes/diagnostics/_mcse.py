@@ -40,7 +40,8 @@ def mcse_of_sd(x: Float[Array, "component chain draw"], short: bool) -> Float[Ar
 def _beta_quantile(a: Float[Array, " component"], b: Array, probability: float) -> Float[Array, " component"]:
     """A central quantile of Beta(a, b) for a, b ≥ 1, by Newton's method on a quadrature of the density of its logit.
 
-    The usual continued fraction for the distribution function needs ever more terms as a and b grow.
+    The usual continued fraction for the distribution function needs ever more terms as a and b grow. ``conjugate``'s
+    quantile serves any tail, but takes a second to compile, whereas this one runs in NumPy in a millisecond.
     """
     xp = array_module()
     nodes, weights = (value.astype(a.dtype)[None] for value in np.polynomial.legendre.leggauss(48))

@@ -6,6 +6,9 @@ meanwhile, and the quadratics then serve for any of their values. Laplace's appr
 few binary rows for each effect, it puts the effects' sd several of its own sds too low.
 
 The fit only preconditions, so its errors cost speed and no more.
+
+``refit`` fits the same sites in compiled code, which would take one target over twice as long. A batch comes here too,
+with its first data set, since only this fit checks that the field is near Gaussian and its terms are log-concave.
 """
 
 from __future__ import annotations
