@@ -151,7 +151,7 @@ class Group:
             if kept < held or not np.may_share_memory(array, draws[name]):
                 # As evenly spaced as whole numbers allow, and ending with the last.
                 chosen = held - 1 - np.arange(kept)[::-1] * held // kept
-                array[:, :, :kept] = draws[name][np.ix_(rows, range(job.num_chains), chosen)]
+                array[:, :, :kept] = draws[name][np.ix_(rows, np.arange(job.num_chains), chosen)]
         if in_place:
             drawn[rows] = kept
         return record, kept

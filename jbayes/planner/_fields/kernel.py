@@ -12,6 +12,7 @@ import numpy as np
 from jax import lax
 
 from jbayes._core import variates
+from jbayes._tracing.fingerprints import Same
 from jbayes.mcmc import (
     DIVERGENCE_THRESHOLD,
     Adaptation,
@@ -68,18 +69,12 @@ class Tuning(NamedTuple):
     log_step_size: Float[Array, " chain"]
 
 
-class Shared:
+class Shared(Same):
     """A batch's whitening, as a constant of the compiled program. An array would be copied for each data set."""
 
     def __init__(self, whitening: Whitening) -> None:
         leaves, structure = jax.tree.flatten(whitening)
-        self.whitening, self._key = whitening, (structure, *((x.shape, x.tobytes()) for x in leaves))
-
-    def __hash__(self) -> int:
-        return hash(self._key)
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, Shared) and self._key == other._key
+        super().__init__(whitening, (structure, *((x.shape, x.tobytes()) for x in leaves)))
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -98,7 +93,7 @@ class FieldKernel(VectorizedKernel):
 
     @property
     def whitening(self) -> Whitening:
-        whitening = self.source.whitening if isinstance(self.source, Shared) else self.source
+        whitening = self.source.value if isinstance(self.source, Shared) else self.source
         return self.own.put_into(whitening) if self.own else whitening
 
     def prepare(self, target: Target) -> Kernel:

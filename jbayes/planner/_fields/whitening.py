@@ -21,8 +21,9 @@ from jbayes._core.records import record, static
 from jbayes._core.special import LOG_2PI
 from jbayes._linalg.sparse import Factor, Sparse, projected
 from jbayes._linalg.tape import take
+from jbayes._tracing.fingerprints import Same
 from jbayes.models import Target, Values, center_of_starts, unconstrained
-from jbayes.planner._analysis.graph import graph_of
+from jbayes.planner._analysis.graph import Graph, graph_of
 from jbayes.planner._analysis.nodes import Point, Unproved
 from jbayes.planner._fields import sources
 from jbayes.planner._fields.approximation import fit_sites
@@ -149,26 +150,11 @@ def _whitenings(target: Target, field: Field) -> tuple[Whitening, ...]:
     return (Whitening(gaussian, products, stretch if design.stretches.size else None, density, field, sums),)
 
 
-class _Same:
-    """A target as a key, which equals another's if both hold the very same arrays, or equal ones where they vary."""
-
-    def __init__(self, target: Target, varying: frozenset[str]) -> None:
-        self.target, self.graph = target, graph_of(target, varying)
-        arrays = target.data.items()
-        self._key = self.graph, *(np.asarray(x).tobytes() if name in varying else id(x) for name, x in arrays)
-
-    def __hash__(self) -> int:
-        return hash(self._key)
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Same) and self._key == other._key
-
-
 @functools.lru_cache(maxsize=1)
-def _latest(key: _Same) -> tuple[Whitening, ...] | str:
+def _latest(graph: Graph, target: Same) -> tuple[Whitening, ...] | str:
     try:
         with one_blas_thread():
-            return _whitenings(key.target, field_of(key.graph))
+            return _whitenings(target.value, field_of(graph))
     except Unproved as error:
         return str(error)
 
@@ -178,6 +164,8 @@ def whitenings_of(target: Target, varying: frozenset[str] = frozenset()) -> tupl
 
     It raises :class:`Unproved` where there is no field, or these data make it dense or far from Gaussian.
     """
-    if isinstance(found := _latest(_Same(target, varying)), str):
+    # The cache serves a target that holds the very same arrays, or equal ones where they vary.
+    arrays = tuple(np.asarray(x).tobytes() if name in varying else id(x) for name, x in target.data.items())
+    if isinstance(found := _latest(graph_of(target, varying), Same(target, arrays)), str):
         raise Unproved(found)
     return found
