@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 
 import jax
 
+from jbayes._backend.cpu.blas import one_blas_thread
 from jbayes._core.platform import on_cpu
 from jbayes._core.precision import float_dtype, precision_scope
 
@@ -71,4 +72,5 @@ class Workers:
 
         if count == 1 or len(self.devices) == 1:
             return [run(index) for index in range(count)]
-        return list(self._pool.map(in_worker, range(count)))
+        with one_blas_thread():
+            return list(self._pool.map(in_worker, range(count)))

@@ -3,7 +3,7 @@ import threading
 import scipy.linalg  # noqa: F401
 from threadpoolctl import threadpool_info, threadpool_limits
 
-from jbayes._backend import one_blas_thread
+from jbayes._backend import one_blas_thread, workers
 
 
 def counts():
@@ -26,3 +26,10 @@ def test_threads_that_overlap_leave_the_limit_as_it_was():
         may_leave.set()
         thread.join()
         assert (during, counts()) == ({1}, {2})
+
+
+def test_tasks_that_fill_the_cores_get_one_thread_each(monkeypatch):
+    monkeypatch.setattr(workers, "_cores", lambda: 2)
+    with threadpool_limits(2, "blas"), workers.Workers() as pool:
+        assert pool.map(lambda _: counts(), 2) == [{1}, {1}]
+        assert pool.map(lambda _: counts(), 1) == [{2}]
