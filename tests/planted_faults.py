@@ -79,6 +79,12 @@ FAULTS = {
         "(counts > 0) * _on_rows",
         "planner/test_fields.py::test_binary_groups_and_their_evidence_match_quadrature[non-centred]",
     ),
+    "no noise for a wide term's rows": (
+        "_linalg/wide.py",
+        " + row_noise",
+        "",
+        f"{UPDATES}[wide ridge]",
+    ),
     "no Jacobian for a scale": ("planner/_updates/scales.py", "+= not self.logged", "+= 0", f"{UPDATES}[rates]"),
     "a rate taken for a scale": (
         "planner/_updates/scales.py",

@@ -5,5 +5,6 @@ from jbayes._linalg.diagonal import Diagonal
 from jbayes._linalg.grouped import Grouped
 from jbayes._linalg.precision import Canonical
 from jbayes._linalg.spectral import Complement, Spectral
+from jbayes._linalg.wide import Wide
 
-__all__ = ["Canonical", "Complement", "Dense", "Diagonal", "Grouped", "Spectral"]
+__all__ = ["Canonical", "Complement", "Dense", "Diagonal", "Grouped", "Spectral", "Wide"]

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 # A pivot that has lost all but this many roundings of its diagonal entry is not to be trusted.
 _LEAST_PIVOT = 200
 # Nor is a log integral whose rounding error may be larger than this.
-_MOST_ROUNDING = 0.02
+MOST_ROUNDING = 0.02
 
 
 class Precision:
@@ -112,7 +112,7 @@ class Canonical(NamedTuple):
         mean, value = self.eliminate()
         size = jnp.abs(self.level) + _total(lambda x, entries: x**2 * entries, mean, self.precision.diagonal())
         eps = jnp.finfo(value.dtype).eps
-        return jnp.where(eps * size < _MOST_ROUNDING + eps**0.5 * jnp.abs(value), value, jnp.nan)
+        return jnp.where(eps * size < MOST_ROUNDING + eps**0.5 * jnp.abs(value), value, jnp.nan)
 
 
 def _zeros(vector: Any) -> Any:

@@ -33,7 +33,7 @@ from jbayes.planner import (
     Held,
     Whitening,
     field_kernels,
-    has_wide_integral,
+    has_large_integral,
     is_precise,
     kernels_for,
     space_of,
@@ -144,7 +144,7 @@ class _Runs:
 def by_field(key: Array, reduced: Reduced, draws: Any, tolerance: float) -> Estimate | None:
     """None unless the target has a field, and the exact integrals leave too much for quadrature."""
     target = reduced.target
-    if reduced.held or reduced.discrete or (reduced.size <= max(NODES) and not has_wide_integral(reduced.integrals)):
+    if reduced.held or reduced.discrete or (reduced.size <= max(NODES) and not has_large_integral(reduced.integrals)):
         return None
     if not (kernels := field_kernels(kernels_for(plan := tentative_plan(target), target, ())[0])):
         return None

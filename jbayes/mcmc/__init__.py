@@ -10,7 +10,7 @@ from jbayes.mcmc._general import general_kernel, learning_hmc, mixes_kernels
 from jbayes.mcmc._gibbs import Gibbs, gibbs
 from jbayes.mcmc._gradient_check import with_finite_gradients, with_usable_gradients
 from jbayes.mcmc._hmc import ACCEPTANCES, as_nuts, hmc, mala, nuts, with_smaller_steps
-from jbayes.mcmc._independence import FEW_CHAINS, independence, independence_step
+from jbayes.mcmc._independence import FEW_CHAINS, Independence, independence, independence_step
 from jbayes.mcmc._independence import State as IndependenceState
 from jbayes.mcmc._integer_walk import (
     IntegerWalkAdaptation,

@@ -113,6 +113,10 @@ def independence_step(
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Independence(VectorizedKernel):
+    """A ``skewed`` approximation suits scales that may be near 0."""
+
+    skewed: bool = False
+
     def init(self, target: Target, values: Values) -> State:
         position = unconstrained.to_vector(target, values)
         return State(position, unconstrained.log_density(target, position), jnp.zeros((), bool))
@@ -129,7 +133,7 @@ class Independence(VectorizedKernel):
 
     @property
     def adaptation(self) -> Adaptation:
-        return IndependenceAdaptation(RandomWalkAdaptation())
+        return IndependenceAdaptation(RandomWalkAdaptation(), self.skewed)
 
     def schedule(self, target: Target) -> Schedule:
         size = target.unconstrained.size

@@ -7,7 +7,7 @@
 from jbayes.planner._analysis.graph import SCALES, Graph, graph_of
 from jbayes.planner._analysis.log_concavity import is_log_concave
 from jbayes.planner._analysis.nodes import Point
-from jbayes.planner._elimination import count_states, eliminate, has_wide_integral
+from jbayes.planner._elimination import count_states, eliminate, has_large_integral
 from jbayes.planner._fields.hyperparameters import space_of
 from jbayes.planner._fields.integral import CrossedField
 from jbayes.planner._fields.shortcut import field_kernels

@@ -38,9 +38,9 @@ def count_states(graph: Graph, names: Collection[str]) -> float:
     return round(2**bits) if bits <= math.log2(_MOST_STATES) else math.inf
 
 
-def has_wide_integral(integrals: Sequence[ExactDraw]) -> bool:
-    """Whether one of them factorises so many dense columns that a sparse field would be faster."""
-    return any(isinstance(own, Gaussian) and own.system.layout.counts[0] > _FEW_COLUMNS for own in integrals)
+def has_large_integral(integrals: Sequence[ExactDraw]) -> bool:
+    """Whether one of them factorises so large a dense matrix that a sparse field would be faster."""
+    return any(isinstance(own, Gaussian) and own.system.factorized > _FEW_COLUMNS for own in integrals)
 
 
 def eliminate(target: Target, names: tuple[str, ...], keep_prior: bool, may_sum: bool) -> tuple[ExactDraw, ...]:

@@ -12,6 +12,7 @@ import numpy as np
 import numpyro
 from jax.extend.core import ClosedJaxpr, Literal
 
+from jbayes._core.inputs import is_key
 from jbayes._core.precision import float_dtype
 from jbayes._tracing.jaxprs import equations
 from jbayes.mcmc import Kernel
@@ -74,5 +75,4 @@ def _parts(program: Any) -> Iterator[tuple[bool, str]]:
 
 
 def _constant(value: Any) -> tuple[bool, str]:
-    is_key = jax.dtypes.issubdtype(jax.typeof(value).dtype, jax.dtypes.prng_key)
-    return False, digest(np.asarray(jax.random.key_data(value) if is_key else value))
+    return False, digest(np.asarray(jax.random.key_data(value) if is_key(value) else value))

@@ -8,7 +8,7 @@ import pytest
 from jax.flatten_util import ravel_pytree
 from scipy import linalg, stats
 
-from jbayes._linalg import Canonical, Dense, Diagonal, Grouped, Spectral
+from jbayes._linalg import Canonical, Dense, Diagonal, Grouped, Spectral, Wide
 from jbayes._linalg.grouped import Rows, Vector, compress, zero_gaussian
 from jbayes._linalg.ridge import solve_preconditioned, terms_by_qr, terms_by_spectrum
 from jbayes._linalg.spectral import diagonalize
@@ -114,6 +114,35 @@ def test_a_singular_matrix_or_a_remote_peak_gives_nan():
     remote = jax.jit(lambda y: Canonical(-(y**2) / 2, y, Diagonal(jnp.ones(()))).log_integral())
     assert remote(1e3) == 0
     assert np.isnan(remote(1e9))
+
+
+@pytest.mark.parametrize("variance", [1.0, 1e8])
+def test_a_wide_gaussian(variance):
+    """The rest ties w to u. However vague it is about u, the rows lose no digits."""
+    rng, count = np.random.default_rng(2), 2
+    scales, roots, residual = rng.normal(size=GROUPS), rng.uniform(1, 2, count), rng.normal(size=count)
+    dense, design = rng.normal(size=(DENSE, count)), rng.normal(size=(count, GROUPS))
+    own, size = SLOPES[0] / variance**0.5, DENSE + GROUPS
+    rows = np.vstack([DESIGN[:, :size] / np.r_[1, 1, [variance**0.5] * GROUPS], np.c_[dense.T, design * scales]])
+    rows, y = np.r_[np.ones(ROWS), roots][:, None] * rows, np.r_[Y, -roots * residual]
+
+    @jax.jit
+    def run(vector):
+        rest = Rows(BORDER, (own,), -Y).gaussian(zero_gaussian(DENSE, 1, GROUPS), Members(INDEX), 1.0)
+        wide = Wide(-y @ y / 2, rest, roots, residual, dense, scales, design)
+
+        def draw(noise):
+            return ravel_pytree(wide.eliminate(Vector(noise[:DENSE], (noise[DENSE:size], noise[size:])))[0])[0]
+
+        mean, at = ravel_pytree(wide.eliminate()[0])[0], wide.at(Vector(vector[:DENSE], (vector[DENSE:],)))
+        return mean, jax.vmap(draw)(jnp.eye(size + count)) - mean, at, wide.log_integral()
+
+    mean, root, at, log_integral = jax.device_get(run(vector := rng.normal(size=size)))
+    (expected, (misfit,), *_), upper = np.linalg.lstsq(rows, y), np.linalg.qr(rows).R
+    np.testing.assert_allclose(upper @ (mean - expected), 0, atol=1e-9)
+    np.testing.assert_allclose((root @ upper.T).T @ (root @ upper.T), np.eye(size), atol=1e-9)
+    assert at == pytest.approx(-np.sum((y - rows @ vector) ** 2) / 2)
+    assert log_integral == pytest.approx(-misfit / 2 - np.log(np.abs(np.diag(upper))).sum())
 
 
 def test_dense_updates():

@@ -100,6 +100,25 @@ add(
     z=normal(9),
     y=lambda z, tau, local, X: dist.Normal(jnp.hstack([X, X**2, X**3]) @ (z * local * tau), 1.0),
 )
+WIDE = np.cos(X[:, :1] * np.arange(1, 102) + X[:, 1:2]) / 6
+add(
+    "wide horseshoe",
+    {"tau z b": "integrated out", "local z": "Gamma"},
+    tau=dist.HalfCauchy(0.3),
+    local=dist.HalfCauchy(np.ones(101)),
+    z=normal(101),
+    b=dist.Normal(1.0, 2.0),
+    y=lambda z, tau, local, b: dist.Normal(b + WIDE @ (z * local * tau), 1.0),
+)
+add(
+    "wide ridge",
+    {"tau s w mu": "integrated out"},
+    tau=dist.HalfNormal(1.0),
+    s=dist.HalfNormal(1.0),
+    mu=dist.Normal(0.5, 1.0),
+    w=lambda mu, tau: dist.Normal(mu, tau).expand([101]),
+    y=lambda w, s, seen: dist.StudentT(4.0, WIDE @ w, s).mask(seen),
+)
 add(
     "rates",
     {"b": "Gamma", "rate": "Gamma"},

@@ -46,7 +46,7 @@ def latent_field(target: Target, sweep: Sweep) -> Block | None:
     collapsed = [kernel for kernel in kernels if isinstance(kernel, Collapsed)]
     if tracing() or float_dtype() != np.float64 or not real or (exact and not collapsed):
         return None
-    rivalled = exact and len(collapsed) == 1 and collapsed[0].gaussian.system.layout.counts[0] <= _FEW_DENSE
+    rivalled = exact and len(collapsed) == 1 and collapsed[0].gaussian.system.factorized <= _FEW_DENSE
     try:
         if not _needs_field(field := field_of(graph), not exact, bool(collapsed and sweep.varying)):
             return None

@@ -45,6 +45,11 @@ class Update(VectorizedKernel):
         The planner compares it with the joint density, as a guard on its proofs.
         """
 
+    @property
+    def may_round_badly(self) -> bool:
+        """Whether it does on some data, for which ``log_ratio`` is NaN. The guard then checks each target anew."""
+        return False
+
     def prepare(self, target: Target) -> Kernel:
         return summarized([self], target)[0]
 

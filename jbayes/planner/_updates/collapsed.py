@@ -91,6 +91,10 @@ class Collapsed(Update):
     def reason(self) -> str:
         return self.gaussian.reason
 
+    @property
+    def may_round_badly(self) -> bool:
+        return self.gaussian.may_round_badly
+
     def summarized(self, summary_of: Callable[[Any], Any]) -> Collapsed:
         return dataclasses.replace(self, gaussian=self.gaussian.summarized(summary_of))
 

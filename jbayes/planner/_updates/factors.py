@@ -100,11 +100,15 @@ class Factor:
         scalars = scalar_factors(self.scale)
         self._scalars: dict[Node, float] = scalars or {}
         dense, vectors, groups = layout.counts
-        self.summarized = (
-            term.kind not in MIXTURES
-            and scalars is not None
-            and not (self._offset.depends or ("mask" in term.nodes and term.nodes["mask"].depends))
+        self.has_fixed_design = (
+            scalars is not None
+            and not ("mask" in term.nodes and term.nodes["mask"].depends)
             and all(form.scales is not None for form in self.forms.values())
+        )
+        self.summarized = (
+            self.has_fixed_design
+            and term.kind not in MIXTURES
+            and not self._offset.depends
             and self.residual.size > dense + 1 + vectors * groups * any(name in self.forms for name in layout.grouped)
         )
 
@@ -137,16 +141,17 @@ class Factor:
         found = owners(self.residual, self.forms[name].route, name, size, point)
         return self._column(point, base, name, jnp.ones(size)), found
 
-    def _rows(self, point: Point, base: Array, residual: Array) -> tuple[Rows, Owners | None]:
+    def _dense(self, point: Point, base: Array) -> Float[Array, "d n"]:
         def columns(name: str) -> Array:
             size = self.layout.size(name)
             if name not in self.forms:
-                return jnp.zeros((size, residual.size))
+                return jnp.zeros((size, self.residual.size))
             return jax.vmap(functools.partial(self._column, point, base, name))(jnp.eye(size))
 
-        dense = None
-        if any(name in self.forms for name in self.layout.dense):
-            dense = jnp.concatenate([columns(name) for name in self.layout.dense])
+        return jnp.concatenate([jnp.zeros((0, self.residual.size)), *map(columns, self.layout.dense)])
+
+    def _rows(self, point: Point, base: Array, residual: Array) -> tuple[Rows, Owners | None]:
+        dense = self._dense(point, base) if any(name in self.forms for name in self.layout.dense) else None
         picked = {name: self._picked(point, base, name) for name in self.layout.grouped if name in self.forms}
         groups = tuple(picked[name][0] if name in picked else None for name in self.layout.grouped)
         return Rows(dense, groups, self._whiten(point, base, residual)), next((o for _, o in picked.values()), None)

@@ -14,8 +14,9 @@ import numpyro.distributions as dist
 from numpyro.distributions import constraints
 
 from jbayes._core import variates
+from jbayes._core.failures import nan_unless
 from jbayes._core.special import LOG_2PI
-from jbayes._linalg import Canonical
+from jbayes._linalg import Canonical, Wide
 from jbayes._linalg.grouped import Vector
 from jbayes.mcmc import Info, Schedule, Targets, choose
 from jbayes.models import Target, Values
@@ -25,6 +26,7 @@ from jbayes.planner._analysis.nodes import Point, Unproved
 from jbayes.planner._updates.base import ExactDraw, each_chain
 from jbayes.planner._updates.factors import Factor, Layout, Summary, prove_gaussian
 from jbayes.planner._updates.scale_mixtures import MIXTURES, draw_precision, excess_over_gaussian, standardized
+from jbayes.planner._updates.wide_factor import WideFactor
 
 if TYPE_CHECKING:
     from jaxtyping import Array
@@ -33,6 +35,13 @@ if TYPE_CHECKING:
 _FEW_GROUPS = 8
 # Beyond these, a factorisation or a dense design costs more than a gradient method does.
 _MOST_DENSE, _LARGEST_DESIGN = 300, 10**8
+# A term's rows are factorised in place of a variable's columns if those are too many, or twice as many and more than a
+# few. Each chain then holds a copy of the design.
+_FEW_COLUMNS, _LARGEST_WIDE_DESIGN = 100, 10**7
+# At the guard's points that must keep this share of the digits, which leaves some to lose where the posterior lies.
+_ROUNDING_POWER = 0.4
+# This stands for the route of a variable in such a term.
+_WIDE = object()
 
 
 def _terms(graph: Graph, names: Sequence[str]) -> list[Term]:
@@ -60,13 +69,26 @@ def require_affordable(graph: Graph, dense: Sequence[str]) -> None:
 
 
 def routes(graph: Graph, name: str) -> dict[str, Any] | None:
-    """If no row of any term touches two entries of a variable, as for group effects, its route in each term."""
-    found = {
+    """If no row of any term touches two entries of a variable, as for group effects, its route in each term.
+
+    One term other than its prior may, if it is wide.
+    """
+    found: dict[str, Any] = {
         term.name: None if term.kind is dist.MultivariateNormal else linear_form(term.nodes["residual"], name).route
         for term in _terms(graph, [name])
         if name in term.nodes["residual"].depends
     }
-    return None if None in found.values() or graph.variables[name].size < 2 else found
+    dense = [term for term, route in found.items() if route is None]
+    if len(dense) == 1 and found.get(name) is not None and _is_wide(graph, graph.terms[dense[0]], name):
+        found[dense.pop()] = _WIDE
+    return None if dense or graph.variables[name].size < 2 else found
+
+
+def _is_wide(graph: Graph, term: Term, name: str) -> bool:
+    rows, columns = term.nodes["residual"].size, graph.variables[name].size
+    most = _MOST_DENSE if columns > _MOST_DENSE else columns // 2
+    proper = "mask" not in graph.terms[name].nodes
+    return proper and columns > _FEW_COLUMNS and rows <= most and rows * columns <= _LARGEST_WIDE_DESIGN
 
 
 def layouts(graph: Graph, names: Sequence[str]) -> list[Layout]:
@@ -84,7 +106,8 @@ def layouts(graph: Graph, names: Sequence[str]) -> list[Layout]:
             continue
         for members, shared in groupings:
             common = own.keys() & shared.keys()
-            if common and sizes[members[0]] == sizes[name] and all(own[term] == shared[term] for term in common):
+            wide = _WIDE in (*own.values(), *shared.values())
+            if common and not wide and sizes[members[0]] == sizes[name] and all(own[t] == shared[t] for t in common):
                 members.append(name)
                 shared.update(own)
                 break
@@ -110,8 +133,17 @@ class System:
     def __init__(self, graph: Graph, layout: Layout) -> None:
         self.layout = layout
         terms = [t for t in _terms(graph, layout.names) if not t.nodes["residual"].depends.isdisjoint(layout.names)]
-        self.factors = [Factor(term, layout) for term in terms]
+        routed = (routes(graph, layout.grouped[0]) or {}) if layout.grouped else {}
+        self.factors = [
+            WideFactor(graph, t, layout) if routed.get(t.name) is _WIDE else Factor(t, layout) for t in terms
+        ]
+        self.wide = next((factor for factor in self.factors if isinstance(factor, WideFactor)), None)
         self.mixtures = [term for term in terms if term.kind in MIXTURES]
+
+    @property
+    def factorized(self) -> int:
+        """The size of the dense matrices that it factorises."""
+        return self.layout.counts[0] + (self.wide.residual.size if self.wide else 0)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -136,21 +168,29 @@ class Gaussian(ExactDraw):
         reasons = [f"{', '.join(names)} {'is' if len(names) == 1 else 'are jointly'} linear-Gaussian"]
         if system.mixtures:
             reasons[0] += f", with {' and '.join(map(str, system.mixtures))} as a scale mixture"
-        if system.layout.grouped:
+        if system.wide:
+            rows = f"{system.wide.residual.size:,} rows of {system.wide.term.name}"
+            reasons.append(f"{system.layout.grouped[0]} is solved through the {rows}, which are fewer")
+        elif system.layout.grouped:
             reasons.append(f"{', '.join(system.layout.grouped)} is solved entry by entry")
         if summarized := [factor.term.name for factor in system.factors if factor.summarized]:
             reasons.append(f"{', '.join(summarized)} is summarised once")
         return "; ".join(reasons)
 
+    @property
+    def may_round_badly(self) -> bool:
+        return self.system.wide is not None
+
     def summarized(self, summary_of: Callable[[Any], Any]) -> Gaussian:
         return Gaussian(self.system, {factor.term.name: summary_of(factor) for factor in self.system.factors})
 
-    def canonical(self, point: Point, precisions: Values) -> Canonical:
-        parts = (
-            factor.canonical(point, self.summaries.get(factor.term.name), precisions.get(factor.term.name, 1.0))
-            for factor in self.system.factors
-        )
-        return functools.reduce(Canonical.plus, parts)
+    def canonical(self, point: Point, precisions: Values) -> Canonical | Wide:
+        def own(factor: Factor) -> tuple[Point, Any, Any]:
+            return point, self.summaries.get(factor.term.name), precisions.get(factor.term.name, 1.0)
+
+        wide = self.system.wide
+        found = functools.reduce(Canonical.plus, (f.canonical(*own(f)) for f in self.system.factors if f is not wide))
+        return wide.added_to(found, *own(wide)) if wide else found
 
     def draw_precisions(self, key: Array, targets: Targets, values: Values) -> dict[str, Array]:
         return {
@@ -164,9 +204,8 @@ class Gaussian(ExactDraw):
         """New values for the block among ``values``, and for which chains they are defined."""
         layout, chains = self.system.layout, jax.tree.leaves(values)[0].shape[-1]
         dense, vectors, groups = layout.counts
-        first, *rest = jax.lax.split(
-            variates.normal(key, (dense + vectors * groups, chains)), [dense] + [groups] * vectors
-        )
+        sizes = [dense, *[groups] * vectors, *([self.system.wide.residual.size] if self.system.wide else [])]
+        first, *rest = jax.lax.split(variates.normal(key, (sum(sizes), chains)), sizes)
 
         def change(point: Point, precisions: Values, noise: Vector) -> tuple[Values, Array]:
             found = self.canonical(point, precisions).eliminate(noise)[0]
@@ -185,7 +224,10 @@ class Gaussian(ExactDraw):
         layout = self.system.layout
         others = {name: value for name, value in values.items() if name not in layout.names}
         change = layout.vector({name: values[name] - point.inputs[name] for name in layout.names})
-        ratio = self.canonical(point.replace(others), {}).at(change) - self.canonical(point, {}).level
+        before = self.canonical(point, {})
+        ratio = self.canonical(point.replace(others), {}).at(change) - before.level
+        if isinstance(before, Wide):
+            ratio = nan_unless(before.covariance()[1] < jnp.finfo(ratio.dtype).eps ** _ROUNDING_POWER, ratio)
         for term in self.system.mixtures:
             new, old = (excess_over_gaussian(term, *standardized(term, at)) for at in (point.replace(values), point))
             ratio += new - old

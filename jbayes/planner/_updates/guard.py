@@ -59,7 +59,7 @@ def _discrepancies(updates: list[Update], target: Target, points: Values) -> Arr
 def failures(target: Target, updates: Sequence[Update]) -> list[Update]:
     """The updates that disagree with the joint density at a few dispersed points. Under a trace, nothing is checked.
 
-    An update that has passed once is not checked again.
+    An update that has passed once is not checked again, unless other data may make it round badly.
     """
     updates = [update for update in updates if update not in _passed]
     if tracing() or not updates:
@@ -69,8 +69,9 @@ def failures(target: Target, updates: Sequence[Update]) -> list[Update]:
     points = {name: np.asarray(value)[:_POINTS] for name, value in starts.items()}
     errors = np.asarray(_discrepancies(list(summarized(updates, target)), target, points))
     tolerance = np.finfo(float_dtype()).eps ** _TOLERANCE_POWER
-    _passed.update(update for update, error in zip(updates, errors, strict=True) if not error > tolerance)
-    return [update for update in updates if update not in _passed]
+    failed = [update for update, error in zip(updates, errors, strict=True) if error > tolerance]
+    _passed.update(update for update in updates if not (update in failed or update.may_round_badly))
+    return failed
 
 
 def drop_what_fails_the_guard(draft: Draft, target: Target) -> None:

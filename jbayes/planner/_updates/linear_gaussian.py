@@ -6,7 +6,7 @@ from collections.abc import Collection
 
 import numpyro.distributions as dist
 
-from jbayes.mcmc import independence
+from jbayes.mcmc import Independence
 from jbayes.planner._analysis.graph import is_real
 from jbayes.planner._updates.base import Update
 from jbayes.planner._updates.collapsed import Collapsed, Hyperparameters, can_collapse
@@ -34,7 +34,7 @@ def linear_gaussian(draft: Draft, first: str) -> list[Update]:
 
     def update(system: System) -> Update:
         if names := [name for name in graph.latent if name in collapsed[system]]:
-            return Collapsed(Gaussian(system), Hyperparameters(graph, system, names), independence())
+            return Collapsed(Gaussian(system), Hyperparameters(graph, system, names), Independence(skewed=True))
         return Gaussian(system)
 
     return list(map(update, systems))

@@ -1,0 +1,85 @@
+"""A Gaussian in which a few rows touch many unknowns that are otherwise independent, as in a wide regression.
+
+Those unknowns are integrated out of the n rows, whose covariance is then the only matrix to factorise. So p unknowns
+cost n²p, and not p³. The draw is that of Bhattacharya, Chakraborty and Mallick (2016).
+"""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import jax.numpy as jnp
+
+from jbayes._core.failures import nan_unless
+from jbayes._linalg.dense import Dense
+from jbayes._linalg.grouped import Grouped, Rows, Vector
+from jbayes._linalg.precision import MOST_ROUNDING, Canonical
+
+if TYPE_CHECKING:
+    from jaxtyping import Array, Float
+
+
+class Wide(NamedTuple):
+    """log p(w, u) = ``rest`` - ½ Σ (``roots`` · (``residual`` + ``dense``ᵀ w + ``design`` (``scales`` · u)))² + const.
+
+    It offers what a :class:`Canonical` does, and is ``level`` at 0. The u are the one vector of group effects in
+    ``rest``, whose own level is not used. The factors are kept apart, since all chains can then share the design.
+    Where all u have one precision and one scale, they can share its ``gram`` matrix too, which is most of the work.
+    """
+
+    level: Float[Array, ""]
+    rest: Canonical
+    roots: Float[Array, " n"]
+    residual: Float[Array, " n"]
+    dense: Float[Array, "d n"]
+    scales: Float[Array, " p"]
+    design: Float[Array, "n p"]
+    gram: Float[Array, "n n"] | None = None
+
+    def _rows_at(self, w: Array, u: Array) -> Float[Array, " n"]:
+        return self.roots * (self.residual + w @ self.dense + self.design @ (self.scales * u))
+
+    def at(self, vector: Vector) -> Array:
+        new, old = self._rows_at(vector.dense, *vector.groups), self.roots * self.residual
+        return self.rest._replace(level=self.level).at(vector) - (new - old) @ (new + old) / 2
+
+    def covariance(self) -> tuple[Dense, Array]:
+        """That of the rows given w, and about how wrong rounding makes a log integral.
+
+        One column whose prior effect is a million times the noise leaves few digits for the others.
+        """
+        variances = self.scales**2 / self.rest.precision.diagonal().groups[0]
+        gram = (self.design * variances) @ self.design.T if self.gram is None else variances[0] * self.gram
+        matrix = jnp.eye(len(gram)) + self.roots[:, None] * gram * self.roots
+        found = Dense.of(matrix, symmetrize=False)
+        return found, jnp.finfo(matrix.dtype).eps * jnp.sum(jnp.diagonal(matrix) / found.pivots)
+
+    def _without_u(self) -> tuple[Canonical, Dense]:
+        """The Gaussian of w, and the rows' covariance. Both are NaN where rounding would decide them."""
+        (shift, (own_shift,)), rest = self.rest.shift, self.rest.precision
+        (cross,), (precisions,) = rest.dense_group, rest.diagonal().groups
+        mean, follows = own_shift / precisions, cross / precisions
+        covariance, rounding = self.covariance()
+        covariance = nan_unless(rounding < MOST_ROUNDING, covariance)
+
+        dense = self.roots * (self.dense - (self.scales * follows) @ self.design.T)
+        white = covariance.whiten(jnp.vstack([dense, self._rows_at(jnp.zeros_like(shift), mean)]))
+        squares = jnp.sum((self.roots * self.residual) ** 2) + own_shift @ mean
+        level = self.level + (squares - jnp.log(precisions).sum() - covariance.logdet()) / 2
+        border = rest.border - follows @ cross.T
+        alone = Canonical(level, Vector(shift - cross @ mean, ()), Grouped(jnp.diagonal(border), border, (), ()))
+        return alone.plus(Rows(white[:-1], (), white[-1]).gaussian(alone, None, 1.0)), covariance
+
+    def eliminate(self, noise: Any = None, differentiable: bool = False) -> tuple[Vector, Array]:
+        """The ``noise`` has one more vector than the unknowns, with an entry for each row."""
+        border, covariance = self._without_u()
+        (w, _), log_integral = border.eliminate(noise and Vector(noise.dense, ()), differentiable)
+        (own_noise, row_noise), rest = noise.groups if noise else (0.0, 0.0), self.rest.precision
+        (precisions,), (shift,) = rest.diagonal().groups, self.rest.shift.groups
+        # A draw that ignores the rows, and the correction by which it would fit a noisy copy of them.
+        u = (shift - w @ rest.dense_group[0] + jnp.sqrt(precisions) * own_noise) / precisions
+        pull = (self.roots * covariance.solve(self._rows_at(w, u) + row_noise)) @ self.design
+        return Vector(w, (u - self.scales * pull / precisions,)), log_integral
+
+    def log_integral(self) -> Array:
+        return self._without_u()[0].log_integral()
