@@ -13,6 +13,7 @@ from jax.flatten_util import ravel_pytree
 from numpyro.distributions import constraints
 
 from jbayes._core import variates
+from jbayes._core.categorical import pick
 from jbayes._core.inputs import as_count
 from jbayes._core.precision import precision_scope, tracing
 from jbayes.errors import DataError, ModelError
@@ -23,7 +24,7 @@ from jbayes.mcmc._kernel import Info, Kernel, Schedule
 from jbayes.models import Target, Values, Variable, joint
 
 if TYPE_CHECKING:
-    from jaxtyping import Array, ArrayLike, Float
+    from jaxtyping import Array, ArrayLike
 
 
 def matrix_metropolis(proposal: ArrayLike) -> Kernel:
@@ -80,12 +81,6 @@ def _ranges(target: Target, count: int | None, remedy: str) -> dict[str, range]:
     return ranges
 
 
-def _pick(key: Array, weights: Float[Array, "... state"]) -> Array:
-    """An index with probability in proportion to its weight."""
-    cumulative = jnp.cumsum(weights, axis=-1)
-    return jnp.sum(cumulative < variates.uniform(key, weights.shape[:-1])[..., None] * cumulative[..., -1:], axis=-1)
-
-
 def _per_entry(values: Values, numbers: dict[str, int]) -> np.ndarray:
     """A number for each variable, repeated for its entries in the order of ``ravel_pytree``."""
     return np.repeat([numbers[name] for name in sorted(values)], [values[name].size for name in sorted(values)])
@@ -104,7 +99,7 @@ class _MatrixMetropolis(Kernel):
         (flat, unravel), keys = ravel_pytree(dict(state)), variates.split(key)
         lowest = _per_entry(state, {name: states.start for name, states in ranges.items()})
         old = flat - lowest
-        new = _pick(keys[0], matrix[old])
+        new = pick(variates.uniform(keys[0], old.shape), jnp.log(matrix[old].T))[0]
         proposed = unravel((new + lowest).astype(flat.dtype))
         correction = jnp.sum(jnp.log(matrix[new, old]) - jnp.log(matrix[old, new]))
         return metropolis(keys[1], state, proposed, joint(target, proposed) - joint(target, state) + correction)
@@ -128,12 +123,13 @@ class _Enumeration(Kernel):
             candidates = lowest[index] + offsets
             logs = jax.vmap(lambda value: joint(target, unravel(flat.at[index].set(value))))(candidates)
             usable = jnp.where(is_defined(logs), logs, -jnp.inf)
-            chosen = _pick(variates.fold_in(key, index), jnp.exp(usable - usable.max()))
+            chosen = pick(variates.uniform(variates.fold_in(key, index)), usable)[0]
             return flat.at[index].set(candidates[chosen]), undefined + jnp.sum(~is_defined(logs))
 
         carry = (flat, jnp.zeros((), int))
         if self.random:
-            flat, undefined = redraw(_pick(variates.fold_in(key, len(flat)), jnp.ones(len(flat))), carry)
+            entry = pick(variates.uniform(variates.fold_in(key, len(flat))), jnp.zeros(len(flat)))[0]
+            flat, undefined = redraw(entry, carry)
         else:
             flat, undefined = lax.fori_loop(0, len(flat), redraw, carry)
         return unravel(flat), Info(undefined=undefined)

@@ -11,6 +11,7 @@ from jax import lax
 from jax.scipy.special import logsumexp
 
 from jbayes._core import variates
+from jbayes._core.categorical import pick
 from jbayes._core.failures import defined
 from jbayes.mcmc import Info, Schedule, Targets
 from jbayes.models import Target, Values
@@ -18,7 +19,7 @@ from jbayes.planner._analysis.discrete import discrete_facts
 from jbayes.planner._analysis.nodes import Point
 from jbayes.planner._updates.base import ExactDraw, each_chain
 from jbayes.planner._updates.draft import Draft
-from jbayes.planner._updates.potentials import DiscreteUpdate, Potentials, at_states, floored, pick
+from jbayes.planner._updates.potentials import DiscreteUpdate, Potentials, at_states, floored
 
 if TYPE_CHECKING:
     from jaxtyping import Array, Float

@@ -13,6 +13,7 @@ import numpy as np
 from jax import lax
 
 from jbayes._core import variates
+from jbayes._core.categorical import FEW_STATES, over_states, pick
 from jbayes._core.failures import defined
 from jbayes.mcmc import Info, Schedule, Targets
 from jbayes.models import Target, Values
@@ -23,14 +24,11 @@ from jbayes.planner._analysis.nodes import Node, Point, Unproved
 from jbayes.planner._updates.base import ExactDraw, each_chain
 from jbayes.planner._updates.draft import Draft
 from jbayes.planner._updates.potentials import (
-    FEW_STATES,
     DiscreteUpdate,
     Potentials,
     add_logs,
     at_states,
     floored,
-    over_states,
-    pick,
 )
 
 if TYPE_CHECKING:

@@ -1,17 +1,17 @@
-"""The terms that touch a discrete variable, as a log weight for each state of each entry, and draws from them."""
+"""The terms that touch a discrete variable, as a log weight for each state of each entry."""
 
 from __future__ import annotations
 
 import dataclasses
 import functools
-import itertools
 from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Self
 
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jbayes._core.categorical import FEW_STATES, over_states
 from jbayes._core.failures import defined
 from jbayes.planner._analysis.broadcasts import Folded, unfold
 from jbayes.planner._analysis.discrete import Discrete, discrete_facts
@@ -22,10 +22,8 @@ from jbayes.planner._updates.base import Update
 from jbayes.planner._updates.draft import Draft
 
 if TYPE_CHECKING:
-    from jaxtyping import Array, Bool, Float, Int
+    from jaxtyping import Array, Float, Int
 
-# Up to this many states, a sum over them is written out, which makes a mixture's labels five times as fast to draw.
-FEW_STATES = 8
 # States are tried in batches of about this many numbers for each chain.
 _BATCH = 2**16
 
@@ -61,25 +59,6 @@ def add_logs(parts: Iterable[Array]) -> Array:
 def floored(logs: Array) -> Array:
     """Log weights whose sums have a derivative even where a state is impossible."""
     return jnp.maximum(defined(logs), -(jnp.finfo(logs.dtype).max ** 0.25))
-
-
-def over_states(combine: Any, array: Float[Array, "state ..."]) -> Float[Array, "..."]:
-    """The reduction of the first axis by a ufunc."""
-    return functools.reduce(combine, list(array)) if len(array) <= FEW_STATES else combine.reduce(array, axis=0)
-
-
-def pick(uniform: Float[Array, "..."], logs: Float[Array, "state ..."]) -> tuple[Int[Array, "..."], Bool[Array, "..."]]:
-    """A state with probability in proportion to exp(logs), and whether any state was possible."""
-    top = over_states(jnp.maximum, logs)
-    weights = jnp.exp(logs - top)
-    if len(logs) <= FEW_STATES:
-        *below, total = itertools.accumulate(list(weights))
-        chosen = sum((part / total < uniform for part in below), jnp.zeros(top.shape, int))
-    else:
-        # A parallel cumulative sum may round upward at a state of no weight.
-        running = jnp.where(weights > 0, jnp.cumsum(weights, 0), 0)
-        chosen = jnp.argmax(running >= uniform * running.max(0), 0)
-    return chosen, top > -jnp.inf
 
 
 def at_states(logs: Float[Array, "state ..."], states: range, values: Int[Array, "..."]) -> Float[Array, "..."]:
