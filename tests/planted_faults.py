@@ -85,6 +85,12 @@ FAULTS = {
         "",
         f"{UPDATES}[wide ridge]",
     ),
+    "no Jacobian for a local scale's weight": (
+        "planner/_updates/local_scales.py",
+        "scales * jnp.abs(stretch)",
+        "scales",
+        f"{UPDATES}[regularised horseshoe]",
+    ),
     "no Jacobian for a scale": ("planner/_updates/scales.py", "+= not self.logged", "+= 0", f"{UPDATES}[rates]"),
     "a rate taken for a scale": (
         "planner/_updates/scales.py",

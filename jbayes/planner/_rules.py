@@ -29,6 +29,7 @@ from jbayes.planner._updates.guard import drop_what_fails_the_guard
 from jbayes.planner._updates.integer_walk import IntegerWalk, PairedWalk, SingleSiteWalk
 from jbayes.planner._updates.label_swaps import add_label_swaps
 from jbayes.planner._updates.linear_gaussian import linear_gaussian
+from jbayes.planner._updates.local_scales import LocalScales
 from jbayes.planner._updates.scale_metropolis import ScaleMetropolis
 from jbayes.planner._updates.shortcuts import (
     hmc_alone,
@@ -48,6 +49,7 @@ RULES: list[Rule] = [
     Single(is_positive, GammaDraw.derive),
     Single(is_positive, ScaleMetropolis.derive),
     Single(is_real, ScaleMetropolis.derive),
+    Single(is_positive, LocalScales.derive),
     Single(has_fixed_sum, PairedWalk.derive),
     Single(is_enumerable, Enumeration.derive),
     Single(has_few_states, ForwardBackward.derive),

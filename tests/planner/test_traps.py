@@ -8,6 +8,9 @@ import pytest
 from scipy import stats
 
 import jbayes as jb
+from jbayes.planner import graph_of
+from jbayes.planner._rules import derived
+from jbayes.planner._updates.local_scales import LocalScales
 
 KEY = jax.random.key(0)
 Y, COUNTS, SEEN = np.array([0.9, 2.1, 1.4, 3.0]), np.array([1, 4, 2, 3]), np.array([True, False, True, False])
@@ -123,3 +126,23 @@ def test_a_plan_made_at_a_neutral_coefficient_holds_at_another(prior, child, neu
     plan = proved(model.condition(y=COUNTS, c=neutral))
     draws = jb.sample(KEY, model.condition(y=COUNTS, c=0.5), kernel=plan)
     assert_moments(draws["t"], *moments(prior[1], log_likelihood))
+
+
+MIXED = np.cos(np.outer(np.arange(12), np.arange(1, 10)))
+NOT_LOCAL = {
+    "also a neighbour's": lambda s, z: dist.Normal(MIXED @ (z * jnp.tanh(s + jnp.roll(s, 1))), 1.0),
+    "in another order": lambda s, z: dist.Normal(MIXED @ (z * jnp.tanh(s[::-1])), 1.0),
+    "normalised": lambda s, z: dist.Normal(MIXED @ (z * s / s.sum()), 1.0),
+    "also an offset": lambda s, z: dist.Normal(MIXED @ (z * jnp.tanh(s) + s), 1.0),
+    "also in the noise": lambda s, z: dist.Normal(MIXED @ (z * jnp.tanh(s)), 1 + s[0]),
+    "beside the bare weights": lambda s, z: dist.Normal(MIXED @ (z * jnp.tanh(s)) + z[0], 1.0),
+}
+
+
+@pytest.mark.parametrize("name", [None, *NOT_LOCAL])
+def test_scales_that_do_more_than_scale_their_own_weights_do_not_move_side_by_side(name):
+    """The guard is left out. It sums over entries, and so would pass some of these."""
+    y = NOT_LOCAL.get(name, lambda s, z: dist.Normal(MIXED @ (z * jnp.tanh(s)), 1.0))
+    target = jb.Model(s=dist.HalfNormal(np.ones(9)), z=dist.Normal().expand([9]), y=y).condition(y=np.ones(12))
+    graph = graph_of(target)
+    assert any(isinstance(block.kernel, LocalScales) for block in derived(graph, graph.latent).blocks) == (name is None)

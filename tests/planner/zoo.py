@@ -13,6 +13,7 @@ rng = np.random.default_rng(0)
 X = rng.normal(size=(14, 3))
 G, H = rng.integers(0, 10, 14), rng.integers(0, 9, 14)
 INPUTS = {"X": X, "x": X[:, 0], "g": G, "h": H, "seen": np.arange(14) % 3 > 0}
+NINE = np.hstack([X, X**2, X**3])
 ZOO = {}
 
 
@@ -98,7 +99,22 @@ add(
     tau=dist.HalfCauchy(0.3),
     local=dist.HalfCauchy(np.ones(9)),
     z=normal(9),
-    y=lambda z, tau, local, X: dist.Normal(jnp.hstack([X, X**2, X**3]) @ (z * local * tau), 1.0),
+    y=lambda z, tau, local, X: dist.Normal(NINE @ (z * local * tau), 1.0),
+)
+add(
+    "regularised horseshoe",
+    {"tau z": "integrated out", "local z": "each entry"},
+    tau=dist.HalfCauchy(0.3),
+    local=dist.HalfCauchy(np.ones(9)),
+    z=normal(9),
+    y=lambda z, tau, local: dist.Normal(NINE @ (z * (np.arange(9) > 0) * jnp.tanh(tau * local)), 1.0),
+)
+add(
+    "bounded local scales",
+    {"w": "Gaussian", "local": "each entry"},
+    local=dist.Uniform(0.2, 3.0).expand([9]),
+    w=lambda local: dist.Laplace(0.5, local / (1 + local)),
+    y=lambda w: dist.Normal(NINE @ w, 1.0),
 )
 WIDE = np.cos(X[:, :1] * np.arange(1, 102) + X[:, 1:2]) / 6
 add(

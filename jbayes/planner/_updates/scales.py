@@ -24,6 +24,9 @@ from jbayes.planner._updates.scale_mixtures import draw_precision, excess_over_g
 if TYPE_CHECKING:
     from jaxtyping import Array
 
+# Local scales of latent variables, as in the horseshoe, change slowly.
+LOCAL_SCHEDULE = Schedule(num_warmup=400, thin=4)
+
 
 def scaled_children(draft: Draft, name: str) -> list[ScaleContribution]:
     """The contributions to a positive variable, or to a real one that is the log of a scale, apart from its prior's."""
@@ -111,9 +114,8 @@ class ScaleUpdate(NaturalUpdate):
         return log_density(point.replace(values)) - log_density(point)
 
     def schedule(self, target: Target) -> Schedule:
-        """Local scales of latent variables, as in the horseshoe, change slowly."""
         local = any(
             part.size > 1 and not part.is_prior and part.term.log_prob.size == part.size and part.exponent < 0
             for part in self.contributions
         )
-        return super().schedule(target)._replace(num_warmup=400 if local else 100, thin=4 if local else 1)
+        return (LOCAL_SCHEDULE if local else Schedule(num_warmup=100))._replace(work=super().schedule(target).work)
