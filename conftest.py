@@ -30,6 +30,21 @@ def pytest_addoption(parser):
     parser.addoption("--optimized", action="store_true", help="compile every test's programs as a user's are compiled")
 
 
+def pytest_cmdline_main(config):
+    """Run everything under a frame so large that the block of memory which holds it has room for all the others.
+
+    CPython keeps frames in blocks of 16 kB, and maps and unmaps one whenever a call crosses the end of the last. The
+    deep calls of tracing do that so often that it takes a fifteenth of the tests' time.
+    """
+    hooks = config.hook.pytest_cmdline_main.get_hookimpls()
+    own = [hook.plugin for hook in hooks if hook.function is pytest_cmdline_main]
+    return config.pluginmanager.subset_hook_caller("pytest_cmdline_main", own)(config=config)
+
+
+# Blocks double in size until the frame fits, so one of just over 1 MB leaves almost as much again.
+pytest_cmdline_main.__code__ = pytest_cmdline_main.__code__.replace(co_stacksize=2**17)
+
+
 def _configure_jax(**options):
     """In this process, and in those that it starts."""
     for name, value in options.items():
