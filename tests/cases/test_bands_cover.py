@@ -151,6 +151,7 @@ def test_a_gaussian_process_has_the_mean_square_error_of_quadrature():
 
 
 @pytest.mark.slow
+@pytest.mark.optimized
 def test_a_tuned_bump_does_not_hide_between_two_rows():
     """Scaled to unit variance, the far tail of a narrow bump fits one row. Its peak then predicts anything."""
     rng, grid = np.random.default_rng(0), np.linspace(0, 1, 201)

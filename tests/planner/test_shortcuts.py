@@ -141,6 +141,7 @@ def test_split_hmc_keeps_the_joint_distribution():
     assert moved > 0.3
 
 
+@pytest.mark.optimized
 def test_a_log_concave_batch_needs_no_tuning_unless_it_is_far_from_gaussian(assert_moments, lowers_for_cuda):
     y = np.random.default_rng(0).integers(2, 11, (18, 20))
     y[0], sds = 0, np.r_[30.0, np.full(17, 2.0)]
