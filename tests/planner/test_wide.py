@@ -47,6 +47,21 @@ def test_the_evidence_is_exact(spelling):
     assert evidence.log_evidence == pytest.approx(marginal(variances) + other, abs=1e-8)
 
 
+def test_group_effects_and_more_weights_are_drawn_with_the_widest():
+    g, other = np.arange(ROWS) % 10, X[::-1, :120]
+
+    def y(w, v, u, b, x):
+        return response(w, b + other @ v + u[g], x)
+
+    model = jb.Model(
+        b=dist.Normal(0.0, 3.0), w=STANDARD, v=dist.Normal(np.zeros(120)), u=dist.Normal(np.zeros(10)), y=y
+    )
+    target, covariance = model.condition(x=X, y=Y), 9 + X @ X.T + other @ other.T + (g == g[:, None]) + np.eye(ROWS)
+    assert len(jb.plan(target).blocks) == 1
+    expected = stats.multivariate_normal(cov=covariance).logpdf(Y)
+    assert jb.evidence.compute(KEY, target).log_evidence == pytest.approx(expected, abs=1e-8)
+
+
 def test_latent_scales_of_the_columns_are_not_taken_for_alike():
     def y(w, b, power, x):
         return response(w * jnp.exp(power * np.log(SDS)), b, x)

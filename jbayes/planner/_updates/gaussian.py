@@ -39,7 +39,7 @@ _MOST_DENSE, _LARGEST_DESIGN = 300, 10**8
 # few. Each chain then holds a copy of the design.
 _FEW_COLUMNS, _LARGEST_WIDE_DESIGN = 100, 10**7
 # At the guard's points that must keep this share of the digits, which leaves some to lose where the posterior lies.
-_ROUNDING_POWER = 0.4
+_ROUNDING_POWER = 0.3
 # This stands for the route of a variable in such a term.
 _WIDE = object()
 
@@ -114,6 +114,10 @@ def layouts(graph: Graph, names: Sequence[str]) -> list[Layout]:
         else:
             if sizes[name] > _FEW_GROUPS or not groupings:
                 groupings.append(([name], own))
+    # Wide weights can make up for any other effects, so in turns those would hardly move.
+    alone = next(([own] for own in groupings if _WIDE in own[1].values()), None)
+    if alone and graph.dimension(names) - graph.dimension(alone[0][0]) <= _MOST_DENSE:
+        groupings = alone
     dense = tuple(name for name in names if not any(name in members for members, _ in groupings))
     require_affordable(graph, dense)
     grouped = [tuple(name for name in names if name in members) for members, _ in groupings] or [()]
