@@ -19,7 +19,7 @@ from jbayes.sampling._modes import regrouped, stuck
 from jbayes.sampling._record import Record, Room, new_room, rows_of
 from jbayes.sampling._results import Results, no_results
 from jbayes.sampling._starts import restarts
-from jbayes.sampling._stopping import FAILED_WARMUP, Attempt, Outcome, Stage
+from jbayes.sampling._stopping import FAILED_WARMUP, MOST_THINNING, Attempt, Outcome, Stage
 from jbayes.sampling._verdict import judge_each, running_figures, too_divergent
 
 
@@ -225,6 +225,7 @@ class Group:
             row, facts = int(rows[k]), (sound, *mixing, diverged, missed, lost)
             attempt = job.rule.next(self._attempts[row], Outcome(steps, *(fact[k].item() for fact in facts)))
             explained = attempt and attempt.number == 1 and (attempt.stage.steps_taken or attempt.moves)
+            explained = explained or (attempt and attempt.stage.steps_taken and shortfall[k] < MOST_THINNING)
             # A field's kernel does not use the gradients that would be mended.
             explained = explained or (job.samples_field and not (attempt.stage if attempt else stage).planned)
             if not (passed[k] or explained) and self._mend_gradients():
