@@ -43,6 +43,7 @@ notebooks: .venv/ready
 bench: .venv/ready
 	$(BIN)/python -m bench.first_answers
 	$(BIN)/python -m bench.first_answers --models bench/field_models.py --out bench/results/fields.md
+	$(BIN)/python -m bench.first_answers --models bench/wide_models.py --out bench/results/wide.md
 	$(BIN)/python -m bench
 
 .venv/ready: requirements.txt pyproject.toml
