@@ -15,7 +15,7 @@ from jbayes.sampling._chains import Chains, Span
 from jbayes.sampling._data_sets import DataSets
 from jbayes.sampling._job import SERVED_BY
 from jbayes.sampling._mode_search import STREAMS, Found, locate, search
-from jbayes.sampling._modes import regrouped, stuck
+from jbayes.sampling._modes import arrived_late, regrouped, stuck
 from jbayes.sampling._record import Record, Room, new_room, rows_of
 from jbayes.sampling._results import Results, no_results
 from jbayes.sampling._starts import restarts
@@ -208,6 +208,10 @@ class Group:
             where = locate(sets, rows, record)
             lost = (poor := stuck(where) & failed[:, None]).any(1)
             starts = regrouped(starts, poor)
+            if owed.any() and job.rule.may_move:
+                first, last = (locate(sets, rows, record, end) for end in (slice(1), slice(-1, None)))
+                lost |= owed & arrived_late(first, last, where).any(1)
+                going_on |= lost
             if owed.any():
                 known = Found(results["missed"], {}, results["modes"])
                 before = jax.tree.map(lambda array: array[rows[owed]], known)

@@ -47,8 +47,9 @@ class Found(NamedTuple):
     modes: dict[str, np.ndarray]
 
 
-def locate(sets: DataSets, rows: np.ndarray, record: Record) -> Locations:
-    return locations_of(sets.member, record.latent_draws(), functools.partial(sets.log_density, rows))
+def locate(sets: DataSets, rows: np.ndarray, record: Record, during: slice = slice(None)) -> Locations:
+    draws = {name: value[:, :, during] for name, value in record.latent_draws().items()}
+    return locations_of(sets.member, draws, functools.partial(sets.log_density, rows))
 
 
 def search(

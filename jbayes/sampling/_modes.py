@@ -32,6 +32,10 @@ class Locations(NamedTuple):
     log_density: np.ndarray
     last: dict[str, np.ndarray]
 
+    @property
+    def margin(self) -> float:
+        return _NEGLIGIBLE + _NOISE * math.sqrt(self.mean.shape[-1])
+
     def join(self, other: Locations) -> Locations:
         return jax.tree.map(lambda *parts: np.concatenate(parts, self.log_density.ndim - 1), self, other)
 
@@ -57,12 +61,11 @@ class Locations(NamedTuple):
         A short chain understates its volume. So a small one counts only against a far higher density, which it may
         explain: the neck of a funnel is high and holds nothing.
         """
-        margin = _NEGLIGIBLE + _NOISE * math.sqrt(self.mean.shape[-1])
         higher, wider = (
             self.log_density - other.log_density,
             np.sum(np.log(self.variance) - np.log(other.variance), -1) / 2,
         )
-        return ~(higher + np.where(higher > margin, wider, np.maximum(wider, 0)) > -margin)
+        return ~(higher + np.where(higher > self.margin, wider, np.maximum(wider, 0)) > -self.margin)
 
 
 def _take(array: np.ndarray, chains: np.ndarray) -> np.ndarray:
@@ -111,6 +114,20 @@ def stuck(chains: Locations) -> np.ndarray:
     """Which chains have settled where there is next to no mass."""
     best = chains.best()
     return chains.apart_from(best) & chains.negligible_beside(best)
+
+
+@np.errstate(all="ignore")
+def arrived_late(first: Locations, last: Locations, chains: Locations) -> np.ndarray:
+    """Which chains kept their ``first`` draw where there is next to no mass, and have left since.
+
+    R-hat works on ranks, and passes a few such draws however far they move a mean. A funnel's log density varies far
+    more than a Gaussian's, so the range of those of the ``last`` draws is a margin too.
+    """
+    usual = chains._replace(
+        **{name: np.median(getattr(chains, name), -2, keepdims=True) for name in ("mean", "variance")}
+    )
+    margin = np.maximum(np.ptp(last.log_density, -1, keepdims=True), first.margin)
+    return first.apart_from(usual) & (first.log_density < last.log_density.min(-1, keepdims=True) - margin)
 
 
 def in_turn(values: Values, flags: np.ndarray, count: int) -> dict[str, np.ndarray]:

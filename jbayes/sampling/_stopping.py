@@ -62,7 +62,7 @@ class Outcome(NamedTuple):
     """What an attempt showed, after so many ``steps``. It is ``sound`` unless a shortcut proved unfit.
 
     The chains have ``mixed`` if R-hat and ESS pass, and otherwise need about ``shortfall`` times their length. They may
-    have settled ``apart``, have ``diverged``, have ``missed`` a mode, or be ``stuck`` in one of no mass.
+    have settled ``apart``, have ``diverged``, have ``missed`` a mode, or have been ``stuck`` in one of no mass.
     """
 
     steps: int
@@ -107,7 +107,7 @@ class StoppingRule:
         if not outcome.sound:
             return Attempt(self.first._replace(kept=0), attempt.retries, number=attempt.number)
         needed = self.ess / outcome.ess if outcome.mixed else outcome.shortfall
-        if self.final or (outcome.mixed and needed <= 1 and not outcome.diverged and not outcome.missed):
+        if self.final or (outcome.mixed and needed <= 1 and not (outcome.diverged or outcome.missed or outcome.stuck)):
             return None
         smaller = outcome.diverged and not outcome.stuck and self.may_retry and attempt.retries + 1 < len(ACCEPTANCES)
         anew = attempt._replace(stage=stage._replace(kept=0, steps_taken=0), retries=attempt.retries + smaller)

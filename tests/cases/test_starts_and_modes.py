@@ -75,6 +75,33 @@ def test_a_narrow_mode_among_many_is_found(assert_moments):
     assert_moments(jb.sample(KEY, model.condition(t=t, y=y))["f"], *moments(grid, fits / 2))
 
 
+@pytest.mark.parametrize("num_chains", [4, 16])
+def test_a_chain_that_left_an_empty_mode_only_after_warmup_is_noticed(num_chains):
+    """A tenth of one chain would triple the sd. Heavy tails and funnels, whose draws lie as far out, seldom count."""
+    rng, target = np.random.default_rng(0), jb.Model(x=dist.Normal(np.zeros(20))).condition()
+
+    def late(x, log_density):
+        def at(draws):
+            return _modes.locations_of(target, {"x": draws}, lambda values: log_density(values["x"]))
+
+        return _modes.arrived_late(at(x[:, :, :1]), at(x[:, :, -1:]), at(x))
+
+    def two_modes(x):
+        return np.logaddexp(stats.norm.logpdf(x).sum(-1), stats.norm.logpdf(x - 40 * np.eye(20)[0]).sum(-1) - 30)
+
+    x = rng.normal(size=(100, num_chains, 50, 20))
+    assert not late(x, two_modes).any()
+    x[:, 2, :5, 0] += 40
+    assert np.all(late(x, two_modes) == (np.arange(num_chains) == 2))
+    assert late(rng.standard_cauchy(x.shape), lambda x: stats.cauchy.logpdf(x).sum(-1)).any(1).mean() <= 0.05
+    x = rng.normal(size=x.shape)
+    x[..., 1:] *= np.exp(x[..., :1])
+    funnel = late(
+        x, lambda x: stats.norm.logpdf(x[..., 0]) + stats.norm.logpdf(x[..., 1:], 0, np.exp(x[..., :1])).sum(-1)
+    )
+    assert funnel.any(1).mean() <= 0.05
+
+
 def test_a_costly_search_stops_early_only_if_all_its_chains_agree(monkeypatch):
     starts, runs, rng = _mode_search._starts, [], np.random.default_rng(0)
     monkeypatch.setattr(_mode_search, "_starts", lambda *arguments: runs.append(1) or starts(*arguments))
