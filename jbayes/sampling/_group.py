@@ -14,8 +14,8 @@ from jbayes.planner import MANY_CHAINS, is_exact, is_multilevel, with_nuts
 from jbayes.sampling._chains import Chains, Span
 from jbayes.sampling._data_sets import DataSets
 from jbayes.sampling._job import SERVED_BY
-from jbayes.sampling._mode_search import STREAMS, Found, locate, search
-from jbayes.sampling._modes import arrived_late, regrouped, stuck
+from jbayes.sampling._mode_search import STREAMS, Found, any_arrived_late, locate, search
+from jbayes.sampling._modes import regrouped, stuck
 from jbayes.sampling._record import Record, Room, new_room, rows_of
 from jbayes.sampling._results import Results, no_results
 from jbayes.sampling._starts import restarts
@@ -209,8 +209,7 @@ class Group:
             lost = (poor := stuck(where) & failed[:, None]).any(1)
             starts = regrouped(starts, poor)
             if owed.any() and job.rule.may_move:
-                first, last = (locate(sets, rows, record, end) for end in (slice(1), slice(-1, None)))
-                lost |= owed & arrived_late(first, last, where).any(1)
+                lost |= owed & any_arrived_late(sets, rows, record)
                 going_on |= lost
             if owed.any():
                 known = Found(results["missed"], {}, results["modes"])

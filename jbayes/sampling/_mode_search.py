@@ -17,7 +17,16 @@ import numpy as np
 from jbayes.models import Values
 from jbayes.sampling._chains import Span
 from jbayes.sampling._data_sets import DataSets
-from jbayes.sampling._modes import Locations, all_joined, found_elsewhere, in_turn, locations_of, stuck, where
+from jbayes.sampling._modes import (
+    Locations,
+    all_joined,
+    arrived_late,
+    found_elsewhere,
+    in_turn,
+    locations_of,
+    stuck,
+    where,
+)
 from jbayes.sampling._programs import Lengths
 from jbayes.sampling._record import Record
 from jbayes.sampling._settings import affordable_chains
@@ -50,6 +59,12 @@ class Found(NamedTuple):
 def locate(sets: DataSets, rows: np.ndarray, record: Record, during: slice = slice(None)) -> Locations:
     draws = {name: value[:, :, during] for name, value in record.latent_draws().items()}
     return locations_of(sets.member, draws, functools.partial(sets.log_density, rows))
+
+
+def any_arrived_late(sets: DataSets, rows: np.ndarray, record: Record) -> np.ndarray:
+    """For each data set, by the second half of its draws."""
+    half = next(iter(record.latent_draws().values())).shape[2] // 2
+    return arrived_late(locate(sets, rows, record, slice(1)), locate(sets, rows, record, slice(half, None))).any(1)
 
 
 def search(

@@ -117,17 +117,14 @@ def stuck(chains: Locations) -> np.ndarray:
 
 
 @np.errstate(all="ignore")
-def arrived_late(first: Locations, last: Locations, chains: Locations) -> np.ndarray:
+def arrived_late(first: Locations, later: Locations) -> np.ndarray:
     """Which chains kept their ``first`` draw where there is next to no mass, and have left since.
 
     R-hat works on ranks, and passes a few such draws however far they move a mean. A funnel's log density varies far
-    more than a Gaussian's, so the range of those of the ``last`` draws is a margin too.
+    more than a Gaussian's, so its range among the ``later`` draws adds to the margin.
     """
-    usual = chains._replace(
-        **{name: np.median(getattr(chains, name), -2, keepdims=True) for name in ("mean", "variance")}
-    )
-    margin = np.maximum(np.ptp(last.log_density, -1, keepdims=True), first.margin)
-    return first.apart_from(usual) & (first.log_density < last.log_density.min(-1, keepdims=True) - margin)
+    whole, spread = later.pooled(), np.ptp(later.log_density, -1, keepdims=True)
+    return first.apart_from(whole) & (first.log_density < whole.log_density - first.margin - spread)
 
 
 def in_turn(values: Values, flags: np.ndarray, count: int) -> dict[str, np.ndarray]:
