@@ -64,7 +64,8 @@ def locate(sets: DataSets, rows: np.ndarray, record: Record, during: slice = sli
 def any_arrived_late(sets: DataSets, rows: np.ndarray, record: Record) -> np.ndarray:
     """For each data set, by the second half of its draws."""
     half = next(iter(record.latent_draws().values())).shape[2] // 2
-    return arrived_late(locate(sets, rows, record, slice(1)), locate(sets, rows, record, slice(half, None))).any(1)
+    first, later = (locate(sets, rows, record, during) for during in (slice(1), slice(half, None)))
+    return np.asarray(arrived_late(first, later).any(1))
 
 
 def search(
