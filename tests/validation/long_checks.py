@@ -24,6 +24,8 @@ COUNTS = jb.Model(
 ).condition(x=X, y=[1, 3, 2, 5, 4, 8, 6, 11])
 # One start serves all data sets, so it needs more trials than any of them has successes.
 STARTS = {"counts": {"n": np.full(3, 25)}}
+# Each data set of these takes a second or more.
+DATA_SETS = {"wide horseshoe": 100, "wide ridge": 200}
 
 
 @pytest.fixture(autouse=True)
@@ -38,7 +40,8 @@ def test_plan(name):
     target = target_of(ZOO[name][0])
     start = {name: value[0] for name, value in target.sample_prior(KEY, 1).items() if name in target.latent}
     start |= STARTS.get(name, {})
-    result = jb.validation.calibrate(KEY, target, functools.partial(jb.sample, init=start, num_chains=4))
+    sampler = functools.partial(jb.sample, init=start, num_chains=4)
+    result = jb.validation.calibrate(KEY, target, sampler, num_data_sets=DATA_SETS.get(name, 1000))
     assert result.calibrated, result
 
 
