@@ -12,6 +12,7 @@ import jax.numpy as jnp
 
 from jbayes._core.failures import nan_unless
 from jbayes._linalg.dense import Dense
+from jbayes._linalg.diagonal import Diagonal
 from jbayes._linalg.grouped import Grouped, Rows, Vector
 from jbayes._linalg.precision import MOST_ROUNDING, Canonical
 
@@ -74,10 +75,10 @@ class Wide(NamedTuple):
         """The ``noise`` has one more vector than the unknowns, with an entry for each row."""
         border, covariance = self._without_u()
         (w, _), log_integral = border.eliminate(noise and Vector(noise.dense, ()), differentiable)
-        (own_noise, row_noise), rest = noise.groups if noise else (0.0, 0.0), self.rest.precision
+        (own_noise, row_noise), rest = noise.groups if noise else jnp.zeros(2), self.rest.precision
         (precisions,), (shift,) = rest.diagonal().groups, self.rest.shift.groups
         # A draw that ignores the rows, and the correction by which it would fit a noisy copy of them.
-        u = (shift - w @ rest.dense_group[0] + jnp.sqrt(precisions) * own_noise) / precisions
+        u = Diagonal(precisions).eliminate(shift - w @ rest.dense_group[0], own_noise).draw
         pull = (self.roots * covariance.solve(self._rows_at(w, u) + row_noise)) @ self.design
         return Vector(w, (u - self.scales * pull / precisions,)), log_integral
 

@@ -83,7 +83,8 @@ def _plan(target: Target, replace: Mapping[Any, Any] | None, batched: bool, guar
     draft = derived(graph, tuple(name for name in graph.latent if not any(name in block.names for block in own)))
     if (blocks := _sweeps.get(draft, {}).get((batched, guard))) is None:
         blocks = revised(draft, target, batched, guard)
-        if not (tracing() or any(isinstance(b.kernel, Update) and b.kernel.may_round_badly for b in draft.blocks)):
+        by_data = guard and any(isinstance(b.kernel, Update) and b.kernel.may_round_badly for b in draft.blocks)
+        if not (tracing() or by_data):
             _sweeps.setdefault(draft, {})[batched, guard] = blocks
     return Plan((*blocks, *own), graph.signature, batched, _guarded=guard)
 
