@@ -11,12 +11,14 @@ import jax.numpy as jnp
 from jbayes._core.failures import nan_unless
 
 if TYPE_CHECKING:
-    from jaxtyping import Array, Float
+    from jaxtyping import Array, Bool, Float
 
 # A pivot that has lost all but this many roundings of its diagonal entry is not to be trusted.
 _LEAST_PIVOT = 200
 # Nor is a log integral whose rounding error may be larger than this.
 MOST_ROUNDING = 0.02
+# A solution is precise if it is this many times clear of both limits.
+CLEARANCE = 100
 
 
 class Precision:
@@ -44,6 +46,17 @@ class Elimination(NamedTuple):
 
     def logdet(self) -> Array:
         return _total(jnp.log, self.pivots)
+
+
+class Solution(NamedTuple):
+    """A draw or the mean, and log ∫ p dx less ½ log 2π for each entry.
+
+    Both are NaN if Q is singular to rounding. Unless they are ``precise``, a Q nearby may be.
+    """
+
+    draw: Any
+    log_integral: Float[Array, ""]
+    precise: Bool[Array, ""]
 
 
 class Unfactored(Precision):
@@ -98,18 +111,18 @@ class Canonical(NamedTuple):
     def at(self, vector: Any) -> Array:
         return self.level + _total(operator.mul, self.shift, vector) - self.precision.quadratic(vector) / 2
 
-    def eliminate(self, noise: Any = None, differentiable: bool = False) -> tuple[Any, Array]:
-        """A draw, or with no noise the mean, and log ∫ p dx less ½ log 2π for each entry. NaN if Q is near singular."""
+    def eliminate(self, noise: Any = None, differentiable: bool = False) -> Solution:
+        """With no noise, the draw is the mean."""
         found = self.precision.eliminate(self.shift, _zeros(self.shift) if noise is None else noise, differentiable)
-        tolerance, sound = _LEAST_PIVOT * jnp.finfo(self.level.dtype).eps, jnp.bool(True)
+        tolerance, sound, precise = _LEAST_PIVOT * jnp.finfo(self.level.dtype).eps, jnp.bool(True), jnp.bool(True)
         for pivots, entries in zip(*map(jax.tree.leaves, (found.pivots, self.precision.diagonal())), strict=True):
             sound &= jnp.all(pivots > tolerance * entries)
-        result = found.draw, self.level + (found.square - found.logdet()) / 2
-        return nan_unless(sound, result)
+            precise &= jnp.all(pivots > CLEARANCE * tolerance * entries)
+        return Solution(*nan_unless(sound, (found.draw, self.level + (found.square - found.logdet()) / 2)), precise)
 
     def log_integral(self) -> Array:
         """The same integral, but also NaN where rounding decides it, as when the peak is millions of sds away."""
-        mean, value = self.eliminate()
+        mean, value, _ = self.eliminate()
         size = jnp.abs(self.level) + _total(lambda x, entries: x**2 * entries, mean, self.precision.diagonal())
         eps = jnp.finfo(value.dtype).eps
         return jnp.where(eps * size < MOST_ROUNDING + eps**0.5 * jnp.abs(value), value, jnp.nan)

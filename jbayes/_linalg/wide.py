@@ -14,7 +14,7 @@ from jbayes._core.failures import nan_unless
 from jbayes._linalg.dense import Dense
 from jbayes._linalg.diagonal import Diagonal
 from jbayes._linalg.grouped import Grouped, Rows, Vector
-from jbayes._linalg.precision import MOST_ROUNDING, Canonical
+from jbayes._linalg.precision import CLEARANCE, MOST_ROUNDING, Canonical, Solution
 
 if TYPE_CHECKING:
     from jaxtyping import Array, Float
@@ -55,8 +55,8 @@ class Wide(NamedTuple):
         found = Dense.of(matrix, symmetrize=False)
         return found, jnp.finfo(matrix.dtype).eps * jnp.sum(jnp.diagonal(matrix) / found.pivots)
 
-    def _without_u(self) -> tuple[Canonical, Dense]:
-        """The Gaussian of w, and the rows' covariance. Both are NaN where rounding would decide them."""
+    def _without_u(self) -> tuple[Canonical, Dense, Array]:
+        """The Gaussian of w, and the :meth:`covariance`. Both are NaN where rounding would decide them."""
         (shift, (own_shift,)), rest = self.rest.shift, self.rest.precision
         (cross,), (precisions,) = rest.dense_group, rest.diagonal().groups
         mean, follows = own_shift / precisions, cross / precisions
@@ -69,18 +69,19 @@ class Wide(NamedTuple):
         level = self.level + (squares - jnp.log(precisions).sum() - covariance.logdet()) / 2
         border = rest.border - follows @ cross.T
         alone = Canonical(level, Vector(shift - cross @ mean, ()), Grouped(jnp.diagonal(border), border, (), ()))
-        return alone.plus(Rows(white[:-1], (), white[-1]).gaussian(alone, None, 1.0)), covariance
+        return alone.plus(Rows(white[:-1], (), white[-1]).gaussian(alone, None, 1.0)), covariance, rounding
 
-    def eliminate(self, noise: Any = None, differentiable: bool = False) -> tuple[Vector, Array]:
+    def eliminate(self, noise: Any = None, differentiable: bool = False) -> Solution:
         """The ``noise`` has one more vector than the unknowns, with an entry for each row."""
-        border, covariance = self._without_u()
-        (w, _), log_integral = border.eliminate(noise and Vector(noise.dense, ()), differentiable)
+        border, covariance, rounding = self._without_u()
+        (w, _), log_integral, precise = border.eliminate(noise and Vector(noise.dense, ()), differentiable)
         (own_noise, row_noise), rest = noise.groups if noise else jnp.zeros(2), self.rest.precision
         (precisions,), (shift,) = rest.diagonal().groups, self.rest.shift.groups
         # A draw that ignores the rows, and the correction by which it would fit a noisy copy of them.
         u = Diagonal(precisions).eliminate(shift - w @ rest.dense_group[0], own_noise).draw
         pull = (self.roots * covariance.solve(self._rows_at(w, u) + row_noise)) @ self.design
-        return Vector(w, (u - self.scales * pull / precisions,)), log_integral
+        draw = Vector(w, (u - self.scales * pull / precisions,))
+        return Solution(draw, log_integral, precise & (CLEARANCE * rounding < MOST_ROUNDING))
 
     def log_integral(self) -> Array:
         return self._without_u()[0].log_integral()

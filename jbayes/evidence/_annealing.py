@@ -19,7 +19,7 @@ from jbayes._backend import Effort, jit, map_slices, worker_devices
 from jbayes._core import variates
 from jbayes._core.failures import defined
 from jbayes.evidence._crossed import by_crossed_field, require_affordable
-from jbayes.evidence._defensive import ROUNDING, Defended, defended, unless_cut_off
+from jbayes.evidence._defensive import Defended, defended, unless_cut_off
 from jbayes.evidence._estimate import Estimate, efficiency, log_mean
 from jbayes.evidence._importance import Proposal, from_weights
 from jbayes.evidence._posterior import checked_draws, faults, require_inside
@@ -29,6 +29,7 @@ from jbayes.mcmc import acceptance_probability, choose, metropolis
 from jbayes.models import Values
 from jbayes.planner import (
     QUARTER_TURN,
+    ROUNDING,
     CrossedField,
     Held,
     Whitening,

@@ -110,7 +110,7 @@ def _estimates(
     # Quadrature reaches a tolerance that the most draws do not.
     most = MOST_ROUNDS - (method is None and size in NODES)
     weights = _draw(stack, keys[rows], rows, proposals, tolerance, most)
-    guarded = method is None and may_have_tail(stack.reduced)
+    guarded = (method is None or stack.reduced.may_round) and may_have_tail(stack.reduced)
     probes = stack.map(along_lines, LINES * len(PROBES) * size, rows, proposals, peaks) if guarded else None
     found: dict[int, Estimate | None] = {}
     for place, (row, own) in enumerate(zip(modes, weights, strict=True)):

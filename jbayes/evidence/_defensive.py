@@ -20,6 +20,7 @@ from jbayes.evidence._estimate import Estimate, efficiency
 from jbayes.evidence._importance import ROUND, Proposal, count_rounds, from_weights, probes_of, refitted
 from jbayes.evidence._reduced import Reduced
 from jbayes.evidence._tails import missed_mass
+from jbayes.planner import ROUNDING
 
 if TYPE_CHECKING:
     from jaxtyping import Array, Float
@@ -36,7 +37,6 @@ _PARTS, _MANY_PARTS = 24, 256
 # A part's share of the draws is this times the root of its mass, which a probe beside a tail's ridge underrates.
 # All of them together take at most that share.
 _SHARE, _MOST_SHARE = 0.2, 0.3
-ROUNDING = "Rounding spoils the field's factorisation in a part of the posterior."
 
 
 class Defended(NamedTuple):
@@ -100,7 +100,7 @@ def with_tails(key: Array, reduced: Reduced, at_mode: Proposal, found: Estimate,
     points, probes = jax.device_get(probes_of(reduced, at_mode, at_mode))
     if not missed_mass(found, ROUND, probes):
         return found
-    heights = np.where(probes[1] < np.inf, probes[0] - found.log_evidence, -np.inf)
+    heights = np.where(probes[1] < np.inf, defined(probes[0]) - found.log_evidence, -np.inf)
     fit = jax.tree.map(np.float64, refitted(key, reduced, at_mode)[0])
     proposal, rng = Defended.reaching(fit, points[::2], heights[::2], _MANY_PARTS), variates.host_generator(key)
 
@@ -119,7 +119,7 @@ def with_tails(key: Array, reduced: Reduced, at_mode: Proposal, found: Estimate,
 def defended(
     draws: Float[np.ndarray, "draw size"], log_densities: Callable[[np.ndarray], np.ndarray]
 ) -> tuple[Defended, float]:
-    """A proposal for a field's hyperparameters, and about how much mass lies where ``log_densities`` are NaN.
+    """A proposal for a few hyperparameters, and about how much mass lies where ``log_densities`` are NaN.
 
     Those are probed along each coordinate and at the farthest draws. They may be approximate, and off by a constant.
     """
@@ -137,6 +137,7 @@ def defended(
 
 def _cut_off(masses: Float[np.ndarray, "line probe"]) -> float:
     """The mass of the probes at which a line turns NaN, if its density went on falling exponentially."""
+    masses = np.pad(masses, [(0, 0), (2, 0)], constant_values=1)
     before, last = masses[:, :-2], masses[:, 1:-1]
     return float(np.nansum(np.isnan(masses[:, 2:]) * last * np.fmin(last / before, 1) ** 2))
 

@@ -20,7 +20,7 @@ from jbayes._solve.newton import Mode, find_mode, reverse_only
 from jbayes.evidence._estimate import Estimate
 from jbayes.models import Target, Values, evaluate, unconstrained
 from jbayes.models.distributions import has_flat_entries, kept_entries
-from jbayes.planner import ExactDraw, Graph, Point, eliminate, graph_of, summarized
+from jbayes.planner import ExactDraw, Gaussian, Graph, Point, eliminate, graph_of, summarized
 from jbayes.results import Evidence, Fingerprint, fingerprint
 
 if TYPE_CHECKING:
@@ -77,6 +77,11 @@ class Reduced:
         return improper and self.target.program.states_priors
 
     @property
+    def may_round(self) -> bool:
+        """Whether the density may be NaN where it has mass, since rounding spoils a Gaussian integral there."""
+        return any(isinstance(integral, Gaussian) for integral in self.integrals)
+
+    @property
     def item_bytes(self) -> int:
         return 4 * evaluate.working_bytes(self.target)
 
@@ -129,6 +134,12 @@ class Reduced:
         beyond = jnp.any(jnp.abs(vector - self.center)[self.angles] > np.pi)
         return jnp.where(beyond | (total == -jnp.inf), -jnp.inf, total + excess)
 
+    def unless_invalid(self, vectors: Float[np.ndarray, "n size"], states: Values) -> np.ndarray:
+        """:meth:`log_densities`, which are NaN only by rounding. Where the model itself is not defined, they are -∞."""
+        if not np.isnan(logs := self.log_densities(vectors, states)).any():
+            return logs
+        return np.where(np.isnan(in_chunks(_log_joint, self, (vectors, dict(states)))), -np.inf, logs)
+
     def log_densities(self, vectors: Float[np.ndarray, "n size"], states: Values | None = None) -> np.ndarray:
         return in_chunks(_log_density, self, (vectors, dict(states or {})))
 
@@ -154,6 +165,10 @@ def _slope(vector: Array, reduced: Reduced) -> tuple[Array, dict[str, Array]]:
 
 def _log_density(point: tuple[Array, Values], reduced: Reduced) -> Array:
     return reduced.log_density(*point)
+
+
+def _log_joint(point: tuple[Array, Values], reduced: Reduced) -> Array:
+    return unconstrained.log_density(reduced.given(point[1]), point[0])
 
 
 def _location(values: Values, reduced: Reduced) -> Any:

@@ -24,6 +24,7 @@ from jbayes._backend import jit, map_indices
 from jbayes._core import variates
 from jbayes._core.failures import defined
 from jbayes.errors import ModelError
+from jbayes.evidence._defensive import defended, unless_cut_off
 from jbayes.evidence._estimate import Estimate, efficiency, log_mean
 from jbayes.evidence._reduced import Reduced
 from jbayes.evidence._reference import draw_reference, log_reference
@@ -242,7 +243,7 @@ def by_tempering(key: Array, reduced: Reduced, tolerance: float) -> Estimate:
     paths: list[_Path] = []
     faults: list[str] = []
 
-    def pilot() -> bool:
+    def pilot() -> _Population | None:
         population = _begin(key, np.uint32(0), reduced)
         tuning, empty = jax.device_get(_first_tuning(kernel, reduced, population))
         while float(population.power) < 1:
@@ -250,11 +251,11 @@ def by_tempering(key: Array, reduced: Reduced, tolerance: float) -> Estimate:
             population, tuning, path = temper(population, jax.device_get(tuning), room, np.True_)
             paths.append(jax.device_get(path))
             if not paths[-1].length:
-                return False
+                return None
         before, after = np.asarray(population.gains), temper(population, jax.device_get(tuning), empty, np.True_)
         if abs(np.asarray(after[0].gains).mean() - before.mean()) > 0.5 + before.std() / 2:
             faults.append("The particles still drift at the posterior, which may be improper.")
-        return True
+        return population
 
     def follow(first: int, index: int) -> Array:
         population = _begin(key, np.uint32(1 + first + index), reduced)
@@ -262,7 +263,7 @@ def by_tempering(key: Array, reduced: Reduced, tolerance: float) -> Estimate:
             population = temper(population, jax.tree.map(lambda leaf: leaf[0], path.tunings), path, np.False_)[0]
         return population.log_evidence
 
-    if not pilot():
+    if (arrived := pilot()) is None:
         fault = "Tempering did not reach the posterior. The prior may be too vague, or the posterior improper."
         return Estimate(np.float64(np.nan), np.float64(np.nan), "smc", (fault,))
     logs = map_indices(functools.partial(follow, 0), _POPULATIONS)
@@ -273,4 +274,17 @@ def by_tempering(key: Array, reduced: Reduced, tolerance: float) -> Estimate:
     spread = logs.std() if np.isfinite(logs).all() else np.inf
     if not spread < _WIDEST_SPREAD:
         faults.append(f"The populations' log estimates have an sd of {spread:.2g}, so the error may be far larger.")
-    return Estimate(*log_mean(logs), "smc", tuple(faults))
+    return unless_cut_off(Estimate(*log_mean(logs), "smc", tuple(faults)), _lost_to_rounding(reduced, arrived))
+
+
+def _lost_to_rounding(reduced: Reduced, population: _Population) -> float:
+    """About how much of the posterior lies where a Gaussian integral fails, as seen from one particle's states."""
+    if not (reduced.may_round and reduced.size):
+        return 0.0
+    points, best = jax.device_get(population.points), np.argmax(population.gains)
+
+    def log_densities(vectors: np.ndarray) -> np.ndarray:
+        states = {name: np.stack([points[name][..., best]] * len(vectors)) for name in reduced.discrete}
+        return reduced.unless_invalid(vectors.astype(reduced.center.dtype), states)
+
+    return defended(points[_VECTOR].T, log_densities)[1]

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+import scipy.ndimage
 import scipy.special
 from jax import lax
 
@@ -58,7 +59,8 @@ def probed(
 ) -> tuple[Float[Array, "line*probe size"], Float[Array, "2 line*probe"]]:
     """The probes, and the log densities there of the posterior and of the proposal, which ``score`` gives.
 
-    ``center`` and ``root`` are those of the normal at the mode. A line that repeats another has scores of ∞.
+    ``center`` and ``root`` are those of the normal at the mode. A line that repeats another has scores of ∞. The
+    posterior's is NaN where it may be lost to rounding.
     """
     size, axes = reduced.size, jnp.linalg.inv(root).T
     axes /= jnp.linalg.norm(axes, axis=1, keepdims=True)
@@ -69,7 +71,8 @@ def probed(
     repeats = jnp.tril(jnp.abs(lines @ lines.T) > _SAME_LINE, -1).any(1) & (jnp.arange(len(lines)) >= size)
     points: Any = center + ((lines @ root.T)[:, None] * np.sinh(PROBES).astype(root.dtype)[:, None]).reshape(-1, size)
     scores = jnp.where(repeats.repeat(len(PROBES)), jnp.inf, score(points))
-    return points, jnp.stack([defined(reduced.log_densities(points)), scores])
+    heights = reduced.log_densities(points)
+    return points, jnp.stack([jnp.where(jnp.isnan(heights) & reduced.may_round, heights, defined(heights)), scores])
 
 
 @np.errstate(all="ignore")
@@ -112,8 +115,10 @@ def _ridge(slope: Callable[[Array], tuple[Array, Array]], start: Float[Array, " 
 def missed_mass(estimate: Estimate, count: int, probes: Float[np.ndarray, "2 line*probe"]) -> float:
     """The share of the posterior along the lines that so many draws seldom meet, or 0 if the error allows for it."""
     heights, scores = np.reshape(probes, (2, -1, len(PROBES)))
-    shares = scipy.special.softmax(heights + np.log(np.cosh(PROBES)), axis=1)
-    missed = shares[heights - scores > estimate.log_evidence + np.log(_SELDOM * count**0.5)].sum()
+    shares = scipy.special.softmax(defined(heights) + np.log(np.cosh(PROBES)), axis=1)
+    seldom = heights - scores > estimate.log_evidence + np.log(_SELDOM * count**0.5)
+    # What lies next to a place that no draw can weigh stands for what may lie there.
+    missed = shares[seldom | scipy.ndimage.binary_dilation(np.isnan(heights), np.ones((1, 3)))].sum()
     return missed if missed > _MOST_MISSED * estimate.se else 0.0
 
 

@@ -30,6 +30,7 @@ from jbayes.planner._plan import (
     with_nuts,
 )
 from jbayes.planner._updates.base import ExactDraw, summarized
+from jbayes.planner._updates.gaussian import ROUNDING, Gaussian
 from jbayes.planner._updates.shortcuts import is_exact
 
 __all__ = ["Plan", "plan"]

@@ -16,7 +16,7 @@ from jbayes._core.precision import float_dtype, tracing
 from jbayes.diagnostics import Mixing, Running, check_each, from_sums
 from jbayes.errors import PrecisionWarning
 from jbayes.models import Batch, Target
-from jbayes.planner import SCALES, graph_of
+from jbayes.planner import ROUNDING, SCALES, graph_of, is_linear
 from jbayes.sampling._programs import Totals
 from jbayes.sampling._record import Record
 from jbayes.sampling._stopping import FAILED_WARMUP
@@ -94,7 +94,9 @@ def verdict(
     if tracing():
         return diagnostics.Convergence(found.converged & ~diverged)
     reasons = (*found.reasons, *(reason for name, figures in summed.items() for reason in figures.reasons(name)))
-    if diverged:
+    if diverged and totals.undefined.any() and is_linear(target):
+        reasons = (ROUNDING, *reasons)
+    elif diverged:
         share = totals.divergent.sum() / totals.steps.sum()
         narrow = f"HMC diverged in {share:.1%} of its steps, so the draws may miss a narrow part of the posterior."
         reasons = (f"{narrow} {_divergence_advice(target)}", *reasons)

@@ -72,7 +72,11 @@ class State(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Collapsed(Update):
-    """A step of ``inner`` on the marginal density, and then an exact draw of the block."""
+    """A step of ``inner`` on the marginal density, and then an exact draw of the block.
+
+    The marginal density is NaN where rounding spoils the block's factorisation, which would cut the posterior off. So
+    a step counts as divergent if it meets such a place from nearby.
+    """
 
     gaussian: Gaussian
     hyperparameters: Hyperparameters
@@ -122,10 +126,11 @@ class Collapsed(Update):
         marginals = Targets(self.marginal(targets.shared.data), given)
         inner, info = self.inner.step_all(keys[1], marginals, marginals.map(self.inner.init, own), tuning)
         own = choose(info.accepted > 0, marginals.map(self.inner.values, inner), own)
-        values, defined = self.gaussian.draw(keys[2], targets, {**own, **block}, precisions)
+        values, defined, precise = self.gaussian.draw(keys[2], targets, {**own, **block}, precisions)
         # The hyperparameters may move only together with the block.
         values = choose(defined, values, states.values)
-        return State(values, inner), Info(defined * (1 + info.accepted) / 2, 1 * info.undefined + ~defined, (info,))
+        accepted, undefined = defined * (1 + info.accepted) / 2, 1 * info.undefined + ~defined
+        return State(values, inner), Info(accepted, undefined, (info,), (undefined > 0) & ~precise)
 
     def log_ratio(self, point: Point, values: Values) -> Array:
         prior = self.hyperparameters.log_prior

@@ -18,6 +18,7 @@ from jbayes._core.failures import nan_unless
 from jbayes._core.special import LOG_2PI
 from jbayes._linalg import Canonical, Wide
 from jbayes._linalg.grouped import Vector
+from jbayes._linalg.precision import Solution
 from jbayes.mcmc import Info, Schedule, Targets, choose
 from jbayes.models import Target, Values
 from jbayes.planner._analysis.affine import linear_form
@@ -40,6 +41,10 @@ _MOST_DENSE, _LARGEST_DESIGN = 300, 10**8
 _FEW_COLUMNS, _LARGEST_WIDE_DESIGN = 100, 10**7
 # At the guard's points that must keep this share of the digits, which leaves some to lose where the posterior lies.
 _ROUNDING_POWER = 0.3
+ROUNDING = (
+    "Rounding spoils the factorisation of the Gaussian variables in a part of the posterior. Bring their columns to "
+    "like scales, drop any that others repeat, or keep the priors of the sds from extremes."
+)
 # This stands for the route of a variable in such a term.
 _WIDE = object()
 
@@ -204,24 +209,24 @@ class Gaussian(ExactDraw):
             for index, term in enumerate(self.system.mixtures)
         }
 
-    def draw(self, key: Array, targets: Targets, values: Values, precisions: Values) -> tuple[Values, Array]:
-        """New values for the block among ``values``, and for which chains they are defined."""
+    def draw(self, key: Array, targets: Targets, values: Values, precisions: Values) -> tuple[Values, Array, Array]:
+        """New values for the block among ``values``, and for which chains they are defined, and precise."""
         layout, chains = self.system.layout, jax.tree.leaves(values)[0].shape[-1]
         dense, vectors, groups = layout.counts
         sizes = [dense, *[groups] * vectors, *([self.system.wide.residual.size] if self.system.wide else [])]
         first, *rest = jax.lax.split(variates.normal(key, (sum(sizes), chains)), sizes)
 
-        def change(point: Point, precisions: Values, noise: Vector) -> tuple[Values, Array]:
-            found = self.canonical(point, precisions).eliminate(noise)[0]
-            return layout.values(found), jnp.isfinite(sum(part.sum() for part in jax.tree.leaves(found)))
+        def change(point: Point, precisions: Values, noise: Vector) -> tuple[Values, Array, Array]:
+            found, _, precise = self.canonical(point, precisions).eliminate(noise)
+            return layout.values(found), jnp.isfinite(sum(part.sum() for part in jax.tree.leaves(found))), precise
 
-        changes, defined = each_chain(change, targets, values, precisions, Vector(first, tuple(rest)))
+        changes, defined, precise = each_chain(change, targets, values, precisions, Vector(first, tuple(rest)))
         old = {name: values[name] for name in changes}
-        return {**values, **choose(defined, jax.tree.map(operator.add, old, changes), old)}, defined
+        return {**values, **choose(defined, jax.tree.map(operator.add, old, changes), old)}, defined, precise
 
     def step_all(self, key: Array, targets: Targets, states: Values, tuning: None) -> tuple[Values, Info]:
         mixing_key, key = variates.split(key)
-        values, defined = self.draw(key, targets, states, self.draw_precisions(mixing_key, targets, states))
+        values, defined, _ = self.draw(key, targets, states, self.draw_precisions(mixing_key, targets, states))
         return values, Info(defined, ~defined)
 
     def log_ratio(self, point: Point, values: Values) -> Array:
@@ -246,11 +251,11 @@ class Gaussian(ExactDraw):
     def is_integrable(self) -> bool:
         return not self.system.mixtures
 
-    def _solve(self, point: Point) -> tuple[Vector, Array]:
+    def _solve(self, point: Point) -> Solution:
         return self.canonical(point, {})._replace(level=jnp.zeros(())).eliminate(differentiable=True)
 
     def typical(self, point: Point) -> Values:
-        return self.system.layout.values(self._solve(point)[0])
+        return self.system.layout.values(self._solve(point).draw)
 
     def excess(self, point: Point) -> Array:
-        return self._solve(point)[1] + sum(map(self.system.layout.size, self.names)) * LOG_2PI / 2
+        return self._solve(point).log_integral + sum(map(self.system.layout.size, self.names)) * LOG_2PI / 2
