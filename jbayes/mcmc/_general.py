@@ -40,15 +40,17 @@ _LEAST_RATE = 0.1
 _HMC_IN_A_BATCH = Schedule(num_warmup=300, thin=3)
 
 
-def general_kernel(target: Target, alone: bool, batched: bool, scaled: tuple[str, ...] = ()) -> tuple[Kernel, str]:
+def general_kernel(
+    target: Target, alone: bool, batched: bool, scaled: tuple[str, ...] = (), dense: bool = False
+) -> tuple[Kernel, str]:
     """The best kernel for the latent variables of ``target``, which are continuous, and the reason for it.
 
-    ``alone`` is false for a block of a sweep. Those that are ``scaled`` have a prior whose scale is among them. Only
-    the shapes of the target's data count.
+    ``alone`` is false for a block of a sweep. Those that are ``scaled`` have a prior whose scale is among them. With
+    ``dense``, HMC's metric is so at any size. Only the shapes of the target's data count.
     """
     size, fault = target.unconstrained.size, gradient_fault(target)
     schedule = _HMC_IN_A_BATCH if batched else None
-    smooth_kernel = learning_hmc((), schedule)
+    smooth_kernel = learning_hmc((), schedule, dense)
     rough = () if fault else stepwise(target)
     if rough:
         fault = f"the density is piecewise constant in {', '.join(rough)}"
@@ -61,7 +63,7 @@ def general_kernel(target: Target, alone: bool, batched: bool, scaled: tuple[str
         return random_walk(), f"{fault}: a random walk"
     if scaled:
         description = f"HMC, with {', '.join(scaled)} non-centred as far as warm-up shows best"
-        return learning_hmc(scaled, schedule), description
+        return learning_hmc(scaled, schedule, dense), description
     if alone and size <= (_FEW if batched else _MODEST):
         proposals = "independence proposals if warm-up shows that they work"
         description = f"HMC, with {proposals}" if batched else f"{proposals}, and HMC if not"
@@ -71,9 +73,9 @@ def general_kernel(target: Target, alone: bool, batched: bool, scaled: tuple[str
     return smooth_kernel, f"HMC, since the density has a gradient in all {size:,} dimensions"
 
 
-def learning_hmc(scaled: tuple[str, ...], schedule: Schedule | None = None) -> Kernel:
+def learning_hmc(scaled: tuple[str, ...], schedule: Schedule | None = None, dense: bool = False) -> Kernel:
     """Default HMC, which learns how far to non-centre any ``scaled`` variables."""
-    fields: Any = vars(hmc()) | {"fixed": schedule}
+    fields: Any = vars(hmc(dense=dense or None)) | {"fixed": schedule}
     return Noncentered(**fields, names=scaled) if scaled else _hmc.Hamiltonian(**fields)
 
 

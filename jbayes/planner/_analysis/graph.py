@@ -20,7 +20,7 @@ from jbayes._tracing.jaxprs import FACTORIZATIONS, equations
 from jbayes.conjugate import PAIRS
 from jbayes.models import Program, Target, Values, Variable, run_at
 from jbayes.models.distributions import base_support, log_prob, parameters, unwrap
-from jbayes.planner._analysis.nodes import Node, ancestry, flatten
+from jbayes.planner._analysis.nodes import Node, ancestry, flatten, product_terms
 
 # The distributions whose parameters the planner reads: those of the conjugate pairs, and two that are log-concave.
 _KNOWN = {kind for pairs in PAIRS.values() for kind, _ in pairs} | {dist.BernoulliLogits, dist.BinomialLogits}
@@ -97,6 +97,11 @@ class Graph:
         """The cost of the density and its gradient, in rows of a regression."""
         sizes = (node.size * (_FACTORIZATION_WORK if node.op in FACTORIZATIONS else 1) for node in self._computed)
         return max(sum(variable.size for variable in self.variables.values()), *sizes, 1)
+
+    @functools.cached_property
+    def largest_product(self) -> int:
+        """The multiplications of the density's costliest matrix product."""
+        return max((node.size * product_terms(node) for node in self._computed if node.op == "dot_general"), default=0)
 
     def touching(self, names: Collection[str]) -> list[Term]:
         """The terms that change with these variables, their own included."""

@@ -85,6 +85,11 @@ def flatten(program: Any, inputs: Sequence[Node]) -> list[Node]:
     return jaxprs.interpret(program, inputs, rule, constant)
 
 
+def product_terms(node: Node) -> int:
+    """How many terms each entry of a ``dot_general`` sums."""
+    return math.prod(node.inputs[0].shape[axis] for axis in node.params["dimension_numbers"][0][0])
+
+
 def ancestry(roots: Iterable[Node], within: Callable[[Node], Any]) -> list[Node]:
     """The nodes that are reached from ``roots`` through nodes that are ``within``, each after its operands."""
     found: set[Node] = set()

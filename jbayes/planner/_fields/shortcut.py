@@ -11,7 +11,7 @@ from jbayes._core.precision import float_dtype, tracing
 from jbayes.mcmc import Gibbs, Kernel
 from jbayes.models import Target
 from jbayes.planner._analysis.graph import graph_of
-from jbayes.planner._analysis.nodes import Unproved
+from jbayes.planner._analysis.nodes import Unproved, product_terms
 from jbayes.planner._fields.kernel import FieldKernel, Shared
 from jbayes.planner._fields.recurrences import RECURRENT
 from jbayes.planner._fields.structure import FEW_ENTRIES, Field, candidates, field_of
@@ -88,9 +88,7 @@ def _entries(field: Field) -> int:
 
 def _least_work(field: Field) -> float:
     """What the graph shows of a step's work. A design matrix of k columns adds k² terms to the sums for each row."""
-    products = (node for node in field.affine if node.op == "dot_general")
-    widths = {x: math.prod(x.inputs[0].shape[k] for k in x.params["dimension_numbers"][0][0]) for x in products}
-    terms = sum(node.size * width**2 for node, width in widths.items())
+    terms = sum(node.size * product_terms(node) ** 2 for node in field.affine if node.op == "dot_general")
     return _entries(field) + _LEAST_WORK * field.size + _SUM_WORK * terms
 
 

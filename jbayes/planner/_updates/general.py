@@ -20,6 +20,8 @@ from jbayes.planner._updates.scales import ScaleUpdate
 _MODEST = 40
 # Real-valued variables join a general block that has this many times their dimensions.
 _OUTNUMBERED = 20
+# One target's chains can learn a dense metric in so many dimensions. It may cost so many of the model's own products.
+_MOST_DENSE, _PRODUCTS = 400, 2
 
 
 def scaled_by(graph: Graph, names: Collection[str], parents: Collection[str]) -> tuple[str, ...]:
@@ -83,6 +85,17 @@ def drop_what_does_not_pay(draft: Draft, target: Target) -> None:
             draft.drop(block, {name: f"{name} {why}" for name in block.names})
 
 
+def _pays_for_dense_metric(draft: Draft) -> bool:
+    """A large matrix product, as with a design matrix, correlates many variables in more ways than a few axes hold.
+
+    Among many scales, as in a horseshoe, correlations change from place to place, and a fit to them is noise.
+    """
+    graph = draft.graph
+    size, scales = graph.dimension(draft.free), graph.dimension([n for n in draft.free if not is_real(graph, n)])
+    affordable = size <= _MOST_DENSE and size**2 <= _PRODUCTS * graph.largest_product
+    return affordable and scales <= _MODEST and not draft.batched
+
+
 def give_the_rest_a_general_kernel(draft: Draft, target: Target) -> None:
     """One block for all free continuous variables. A discrete one is free only if its update failed the guard."""
     graph = draft.graph
@@ -91,6 +104,7 @@ def give_the_rest_a_general_kernel(draft: Draft, target: Target) -> None:
             draft.add(Block((name,), integer_walk(), "integer walk", draft.misses[name]))
     if names := draft.free:
         given, alone = _given_the_rest(graph, target, names), len(names) == len(graph.latent)
-        kernel, description = general_kernel(given, alone, draft.batched, scaled_by(graph, names, names))
+        scaled, dense = scaled_by(graph, names, names), _pays_for_dense_metric(draft)
+        kernel, description = general_kernel(given, alone, draft.batched, scaled, dense)
         reason = "; ".join(dict.fromkeys(filter(None, map(draft.misses.get, names))))
         draft.add(Block(names, kernel, description, reason or "no exact update is known for its prior"))
