@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from jbayes._core.angles import wrap_where
 from jbayes._core.records import record, static
@@ -18,6 +21,8 @@ if TYPE_CHECKING:
 _MOST_DENSE = 100
 # Up to this many, HMC still learns a few directions. A leapfrog step gains little from more, and pays for each.
 _MOST_LOW_RANK, _RANK = 5000, 8
+# Beyond this many, those directions can cost a third of a step, so they are skipped while none stretches.
+MANY_DIMENSIONS = 500
 
 
 def _multiply(factor: Float[Array, "size *size"], vectors: Float[Array, "size *chain"]) -> Float[Array, "size *chain"]:
@@ -136,11 +141,17 @@ class LowRankMetric(Metric):
         """The vectors, longer along each axis by this power of its stretch."""
         return vectors + self.axes @ _multiply(self.stretch**power - 1, self.axes.T @ vectors)
 
+    def _unless_idle(self, with_axes: Callable[[], Array], without: Callable[[], Array]) -> Array:
+        return lax.cond((self.stretch != 1).any(), with_axes, without) if self.size > MANY_DIMENSIONS else with_axes()
+
     def whiten(self, position: Float[Array, "size chain"]) -> Float[Array, "size chain"]:
-        return self.along_axes(self.diagonal.whiten(position), -1)
+        plain = functools.partial(self.diagonal.whiten, position)
+        return self._unless_idle(lambda: self.along_axes(plain(), -1), plain)
 
     def whiten_gradient(self, gradient: Float[Array, "size *chain"]) -> Float[Array, "size *chain"]:
-        return self.along_axes(self.diagonal.whiten_gradient(gradient), 1)
+        plain = functools.partial(self.diagonal.whiten_gradient, gradient)
+        return self._unless_idle(lambda: self.along_axes(plain(), 1), plain)
 
     def displacement(self, white: Float[Array, "size *chain"]) -> Float[Array, "size *chain"]:
-        return self.diagonal.displacement(self.along_axes(white, 1))
+        plain = self.diagonal.displacement
+        return self._unless_idle(lambda: plain(self.along_axes(white, 1)), lambda: plain(white))

@@ -99,6 +99,8 @@ class _Mapped:
                 return jaxprs.bind(equation, list(map(self._spread, operands, types)))[0]
             case "dot_general" if products.is_small(types, result, params["dimension_numbers"]):
                 return products.written_out(list(map(self._spread, operands, types)), params["dimension_numbers"])
+            case "dot_general" if products.is_transposed(operands, types, params["dimension_numbers"]):
+                return products.from_the_left(operands, params)
             case "dot_general" if all_mapped and products.is_narrow(types, result, params["dimension_numbers"]):
                 return products.looped(operands, params["dimension_numbers"], shape)
         return None

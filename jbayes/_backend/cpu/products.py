@@ -11,10 +11,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jbayes._backend.cpu.loops import unfused
+
 # A product with so few terms is written out. It is stored if it has so few entries, and otherwise fuses with its use.
 _FEW_TERMS, _FEW_RESULTS = 16, 128
 # A longer one is a loop over such groups of terms, unless a library does better: if a side is shared or both are wide.
 _NARROW = 32
+# From this many entries on, turning the vectors costs less than the library takes to turn a matrix.
+_LARGE_MATRIX = 1 << 15
 
 
 def is_small(types: list[Any], result: Any, numbers: Any) -> bool:
@@ -26,6 +30,19 @@ def is_narrow(types: list[Any], result: Any, numbers: Any) -> bool:
     terms, batch = (math.prod(types[0].shape[axis] for axis in axes[0]) for axes in numbers)
     narrow = 0 < min(own.size for own in types) <= _NARROW * terms * batch
     return narrow and len(numbers[0][0]) == 1 and _all_one_float(result, *types)
+
+
+def is_transposed(operands: list[Any], types: list[Any], numbers: Any) -> bool:
+    """Whether it is each problem's vector times a large matrix that all share, as in a regression's gradient."""
+    shapes = (types[0].ndim, np.ndim(operands[0]), types[1].ndim, np.ndim(operands[1])) == (1, 2, 2, 2)
+    return shapes and numbers == (((0,), (0,)), ((), ())) and types[1].size >= _LARGE_MATRIX
+
+
+def from_the_left(operands: list[Any], params: Any) -> Any:
+    """Such a product, with the vectors as rows. XLA would fold those transposes back into it."""
+    rows, options = unfused(jnp.transpose, operands[0]), {k: params[k] for k in ("precision", "preferred_element_type")}
+    product = unfused(functools.partial(jnp.matmul, **options), rows, operands[1])
+    return unfused(lambda x: x.T.ravel(), product).reshape(product.shape[::-1])
 
 
 def _all_one_float(*types: Any) -> bool:

@@ -14,7 +14,7 @@ from jax import lax
 
 from jbayes._core.records import record
 from jbayes.mcmc._adaptation.metric import Moments, balancing_factor, fit_to_gradients
-from jbayes.mcmc._metric import LowRankMetric
+from jbayes.mcmc._metric import MANY_DIMENSIONS, LowRankMetric
 
 if TYPE_CHECKING:
     from jaxtyping import Array, Bool, Float
@@ -25,6 +25,8 @@ _SUMS = 64
 _RIDGE = 0.1
 # A direction whose variance is within this factor of 1 may be noise, and is left alone.
 _NOTABLE = 2.0
+# In many dimensions the axes are worth their cost only if one of them is beyond this factor.
+_WORTHWHILE = 4.0
 
 
 @record
@@ -66,6 +68,7 @@ def fit_low_rank(
     stretch = jnp.where(distance > jnp.log(_NOTABLE), jnp.sqrt(variances[kept]), 1)
     axes = span @ axes[:, kept]
     usable = jnp.isfinite(axes).all() & jnp.isfinite(stretch).all()
+    usable &= (distance[0] > jnp.log(_WORTHWHILE)) | (metric.size <= MANY_DIMENSIONS)
     fitted = dataclasses.replace(
         metric, **vars(diagonal), axes=jnp.where(usable, axes, 0), stretch=jnp.where(usable, stretch, 1)
     )
