@@ -25,6 +25,12 @@ FAULTS = {
         "",
         "mcmc/test_general_kernels.py::test_the_joint_distribution_is_kept",
     ),
+    "no flag where rounding cuts a posterior off": (
+        "planner/_updates/collapsed.py",
+        "(undefined > 0) & ~precise",
+        "False",
+        "planner/test_rounding.py::test_a_data_set_whose_posterior_is_cut_off_has_not_converged",
+    ),
     "no Hastings term for a scale": (
         "planner/_updates/scale_metropolis.py",
         " + log_kernel(proposal, current[0]) - log_kernel(proposal, drawn)",

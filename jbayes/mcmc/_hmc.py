@@ -50,7 +50,7 @@ def hmc(*, dense: bool | None = None, target_acceptance: float = 0.8, max_steps:
 
     Args:
         dense: Whether the metric holds all correlations or none. By default it holds all in up to 100 dimensions,
-            and the eight widest or narrowest directions in up to 5,000.
+            and in up to 5,000 the eight widest or narrowest directions, if any stands out.
         target_acceptance: The acceptance rate that sets the step size. ``jb.sample`` raises it if a run diverges.
         max_steps: The most leapfrog steps in a trajectory.
 

@@ -9,7 +9,7 @@ import os
 from collections.abc import Iterable
 from typing import Any
 
-from jbayes._backend.workers import worker_devices
+from jbayes._backend import shard_bytes, worker_devices
 from jbayes._core.inputs import as_count
 from jbayes._core.memory import require_memory, working_limit
 from jbayes._core.precision import float_dtype, tracing
@@ -23,6 +23,8 @@ from jbayes.sampling._programs import Lengths
 # R-hat ≤ 1.01 takes about 100 effective draws in each chain, so with more chains a run would go far past its ESS.
 # A costly model gets as few as 8, since every chain has its own warm-up to pay for, and a data set of a batch gets 4.
 _CHAINS, _FEWEST_CHAINS, _BATCH_CHAINS = 16, 8, 4
+# Among more components than this, one of a general kernel's nearly always fails R-hat in so many short chains.
+_MANY_COMPONENTS = 50
 # The draws of all chains, for one target and for each data set of a batch; and the fewest of each chain.
 _ALL_DRAWS, _ALL_BATCH_DRAWS, _FEWEST_DRAWS = 4000, 1000, 250
 # A batch's draws cannot grow, so it starts with this many for each effective one that min_ess asks for.
@@ -103,7 +105,8 @@ class Settings:
             chains, draws = self.num_chains or affordable_chains(target, schedule), MANY_DRAWS
         else:
             # Short chains are too few draws unless there are many.
-            most = _CHAINS if (self.num_draws or self.max_draws or _FEWEST_DRAWS) >= _FEWEST_DRAWS else _MANY_CHAINS
+            short = (self.num_draws or self.max_draws or _FEWEST_DRAWS) < _FEWEST_DRAWS
+            most = _MANY_CHAINS if short else _FEWEST_CHAINS if _needs_long_chains(target, schedule) else _CHAINS
             chains = self.num_chains or min(affordable_chains(target, schedule), most)
             draws = _ALL_DRAWS / chains
         count = max(_FEWEST_DRAWS, math.ceil(draws))
@@ -152,6 +155,12 @@ class Settings:
 def step_bytes(target: Target, schedule: Schedule) -> int:
     """The working memory of one step of one chain."""
     return _ARRAYS_IN_A_STEP * (schedule.work * float_dtype().itemsize if schedule.work else working_bytes(target))
+
+
+def _needs_long_chains(target: Target, schedule: Schedule) -> bool:
+    """Whether more chains would have to run as long as the fewest do, which already fill two cores' caches."""
+    many = sum(target.variables[name].size for name in target.latent) > _MANY_COMPONENTS
+    return many and schedule.work is None and _FEWEST_CHAINS * step_bytes(target, schedule) > shard_bytes()
 
 
 def affordable_chains(target: Target, schedule: Schedule, most_work: int = _MOST_WORK) -> int:

@@ -10,7 +10,7 @@ from jbayes._core.precision import precision_scope
 
 pytestmark = pytest.mark.quick
 RNG = np.random.default_rng(0)
-SHARED = RNG.normal(size=(4, 20))
+SHARED, DESIGN = RNG.normal(size=(4, 20)), RNG.uniform(1, 2, (200, 170))
 
 
 def halve_until_small(a, b):
@@ -51,6 +51,7 @@ FUNCTIONS = {
         a[:0] @ b,
     ),
     "long products": lambda a, b: [long_products(a, b, terms) for terms in (17, 32, 35, 200)],
+    "a large design": lambda a, b: jax.grad(lambda v: jnp.log(DESIGN @ v).sum())(jnp.resize(a**2, 170)),
     "others": lambda a, b: (a.sum(0), jnp.sort(b), a[jnp.argmax(b[:3])], jnp.linalg.cholesky(a @ a.T), a.at[1].add(b)),
     "control": lambda a, b: (lax.cond(b[0] > 0, jnp.sin, jnp.cos, a), lax.scan(lambda c, x: (c * x, c), b, a)),
     "loop": halve_until_small,

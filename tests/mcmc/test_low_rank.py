@@ -44,6 +44,39 @@ def test_a_fit_finds_a_narrow_and_a_wide_direction():
         np.testing.assert_allclose(new.whiten_gradient(g), new.displacement(np.eye(SIZE)).T @ g, atol=1e-9)
 
 
+@pytest.mark.parametrize(("sd", "kept"), [(1.7, False), (10.0, True)])
+def test_many_dimensions_keep_their_axes_only_for_a_direction_that_stands_out(sd, kept):
+    rng, size = np.random.default_rng(0), 600
+    axis, white = np.full((size, 1), size**-0.5), rng.normal(size=(size, 2000))
+    x, g = white + (sd - 1) * axis @ (axis.T @ white), -white - (1 / sd - 1) * axis @ (axis.T @ white)
+    with jax.enable_x64():
+        old = Metric.of_scales(jnp.zeros(size), jnp.ones(size), np.zeros(size, bool)).with_low_rank()
+        sketch = Sketch.of(x, g, np.ones(2000, bool), 0)
+        new = jax.jit(fit_low_rank)(old, Moments.of(x, False), Moments.of(g, False), sketch, 2000.0)[0]
+        root = np.asarray(new.factor[:, None] * (np.eye(size) + new.axes * (new.stretch - 1) @ new.axes.T))
+        assert (new.stretch != 1).any() == kept
+        np.testing.assert_allclose(new.displacement(white), root @ white, atol=1e-9)
+        np.testing.assert_allclose(new.whiten_gradient(g), root.T @ g, atol=1e-9)
+        np.testing.assert_allclose(new.whiten(new.center[:, None] + root @ white), white, atol=1e-9)
+
+
+@pytest.mark.slow
+@pytest.mark.optimized
+def test_a_softmax_regression_gets_a_dense_metric_and_few_chains(assert_moments):
+    """The data say nothing of each column's mean over the classes, which leaves 20 directions as wide as the prior."""
+    rng = np.random.default_rng(0)
+    x, y = rng.normal(size=(1500, 20)), rng.integers(0, 6, 1500)
+    model = jb.Model(w=dist.Normal().expand([20, 6]), y=lambda w, x: dist.Categorical(logits=x @ w))
+    target = model.condition(x=x, y=y)
+    assert jb.plan(target).blocks[0].kernel.dense
+    draws = jb.sample(KEY, target)
+    assert draws["w"].shape[:2] == (8, 500)
+    assert_moments(draws["w"].mean(-1), 0.0, 6**-0.5)
+
+    items = jb.Model(a=dist.Normal().expand([60, 1]), b=dist.Normal().expand([60]), y=lambda a, b: dist.Logistic(a * b))
+    assert not jb.plan(items.condition(y=rng.normal(size=(60, 60)))).blocks[-1].kernel.dense
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("kernel", [jb.mcmc.hmc(), jb.mcmc.nuts()], ids=["hmc", "nuts"])
 def test_any_axes_keep_the_joint_distribution(kernel):

@@ -39,7 +39,7 @@ def is_transposed(operands: list[Any], types: list[Any], numbers: Any) -> bool:
 
 
 def from_the_left(operands: list[Any], params: Any) -> Any:
-    """Such a product, with the vectors as rows. XLA would fold those transposes back into it."""
+    """Such a product, with the vectors as rows. XLA would fold the transposes into it, or into each use."""
     rows, options = unfused(jnp.transpose, operands[0]), {k: params[k] for k in ("precision", "preferred_element_type")}
     product = unfused(functools.partial(jnp.matmul, **options), rows, operands[1])
     return unfused(lambda x: x.T.ravel(), product).reshape(product.shape[::-1])
