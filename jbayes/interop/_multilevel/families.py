@@ -14,7 +14,7 @@ from scipy.special import expit, log_softmax
 
 from jbayes.errors import ModelError
 from jbayes.interop._multilevel.laws import Finite, ZeroInflated, from_scipy
-from jbayes.interop._multilevel.links import LINKS, log_shares
+from jbayes.interop._multilevel.links import LINKS, log_share, log_shares
 from jbayes.models import suggest
 from jbayes.regression import Marginal
 
@@ -59,10 +59,18 @@ def _binomial(odds: Any, trials: Any = None) -> dist.Distribution:
     return dist.Bernoulli(logits=odds) if trials is None else dist.Binomial(trials, logits=odds)
 
 
-def _ordinal(eta: Any, link: str, cutpoints: Any) -> dist.Distribution:
-    if link == "logit":
-        return dist.OrderedLogistic(eta, cutpoints)
-    return dist.Categorical(logits=log_shares(link, eta, cutpoints))
+class Ordinal(dist.CategoricalLogits):
+    """Its density reads only the two cutpoints about each value, so it costs the same for any number of categories."""
+
+    pytree_data_fields = ("eta", "cutpoints")
+    pytree_aux_fields = ("link",)
+
+    def __init__(self, eta: Any, link: str, cutpoints: Any) -> None:
+        self.eta, self.link, self.cutpoints = eta, link, cutpoints
+        super().__init__(log_shares(link, eta, cutpoints), validate_args=False)
+
+    def log_prob(self, value: Any) -> Any:
+        return log_share(self.link, self.eta, self.cutpoints, value)
 
 
 def _with_baseline(odds: Any, xp: Any) -> Any:
@@ -114,7 +122,7 @@ FAMILIES = {
         priors={"precision": _SHAPE},
     ),
     "ordinal": Family(
-        _PROBABILITY, _ordinal, lambda eta, link, cutpoints: Finite(log_shares(link, eta, cutpoints)), discrete=True
+        _PROBABILITY, Ordinal, lambda eta, link, cutpoints: Finite(log_shares(link, eta, cutpoints)), discrete=True
     ),
     "categorical": Family(
         ("logit",),

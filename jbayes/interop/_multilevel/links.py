@@ -17,12 +17,20 @@ def _libraries(eta: Any) -> tuple[Any, Any]:
     return (np, scipy.special) if isinstance(eta, np.ndarray) else (jnp, jax.scipy.special)
 
 
+def _mills_ratio(x: Any) -> Any:
+    """Φ(-x) / φ(x), to within 105 / x⁸ of itself."""
+    r = 1 / (x * x)
+    return (1 - r * (1 - r * (3 - 15 * r))) / x
+
+
 def _probit_log_odds(eta: Any) -> Any:
-    """The smaller tail gives the larger one without loss, and log Φ is most of a probit model's cost."""
+    """From the smaller tail, which past its underflow follows Mills's series. JAX's log Φ takes thrice as long."""
     xp, special = _libraries(eta)
     sign = xp.where(eta < 0, -1, 1).astype(eta.dtype)
-    smaller = special.log_ndtr(-sign * eta)
-    return sign * (xp.log1p(-xp.exp(smaller)) - smaller)
+    edge = 30.0 if eta.dtype == np.float64 else 10.0
+    inside = sign * eta < edge
+    tail, far = special.erfc(xp.where(inside, sign * eta, edge) * 0.5**0.5) / 2, xp.where(inside, edge, sign * eta)
+    return sign * ((far**2 - edge**2) / 2 - xp.log(tail / (1 - tail) * _mills_ratio(far) / _mills_ratio(edge)))
 
 
 def _cloglog_log_odds(eta: Any) -> Any:
@@ -53,13 +61,21 @@ LINKS = {
 }
 
 
-def log_shares(link: str, eta: Any, cutpoints: Any) -> Any:
-    """log P(y = k) along a last axis, where P(y ≤ k) is the inverse link of cutpoints[k] - η.
+def log_share(link: str, eta: Any, cutpoints: Any, category: Any) -> Any:
+    """log P(y = category), where P(y ≤ k) is the inverse link of cutpoints[k] - η.
 
     For log odds a < b, σ(b) - σ(a) = σ(b) σ(-a) (1 - exp(a - b)), which loses no digits in either tail.
     """
-    xp = _libraries(eta)[0]
-    odds = LINKS[link].inverse(cutpoints - eta[..., None])
-    below, above = -xp.logaddexp(0, -odds), -xp.logaddexp(0, odds)
-    between = below[..., 1:] + above[..., :-1] + xp.log(-xp.expm1(odds[..., :-1] - odds[..., 1:]))
-    return xp.concatenate([below[..., :1], between, above[..., -1:]], axis=-1)
+    xp, count = _libraries(eta)[0], cutpoints.shape[-1]
+    first, last = category == 0, category == count
+    # A sum picks each row's two cutpoints, since the derivative of a lookup is slow. An end category has only one.
+    picked = (xp.clip(index, 0, count - 1)[..., None] == np.arange(count) for index in (category - 1, category))
+    a, b = (LINKS[link].inverse(xp.einsum("...k,...k->...", 1.0 * flags, cutpoints) - eta) for flags in picked)
+    between = xp.log(-xp.expm1(xp.where(first | last, -1, a - b)))
+    logs = (-xp.logaddexp(0, a), first), (-xp.logaddexp(0, -b), last), (between, first | last)
+    return sum(xp.where(absent, 0, log) for log, absent in logs)
+
+
+def log_shares(link: str, eta: Any, cutpoints: Any) -> Any:
+    """:func:`log_share` of each category, along a last axis."""
+    return log_share(link, eta[..., None], cutpoints[..., None, :], np.arange(cutpoints.shape[-1] + 1))
