@@ -274,7 +274,8 @@ def by_tempering(key: Array, reduced: Reduced, tolerance: float) -> Estimate:
     spread = logs.std() if np.isfinite(logs).all() else np.inf
     if not spread < _WIDEST_SPREAD:
         faults.append(f"The populations' log estimates have an sd of {spread:.2g}, so the error may be far larger.")
-    return unless_cut_off(Estimate(*log_mean(logs), "smc", tuple(faults)), _lost_to_rounding(reduced, arrived))
+    found = Estimate(*log_mean(logs), "smc", tuple(faults))
+    return found if faults else unless_cut_off(found, _lost_to_rounding(reduced, arrived))
 
 
 def _lost_to_rounding(reduced: Reduced, population: _Population) -> float:

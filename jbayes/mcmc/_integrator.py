@@ -1,6 +1,6 @@
 """Integrators of Hamiltonian dynamics (Neal, 2011). Momenta are white, so their mass matrix is I.
 
-A force in single precision would keep HMC exact, but on a CPU it saves only about a quarter of a large model's step.
+A force in single precision would keep HMC exact, but on a CPU it saves a third or less of a large model's step.
 """
 
 from __future__ import annotations

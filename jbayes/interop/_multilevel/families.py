@@ -60,7 +60,7 @@ def _binomial(odds: Any, trials: Any = None) -> dist.Distribution:
 
 
 class Ordinal(dist.CategoricalLogits):
-    """Its density reads only the two cutpoints about each value, so it costs the same for any number of categories."""
+    """Its density applies the link only to the two cutpoints about each value, however many categories there are."""
 
     pytree_data_fields = ("eta", "cutpoints")
     pytree_aux_fields = ("link",)
