@@ -109,8 +109,9 @@ def test_the_canonical_form_and_its_compression():
 
 
 def test_a_singular_matrix_or_a_remote_peak_gives_nan():
-    draw, log_integral = jax.jit(lambda: least_squares(BORDER[[0, 0]] * [[1], [1 + 1e-9]]).eliminate())()
+    draw, log_integral, precise = jax.jit(lambda: least_squares(BORDER[[0, 0]] * [[1], [1 + 1e-9]]).eliminate())()
     assert np.isnan(ravel_pytree((draw, log_integral))[0]).all()
+    assert not precise
     remote = jax.jit(lambda y: Canonical(-(y**2) / 2, y, Diagonal(jnp.ones(()))).log_integral())
     assert remote(1e3) == 0
     assert np.isnan(remote(1e9))
