@@ -137,6 +137,7 @@ def defended(
 
 def _cut_off(masses: Float[np.ndarray, "line probe"]) -> float:
     """The mass of the probes at which a line turns NaN, if its density went on falling exponentially."""
+    # The centre stands before the first probe, since a line may turn NaN at once.
     masses = np.pad(masses, [(0, 0), (2, 0)], constant_values=1)
     before, last = masses[:, :-2], masses[:, 1:-1]
     return float(np.nansum(np.isnan(masses[:, 2:]) * last * np.fmin(last / before, 1) ** 2))

@@ -105,8 +105,10 @@ class Settings:
             chains, draws = self.num_chains or affordable_chains(target, schedule), MANY_DRAWS
         else:
             # Short chains are too few draws unless there are many.
-            short = (self.num_draws or self.max_draws or _FEWEST_DRAWS) < _FEWEST_DRAWS
-            most = _MANY_CHAINS if short else _FEWEST_CHAINS if _needs_long_chains(target, schedule) else _CHAINS
+            if (self.num_draws or self.max_draws or _FEWEST_DRAWS) < _FEWEST_DRAWS:
+                most = _MANY_CHAINS
+            else:
+                most = _FEWEST_CHAINS if _needs_long_chains(target, schedule) else _CHAINS
             chains = self.num_chains or min(affordable_chains(target, schedule), most)
             draws = _ALL_DRAWS / chains
         count = max(_FEWEST_DRAWS, math.ceil(draws))

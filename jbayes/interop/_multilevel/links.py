@@ -24,7 +24,7 @@ def _mills_ratio(x: Any) -> Any:
 
 
 def _probit_log_odds(eta: Any) -> Any:
-    """From the smaller tail, which past its underflow follows Mills's series. JAX's log Φ takes thrice as long."""
+    """From the smaller tail, which past its underflow follows Mills's series. JAX's log Φ takes twice as long."""
     xp, special = _libraries(eta)
     sign = xp.where(eta < 0, -1, 1).astype(eta.dtype)
     edge = 30.0 if eta.dtype == np.float64 else 10.0
