@@ -12,10 +12,11 @@ from jbayes._core.platform import on_cpu
 from jbayes.sampling._record import Tile
 
 # On a CPU, n chains of a data set form shards of about 16√n, so that more chains both fill more cores and vectorise
-# better. A costly model's are smaller, to fit the cache, but one of fewer than 4 chains tunes badly.
+# better. A costly model's are smaller, to fit the cache, but one of fewer than 4 chains tunes badly. A lone data
+# set's chains are halved for a second core.
 _SHARD_PER_ROOT, _SMALLEST_SHARD = 16, 4
-# A lone data set's chains are halved for a second core if each half has this many.
-_HALF = 8
+# An accelerator takes a share of a lone data set's chains if that is at least this many.
+_FEWEST_ON_A_DEVICE = 8
 # The most chains of all its data sets in a shard on a CPU, and the most shards in a group.
 _CPU_CHAINS, _SHARDS_PER_GROUP = 256, 16
 # Shards are not cut to fewer data sets than this merely to occupy more workers.
@@ -62,9 +63,10 @@ def chains_per_shard(num_chains: int, chain_bytes: int, budget: float, lone: boo
     """On a CPU it does not depend on the cores, devices or hosts, and so neither do the draws."""
     if on_cpu():
         full = _SHARD_PER_ROOT * math.sqrt(num_chains)
-        count = max(1 << max(int(num_chains // full).bit_length() - 1, 0), 1 + (lone and num_chains >= 2 * _HALF))
+        halved = lone and num_chains >= 2 * _SMALLEST_SHARD
+        count = max(1 << max(int(num_chains // full).bit_length() - 1, 0), 1 + halved)
     else:
-        count = max(1, min(len(worker_devices()) * num_hosts if lone else 1, num_chains // _HALF))
+        count = max(1, min(len(worker_devices()) * num_hosts if lone else 1, num_chains // _FEWEST_ON_A_DEVICE))
     largest = max(1, int(min(max(shard_bytes() // chain_bytes, _SMALLEST_SHARD), budget // chain_bytes)))
     while -(-num_chains // count) > largest:
         count *= 2

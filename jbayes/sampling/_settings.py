@@ -9,7 +9,7 @@ import os
 from collections.abc import Iterable
 from typing import Any
 
-from jbayes._backend import shard_bytes, worker_devices
+from jbayes._backend import worker_devices
 from jbayes._core.inputs import as_count
 from jbayes._core.memory import require_memory, working_limit
 from jbayes._core.precision import float_dtype, tracing
@@ -21,7 +21,7 @@ from jbayes.planner import graph_of
 from jbayes.sampling._programs import Lengths
 
 # R-hat ≤ 1.01 takes about 100 effective draws in each chain, so with more chains a run would go far past its ESS.
-# A costly model gets as few as 8, since every chain has its own warm-up to pay for, and a data set of a batch gets 4.
+# A large or costly model gets 8, since every chain has its own warm-up to pay for, and a data set of a batch gets 4.
 _CHAINS, _FEWEST_CHAINS, _BATCH_CHAINS = 16, 8, 4
 # Among more components than this, one of a general kernel's nearly always fails R-hat in so many short chains.
 _MANY_COMPONENTS = 50
@@ -160,9 +160,8 @@ def step_bytes(target: Target, schedule: Schedule) -> int:
 
 
 def _needs_long_chains(target: Target, schedule: Schedule) -> bool:
-    """Whether more chains would have to run as long as the fewest do, which already fill two cores' caches."""
-    many = sum(target.variables[name].size for name in target.latent) > _MANY_COMPONENTS
-    return many and schedule.work is None and _FEWEST_CHAINS * step_bytes(target, schedule) > shard_bytes()
+    """Whether more chains would have to run as long as the fewest do."""
+    return schedule.work is None and sum(target.variables[name].size for name in target.latent) > _MANY_COMPONENTS
 
 
 def affordable_chains(target: Target, schedule: Schedule, most_work: int = _MOST_WORK) -> int:
