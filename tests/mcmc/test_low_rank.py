@@ -60,6 +60,19 @@ def test_many_dimensions_keep_their_axes_only_for_a_direction_that_stands_out(sd
         np.testing.assert_allclose(new.whiten(new.center[:, None] + root @ white), white, atol=1e-9)
 
 
+def test_among_many_coordinates_a_slow_one_is_made_as_fast_as_the_rest():
+    """The first has two modes, so its sd is 2 and its gradient's is 2 as well. The gradients alone would leave it."""
+    rng, size = np.random.default_rng(0), 600
+    x = rng.normal(size=(size, 4000))
+    g, centers = -x.copy(), 3.75**0.5 * rng.choice([-1, 1], 4000)
+    x[0], g[0] = centers + x[0] / 2, 2 * g[0]
+    with jax.enable_x64():
+        old = Metric.of_scales(jnp.zeros(size), jnp.ones(size), np.zeros(size, bool)).with_low_rank()
+        sketch = Sketch.of(x, g, np.ones(4000, bool), 0)
+        new = jax.jit(fit_low_rank)(old, Moments.of(x, False), Moments.of(g, False), sketch, 4000.0)[0]
+    np.testing.assert_allclose(new.factor, x.std(1), rtol=0.05)
+
+
 @pytest.mark.slow
 @pytest.mark.optimized
 def test_a_softmax_regression_gets_a_dense_metric_and_few_chains(assert_moments):

@@ -12,11 +12,17 @@ import numpy as np
 from jbayes._core.records import record
 from jbayes.mcmc._acceptance import choose
 from jbayes.mcmc._adaptation.low_rank import Sketch, fit_low_rank
-from jbayes.mcmc._adaptation.metric import Moments, fit_to_gradients, typical_chains, variances_under
+from jbayes.mcmc._adaptation.metric import (
+    Moments,
+    equalizing_stretch,
+    fit_to_gradients,
+    typical_chains,
+    variances_under,
+)
 from jbayes.mcmc._adaptation.step_size import Average, StepSizeAdaptation, earliness, pooled_if_last
 from jbayes.mcmc._adaptation.trajectory_length import TrajectoryLength
 from jbayes.mcmc._kernel import Adaptation, Info
-from jbayes.mcmc._metric import LowRankMetric, Metric
+from jbayes.mcmc._metric import MANY_DIMENSIONS, LowRankMetric, Metric
 from jbayes.models import Target
 
 if TYPE_CHECKING:
@@ -124,5 +130,7 @@ def _fit_metric(old: Metric, statistics: Statistics, last: Array) -> tuple[Metri
         # The narrowest direction that a fit overlooks limits the step size, so the last window tunes that alone.
         return choose(last, old, new), variances, jnp.where(last, 1, lowered)
     metric = fit_to_gradients(old, positions, gradients, accepted)
+    if not metric.dense and metric.size > MANY_DIMENSIONS:
+        metric = metric.stretched(equalizing_stretch(variances_under(old, metric, positions, gradients)[0]))
     variances, curvature = variances_under(old, metric, positions, gradients)
     return metric, variances, gradients.variances.sum() / curvature

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jbayes._core.records import record
-from jbayes.mcmc._adaptation.metric import Moments, balancing_factor, fit_to_gradients
+from jbayes.mcmc._adaptation.metric import Moments, balancing_factor, equalizing_stretch, fit_to_gradients
 from jbayes.mcmc._metric import MANY_DIMENSIONS, LowRankMetric
 
 if TYPE_CHECKING:
@@ -26,7 +26,7 @@ _RIDGE = 0.1
 # A direction whose variance is within this factor of 1 may be noise, and is left alone.
 _NOTABLE = 2.0
 # In many dimensions the axes are worth their cost only if one of them is beyond this factor.
-_WORTHWHILE = 4.0
+_WORTHWHILE = 6.0
 
 
 @record
@@ -69,6 +69,8 @@ def fit_low_rank(
     axes = span @ axes[:, kept]
     usable = jnp.isfinite(axes).all() & jnp.isfinite(stretch).all()
     usable &= (distance[0] > jnp.log(_WORTHWHILE)) | (metric.size <= MANY_DIMENSIONS)
+    haste = jnp.where(usable, 1, equalizing_stretch(positions.variances / change[:, 0] ** 2))
+    diagonal, x, g = diagonal.stretched(haste), x / haste[:, None], g * haste[:, None]
     fitted = dataclasses.replace(
         metric, **vars(diagonal), axes=jnp.where(usable, axes, 0), stretch=jnp.where(usable, stretch, 1)
     )

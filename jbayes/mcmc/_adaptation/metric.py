@@ -21,6 +21,8 @@ if TYPE_CHECKING:
 _LARGEST_STRETCH = 1e4
 # The old metric counts as much as this many accepted proposals.
 _PRIOR_COUNT = 10
+# A slow coordinate is made at most this many times as fast.
+_MOST_HASTE = 3
 # The best chains are found among this many, since comparing each with each is quadratic.
 _COMPARED_CHAINS = 32
 # A typical chain's log density is below the best quarter's by at most this many times the gap from there to the best
@@ -118,6 +120,16 @@ def fit_to_gradients(metric: Metric, positions: Moments, gradients: Moments, acc
     spread = _regularized(positions.covariance, 1 / stretch, ridge)
     factor, inverse = balancing_factor(spread, _regularized(gradients.covariance, stretch, ridge))
     return dataclasses.replace(fitted, factor=fitted.factor @ factor, inverse=inverse @ fitted.inverse)
+
+
+def equalizing_stretch(variances: Float[Array, " size"]) -> Float[Array, " size"]:
+    """What brings white ``variances`` that are above the typical one down to it, as Stan's metric would.
+
+    The widest coordinate sets the smallest ESS. Among hundreds of others it can be made faster at little cost, since
+    the step size answers to them all.
+    """
+    logs = jnp.log(_bounded(variances))
+    return jnp.clip(jnp.exp((logs - logs.mean()) / 2), 1, _MOST_HASTE)
 
 
 def balancing_factor(spread: Array, curvature: Array) -> tuple[Array, Array]:
