@@ -145,6 +145,21 @@ def test_von_mises_density(angle, concentration, expected):
     assert target.log_density({"x": angle}) == pytest.approx(expected, abs=1e-10)
 
 
+@pytest.mark.parametrize("loc", [0.0, np.zeros(3), np.array([0.0, 1.5, -2.0])])
+@pytest.mark.parametrize(
+    ("family", "oracle"),
+    [
+        (lambda loc: dist.StudentT(3.0, loc, 2.0), lambda loc: stats.t(3, loc, 2)),
+        (lambda loc: dist.StudentT(1e15, loc, 2.0), lambda loc: stats.norm(loc, 2)),
+        (lambda loc: dist.Gumbel(loc, 2.0), lambda loc: stats.gumbel_r(loc, 2)),
+    ],
+)
+def test_a_folded_density_has_both_signs(family, oracle, loc):
+    target, x = jb.Model(x=lambda: dist.FoldedDistribution(family(loc)).expand([3])).condition(), np.array([0.1, 1, 7])
+    assert target.log_density({"x": x}) == pytest.approx(np.log(oracle(loc).pdf(x) + oracle(loc).pdf(-x)).sum(), 1e-10)
+    assert target.log_density({"x": -x}) == -np.inf
+
+
 def test_from_log_density(no_compilation):
     def density(values, y):
         return -jnp.sum((y - values["m"]) ** 2) / values["s"]

@@ -25,6 +25,7 @@ if TYPE_CHECKING:
 
 # Types are matched exactly, since a subclass may have another density.
 _WRAPPERS = (dist.ExpandedDistribution, dist.Independent, dist.MaskedDistribution)
+_SYMMETRIC = (dist.Normal, dist.StudentT, dist.Cauchy, dist.Laplace, dist.Logistic)
 
 
 class Weighted(dist.Distribution):
@@ -209,6 +210,8 @@ def log_prob(distribution: Any, value: Array) -> Array:
     value = wrap(value) if is_circular(distribution) else value
     if stable := STABLE_LOG_PROBS.get(type(distribution)):
         result = stable(distribution, value)
+    elif type(distribution) is dist.FoldedDistribution:
+        result = _folded_log_prob(distribution.base_dist, value)
     elif type(distribution) is dist.Beta:
         # One that was built outside the precision scope works from a float32 copy of its parameters.
         rebuilt = dist.Beta(distribution.concentration1, distribution.concentration0, validate_args=False)
@@ -227,6 +230,14 @@ def log_prob(distribution: Any, value: Array) -> Array:
     if base_support(distribution) is constraints.real:
         return result
     return jnp.where(distribution.support(value), result, -jnp.inf)
+
+
+def _folded_log_prob(base: Any, value: Array) -> Array:
+    """This is how NumPyro spells the half-t. Its sum over both signs would cost more than the rest of a horseshoe."""
+    inner = unwrap(base)
+    if type(inner) in _SYMMETRIC and not isinstance(inner.loc, jax.Array) and not np.any(inner.loc):
+        return log_prob(base, value) + math.log(2)
+    return jnp.logaddexp(log_prob(base, value), log_prob(base, -value))
 
 
 def _worth_checking(constraint: Any) -> bool:
