@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import compileall
+import functools
 import importlib.util
 import inspect
 import os
@@ -21,19 +22,21 @@ from typing import Any, NamedTuple
 import numpy as np
 
 Arrays = dict[str, np.ndarray]
-# A run is stopped after this long, and a peer then counts as having taken it.
+# By default a run is stopped after this long, and a peer then counts as having taken it.
 _MOST_SECONDS = 170
 # What jbayes's answer must reach: an ESS of about 1,000, this R-hat, and means within so many errors of NUTS's.
 _LEAST_ESS, _MOST_RHAT, _MOST_ERRORS = 900, 1.02, 5
 
 
-def by_jbayes(model: Callable[..., None], arguments: tuple[Any, ...], seed: int) -> tuple[Arrays, bool]:
+def by_jbayes(
+    model: Callable[..., None], arguments: tuple[Any, ...], seed: int, plan: bool = True
+) -> tuple[Arrays, bool]:
     import jax
 
     import jbayes as jb
 
     target = jb.from_numpyro(model, *arguments)
-    draws = jb.sample(jax.random.key(seed), target)
+    draws = jb.sample(jax.random.key(seed), target, kernel=None if plan else jb.mcmc.hmc())
     return {name: draws[name] for name in target.latent}, draws.converged
 
 
@@ -68,7 +71,12 @@ def by_nutpie(model: Callable[..., None], arguments: tuple[Any, ...], seed: int)
     return {"x": trace.posterior["x"].to_numpy()}, True
 
 
-SAMPLERS = {"jbayes": by_jbayes, "NumPyro": by_numpyro, "nutpie": by_nutpie}
+SAMPLERS: dict[str, Callable[..., tuple[Arrays, bool]]] = {
+    "jbayes": by_jbayes,
+    "HMC": functools.partial(by_jbayes, plan=False),
+    "NumPyro": by_numpyro,
+    "nutpie": by_nutpie,
+}
 
 
 class Answer(NamedTuple):
@@ -78,7 +86,7 @@ class Answer(NamedTuple):
 
     def __str__(self) -> str:
         if self.table is None:
-            return f"over {_MOST_SECONDS}"
+            return f"over {self.seconds:g}"
         return f"{self.seconds:.1f} ({self.table.ess_bulk.min():,.0f})"
 
 
@@ -86,7 +94,7 @@ def _child(options: argparse.Namespace) -> None:
     """The data are loaded, and JAX and NumPyro imported, before the clock starts."""
     import numpyro
 
-    if options.child != "jbayes":
+    if options.child in ("NumPyro", "nutpie"):
         numpyro.enable_x64()
         numpyro.set_host_device_count(4 if options.child == "NumPyro" else 1)
     model, arguments = runpy.run_path(options.models)[options.names[0]]()
@@ -95,23 +103,29 @@ def _child(options: argparse.Namespace) -> None:
     options.out.write_bytes(pickle.dumps((time.perf_counter() - start, *result)))
 
 
-def _answer(sampler: str, name: str, options: argparse.Namespace) -> Answer:
+def _answer(sampler: str, name: str, seed: int, options: argparse.Namespace) -> Answer:
     import arviz
 
     environment = {key: value for key, value in os.environ.items() if key != "JAX_COMPILATION_CACHE_DIR"}
     with tempfile.TemporaryDirectory() as folder:
         out = Path(folder, "answer")
-        flags = ["--models", options.models, "--seed", str(options.seed), "--child", sampler, "--out", str(out)]
+        flags = ["--models", options.models, "--seed", str(seed), "--child", sampler, "--out", str(out)]
         try:
             command = [sys.executable, "-m", "bench.first_answers", name, *flags]
-            subprocess.run(command, env=environment, timeout=_MOST_SECONDS + 5, check=True)
+            subprocess.run(command, env=environment, timeout=options.limit + 5, check=True)
         except subprocess.TimeoutExpired:
-            return Answer(_MOST_SECONDS)
+            return Answer(options.limit)
         seconds, draws, converged = pickle.loads(out.read_bytes())
     with np.errstate(all="ignore"):
         table = arviz.summary(draws, round_to="none")
     # The entries that a support fixes have no ESS.
     return Answer(seconds, table[table.sd > 1e-12], converged)
+
+
+def _median(answers: list[Answer]) -> Answer:
+    """It has converged only if they all have."""
+    middle = sorted(answers, key=lambda answer: answer.seconds)[len(answers) // 2]
+    return middle._replace(converged=all(answer.converged for answer in answers))
 
 
 def _fault(ours: Answer, theirs: Answer) -> str:
@@ -121,7 +135,7 @@ def _fault(ours: Answer, theirs: Answer) -> str:
     if theirs.table is None or theirs.table.r_hat.max() > 1.05:
         return ""
     errors = (ours.table["mean"] - theirs.table["mean"]) / np.hypot(ours.table.mcse_mean, theirs.table.mcse_mean)
-    return "differs from NUTS" if errors.abs().max() > _MOST_ERRORS else ""
+    return "differs from the peer" if errors.abs().max() > _MOST_ERRORS else ""
 
 
 def main() -> int:
@@ -129,6 +143,9 @@ def main() -> int:
     parser.add_argument("names", nargs="*", metavar="MODEL", help="by default, every public function in the file")
     parser.add_argument("--models", default=str(Path(__file__).with_name("applied_models.py")), help="a Python file")
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--runs", type=int, default=1, help="take the median time of so many seeds")
+    parser.add_argument("--limit", type=float, default=_MOST_SECONDS, help="the seconds after which a run is stopped")
+    parser.add_argument("--hmc", action="store_true", help="the peer is jbayes's own HMC, with no plan")
     parser.add_argument("--out", type=Path, default=Path(__file__).parent / "results" / "first_answers.md")
     parser.add_argument("--child", choices=SAMPLERS, help=argparse.SUPPRESS)
     options = parser.parse_args()
@@ -139,13 +156,15 @@ def main() -> int:
     compileall.compile_dir(Path(__file__).parents[1] / "jbayes", quiet=1)
     functions = {name: f for name, f in runpy.run_path(options.models).items() if inspect.isfunction(f)}
     names = options.names or [n for n, f in functions.items() if f.__module__ == "<run_path>" and n[0] != "_"]
-    samplers = [sampler for sampler in SAMPLERS if importlib.util.find_spec(sampler.lower())]
+    peers = ["HMC"] if options.hmc else [own for own in ("NumPyro", "nutpie") if importlib.util.find_spec(own.lower())]
+    samplers, seeds = ["jbayes", *peers], range(options.seed, options.seed + options.runs)
     lines, ratios = (
-        [f"| Model | {' | '.join(samplers)} | Sooner than NumPyro |", "|---" * (len(samplers) + 2) + "|"],
+        [f"| Model | {' | '.join(samplers)} | Sooner than {peers[0]} |", "|---" * (len(samplers) + 2) + "|"],
         [],
     )
     for name in names:
-        answers = [_answer(sampler, name, options) for sampler in samplers]
+        runs = [[_answer(sampler, name, seed, options) for sampler in samplers] for seed in seeds]
+        answers = [_median(list(own)) for own in zip(*runs, strict=True)]
         if not (fault := _fault(*answers[:2])):
             ratios.append(answers[1].seconds / answers[0].seconds)
         lines.append(f"| {name} | {' | '.join(map(str, answers))} | {fault or f'{ratios[-1]:.1f}×'} |")

@@ -17,13 +17,13 @@ from jbayes.diagnostics import POWERS, draws_to_pass, num_blocks
 from jbayes.errors import DataError, MemoryLimitError
 from jbayes.mcmc import Schedule
 from jbayes.models import Target, suggest, working_bytes
-from jbayes.planner import graph_of
+from jbayes.planner import graph_of, is_linear
 from jbayes.sampling._programs import Lengths
 
 # R-hat ≤ 1.01 takes about 100 effective draws in each chain, so with more chains a run would go far past its ESS.
 # A large or costly model gets 8, since every chain has its own warm-up to pay for, and a data set of a batch gets 4.
 _CHAINS, _FEWEST_CHAINS, _BATCH_CHAINS = 16, 8, 4
-# Among more components than this, one of a general kernel's nearly always fails R-hat in so many short chains.
+# Among more components than this, one nearly always fails R-hat in so many short chains.
 _MANY_COMPONENTS = 50
 # The draws of all chains, for one target and for each data set of a batch; and the fewest of each chain.
 _ALL_DRAWS, _ALL_BATCH_DRAWS, _FEWEST_DRAWS = 4000, 1000, 250
@@ -98,7 +98,7 @@ class Settings:
         if batched:
             chains = self.num_chains or _BATCH_CHAINS
             draws = max(_ALL_BATCH_DRAWS, _DRAWS_PER_ESS * (self.min_ess or 0)) / chains
-            least = draws_to_pass(chains, sum(target.variables[name].size for name in target.latent), _FALSE_ALARMS)
+            least = draws_to_pass(chains, _num_components(target), _FALSE_ALARMS)
             draws = max(draws, _ROUND_DRAWS * math.ceil(least / _ROUND_DRAWS))
         elif tracing():
             # A traced run cannot go on, so it is large from the start.
@@ -159,15 +159,18 @@ def step_bytes(target: Target, schedule: Schedule) -> int:
     return _ARRAYS_IN_A_STEP * (schedule.work * float_dtype().itemsize if schedule.work else working_bytes(target))
 
 
+def _num_components(target: Target) -> int:
+    return sum(target.variables[name].size for name in target.latent)
+
+
 def _needs_long_chains(target: Target, schedule: Schedule) -> bool:
-    """Whether more chains would have to run as long as the fewest do."""
-    return schedule.work is None and sum(target.variables[name].size for name in target.latent) > _MANY_COMPONENTS
+    """Whether more chains would have to run as long as the fewest do. A linear model's exact updates mix at once."""
+    return _num_components(target) > _MANY_COMPONENTS and not (schedule.work and is_linear(target))
 
 
 def affordable_chains(target: Target, schedule: Schedule, most_work: int = _MOST_WORK) -> int:
     """How many chains cost little more than a few do: a power of two, from 8 to 128."""
-    size = sum(target.variables[name].size for name in target.latent)
-    graph = graph_of(target)
+    size, graph = _num_components(target), graph_of(target)
     work = (schedule.work or graph.work) * (_SOLVER_STEPS if graph.has_solver else 1)
     affordable = min(_MANY_CHAINS, most_work // work, _MOST_KEPT // (MANY_DRAWS * max(size, 1)))
     return 1 << (max(affordable, _FEWEST_CHAINS).bit_length() - 1)
