@@ -80,6 +80,19 @@ def test_what_only_looks_like_a_field_is_refused_with_a_reason(model):
     assert "first tries a latent" not in text
 
 
+def test_a_dense_design_is_refused_unread_and_a_sparse_one_is_read(monkeypatch):
+    rng = np.random.default_rng(0)
+    model = jb.Model(
+        sd=dist.HalfNormal(1.0),
+        w=lambda sd: dist.Normal(0.0, sd).expand([200]),
+        y=lambda w, x: dist.Poisson(jnp.exp(w @ x.T)),
+    )
+    sparse, y = np.eye(200)[rng.integers(200, size=600)], rng.poisson(2.0, 600)
+    assert "first tries a latent" in printed(model.condition(x=sparse, y=y))
+    monkeypatch.delattr("jbayes.planner._fields.whitening.read")
+    assert "too dense" in printed(model.condition(x=sparse + 0.01, y=y))
+
+
 def walk(steps):
     return jb.Model(
         step=dist.HalfNormal(1.0),

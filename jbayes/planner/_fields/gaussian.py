@@ -72,9 +72,14 @@ class Sums(NamedTuple):
         return jnp.zeros(count).at[self.owners].add(self.constants * multiplied(atoms, self.products))
 
 
+def most_products(size: int) -> int:
+    """What the factorisation for so many unknowns may take."""
+    return _FREE_PRODUCTS + _PRODUCTS_PER_UNKNOWN * size
+
+
 def ordering_of(pattern: Any) -> Ordering | None:
     """None if a factorisation would cost too much."""
-    return minimum_degree(pattern, _FREE_PRODUCTS + _PRODUCTS_PER_UNKNOWN * pattern.shape[0])
+    return minimum_degree(pattern, most_products(pattern.shape[0]))
 
 
 @dataclasses.dataclass(frozen=True)
