@@ -19,6 +19,10 @@ T = TypeVar("T")
 
 # So many problems fill the widest vector register of a CPU in float32, and so many one of AVX2 in float64.
 VECTOR_WIDTH, _NARROWEST_VECTOR = 16, 4
+_RULES: dict[Effort | None, list[rewriting.Rule]] = {
+    Effort.SHORT: [rewriting.widened_sum],
+    Effort.ONE_CORE: [rewriting.vectorized_log],
+}
 
 
 def jit(function: Callable[..., Any] | None = None, /, *, effort: Effort | None = None, **keywords: Any) -> Any:
@@ -29,8 +33,7 @@ def jit(function: Callable[..., Any] | None = None, /, *, effort: Effort | None 
     """
     if function is None:
         return functools.partial(jit, effort=effort, **keywords)
-    rules = [lapack.unblocked, *[rewriting.vectorized_log] * (effort is Effort.ONE_CORE)]
-    guarded = rewriting.rewritten(function, rules)
+    guarded = rewriting.rewritten(function, [lapack.unblocked, *_RULES.get(effort, ())])
     return jax.jit(guarded, **keywords) if effort is None else _WithEffort(guarded, effort, keywords)
 
 

@@ -39,7 +39,6 @@ FUNCTIONS = {
     "elementwise": lambda a, b: (jnp.where(a > b, a * 2, SHARED[0, :4]), jnp.clip(a, -0.5, b[0] ** 2), a[:, :1] + b),
     "logs": lambda a, b: (jnp.log(a), jnp.log1p(b), a**-0.5, (a * a) ** b, 2.0**b),
     "long logs and joins": lambda a, b: jnp.concatenate([jnp.log1p(jnp.repeat(a.ravel() ** 2, 30)), jnp.log(b)]),
-    "long sums": lambda a, b: [(a[..., None] * DESIGN[0, :n]).sum() for n in (32, 33)] + [(b[0] < DESIGN).sum()],
     "shapes": lambda a, b: (a.T.reshape(2, 6), a[None, ::-1, 1:], jnp.stack([b, SHARED[:, 0]], 1), jnp.r_[b, 1.0]),
     "reordered": lambda a, b: lax.reshape(a, (12,), (1, 0)),
     "products": lambda a, b: (a @ b, b @ b, a @ a.T, a @ SHARED, SHARED.T @ b, (a @ SHARED) @ SHARED.T),

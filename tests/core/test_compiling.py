@@ -43,3 +43,11 @@ def test_a_program_for_one_core_takes_many_logs_without_the_c_library(log):
         program = jit(slope_and_value, effort=Effort.ONE_CORE)
         np.testing.assert_allclose(program(x), jax.jit(slope_and_value)(x), rtol=1e-14)
         assert ("stablehlo.log" in program.compile_ahead(x).as_text()) != on_cpu()
+
+
+@pytest.mark.parametrize(
+    ("shape", "axes"), [((256, 4), 0), ((1001, 7), 0), ((30, 11, 15), (0, 1)), ((4, 300), 1), ((300, 4, 4), (0, 2))]
+)
+def test_long_sums_of_few_chains_keep_their_value(shape, axes):
+    x = np.random.default_rng(0).integers(-99, 99, shape).astype(np.float32)
+    np.testing.assert_array_equal(jit(lambda x: x.sum(axes), effort=Effort.SHORT)(x), x.sum(axes), strict=True)

@@ -30,8 +30,6 @@ _ELEMENTWISE = frozenset(
 # Arithmetic that XLA fuses into a concatenation, as it does a gradient's, is not vectorised. From this many entries on,
 # it pays to keep the two apart.
 _LONG_JOIN = 256
-# A sum of this many terms is slow for each of a few problems, so it is taken over rows of about the second figure.
-_LONG_SUM, _ROW = 256, 64
 
 
 def vmap(function: Callable[..., T], *arguments: Any) -> T:
@@ -100,8 +98,6 @@ class _Mapped:
                 return loops.unfused(join, list(map(self._spread, operands, types)))
             case "concatenate" | "stack":
                 return jaxprs.bind(equation, list(map(self._spread, operands, types)))[0]
-            case "reduce_sum" if not result.shape and types[0].size >= _LONG_SUM and 4 * self.count < _ROW:
-                return loops.unfused(_sum_by_rows, first.reshape(-1, self.count))
             case "dot_general" if products.is_small(types, result, params["dimension_numbers"]):
                 return products.written_out(list(map(self._spread, operands, types)), params["dimension_numbers"])
             case "dot_general" if products.is_transposed(operands, types, params["dimension_numbers"]):
@@ -126,13 +122,6 @@ class _Mapped:
 
         start = with_condition(list(map(self._spread, carry, jaxprs.while_operands(equation, types)[2])))
         return lax.while_loop(lambda state: state[0].any(), body, start)[1]
-
-
-def _sum_by_rows(terms: Any) -> Any:
-    (size, count), total = terms.shape, functools.partial(lax.reduce_sum, axes=(0,))
-    whole = size - size % (_ROW // count)
-    rows = terms[:whole].reshape(-1, _ROW // count * count)
-    return total(total(rows).reshape(-1, count)) + total(terms[whole:])
 
 
 def _typed(value: Any, own: Any) -> Any:

@@ -7,12 +7,14 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import jax
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, jaxpr_as_fun, jaxprs_in_params
 
+from jbayes._backend.cpu.loops import unfused
 from jbayes._core import elementary
+from jbayes._core.platform import on_cpu
 from jbayes._tracing.jaxprs import subjaxprs
 
 T = TypeVar("T")
@@ -22,6 +24,8 @@ Rule = Callable[[JaxprEqn], Callable[..., Any] | None]
 # Fewer logs than this are left to the C library. XLA stores those, whereas it would repeat the arithmetic of a
 # vectorised one for each row that it is broadcast to.
 _MANY_LOGS = 256
+# From this many rows on, the sums of a few columns are several times as fast in rows of about the second figure.
+_LONG_SUM, _ROW = 256, 64
 
 
 def vectorized_log(equation: JaxprEqn, count: int = 1) -> Callable[..., Any] | None:
@@ -33,6 +37,22 @@ def vectorized_log(equation: JaxprEqn, count: int = 1) -> Callable[..., Any] | N
         return None
     operand: Any = equation.invars[0].aval
     return getattr(elementary, name) if count * operand.size >= _MANY_LOGS and operand.dtype == "float64" else None
+
+
+def widened_sum(equation: JaxprEqn) -> Callable[..., Any] | None:
+    """The rule for a long sum in each of a few chains, whose axis is last."""
+    if equation.primitive.name != "reduce_sum" or not on_cpu():
+        return None
+    terms, result = (cast(Any, own[0].aval) for own in (equation.invars, equation.outvars))
+    by_chain = result.ndim == 1 and terms.ndim - 1 not in equation.params["axes"] and 1 < result.size < _ROW // 4
+    return functools.partial(unfused, _sum_by_rows) if by_chain and terms.size >= _LONG_SUM * result.size else None
+
+
+def _sum_by_rows(terms: Any) -> Any:
+    count, total = terms.shape[-1], functools.partial(jax.lax.reduce_sum, axes=(0,))
+    flat, width = terms.ravel(), _ROW - _ROW % count
+    whole, rest = jax.numpy.split(flat, [len(flat) - len(flat) % width])
+    return total(total(whole.reshape(-1, width)).reshape(-1, count)) + total(rest.reshape(-1, count))
 
 
 def rewritten(function: Callable[..., T], rules: Sequence[Rule]) -> Callable[..., T]:
