@@ -93,6 +93,24 @@ def test_a_dense_design_is_refused_unread_and_a_sparse_one_is_read(monkeypatch):
     assert "too dense" in printed(model.condition(x=sparse + 0.01, y=y))
 
 
+def test_many_dense_columns_get_a_field_only_if_they_are_collinear_or_smoothed():
+    rng = np.random.default_rng(0)
+    model = jb.Model(
+        sd=dist.HalfNormal(1.0),
+        w=lambda sd: dist.Normal(0.0, sd).expand([70]),
+        y=lambda w, x: dist.Bernoulli(logits=x @ w),
+    )
+    x, y = rng.normal(size=(400, 70)), rng.integers(2, size=400)
+    assert "latent Gaussian field" not in printed(model.condition(x=x, y=y))
+    assert "first tries a latent" in printed(model.condition(x=x.cumsum(1) / 8, y=y))
+    lags = jb.Model(
+        sd=dist.HalfNormal(1.0),
+        z=dist.Normal().expand([70]),
+        y=lambda sd, z, x: dist.Bernoulli(logits=x @ jnp.cumsum(sd * z)),
+    )
+    assert "first tries a latent" in printed(lags.condition(x=x, y=y))
+
+
 def walk(steps):
     return jb.Model(
         step=dist.HalfNormal(1.0),

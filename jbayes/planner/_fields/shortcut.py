@@ -14,6 +14,7 @@ from jbayes.planner._analysis.graph import graph_of
 from jbayes.planner._analysis.nodes import Unproved, product_terms
 from jbayes.planner._fields.gaussian import most_products
 from jbayes.planner._fields.kernel import FieldKernel, Shared
+from jbayes.planner._fields.matrices import widest_matrix
 from jbayes.planner._fields.recurrences import RECURRENT
 from jbayes.planner._fields.structure import FEW_ENTRIES, Field, candidates, field_of
 from jbayes.planner._fields.whitening import Whitening, whitenings_of
@@ -59,10 +60,11 @@ def latent_field(target: Target, sweep: Sweep) -> Block | None:
         most = max(_LITTLE_WORK, 0 if rivalled else _sweep_work(field, sweep)) if sweep.varying else math.inf
         if _least_work(field) > most:
             return None
-        least = _dense_columns(field, target) ** 3 / 6
+        matrix = widest_matrix(field, target)
+        least = matrix.dense_columns**3 / 6
         if least > most_products(field.size):
             raise Unproved("its design is too dense")
-        if rotated and least > _SOONER_THAN_ROTATING:
+        if (rotated and least > _SOONER_THAN_ROTATING) or (not sweep.varying and matrix.suits_hmc(field)):
             return None
         parts = whitenings_of(target, sweep.varying)
     # A model that JAX or NumPy cannot take through this analysis, as for want of a gradient, still has its sweep.
@@ -95,22 +97,6 @@ def _entries(field: Field) -> int:
     """Those of all terms. A multivariate one, such as a walk's, has one for each of its variable's numbers."""
     sizes = {name: variable.size for name, variable in field.graph.variables.items()}
     return sum(max(term.entries.size, sizes.get(name, 0)) for name, term in field.graph.terms.items())
-
-
-def _dense_columns(field: Field, target: Target) -> float:
-    """The most unknowns that the rows of a data matrix tie together on average. It spares reading a dense design."""
-    counts = [0.0]
-    for node in (node for node in field.affine if node.op == "dot_general"):
-        matrix = next(side for side in node.inputs if not field.varies(side))
-        while matrix.op == "transpose":
-            (matrix,) = matrix.inputs
-        if matrix.op in ("input", "constant") and matrix.size:
-            share = (
-                np.count_nonzero(target.data[matrix.source] if matrix.op == "input" else matrix.source) / matrix.size
-            )
-            unknowns = field.graph.dimension(node.depends & {*field.names})
-            counts.append(min(share * product_terms(node), unknowns))
-    return max(counts)
 
 
 def _least_work(field: Field) -> float:
