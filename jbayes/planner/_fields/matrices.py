@@ -52,7 +52,7 @@ def _matrices(field: Field, target: Target) -> Iterator[DesignMatrix]:
         matrix, summed = node.inputs[side], node.params["dimension_numbers"][0][side]
         while matrix.op == "transpose":
             matrix, summed = matrix.inputs[0], [matrix.params["permutation"][axis] for axis in summed]
-        if matrix.op in ("input", "constant") and len(summed) == 1:
+        if matrix.op in ("input", "constant") and not matrix.depends and len(summed) == 1:
             values = np.asarray(target.data[matrix.source] if matrix.op == "input" else matrix.source)
             yield DesignMatrix(np.moveaxis(values, summed[0], -1), field.graph.dimension(node.depends & {*field.names}))
 
