@@ -1,6 +1,14 @@
 """Compiling a function, and running it over a batch, on any cores, devices and hosts."""
 
-from jbayes._backend.compiling import fills_vectors, jit, prefers_batch_last, prefers_numpy, tight_loop, vmap_last
+from jbayes._backend.compiling import (
+    computed_once,
+    fills_vectors,
+    jit,
+    prefers_batch_last,
+    prefers_numpy,
+    tight_loop,
+    vmap_last,
+)
 from jbayes._backend.cpu.blas import one_blas_thread
 from jbayes._backend.cpu.blocks import in_blocks
 from jbayes._backend.cpu.lapack import in_small_batches
@@ -20,6 +28,7 @@ __all__ = [
     "Shape",
     "Shards",
     "common_batch",
+    "computed_once",
     "device_mesh",
     "fills_vectors",
     "in_blocks",

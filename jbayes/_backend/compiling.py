@@ -84,6 +84,11 @@ def tight_loop(function: Callable[..., T], *arguments: Any) -> T:
     return loops.as_one_kernel(function, *arguments) if on_cpu() else function(*arguments)
 
 
+def computed_once(function: Callable[..., T], *arguments: Any) -> T:
+    """``function(*arguments)``, stored. On a CPU, XLA otherwise compiles and computes it again for each use."""
+    return loops.unfused(function, *arguments) if on_cpu() else function(*arguments)
+
+
 def prefers_batch_last(count: int) -> bool:
     """Whether so many small problems run faster with their axis last, under :func:`vmap_last`."""
     return on_cpu() and count >= VECTOR_WIDTH

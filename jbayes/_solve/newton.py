@@ -14,6 +14,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jbayes._backend import computed_once
 from jbayes._core.failures import defined
 from jbayes._core.precision import array_module
 from jbayes._core.special import LOG_2PI
@@ -95,7 +96,7 @@ def find_mode(
         search = search._replace(length=_line_search(function, search)) if searches else search
         position = search.best.position + search.length[..., None] * search.best.step
         derivatives = _by_differences if inexact else _by_autodiff
-        measured = derivatives(value_and_grad, position, search.unit)
+        measured = computed_once(functools.partial(derivatives, value_and_grad), position, search.unit)
         return count + 1, (jax.vmap(update) if blocks else update)(search, position, *measured)
 
     low, no = jnp.full(blocks, -jnp.inf, start.dtype), jnp.zeros(blocks, bool)

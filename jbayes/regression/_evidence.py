@@ -13,6 +13,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jbayes._backend import computed_once
 from jbayes._core.special import LOG_2PI
 from jbayes._linalg.ridge import Terms, terms_by_spectrum
 from jbayes._solve.newton import find_mode
@@ -112,8 +113,7 @@ def maximize(design: Design, response: Response, alpha: Array | None, beta: Arra
 
     spacing = (high - low) / (_GRID_POINTS - 1)
     grid = low + spacing * jnp.arange(_GRID_POINTS, dtype=low.dtype)
-    # Without the barrier, XLA computes the values again for each of their uses.
-    values = lax.optimization_barrier(function(jnp.concatenate([jnp.array([-jnp.inf]), grid, far[None]])))
+    values = computed_once(function, jnp.concatenate([jnp.array([-jnp.inf]), grid, far[None]]))
     bottom = values[0] if alpha is None else -jnp.inf
     top = jnp.where(exact, values[-1], -jnp.inf)
     position, height = _highest_peak(values[1:-1])
