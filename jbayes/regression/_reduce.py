@@ -1,6 +1,7 @@
 """The route from data to their spectrum: the fastest one that keeps the digits.
 
-1. A design that several y share is decomposed once, and each y is projected on it.
+1. A design that several y share is decomposed once, and each y is projected on it. If there is one design, a
+   CPU reads y in place, and forms a residual row by row only where a difference of sums of squares would lose it.
 2. Otherwise the Gram matrix is tried, and the problems for which it is not safe are done again by an SVD.
 3. A problem too tall for the cache is summarised in blocks of rows, by Gram matrices or, if need be, by QR.
    Even that is about twice as fast as the SVD, and it never holds a copy of the data.
@@ -11,16 +12,16 @@ from __future__ import annotations
 import dataclasses
 import math
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jbayes._backend import common_batch, map_indices, map_problems, shard_size
+from jbayes._backend import Shape, common_batch, map_indices, map_problems, map_slices, prefers_numpy, shard_size
 from jbayes._core.inputs import require
 from jbayes._core.memory import require_memory
-from jbayes._core.precision import tracing
+from jbayes._core.precision import to_numpy, tracing
 from jbayes._linalg import gram
 from jbayes._linalg.rows import RowSummary, center_rows, merge_summaries, triangular_root
 from jbayes.regression import _spectrum
@@ -30,6 +31,7 @@ from jbayes.regression._spectrum import Design, Factors, Response
 if TYPE_CHECKING:
     from jaxtyping import Array
 
+T = TypeVar("T")
 Options = tuple[bool, bool]
 
 
@@ -75,17 +77,19 @@ def _by_fastest_route(problem: Problem, options: Options) -> tuple[Design, Respo
         return _in_blocks(problem, options)
     size = rows * _row_bytes(problem)
     design, response, safe = map_problems(_by_gram, *options, item_bytes=size, batching="numpy", **arguments)
-    if np.asarray(safe).all():
-        return design, response
-    if not problem.batch:
+    if not (problem.batch or safe):
         return _by_svd(problem, options)
-    unsafe = np.flatnonzero(~safe)
-    # A power of two of them, with repeats, so that few shapes are ever compiled.
-    index = np.unravel_index(np.resize(unsafe, 1 << (len(unsafe) - 1).bit_length()), problem.batch)
-    redone = _by_svd(_select(problem, index), options)
-    for whole, part in zip(jax.tree.leaves((design, response)), jax.tree.leaves(redone), strict=True):
-        whole[index] = part
-    return design, response
+    return _redone((design, response), safe, lambda index: _by_svd(_select(problem, index), options))
+
+
+def _redone(results: T, safe: Any, redo: Callable[[tuple[Any, ...]], T]) -> T:
+    """The results, with ``redo(index)`` in place of those that are not safe."""
+    if len(unsafe := np.flatnonzero(~np.asarray(safe))):
+        # A power of two of them, with repeats, so that few shapes are ever compiled.
+        index = np.unravel_index(np.resize(unsafe, 1 << (len(unsafe) - 1).bit_length()), safe.shape)
+        for whole, part in zip(jax.tree.leaves(results), jax.tree.leaves(redo(index)), strict=True):
+            whole[index] = part
+    return results
 
 
 def _row_bytes(problem: Problem) -> int:
@@ -117,10 +121,32 @@ def _by_svd(problem: Problem, options: Options) -> tuple[Design, Response]:
     if batch == problem.batch:
         return map_problems(_each_by_svd, *options, item_bytes=rows * _row_bytes(problem), **problem.arguments)
     factors = map_problems(_decompose, *options, x=x, weights=weights)
-    # A projection holds y, its centred form, its fit and its residual.
-    size = 4 * rows * problem.y.dtype.itemsize
-    response = map_problems(_project, item_bytes=size, factors=(factors, batch), y=y, weights=weights)
-    return factors.design, response
+
+    def row_by_row(y: Any, own: Shape) -> Response:
+        # A projection holds y, its centred form, its fit and its residual.
+        size = 4 * rows * y.dtype.itemsize
+        return map_problems(_project, item_bytes=size, factors=(factors, batch), y=(y, own), weights=weights)
+
+    if batch or not prefers_numpy():
+        return factors.design, row_by_row(*y)
+    response, safe = _by_products(to_numpy(factors), problem)
+    return factors.design, _redone(response, safe, lambda index: row_by_row(problem.y[index], index[0].shape))
+
+
+def _by_products(factors: Factors, problem: Problem) -> tuple[Response, Array]:
+    targets, weights = problem.y.reshape(-1, problem.y.shape[-1]), problem.weights
+    with np.errstate(all="ignore"):
+        matrix = _spectrum.response_map(
+            factors, np.ones(targets.shape[1], targets.dtype) if weights is None else weights
+        )
+
+    def shard(part: slice) -> tuple[Response, Array]:
+        y = targets[part]
+        squares = np.einsum("bn,bn->b", y, y if weights is None else weights * y)
+        return _spectrum.from_products(factors.design, y @ matrix, squares)
+
+    found = map_slices(shard, len(targets), shard_size(len(targets), targets[:1].nbytes, least=len(targets)))
+    return jax.tree.map(lambda leaf: leaf.reshape(problem.batch + leaf.shape[1:]), found)
 
 
 def _decompose(x: Array, weights: Array | None, *options: bool) -> Factors:

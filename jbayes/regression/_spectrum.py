@@ -138,6 +138,29 @@ def project(factors: Factors, centered: RowSummary) -> Response:
     return Response(mean[0] * factors.design.intercept, projection, residual)
 
 
+def response_map(factors: Factors, weights: Float[Array, " n"]) -> Float[Array, "n k+1"]:
+    """The matrix that takes y as it was given to its projection and, last, its mean."""
+    xp, total = array_module(), factors.design.weight
+    rows = xp.sqrt(weights)[:, None] * factors.left[: len(weights)]
+    of_mean = xp.sqrt(total) * factors.left[len(weights) :].sum(0) - rows.sum(0)
+    return xp.column_stack([rows + xp.outer(weights / total, of_mean), weights / total])
+
+
+def from_products(design: Design, products: Float[Array, "*b k+1"], squares: Array) -> tuple[Response, Array]:
+    """The responses from y times ``response_map`` and from Σ w y², and whether each can be trusted."""
+    xp, limits = array_module(), jnp.finfo(squares.dtype)
+    projection, offset = products[..., :-1], products[..., -1] * design.intercept
+    residual = squares - design.weight * offset**2 - xp.einsum("...k,...k", projection, projection)
+    safe = (residual > _lost_in_subtraction(squares, design.weight)) & (squares > limits.tiny / limits.eps**2)
+    return Response(offset, projection, residual), safe & xp.isfinite(design.eigenvalues.sum())
+
+
+def _lost_in_subtraction(size: Array, weight: Array) -> Array:
+    """The least residual to take from a difference of this size. Its rounding reaches the log evidence times N / 2."""
+    xp = array_module()
+    return xp.sqrt(jnp.finfo(size.dtype).eps * xp.maximum(weight, 1)) * size
+
+
 def from_root(
     summary: RowSummary, num_rows: Any, num_merges: Any, intercept: bool, standardize: bool
 ) -> tuple[Design, Response]:
@@ -178,9 +201,7 @@ def from_scatter(scatter: Scatter, intercept: bool, standardize: bool) -> tuple[
 
     largest = eigenvalues[..., -1]
     conditioned = divisor.min(-1) > limits.eps**0.375 * largest
-    # Rounding in the residual reaches the log evidence multiplied by N / 2.
-    subtracted = total + largest * (projection**2 / divisor).sum(-1)
-    rounding = xp.sqrt(limits.eps * scatter.weight) * subtracted
+    rounding = _lost_in_subtraction(total + largest * (projection**2 / divisor).sum(-1), scatter.weight)
     safe = finite & conditioned & (residual > rounding + scatter.weight * (64 * limits.eps * mean[..., -1]) ** 2)
     # The squares of tiny values underflow, which a column that is constant at an ordinary size cannot be mistaken for.
     safe &= (variance + (limits.eps * mean) ** 2 > limits.tiny / limits.eps**2).all(-1)

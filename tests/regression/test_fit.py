@@ -236,6 +236,22 @@ def test_batches_equal_single_fits(x_batch, y_batch):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("intercept", [True, False])
+@pytest.mark.parametrize("weighted", [True, False])
+def test_targets_on_one_design_keep_their_digits_at_any_level_and_noise(intercept, weighted):
+    rng = np.random.default_rng(5)
+    x, counts = rng.normal(size=(40, 3)) + 2, rng.integers(0, 4, 40) if weighted else np.ones(40, int)
+    level, noise = 10.0 ** np.arange(7)[:, None, None] * intercept, 10.0 ** -np.arange(7)[:, None]
+    y = level + x @ [1.0, -2.0, 0.5] + noise * rng.normal(size=(7, 7, 40))
+    result = fit(x, y, weights=counts if weighted else None, intercept=intercept)
+    rows, targets = np.repeat(x, counts, 0), np.repeat(y - level, counts, -1)
+    if intercept:
+        rows, targets = rows - rows.mean(0), targets - targets.mean(-1, keepdims=True)
+    for index in np.ndindex(7, 7):
+        expected = fixed_point(rows / np.repeat(x, counts, 0).std(0), targets[index], dof=counts.sum() - intercept)
+        assert result.beta[index] == pytest.approx(expected["beta"], rel=1e-7), index
+
+
 def test_a_large_batch_and_a_batch_of_precisions():
     x, y = problem(9, batch=(3001,))
     result = fit(x, y)
