@@ -21,7 +21,7 @@ from jbayes.markov import as_stochastic, normalize_rows
 from jbayes.mcmc._acceptance import is_defined, metropolis
 from jbayes.mcmc._gibbs import is_random
 from jbayes.mcmc._kernel import Info, Kernel, Schedule
-from jbayes.models import Target, Values, Variable, joint
+from jbayes.models import Target, Values, Variable, joint, latent_size
 
 if TYPE_CHECKING:
     from jaxtyping import Array, ArrayLike
@@ -135,5 +135,5 @@ class _Enumeration(Kernel):
         return unravel(flat), Info(undefined=undefined)
 
     def schedule(self, target: Target) -> Schedule:
-        entries = sum(target.variables[name].size for name in target.latent) if self.random else 1
+        entries = latent_size(target) if self.random else 1
         return Schedule(num_warmup=500 * entries, thin=entries)

@@ -6,7 +6,7 @@ from jbayes.models._axes import dims_and_coords
 from jbayes.models._batches.batch import Batch, member_of, position_of
 from jbayes.models._batches.buckets import Bucket, blank, is_blank, join, probe, trimmed, without_padding
 from jbayes.models._batches.padding import by_size
-from jbayes.models._conditioned import latent_arrays, leading_shape
+from jbayes.models._conditioned import latent_arrays, latent_size, leading_shape
 from jbayes.models._evaluate import inputs_of, joint, observe, run_at, working_bytes
 from jbayes.models._gaps import gaps_of, without_gaps
 from jbayes.models._log_density import from_log_density

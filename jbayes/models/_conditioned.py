@@ -83,6 +83,11 @@ def key_of(target: Conditioned, name: str) -> str | None:
     return next((key for key in (name, PREFIX + name) if key in target.data), None)
 
 
+def latent_size(target: Conditioned) -> int:
+    """How many numbers its latent variables hold."""
+    return sum(target.variables[name].size for name in target.latent)
+
+
 def latent_arrays(target: Conditioned, values: Values, what: str, partial: bool = False) -> dict[str, Any]:
     """The latent variables among ``values``, as arrays. Derived quantities are passed over."""
     variables, latent = target.variables, target.latent

@@ -138,7 +138,7 @@ def project(factors: Factors, centered: RowSummary) -> Response:
     return Response(mean[0] * factors.design.intercept, projection, residual)
 
 
-def response_map(factors: Factors, weights: Float[Array, " n"]) -> Float[Array, "n k+1"]:
+def response_map(factors: Factors, weights: Any) -> Float[Array, "n k+1"]:
     """The matrix that takes y as it was given to its projection and, last, its mean."""
     xp, total = array_module(), factors.design.weight
     rows = xp.sqrt(weights)[:, None] * factors.left[: len(weights)]

@@ -16,7 +16,7 @@ from jbayes._core.precision import float_dtype, tracing
 from jbayes.diagnostics import POWERS, draws_to_pass, num_blocks
 from jbayes.errors import DataError, MemoryLimitError
 from jbayes.mcmc import Schedule
-from jbayes.models import Target, suggest, working_bytes
+from jbayes.models import Target, latent_size, suggest, working_bytes
 from jbayes.planner import graph_of, is_linear
 from jbayes.sampling._programs import Lengths
 
@@ -98,7 +98,7 @@ class Settings:
         if batched:
             chains = self.num_chains or _BATCH_CHAINS
             draws = max(_ALL_BATCH_DRAWS, _DRAWS_PER_ESS * (self.min_ess or 0)) / chains
-            least = draws_to_pass(chains, _num_components(target), _FALSE_ALARMS)
+            least = draws_to_pass(chains, latent_size(target), _FALSE_ALARMS)
             draws = max(draws, _ROUND_DRAWS * math.ceil(least / _ROUND_DRAWS))
         elif tracing():
             # A traced run cannot go on, so it is large from the start.
@@ -159,18 +159,14 @@ def step_bytes(target: Target, schedule: Schedule) -> int:
     return _ARRAYS_IN_A_STEP * (schedule.work * float_dtype().itemsize if schedule.work else working_bytes(target))
 
 
-def _num_components(target: Target) -> int:
-    return sum(target.variables[name].size for name in target.latent)
-
-
 def _needs_long_chains(target: Target, schedule: Schedule) -> bool:
     """Whether more chains would have to run as long as the fewest do. A linear model's exact updates mix at once."""
-    return _num_components(target) > _MANY_COMPONENTS and not (schedule.work and is_linear(target))
+    return latent_size(target) > _MANY_COMPONENTS and not (schedule.work and is_linear(target))
 
 
 def affordable_chains(target: Target, schedule: Schedule, most_work: int = _MOST_WORK) -> int:
     """How many chains cost little more than a few do: a power of two, from 8 to 128."""
-    size, graph = _num_components(target), graph_of(target)
+    size, graph = latent_size(target), graph_of(target)
     work = (schedule.work or graph.work) * (_SOLVER_STEPS if graph.has_solver else 1)
     affordable = min(_MANY_CHAINS, most_work // work, _MOST_KEPT // (MANY_DRAWS * max(size, 1)))
     return 1 << (max(affordable, _FEWEST_CHAINS).bit_length() - 1)

@@ -16,7 +16,7 @@ from jbayes._core.records import format_table, record, static
 from jbayes._core.variates import as_key, fold_in
 from jbayes.diagnostics import Components, check
 from jbayes.errors import DataError, MemoryLimitError, ModelError
-from jbayes.models import Batch, Target, latent_arrays, leading_shape
+from jbayes.models import Batch, Target, latent_arrays, latent_size, leading_shape
 from jbayes.sampling import Draws
 from jbayes.validation._compare import SCALE, SHIFT, STATISTICS, Comparison, compare, is_constant
 from jbayes.validation._members import sample_of
@@ -84,7 +84,7 @@ class Crosscheck:
 def _latent_draws(target: Target, draws: Mapping[str, ArrayLike]) -> dict[str, Any]:
     if not isinstance(target, Target):
         raise ModelError(f"target must be a Target, not {type(target).__name__}. Call model.condition(...) first.")
-    if not sum(target.variables[name].size for name in target.latent):
+    if not latent_size(target):
         raise ModelError("The target has no latent variable, so there is nothing to check.")
     arrays = latent_arrays(target, draws, "draws")
     leading = leading_shape(target, arrays)

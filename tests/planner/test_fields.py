@@ -101,7 +101,9 @@ def test_many_dense_columns_get_a_field_only_if_they_are_collinear_or_smoothed()
         y=lambda w, x: dist.Bernoulli(logits=x @ w),
     )
     x, y = rng.normal(size=(400, 70)), rng.integers(2, size=400)
-    assert "latent Gaussian field" not in printed(model.condition(x=x, y=y))
+    plain = printed(model.condition(x=x, y=y))
+    assert "first tries a latent" not in plain
+    assert "well conditioned" in plain
     assert "first tries a latent" in printed(model.condition(x=x.cumsum(1) / 8, y=y))
     lags = jb.Model(
         sd=dist.HalfNormal(1.0),

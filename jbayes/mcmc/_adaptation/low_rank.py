@@ -69,8 +69,8 @@ def fit_low_rank(
     axes = span @ axes[:, kept]
     usable = jnp.isfinite(axes).all() & jnp.isfinite(stretch).all()
     usable &= (distance[0] > jnp.log(_WORTHWHILE)) | (metric.size <= MANY_DIMENSIONS)
-    haste = jnp.where(usable, 1, equalizing_stretch(positions.variances / change[:, 0] ** 2))
-    diagonal, x, g = diagonal.stretched(haste), x / haste[:, None], g * haste[:, None]
+    by_coordinate = jnp.where(usable, 1, equalizing_stretch(positions.variances / change[:, 0] ** 2))
+    diagonal, x, g = diagonal.stretched(by_coordinate), x / by_coordinate[:, None], g * by_coordinate[:, None]
     fitted = dataclasses.replace(
         metric, **vars(diagonal), axes=jnp.where(usable, axes, 0), stretch=jnp.where(usable, stretch, 1)
     )

@@ -22,7 +22,7 @@ _LARGEST_STRETCH = 1e4
 # The old metric counts as much as this many accepted proposals.
 _PRIOR_COUNT = 10
 # A slow coordinate is made at most this many times as fast.
-_MOST_HASTE = 3
+_LARGEST_EQUALIZING = 3
 # The best chains are found among this many, since comparing each with each is quadratic.
 _COMPARED_CHAINS = 32
 # A typical chain's log density is below the best quarter's by at most this many times the gap from there to the best
@@ -129,7 +129,7 @@ def equalizing_stretch(variances: Float[Array, " size"]) -> Float[Array, " size"
     the step size answers to them all.
     """
     logs = jnp.log(_bounded(variances))
-    return jnp.clip(jnp.exp((logs - logs.mean()) / 2), 1, _MOST_HASTE)
+    return jnp.clip(jnp.exp((logs - logs.mean()) / 2), 1, _LARGEST_EQUALIZING)
 
 
 def balancing_factor(spread: Array, curvature: Array) -> tuple[Array, Array]:

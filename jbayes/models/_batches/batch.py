@@ -23,7 +23,7 @@ from jbayes.models._batches.buckets import Bucket, Sorter, blank, is_blank, join
 from jbayes.models._batches.data_sets import DataSets, as_columns, example_of
 from jbayes.models._batches.padding import unpadded
 from jbayes.models._coding import coded, recoded
-from jbayes.models._conditioned import Conditioned, T, key_of, latent_arrays
+from jbayes.models._conditioned import Conditioned, T, key_of, latent_arrays, latent_size
 from jbayes.models._conditioning import condition
 from jbayes.models._gaps import SEEN, gaps_of
 from jbayes.models._indices.check import check_indices, may_stray
@@ -288,7 +288,7 @@ def member_of(target: T | Batch[T]) -> T:
     if not isinstance(target, Batch):
         return target
     members = [bucket.member(0) for bucket in reversed(target._buckets)]
-    return max(members, key=lambda member: sum(member.variables[name].size for name in member.latent))
+    return max(members, key=latent_size)
 
 
 def batch_of(base: T, groups: Any, values: Values) -> Batch[T]:

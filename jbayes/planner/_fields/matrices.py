@@ -19,15 +19,10 @@ _FEW_ENTRIES, _WELL_CONDITIONED = 1 << 17, 1000
 
 
 class DesignMatrix(NamedTuple):
-    """Data that multiply so many of a field's ``unknowns``, along the last axis."""
+    """Data that multiply a field along the last axis. A row ties together ``dense_columns`` unknowns on average."""
 
     values: np.ndarray
-    unknowns: int
-
-    @property
-    def dense_columns(self) -> float:
-        """How many unknowns a row ties together on average."""
-        return min(np.count_nonzero(self.values) / max(self.values.size, 1) * self.values.shape[-1], self.unknowns)
+    dense_columns: float
 
     def suits_hmc(self, field: Field) -> bool:
         """Whether it is nearly all of a field that is not Gaussian, and informs every direction about equally."""
@@ -54,7 +49,8 @@ def _matrices(field: Field, target: Target) -> Iterator[DesignMatrix]:
             matrix, summed = matrix.inputs[0], [matrix.params["permutation"][axis] for axis in summed]
         if matrix.op in ("input", "constant") and not matrix.depends and len(summed) == 1:
             values = np.asarray(target.data[matrix.source] if matrix.op == "input" else matrix.source)
-            yield DesignMatrix(np.moveaxis(values, summed[0], -1), field.graph.dimension(node.depends & {*field.names}))
+            values, unknowns = np.moveaxis(values, summed[0], -1), field.graph.dimension(node.depends & {*field.names})
+            yield DesignMatrix(values, min(np.count_nonzero(values) / max(values.size, 1) * values.shape[-1], unknowns))
 
 
 def widest_matrix(field: Field, target: Target) -> DesignMatrix:

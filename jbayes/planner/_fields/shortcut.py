@@ -64,8 +64,10 @@ def latent_field(target: Target, sweep: Sweep) -> Block | None:
         least = matrix.dense_columns**3 / 6
         if least > most_products(field.size):
             raise Unproved("its design is too dense")
-        if (rotated and least > _SOONER_THAN_ROTATING) or (not sweep.varying and matrix.suits_hmc(field)):
+        if rotated and least > _SOONER_THAN_ROTATING:
             return None
+        if not sweep.varying and matrix.suits_hmc(field):
+            raise Unproved("its design is small and well conditioned, so HMC answers sooner")
         parts = whitenings_of(target, sweep.varying)
     # A model that JAX or NumPy cannot take through this analysis, as for want of a gradient, still has its sweep.
     except (Unproved, TypeError, ValueError, NotImplementedError) as error:
