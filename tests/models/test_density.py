@@ -160,6 +160,14 @@ def test_a_folded_density_has_both_signs(family, oracle, loc):
     assert target.log_density({"x": -x}) == -np.inf
 
 
+def test_a_normal_density_by_its_precision():
+    rng = np.random.default_rng(0)
+    roots, loc, x = rng.normal(size=(2, 3, 5)), rng.normal(size=3), rng.normal(size=(4, 2, 3))
+    model = jb.Model(x=lambda matrix: dist.MultivariateNormal(loc, precision_matrix=matrix).expand([4, 2]))
+    expected = sum(stats.multivariate_normal(loc, np.linalg.inv(r @ r.T)).logpdf(x[:, k]) for k, r in enumerate(roots))
+    assert model.condition(matrix=roots @ roots.mT).log_density({"x": x}) == pytest.approx(expected.sum(), 1e-12)
+
+
 def test_from_log_density(no_compilation):
     def density(values, y):
         return -jnp.sum((y - values["m"]) ** 2) / values["s"]

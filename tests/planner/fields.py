@@ -141,6 +141,19 @@ def map_as_a_quadratic_form():
     observe(scale("sd") * phi)
 
 
+def map_as_a_precision_matrix():
+    share, laplacian = sample("share", dist.Beta(2, 2)), np.diag(ADJACENT.sum(0)) - ADJACENT
+    precision = (share * laplacian + (1 - share) * jnp.eye(N)) / scale("sd") ** 2
+    observe(sample("phi", dist.MultivariateNormal(normal("a"), precision_matrix=precision)))
+
+
+def season_and_moving_average_by_convolution():
+    season, weights = normal("season", N, sd=3.0), jnp.append(1.0, sample("weight", dist.Uniform(0.0, 1.0)))
+    sums = jnp.convolve(season, jnp.ones(4), "valid")
+    numpyro.factor("sums", dist.Normal(0.0, scale("drift")).log_prob(sums).sum())
+    observe(season + jnp.convolve(weights, scale("sd") * normal("shocks", N))[:N])
+
+
 GAUSSIAN = [
     slopes_as_a_matrix,
     centred_slopes,
@@ -159,6 +172,8 @@ GAUSSIAN = [
     centred_map_and_walk,
     effects_that_sum_to_zero,
     map_as_a_quadratic_form,
+    map_as_a_precision_matrix,
+    season_and_moving_average_by_convolution,
 ]
 
 

@@ -13,11 +13,13 @@ from scipy import special, stats
 
 import jbayes as jb
 from jbayes._backend import jit
-from jbayes.planner._analysis.nodes import Point
+from jbayes.planner._analysis.nodes import Node, Point, flatten
 from jbayes.planner._fields import approximation, gaussian, whitening
 from jbayes.planner._fields.density import Density, data_nodes
 from jbayes.planner._fields.hyperparameters import hyperparameters_at
 from jbayes.planner._fields.kernel import FieldKernel, Shared
+from jbayes.planner._fields.polynomials import Polynomials
+from jbayes.planner._fields.products import convolution_pairs
 from jbayes.planner._fields.trajectory import Held
 from tests.planner import fields
 from tests.planner.geweke import geweke
@@ -78,6 +80,43 @@ def test_what_only_looks_like_a_field_is_refused_with_a_reason(model):
     text = printed(jb.from_numpyro(model))
     assert "is not sampled as a latent Gaussian field: " in text
     assert "first tries a latent" not in text
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_any_convolution_is_read_as_its_matrix(seed):
+    rng = np.random.default_rng(seed)
+    rank = 1 + seed % 2
+    layouts = ["".join(rng.permutation([*first, *"HW"[:rank]])) for first in ("NC", "OI", "NC")]
+    signal = rng.normal(size=[dict(N=2, C=3, H=9, W=8)[axis] for axis in layouts[0]])
+    kernel = rng.normal(size=[dict(O=4, I=3, H=3, W=2)[axis] for axis in layouts[1]])
+    strides, *dilations = rng.integers(1, 3, (3, rank)).tolist()
+    padding = rng.integers(-1, 4, (rank, 2)).tolist()
+
+    def convolve(signal, kernel):
+        return jax.lax.conv_general_dilated(signal, kernel, strides, padding, *dilations, tuple(layouts))
+
+    with jax.enable_x64():
+        inputs = [Node("input", x.shape, x.dtype, frozenset(), name) for name, x in (("s", signal), ("k", kernel))]
+        (node,), expected = (
+            flatten(jax.make_jaxpr(convolve)(signal, kernel), inputs),
+            np.ravel(convolve(signal, kernel)),
+        )
+    found = convolution_pairs(node, *(Polynomials.of(x.size, x.ravel()) for x in (signal, kernel))).summed(node.size)
+    np.testing.assert_allclose(np.bincount(found.rows, found.constants, node.size), expected, atol=1e-12)
+
+
+def test_a_precision_matrix_keeps_its_zeros():
+    ring = np.roll(np.eye(300), 1, 0) + np.roll(np.eye(300), -1, 0)
+    model = jb.Model(
+        tau=dist.Gamma(2.0, 1.0),
+        rho=dist.Uniform(0.0, 1.0),
+        phi=lambda tau, rho, ring: dist.MultivariateNormal(precision_matrix=tau * (jnp.diag(ring.sum(1)) - rho * ring)),
+        y=lambda phi: dist.Normal(phi, 1.0),
+    )
+    with jax.enable_x64():
+        (found,) = whitening.whitenings_of(model.condition(ring=ring, y=np.sin(np.arange(300))))
+    # Less than a dense matrix has entries in one triangle, let alone products in its factorisation.
+    assert found.work < 300**2 / 2
 
 
 def test_a_dense_design_is_refused_unread_and_a_sparse_one_is_read(monkeypatch):

@@ -16,6 +16,7 @@ from numpyro.distributions import Distribution, biject_to, constraints, transfor
 from jbayes._core import variates
 from jbayes._core.angles import wrap
 from jbayes._core.inputs import as_float
+from jbayes._core.special import LOG_2PI
 from jbayes.errors import DataError, ModelError
 from jbayes.models.distributions._censoring import CENSORED, Limits, censored_log_prob, limits_of
 from jbayes.models.distributions._stable import STABLE_LOG_PROBS
@@ -212,6 +213,8 @@ def log_prob(distribution: Any, value: Array) -> Array:
         result = stable(distribution, value)
     elif type(distribution) is dist.FoldedDistribution:
         result = _folded_log_prob(distribution.base_dist, value)
+    elif type(distribution) is dist.MultivariateNormal and vars(distribution).get("precision_matrix") is not None:
+        result = _log_prob_by_precision(distribution.precision_matrix, value - distribution.loc)
     elif type(distribution) is dist.Beta:
         # One that was built outside the precision scope works from a float32 copy of its parameters.
         rebuilt = dist.Beta(distribution.concentration1, distribution.concentration0, validate_args=False)
@@ -238,6 +241,13 @@ def _folded_log_prob(base: Any, value: Array) -> Array:
     if type(inner) in _SYMMETRIC and not isinstance(inner.loc, jax.Array) and not np.any(inner.loc):
         return log_prob(base, value) + math.log(2)
     return jnp.logaddexp(log_prob(base, value), log_prob(base, -value))
+
+
+def _log_prob_by_precision(precision: Array, residual: Array) -> Array:
+    """NumPyro inverts the matrix, which loses its zeros, and puts a factorisation in each gradient for the value."""
+    root = jnp.diagonal(jnp.linalg.cholesky(precision), axis1=-2, axis2=-1)
+    squares = jnp.sum(residual * jnp.matvec(precision, residual), axis=-1)
+    return jnp.log(root).sum(-1) - (squares + root.shape[-1] * LOG_2PI) / 2
 
 
 def _worth_checking(constraint: Any) -> bool:

@@ -14,10 +14,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jbayes._core.ragged import runs
 from jbayes.planner._analysis.indexing import moved
 from jbayes.planner._analysis.nodes import Node, Unproved
-from jbayes.planner._fields.polynomials import Polynomials, require_sparse, stacked
+from jbayes.planner._fields.polynomials import Polynomials, stacked
+from jbayes.planner._fields.products import convolution_pairs, dot_pairs, grid_of, solve_pairs
 from jbayes.planner._fields.recurrences import RECURRENT, STATE, recurrence_of
 from jbayes.planner._fields.sources import Source, is_expanded, keeps_order, parts, shape_of, sources_of
 from jbayes.planner._fields.structure import Field, Quadratic, sums_to_zero
@@ -52,39 +52,8 @@ class Design(NamedTuple):
         return self._replace(left=left, right=stacked([self.right, self.predictors, scaled]), predictors=stacked([]))
 
 
-def _grid(shape: tuple[int, ...]) -> np.ndarray:
-    return np.arange(math.prod(shape)).reshape(shape)
-
-
 def _spread(operand: Polynomials, shape: tuple[int, ...], to: tuple[int, ...]) -> Polynomials:
-    return operand if operand.size == math.prod(to) else operand[np.broadcast_to(_grid(shape), to)]
-
-
-def _arranged(shape: tuple[int, ...], batch: tuple[int, ...], summed: tuple[int, ...]) -> np.ndarray:
-    """The places of an operand's entries, as (batch, free, summed)."""
-    free = [axis for axis in range(len(shape)) if axis not in (*batch, *summed)]
-    sizes = [math.prod(shape[axis] for axis in axes) for axes in (batch, free, summed)]
-    return _grid(shape).transpose(*batch, *free, *summed).reshape(sizes)
-
-
-def _pairs(sides: list[Polynomials], grids: list[np.ndarray]) -> tuple[Polynomials, Polynomials, np.ndarray]:
-    """The nonzero entries that meet in a matrix product, and the entry of the result to which each pair adds."""
-    found = []
-    for side, grid in zip(sides, grids, strict=True):
-        batch, summed, free = np.nonzero(np.bincount(side.rows, minlength=side.size)[grid.transpose(0, 2, 1)])
-        found.append((batch * grid.shape[2] + summed, free, grid[batch, free, summed]))
-    (keys, rows, lefts), (others, columns, rights) = found
-    starts = np.searchsorted(others, keys)
-    lengths = np.searchsorted(others, keys, "right") - starts
-    require_sparse(lengths.sum())
-    second, first = runs(starts, lengths)
-    into = (keys[first] // grids[0].shape[2] * grids[0].shape[1] + rows[first]) * grids[1].shape[1] + columns[second]
-    return sides[0][lefts[first]], sides[1][rights[second]], into
-
-
-def _dot_pairs(node: Node, sides: list[Polynomials]) -> tuple[Polynomials, Polynomials, np.ndarray]:
-    summed, batch = node.params["dimension_numbers"]
-    return _pairs(sides, [_arranged(x.shape, batch[k], summed[k]) for k, x in enumerate(node.inputs)])
+    return operand if operand.size == math.prod(to) else operand[np.broadcast_to(grid_of(shape), to)]
 
 
 class _Reader:
@@ -135,11 +104,14 @@ class _Reader:
             return given[0] + added[1 + np.arange(node.size)]
         if node.op == "reduce_sum":
             shape = node.inputs[0].shape
-            into = np.broadcast_to(np.expand_dims(_grid(node.shape), node.params["axes"]), shape)
+            into = np.broadcast_to(np.expand_dims(grid_of(node.shape), node.params["axes"]), shape)
             return given[0].summed(into.ravel(), node.size)
-        if node.op in ("dot_general", "triangular_solve"):
-            left, right, into = _dot_pairs(node, given) if node.op == "dot_general" else self.solve(node, given[0])
-            return left.times(right).summed(into, node.size)
+        if node.op == "dot_general":
+            return dot_pairs(node, given).summed(node.size)
+        if node.op == "conv_general_dilated":
+            return convolution_pairs(node, *given).summed(node.size)
+        if node.op == "triangular_solve":
+            return solve_pairs(node, self.numbers[Source("inverse", node)], given[0]).summed(node.size)
         first, *rest = (_spread(own, x.shape, node.shape) for own, x in zip(given, node.inputs, strict=True))
         if node.op in ("mul", "div"):
             return first.times(rest[0] if node.op == "mul" else rest[0].reciprocal())
@@ -153,18 +125,11 @@ class _Reader:
         lengths = dict(zip(node.params["broadcast_dimensions"], node.inputs[0].shape, strict=True))
         return _spread(given[0], tuple(lengths.get(axis, 1) for axis in range(len(node.shape))), node.shape)
 
-    def solve(self, node: Node, given: Polynomials) -> tuple[Polynomials, Polynomials, np.ndarray]:
-        """As a product with the inverse."""
-        sides = [(self.numbers[Source("inverse", node)], node.inputs[0].shape), (given, node.shape)]
-        (left, first), (right, second) = sides if node.params["left_side"] else sides[::-1]
-        batch = tuple(range(last := len(node.shape) - 2))
-        return _pairs([left, right], [_arranged(first, batch, (last + 1,)), _arranged(second, batch, (last,))])
-
     def sides(self, quadratic: Quadratic) -> tuple[Polynomials, Polynomials]:
         """Its two factors, with the weight in the first."""
         node, weight = quadratic.node, self.numbers[Source("weight", quadratic.node)]
         if node.op == "dot_general":
-            left, right, into = _dot_pairs(node, [self.found[x] for x in node.inputs])
+            left, right, into = dot_pairs(node, [self.found[x] for x in node.inputs])
             return left.times(weight[into]), right
         left, right = (_spread(self.found[x], x.shape, node.shape) for x in quadratic[1:3])
         return left.times(weight), right

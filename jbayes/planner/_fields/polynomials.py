@@ -88,6 +88,8 @@ class Polynomials:
 
     def reciprocal(self) -> Polynomials:
         """Of entries that have one term each, with no unknown."""
+        if (np.diff(self.rows) == 0).any():
+            raise Unproved("it is divided by a sum of matrices")
         atoms = np.sort(np.where(self.atoms % 2, self.atoms + 1, np.maximum(self.atoms - 1, 0)), axis=1)
         return dataclasses.replace(self, constants=1 / self.constants, atoms=atoms)
 

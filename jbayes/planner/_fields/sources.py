@@ -17,6 +17,9 @@ from jbayes.planner._fields.structure import Field, Quadratic, in_order, indices
 if TYPE_CHECKING:
     from jaxtyping import Array
 
+# A matrix of up to this many rows may as well be dense.
+_SMALL_MATRIX = 32
+
 
 class Source(NamedTuple):
     """A node's ``"value"``, the ``"places"`` from which a move copies, the ``"inverse"`` of a triangular solve's
@@ -44,11 +47,30 @@ class Sources(NamedTuple):
 
 
 def is_expanded(field: Field, node: Node) -> bool:
-    """Whether it is worked out from its operands. One that is free of the field then has one term in each entry."""
-    if field.varies(node) or not node.depends or node.dtype.kind != "f":
-        return field.varies(node)
-    fixed_copy = is_copy(node) and not any(index.depends for index in indices(node))
-    return fixed_copy or node.op in ("mul", "div", "neg")
+    """Whether it is worked out from its operands."""
+    return field.varies(node) or _keeps_one_term(node) or node in _matrix_sums(field)
+
+
+def _keeps_one_term(node: Node) -> bool:
+    """Whether the hyperparameters set it by an operation that leaves each entry a product of atoms."""
+    if not node.depends or node.dtype.kind != "f":
+        return False
+    return node.op in ("mul", "div", "neg") or (is_copy(node) and not any(index.depends for index in indices(node)))
+
+
+@functools.lru_cache(maxsize=256)
+def _matrix_sums(field: Field) -> frozenset[Node]:
+    """The sums in square matrices that multiply the field, such as D - ρW. As atoms, their zeros would be lost."""
+
+    def is_sum(node: Node) -> bool:
+        large_square = len(node.shape) == 2 and node.shape[0] == node.shape[1] > _SMALL_MATRIX
+        return node.op in ("add", "sub") and bool(node.depends) and large_square
+
+    def terms(node: Node) -> Sequence[Node]:
+        return parts(node)[: 1 if node.op == "div" else None] if is_sum(node) or _keeps_one_term(node) else ()
+
+    matrices = [x for node in field.affine if node.op == "dot_general" for x in node.inputs if not field.varies(x)]
+    return frozenset(filter(is_sum, in_order(matrices, terms)))
 
 
 def parts(node: Node) -> Sequence[Node]:

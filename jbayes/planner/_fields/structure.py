@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 from numpyro.distributions import constraints
 
-from jbayes.planner._analysis.affine import PRODUCTS, linear_positions
+from jbayes.planner._analysis.affine import linear_positions
 from jbayes.planner._analysis.axes import ENTRYWISE
 from jbayes.planner._analysis.graph import Graph, is_real
 from jbayes.planner._analysis.indexing import is_copy, moved
@@ -26,8 +26,6 @@ from jbayes.planner._fields.recurrences import RECURRENT, recurrence_of
 _MOST_HYPERPARAMETERS = 12
 # A real variable of up to this many entries that shares no affine node with the field is a hyperparameter.
 FEW_ENTRIES = 2
-# Linear operations that a design cannot write as sparse matrices. It reads a cumsum as a recurrence instead.
-_NOT_SPARSE = frozenset(["conv_general_dilated", "cumsum"])
 
 
 class Quadratic(NamedTuple):
@@ -101,8 +99,11 @@ def in_order(roots: Iterable[Node], parents: Callable[[Node], Iterable[Node]]) -
 
 
 def _linear_in(node: Node, varying: list[int]) -> bool:
-    """Whether the operation is linear in the operands at these positions."""
-    linear = () if node.op in _NOT_SPARSE else linear_positions(node, varying)
+    """Whether a design can write it as a matrix for the operands at these positions. A cumsum is read as a loop."""
+    grouped = (
+        node.op == "conv_general_dilated" and node.params["feature_group_count"] * node.params["batch_group_count"] > 1
+    )
+    linear = () if grouped or node.op == "cumsum" else linear_positions(node, varying)
     return node.dtype.kind == "f" and {*varying} <= {*linear}
 
 
@@ -137,7 +138,7 @@ def _grown(graph: Graph, names: list[str], others: Sequence[str]) -> list[str]:
 def _factors(node: Node, affine: Collection[Node]) -> tuple[Node, ...]:
     """The two affine nodes of which this is the product, if it is one."""
     powers = {"square": lambda: 2, "integer_pow": lambda: node.params["y"], "pow": lambda: literal(node.inputs[1])}
-    is_product = node.op in PRODUCTS - _NOT_SPARSE
+    is_product = node.op in ("mul", "dot_general")
     factors = node.inputs if is_product else node.inputs[:1] * 2 * (powers.get(node.op, int)() == 2)
     return factors if all(factor in affine for factor in factors) else ()
 
