@@ -56,9 +56,10 @@ def with_a_gap_between(mean, sd, g):
 
 
 @pytest.mark.parametrize("effects", [vectors, columns, rows_as_one_event, with_a_gap_between])
-def test_each_group_has_its_own_part_of_the_density(effects):
+def test_each_group_has_its_own_part_of_the_density(effects, monkeypatch):
     """A change to one group changes its part by as much as the whole density, and leaves the other parts alone."""
     target, rng = curves(effects), np.random.default_rng(1)
+    monkeypatch.setattr("jbayes.planner._groups.shortcut._FEWEST_IN_ONE_TARGET", COUNT)
     assert f"moves the {COUNT} groups" in printed(target)
     with jax.enable_x64():
         kernel = SideBySide(groups_of(graph_of(target)))
@@ -175,14 +176,25 @@ def by_quadrature(g, y):
 
 
 @pytest.mark.parametrize("spelling", SPELLINGS)
-def test_decay_curves_match_quadrature(spelling, assert_moments):
+@pytest.mark.parametrize(("fewest", "first"), [(COUNT, "moves the 60 groups"), (None, "first tries HMC alone")])
+def test_decay_curves_match_quadrature(spelling, fewest, first, assert_moments, monkeypatch):
+    if fewest:
+        monkeypatch.setattr("jbayes.planner._groups.shortcut._FEWEST_IN_ONE_TARGET", fewest)
     y = decays(3, GROUP)
     target = jb.Model(mean=dist.Normal(), sd=dist.HalfNormal(), **SPELLINGS[spelling]).condition(g=GROUP, t=TIME, y=y)
     draws = jb.sample(KEY, target)
-    assert "moves the 60 groups" in printed(target)
+    assert first in printed(target)
     assert draws._sequel.shortcut
     for name, expected in by_quadrature(GROUP, y).items():
         assert_moments(draws[name], *expected)
+
+
+@pytest.mark.parametrize(("count", "rows"), [(200, 800), (COUNT, 6000)])
+def test_many_groups_or_many_rows_move_side_by_side_by_default(count, rows):
+    effects = {"rate": lambda mean, sd: dist.LogNormal(mean, sd).expand([count])}
+    model = jb.Model(mean=dist.Normal(), sd=dist.HalfNormal(), **SPELLINGS["centred"] | effects)
+    target = model.condition(g=np.arange(rows) % count, t=np.ones(rows), y=np.full(rows, 0.5))
+    assert f"moves the {count} groups" in printed(target)
 
 
 def test_a_batch_whose_data_sets_have_their_own_groups(assert_moments):

@@ -27,8 +27,8 @@ from jbayes.planner._updates.rivalry import rotated_weights
 _SMALL, _SMALL_IF_FITTED = 16, 40
 # One collapsed update with up to this many dense columns makes more draws a second, once it has compiled.
 _FEW_DENSE = 32
-# A field with more work, as 100 dense columns have, takes longer than a sweep that rotates them does to compile.
-_SOONER_THAN_ROTATING = 200_000
+# A field with more work, as 110 dense columns have, takes longer than a sweep that rotates them does to compile.
+_SOONER_THAN_ROTATING = 300_000
 # In a batch, work is counted in the products on a field's tapes. Each of its numbers takes at least this many a step.
 _LEAST_WORK = 20
 # A term of a data set's sums is paid for before the run and in memory, which comes to about this much a step.

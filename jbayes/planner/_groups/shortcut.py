@@ -12,9 +12,12 @@ from jbayes.planner._groups.structure import groups_of, most_groups
 from jbayes.planner._updates.base import Block, Update
 from jbayes.planner._updates.draft import Sweep
 from jbayes.planner._updates.general import scaled_by
+from jbayes.planner._updates.shortcuts import hmc_on_all
 
 # With fewer groups than this, one trajectory for all of them gives its answer about as soon.
 _FEWEST_GROUPS = 50
+# One target waits mostly for compiling, so there it does with fewer groups than this, and up to this much work.
+_FEWEST_IN_ONE_TARGET, _LITTLE_WORK = 200, 4096
 # Warm-up learns how each group follows up to this many sds and correlations. With more, that trajectory mixes faster.
 _MOST_SCALES = 12
 
@@ -37,6 +40,8 @@ def side_by_side(target: Target, sweep: Sweep) -> Block | None:
         raise Unproved(f"{', '.join(held)} cannot move side by side as {count:,} groups: {error}.") from None
     if not groups.hyperparameters or gradient_fault(target) or stepwise(target):
         return None
+    if not sweep.varying and count < _FEWEST_IN_ONE_TARGET and graph.work <= _LITTLE_WORK:
+        return hmc_on_all(target)
     own, shared = ", ".join(groups.axes), ", ".join(groups.hyperparameters)
     description = f"first moves the {count:,} groups of {own} side by side, since they are independent given {shared}"
     return Block(target.latent, SideBySide(groups), description, "that falls well short")

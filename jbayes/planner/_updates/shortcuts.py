@@ -86,9 +86,12 @@ def hmc_alone(target: Target, sweep: Sweep) -> Block | None:
         slow = graph.work >= _ROWS_PER_UNKNOWN * size and has_dear_effects(graph, blocks)
     if not ((little and slow) or favors_hmc(graph, blocks, _ROWS_PER_UNKNOWN * size)):
         return None
-    if gradient_fault(target) or stepwise(target):
-        return None
-    kernel = learning_hmc(scaled_by(graph, names, names))
+    return None if gradient_fault(target) or stepwise(target) else hmc_on_all(target)
+
+
+def hmc_on_all(target: Target) -> Block:
+    names = target.latent
+    kernel = learning_hmc(scaled_by(graph_of(target), names, names))
     return Block(names, kernel, "first tries HMC alone, which compiles sooner", "that diverges or falls well short")
 
 
