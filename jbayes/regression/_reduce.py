@@ -134,11 +134,11 @@ def _by_svd(problem: Problem, options: Options) -> tuple[Design, Response]:
 
 
 def _by_products(factors: Factors, problem: Problem) -> tuple[Response, Array]:
+    """The responses on one design, in two passes over y, and whether each can be trusted."""
     targets, weights = problem.y.reshape(-1, problem.y.shape[-1]), problem.weights
+    repeats = np.ones(targets.shape[1], targets.dtype) if weights is None else weights
     with np.errstate(all="ignore"):
-        matrix = _spectrum.response_map(
-            factors, np.ones(targets.shape[1], targets.dtype) if weights is None else weights
-        )
+        matrix = _spectrum.response_map(factors, repeats)
 
     def shard(part: slice) -> tuple[Response, Array]:
         y = targets[part]

@@ -16,7 +16,7 @@ from jbayes.planner._updates.shortcuts import hmc_on_all
 
 # With fewer groups than this, one trajectory for all of them gives its answer about as soon.
 _FEWEST_GROUPS = 50
-# One target waits mostly for compiling, so there it does with fewer groups than this, and up to this much work.
+# One target waits mostly for compiling. There HMC alone is sooner on fewer groups than this, up to this much work.
 _FEWEST_IN_ONE_TARGET, _LITTLE_WORK = 200, 4096
 # Warm-up learns how each group follows up to this many sds and correlations. With more, that trajectory mixes faster.
 _MOST_SCALES = 12
